@@ -1,0 +1,247 @@
+//! Loans: a buffer's address, and whatever must live as long as a call uses it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Buffer, BufferMut, Region};
+use crate::engine::Engine;
+use crate::{Element, Error, ErrorKind, InProcessDevice, Result};
+
+/// Lives as long as a loan, and is told when the call has succeeded.
+trait Keeper: Send {
+    fn settle(self: Box<Self>) -> Result<()>;
+}
+
+struct Guard<G>(#[expect(dead_code, reason = "held for its destructor")] G);
+
+impl<G: Send> Keeper for Guard<G> {
+    fn settle(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A host copy that stands in for a buffer. Moving a `Vec` leaves pointers into it valid.
+struct Staging<T, F>(Vec<T>, F);
+
+impl<T: Element, F: FnOnce(&[T]) -> Result<()> + Send> Keeper for Staging<T, F> {
+    fn settle(self: Box<Self>) -> Result<()> {
+        let Self(values, write_back) = *self;
+        write_back(&values)
+    }
+}
+
+/// Device memory, lent to the [`Engine`] that can reach it.
+pub struct Resident<'a> {
+    address: *mut u8,
+    bytes: usize,
+    writable: bool,
+    engine: EngineId,
+    keeper: Box<dyn Keeper + 'a>,
+}
+
+type EngineId = Option<std::num::NonZeroUsize>;
+
+fn engine_id(engine: Option<&Arc<dyn Engine>>) -> EngineId {
+    engine.map(|engine| NonNull::from(&**engine).addr())
+}
+
+impl<'a> Resident<'a> {
+    /// Lends `bytes` bytes at `address`. `guard` is dropped once the call has exited.
+    ///
+    /// # Safety
+    ///
+    /// For `'a`, `engine` may read that memory, and write it if `writable`, and nothing else uses
+    /// it in a way that conflicts. It is aligned for the elements that it will be lent as.
+    pub unsafe fn new(
+        engine: &'a Arc<dyn Engine>,
+        address: usize,
+        bytes: usize,
+        writable: bool,
+        guard: impl Send + 'a,
+    ) -> Self {
+        Self {
+            address: std::ptr::without_provenance_mut(address),
+            bytes,
+            writable,
+            engine: engine_id(Some(engine)),
+            keeper: Box::new(Guard(guard)),
+        }
+    }
+}
+
+impl fmt::Debug for Resident<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resident({} bytes at {:p})", self.bytes, self.address)
+    }
+}
+
+/// What few loans need, kept apart so that lending a slice is cheap.
+#[derive(Default)]
+struct Terms<'a> {
+    engine: EngineId,
+    keeper: Option<Box<dyn Keeper + 'a>>,
+}
+
+/// Elements lent for reading; what [`Buffer::lend`] returns.
+pub struct Loan<'a, T> {
+    region: Region,
+    shape: Shape,
+    terms: Terms<'a>,
+    elements: PhantomData<&'a [T]>,
+}
+
+/// Elements lent for reading and writing; what [`BufferMut::lend_mut`] returns.
+#[derive(Debug)]
+pub struct LoanMut<'a, T>(Loan<'a, T>, PhantomData<&'a mut [T]>);
+
+/// The dimensions of a buffer that has more than one; otherwise empty.
+pub(crate) type Shape = SmallVec<[usize; 4]>;
+
+impl<'a, T: Element> Loan<'a, T> {
+    fn new(address: *mut T, len: usize, terms: Terms<'a>) -> Self {
+        Self {
+            region: Region { address: address.cast(), len, on_device: terms.engine.is_some() },
+            shape: Shape::new(),
+            terms,
+            elements: PhantomData,
+        }
+    }
+
+    /// Lends host memory where it lies.
+    pub fn host(values: &'a [T]) -> Self {
+        Self::new(values.as_ptr().cast_mut(), values.len(), Terms::default())
+    }
+
+    /// Lends a copy, for a buffer whose elements are not one slice of host memory.
+    pub fn staged(values: Vec<T>) -> Self {
+        LoanMut::staged(values, |_| Ok(())).0
+    }
+
+    /// Lends device memory where it lies.
+    pub fn resident(memory: Resident<'a>) -> Self {
+        let terms = Terms { engine: memory.engine, keeper: Some(memory.keeper) };
+        Self::new(memory.address.cast(), memory.bytes / size_of::<T>(), terms)
+    }
+
+    /// States the buffer's dimensions, so that ranks whose shapes differ get a mismatch. A buffer
+    /// with fewer than two dimensions matches any shape of its length.
+    #[must_use]
+    pub fn with_shape(mut self, shape: &[usize]) -> Self {
+        self.shape = Shape::from_slice(if shape.len() > 1 { shape } else { &[] });
+        self
+    }
+
+    pub(super) fn truncate(mut self, len: usize) -> Self {
+        self.region.len = self.region.len.min(len);
+        self
+    }
+}
+
+impl<'a, T: Element> LoanMut<'a, T> {
+    /// Lends host memory where it lies.
+    pub fn host(values: &'a mut [T]) -> Self {
+        let loan = Loan::new(values.as_mut_ptr(), values.len(), Terms::default());
+        Self(loan, PhantomData)
+    }
+
+    /// Lends a copy, and hands it to `write_back` if the call succeeds.
+    pub fn staged(
+        mut values: Vec<T>,
+        write_back: impl FnOnce(&[T]) -> Result<()> + Send + 'a,
+    ) -> Self {
+        let (address, len) = (values.as_mut_ptr(), values.len());
+        let terms = Terms { engine: None, keeper: Some(Box::new(Staging(values, write_back))) };
+        Self(Loan::new(address, len, terms), PhantomData)
+    }
+
+    /// Lends device memory where it lies. It is an error if that was lent only for reading.
+    pub fn resident(memory: Resident<'a>) -> Result<Self> {
+        if !memory.writable {
+            return Err(Error::device("read-only memory was lent for writing"));
+        }
+        Ok(Self(Loan::resident(memory), PhantomData))
+    }
+
+    /// States the buffer's dimensions; see [`Loan::with_shape`].
+    #[must_use]
+    pub fn with_shape(self, shape: &[usize]) -> Self {
+        Self(self.0.with_shape(shape), PhantomData)
+    }
+
+    pub(super) fn truncate(self, len: usize) -> Self {
+        Self(self.0.truncate(len), PhantomData)
+    }
+}
+
+impl<T> fmt::Debug for Loan<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Loan").field(&self.region).finish()
+    }
+}
+
+/// The loans of one call. The regions that it hands out are valid for as long as it lives.
+#[derive(Default)]
+pub struct Loans<'a> {
+    keepers: Vec<Box<dyn Keeper + 'a>>,
+}
+
+impl<'a> Loans<'a> {
+    /// Borrows `buffer` for reading.
+    #[inline]
+    pub(crate) fn read<D: InProcessDevice, B: Buffer<D> + ?Sized>(
+        &mut self,
+        buffer: &'a B,
+        device: &'a D,
+    ) -> Result<(Region, Shape)> {
+        self.hold(buffer.lend(device)?, device)
+    }
+
+    /// Borrows `buffer` for reading and writing.
+    #[inline]
+    pub(crate) fn write<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
+        &mut self,
+        buffer: &'a mut B,
+        device: &'a D,
+    ) -> Result<(Region, Shape)> {
+        self.hold(buffer.lend_mut(device)?.0, device)
+    }
+
+    #[inline]
+    fn hold<T>(
+        &mut self,
+        loan: Loan<'a, T>,
+        device: &impl InProcessDevice,
+    ) -> Result<(Region, Shape)> {
+        let Terms { engine, keeper } = loan.terms;
+        if engine.is_some() && engine != engine_id(device.access().engine()) {
+            return Err(wrong_device());
+        }
+        if let Some(keeper) = keeper {
+            self.keepers.push(keeper);
+        }
+        Ok((loan.region, loan.shape))
+    }
+
+    /// Ends the loans of a call that succeeded, writing staged copies back to their buffers.
+    #[inline]
+    pub fn settle(self) -> Result<()> {
+        self.keepers.into_iter().try_for_each(Keeper::settle)
+    }
+}
+
+impl fmt::Debug for Loans<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loans").finish_non_exhaustive()
+    }
+}
+
+pub(super) fn wrong_device() -> Error {
+    Error::new(
+        ErrorKind::WrongDevice,
+        "the buffer lives on another device; download it, and upload it to this rank's device",
+    )
+}

@@ -1,0 +1,91 @@
+//! What can go into a call, and how it is lent.
+
+#[cfg(feature = "ndarray")]
+mod array;
+mod device_buffer;
+mod loan;
+mod region;
+
+pub use device_buffer::DeviceBuffer;
+pub use loan::{Loan, LoanMut, Loans, Resident};
+pub use region::Region;
+
+use crate::{Element, InProcessDevice, Result};
+
+/// Elements that a call on device `D` can read.
+///
+/// Host memory (slices, arrays, `Vec`, and ndarray's arrays with the `ndarray` feature) is a buffer
+/// on every device, and a [`DeviceBuffer`] on its own. Lend your own type by lending what it holds:
+///
+/// ```
+/// use ruccl_core::{Buffer, InProcessDevice, Loan, Result};
+///
+/// struct Embedding(Vec<f32>);
+///
+/// impl<D: InProcessDevice> Buffer<D> for Embedding {
+///     type Element = f32;
+///
+///     fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, f32>> {
+///         self.0.lend(device)
+///     }
+/// }
+/// ```
+pub trait Buffer<D: InProcessDevice> {
+    /// The type of the elements.
+    type Element: Element;
+
+    /// Lends the elements, in logical order, to a call on `device`.
+    fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, Self::Element>>;
+}
+
+/// Elements that a call on device `D` can read and write.
+pub trait BufferMut<D: InProcessDevice>: Buffer<D> {
+    /// Lends the elements, in logical order, to a call on `device` that may change them.
+    fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, Self::Element>>;
+}
+
+macro_rules! host_buffers {
+    ($([$($generics:tt)*] $buffer:ty),*) => {$(
+        impl<D: InProcessDevice, T: Element, $($generics)*> Buffer<D> for $buffer {
+            type Element = T;
+
+            fn lend<'a>(&'a self, _: &'a D) -> Result<Loan<'a, T>> {
+                Ok(Loan::host(self))
+            }
+        }
+
+        impl<D: InProcessDevice, T: Element, $($generics)*> BufferMut<D> for $buffer {
+            fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
+                Ok(LoanMut::host(self))
+            }
+        }
+    )*};
+}
+
+host_buffers!([] [T], [] Vec<T>, [const N: usize] [T; N]);
+
+macro_rules! pointers {
+    ($($pointer:ty),*) => {$(
+        impl<D: InProcessDevice, B: Buffer<D> + ?Sized> Buffer<D> for $pointer {
+            type Element = B::Element;
+
+            fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, B::Element>> {
+                B::lend(self, device)
+            }
+        }
+    )*};
+}
+
+pointers!(&B, &mut B, Box<B>, std::sync::Arc<B>);
+
+impl<D: InProcessDevice, B: BufferMut<D> + ?Sized> BufferMut<D> for &mut B {
+    fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, B::Element>> {
+        B::lend_mut(self, device)
+    }
+}
+
+impl<D: InProcessDevice, B: BufferMut<D> + ?Sized> BufferMut<D> for Box<B> {
+    fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, B::Element>> {
+        B::lend_mut(self, device)
+    }
+}

@@ -1,0 +1,62 @@
+//! Lent memory, with its type and lifetime erased.
+
+use std::ops::Range;
+
+use crate::ElementType;
+
+/// Where a lent buffer lies. It is only an address: whoever made it says how long it is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub(crate) address: *mut u8,
+    pub(crate) len: usize,
+    pub(crate) on_device: bool,
+}
+
+// SAFETY: a region gives no access by itself, and elements may be used from any thread.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// No elements.
+    pub const EMPTY: Self = Self {
+        // Aligned for every element type, so that it can be made into an empty slice.
+        address: std::ptr::dangling_mut::<u64>().cast(),
+        len: 0,
+        on_device: false,
+    };
+
+    /// The first element, in the address space of the host or of the device.
+    #[inline]
+    pub fn address(self) -> *mut u8 {
+        self.address
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether only the device's engine can reach it.
+    #[inline]
+    pub fn on_device(self) -> bool {
+        self.on_device
+    }
+
+    /// The elements in `range`, if they are all within the region.
+    #[inline]
+    pub fn slice(self, range: Range<usize>, element: ElementType) -> Option<Self> {
+        (range.start <= range.end && range.end <= self.len).then(|| Self {
+            address: self.address.wrapping_add(range.start * element.size()),
+            len: range.len(),
+            ..self
+        })
+    }
+}

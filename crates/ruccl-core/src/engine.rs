@@ -1,0 +1,189 @@
+//! For authors of devices that run transfers themselves.
+//!
+//! A device's [`access`](crate::InProcessDevice::access) may return an [`Engine`]. A call in which
+//! any rank lends device memory then has three moments:
+//!
+//! 1. [`Engine::enter`], on each caller's own thread, marks where that rank's buffers are ready;
+//! 2. [`Engine::launch`], once and on any thread, runs the whole [`Job`];
+//! 3. [`Engine::exit`], on each caller's own thread, orders that rank's later work after the job.
+//!
+//! A call whose buffers are all host memory runs on the CPU: it is entered, but never launched.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+pub use crate::buffer::{Region, Resident};
+use crate::{ElementType, ReduceOp, Result};
+
+/// How ruccl reaches a device's memory of type `M`.
+pub struct Access<'a, M>(pub(crate) Route<'a, M>);
+
+pub(crate) enum Route<'a, M> {
+    Staged,
+    Host(fn(&M) -> &[u8], fn(&mut M) -> &mut [u8]),
+    Engine(&'a dyn EngineMemory<M>),
+}
+
+impl<'a, M> Access<'a, M> {
+    /// Buffers are copied to the host before a call, and back after it.
+    pub fn staged() -> Self {
+        Self(Route::Staged)
+    }
+
+    pub(crate) fn host(bytes: fn(&M) -> &[u8], bytes_mut: fn(&mut M) -> &mut [u8]) -> Self {
+        Self(Route::Host(bytes, bytes_mut))
+    }
+
+    /// Buffers stay where they are, and `engine` runs the transfers.
+    pub fn through(engine: &'a dyn EngineMemory<M>) -> Self {
+        Self(Route::Engine(engine))
+    }
+
+    /// The engine, if there is one.
+    #[inline]
+    pub fn engine(&self) -> Option<&'a Arc<dyn Engine>> {
+        match self.0 {
+            Route::Engine(memory) => Some(memory.engine()),
+            _ => None,
+        }
+    }
+}
+
+impl<M> fmt::Debug for Access<'_, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            Route::Staged => "Access::Staged",
+            Route::Host(..) => "Access::Host",
+            Route::Engine(_) => "Access::Engine",
+        })
+    }
+}
+
+/// Shows a device's allocations to its [`Engine`].
+pub trait EngineMemory<M> {
+    /// The engine. Clones of one device return the same one.
+    fn engine(&self) -> &Arc<dyn Engine>;
+
+    /// The whole of `memory`, for reading.
+    fn lend<'a>(&'a self, memory: &'a M) -> Result<Resident<'a>>;
+
+    /// The whole of `memory`, for reading and writing.
+    fn lend_mut<'a>(&'a self, memory: &'a mut M) -> Result<Resident<'a>>;
+}
+
+/// A point in a device's order of work. Only the engine knows what is inside.
+pub type Fence = Arc<dyn Any + Send + Sync>;
+
+/// Runs transfers on a device.
+///
+/// # Safety
+///
+/// When `launch` returns, with an error or without, it has finished with every host region, and
+/// has left only valid elements there (0 or 1 for `bool`). After an error it has finished with the
+/// device regions too; otherwise it has for any work that a rank queues after `exit`. It touches
+/// no memory of the callers outside the job's regions, writes only to outputs, and does not
+/// unwind. It refuses fences that an engine of another type made.
+pub unsafe trait Engine: Send + Sync + 'static {
+    /// Marks the point after which this rank's buffers hold their inputs.
+    fn enter(&self) -> Result<Fence>;
+
+    /// Starts `job` for all of its members, and returns the point at which it is complete.
+    ///
+    /// # Safety
+    ///
+    /// Each member's regions were lent for the engine that made its fence, and stay lent until
+    /// that member has called `exit`. The transfers lie within the regions and the scratch sizes.
+    unsafe fn launch(&self, job: &Job) -> Result<Fence>;
+
+    /// Orders whatever this rank does next after `done`, which `launch` returned.
+    fn exit(&self, done: &Fence) -> Result<()>;
+}
+
+/// One call, bound to its buffers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// The type of every element.
+    pub element: ElementType,
+    /// How a transfer with several sources combines them.
+    pub op: ReduceOp,
+    /// Whether the callers go on with other work while it runs.
+    pub background: bool,
+    /// The ranks that take part. Transfers name them by their index here.
+    pub members: Vec<Member>,
+    /// The steps, in order. The transfers of one step may run in any order or all at once: none
+    /// writes what another reads or writes. A transfer's destination may be exactly one of its own
+    /// sources.
+    pub steps: Vec<Vec<Transfer>>,
+}
+
+impl Job {
+    /// A job with no members and no steps yet.
+    pub fn new(element: ElementType, op: ReduceOp, background: bool) -> Self {
+        Self { element, op, background, members: Vec::new(), steps: Vec::new() }
+    }
+}
+
+/// One rank's part in a [`Job`].
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// What its [`Engine::enter`] returned.
+    pub entered: Fence,
+    /// Its input, on the host or its device. For a call in place it overlaps the output.
+    pub input: Region,
+    /// Its output, on the host or its device. Elements that no transfer writes keep their values.
+    pub output: Region,
+    /// The number of elements of scratch that the engine must provide on its device.
+    pub scratch_len: usize,
+}
+
+/// Folds the sources, element by element and in order, and writes the result to each destination.
+///
+/// One source is copied bit for bit. With more, `f16` and `bf16` are folded in `f32` and rounded
+/// once, and the sum for an integer mean is exact.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    /// The member that it runs on.
+    pub member: usize,
+    /// The number of elements, never zero.
+    pub len: usize,
+    /// What to divide by before rounding: 1, except where a transfer completes a mean.
+    pub divisor: usize,
+    /// Where it reads.
+    pub sources: Vec<Place>,
+    /// Where it writes.
+    pub destinations: Vec<Place>,
+}
+
+/// The first element of a transfer's source or destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// Whose memory it is.
+    pub member: usize,
+    /// Which of that member's buffers.
+    pub area: Area,
+    /// The offset in elements.
+    pub offset: usize,
+}
+
+/// One of the three buffers that a rank has during a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Area {
+    /// What the rank brings.
+    Input,
+    /// What the rank takes away.
+    Output,
+    /// Working space, which starts undefined.
+    Scratch,
+}
+
+impl fmt::Display for Area {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Input => "input",
+            Self::Output => "output",
+            Self::Scratch => "scratch",
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! The one error type.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of anything in ruccl that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, to whom, and a report that says why.
+///
+/// It is one word wide and cheap to clone, since every rank of a failed call gets the same one.
+/// `Debug` prints the report too, so that `unwrap` and `?` in a test show it legibly.
+///
+/// ```
+/// use ruccl_core::{Error, ErrorKind};
+///
+/// let error = Error::new(ErrorKind::Mismatch, "rank 2 differs").with_ranks([2]);
+/// assert!(matches!((error.kind(), error.ranks()), (ErrorKind::Mismatch, [2])));
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Facts>);
+
+#[derive(Clone)]
+struct Facts {
+    kind: ErrorKind,
+    ranks: Vec<usize>,
+    message: String,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or name makes no sense: no ranks, or a node size that does not divide the world.
+    InvalidArgument,
+    /// A rank, root or range lies outside the group or buffer.
+    OutOfBounds,
+    /// A buffer's length does not fit the operation, or does not divide among the ranks.
+    InvalidLength,
+    /// A size overflows, or passes a stated limit.
+    TooLarge,
+    /// Memory could not be allocated.
+    OutOfMemory,
+    /// A buffer lives on a device other than its rank's.
+    WrongDevice,
+    /// The element type lacks the operator.
+    UnsupportedOperator,
+    /// A plan is wrong, missing, or unable to serve the call that asked for it.
+    Plan,
+    /// The back end cannot do this.
+    Unsupported,
+    /// Two threads used one rank at the same time without a fork.
+    ConcurrentUse,
+    /// Ranks made different calls. [`Error::ranks`] are those outside the largest agreeing set.
+    Mismatch,
+    /// Ranks wait for each other, and none can go on. [`Error::ranks`] are the stuck ones.
+    Deadlock,
+    /// A rank that others wait for has panicked, failed or left. [`Error::ranks`] are the lost ones.
+    RankLost,
+    /// A wait passed its time limit. [`Error::ranks`] are the absent ones.
+    TimedOut,
+    /// A rank called `abort`. [`Error::ranks`] is that rank.
+    Aborted,
+    /// A device or transport failed.
+    Device,
+    /// The program's own error, from [`Error::other`].
+    Other,
+}
+
+impl ErrorKind {
+    /// Whether an error of this kind ends the communicator, which then allows only `shrink`.
+    ///
+    /// After any other kind, no buffer has changed and the next call works.
+    pub fn is_fatal(self) -> bool {
+        matches!(
+            self,
+            Self::Deadlock | Self::RankLost | Self::TimedOut | Self::Aborted | Self::Device
+        )
+    }
+}
+
+impl Error {
+    /// An error whose message gives the offending values.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Facts { kind, ranks: Vec::new(), message: message.into(), source: None }))
+    }
+
+    /// Wraps a device's own error, or a string.
+    pub fn device(source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self::wrap(ErrorKind::Device, source.into()).context("the device failed")
+    }
+
+    /// Wraps the program's own error, or a string.
+    pub fn other(source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self::wrap(ErrorKind::Other, source.into())
+    }
+
+    fn wrap(kind: ErrorKind, source: Box<dyn StdError + Send + Sync>) -> Self {
+        Self::new(kind, source.to_string()).edit(|facts| facts.source = Some(source.into()))
+    }
+
+    pub(crate) fn out_of_memory(bytes: usize) -> Self {
+        Self::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes of host memory"))
+    }
+
+    /// Names the ranks at fault.
+    #[must_use]
+    pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.edit(|facts| {
+            facts.ranks = ranks.into_iter().collect();
+            facts.ranks.sort_unstable();
+            facts.ranks.dedup();
+        })
+    }
+
+    /// Puts `context` and a colon in front of the message.
+    #[must_use]
+    pub fn context(self, context: impl fmt::Display) -> Self {
+        self.edit(|facts| facts.message = format!("{context}: {}", facts.message))
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, in ascending order. In a subgroup too, they are ranks of the world.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), self.ranks(), &self.0.message)
+            == (other.kind(), other.ranks(), &other.0.message)
+    }
+}
+
+impl Eq for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{:?}] {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn is_one_word_wide() {
+        assert_eq!(size_of::<Result<()>>(), size_of::<usize>());
+    }
+
+    #[test]
+    fn keeps_a_device_error_as_its_source() {
+        let error = Error::device(std::io::Error::other("cable cut")).context("rank 1");
+        assert_eq!(error.to_string(), "rank 1: the device failed: cable cut");
+        assert!(error.source().unwrap().is::<std::io::Error>());
+    }
+}

@@ -1,0 +1,28 @@
+//! The words and traits that every ruccl crate shares.
+//!
+//! Programs usually depend on `ruccl-inprocess`, which re-exports this crate. Depend on this one
+//! alone to write code for any back end, or to add a device ([`InProcessDevice`]).
+
+mod buffer;
+mod collective;
+mod cpu;
+mod device;
+mod element;
+pub mod engine;
+mod error;
+mod names;
+mod reduce_op;
+mod stats;
+
+pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
+pub use collective::Collective;
+pub use cpu::{CpuDevice, HostMemory};
+pub use device::InProcessDevice;
+pub use element::{Element, ElementType};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use reduce_op::ReduceOp;
+pub use stats::{CollectiveAlgorithm, CollectiveStats};
+
+/// The largest number of ranks in a world or a plan.
+pub const MAX_RANKS: usize = 2048;

@@ -1,0 +1,153 @@
+//! Algorithms that keep traffic inside nodes apart from traffic between them.
+
+use ruccl_core::Collective;
+
+use super::chain::{accumulate, after, ending_at, forward};
+use super::{start, two_step, unsupported};
+use crate::{Plan, PlanBuilder, PlanError};
+
+/// Works inside nodes and across them in separate phases. Only ranks with the same local index
+/// talk across nodes.
+///
+/// All-reduce is a ring reduce-scatter inside each node, another across nodes, and then the two
+/// all-gathers in reverse order. All-to-all is [`two_step_all_to_all`](super::two_step_all_to_all).
+///
+/// | Collective | Steps | Bytes between nodes |
+/// |---|---|---|
+/// | broadcast, reduce | (G-1) + (M-1) | (M-1)L |
+/// | all-reduce | 2(G-1) + 2(M-1) | 2(M-1)L |
+/// | gather | 2 | (M-1)GL |
+/// | scatter | 2 | (M-1)L/M |
+/// | all-gather | (G-1) + (M-1) | N(M-1)L |
+/// | reduce-scatter | (G-1) + (M-1) | (M-1)L |
+pub fn hierarchical(
+    collective: Collective,
+    nodes: usize,
+    ranks_per_node: usize,
+) -> Result<Plan, PlanError> {
+    let cluster = Cluster { nodes, size: ranks_per_node };
+    let ranks = nodes.saturating_mul(ranks_per_node);
+    let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
+    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), chunks)?;
+    match collective {
+        Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
+        Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()),
+        Collective::Reduce { root } => cluster.collect(&mut plan, &[(root, 0)]),
+        Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()),
+        Collective::AllReduce => cluster.all_reduce(&mut plan),
+        Collective::Gather { root } => cluster.gather(&mut plan, root),
+        Collective::Scatter { root } => cluster.scatter(&mut plan, root),
+        Collective::AllToAll => two_step::write(&mut plan, nodes, ranks_per_node),
+        _ => return Err(unsupported("hierarchical", collective)),
+    }
+    plan.build()
+}
+
+#[derive(Clone, Copy)]
+struct Cluster {
+    nodes: usize,
+    size: usize,
+}
+
+impl Cluster {
+    fn rank(self, node: usize, local: usize) -> usize {
+        node * self.size + local
+    }
+
+    fn node_and_local(self, rank: usize) -> (usize, usize) {
+        (rank / self.size, rank % self.size)
+    }
+
+    fn own_shares(self) -> Vec<(usize, usize)> {
+        (0..self.nodes * self.size).map(|rank| (rank, rank)).collect()
+    }
+
+    /// For each `(owner, share)`, takes the input of `owner` to that share of every output.
+    fn spread(self, plan: &mut PlanBuilder, shares: &[(usize, usize)]) {
+        let (input, output) = (plan.input(), plan.output());
+        for &(owner, share) in shares {
+            let (home, local) = self.node_and_local(owner);
+            let peers = after(home, self.nodes).map(|node| self.rank(node, local));
+            plan.copy(input.chunk(owner, 0), output.chunk(owner, share));
+            forward(plan, input.chunk(owner, 0), peers.map(|rank| output.chunk(rank, share)));
+        }
+        plan.end_phase();
+        for &(owner, share) in shares {
+            let (_, local) = self.node_and_local(owner);
+            for node in 0..self.nodes {
+                let at = |local| output.chunk(self.rank(node, local), share);
+                forward(plan, at(local), after(local, self.size).map(at));
+            }
+        }
+    }
+
+    /// For each `(owner, share)`, folds that share of every input into the output of `owner`.
+    fn collect(self, plan: &mut PlanBuilder, shares: &[(usize, usize)]) {
+        let (input, output) = (plan.input(), plan.output());
+        let scratch = plan.scratch("partial", shares.len());
+        for &(owner, share) in shares {
+            let (home, local) = self.node_and_local(owner);
+            let partial = |rank| scratch.chunk(rank, share);
+            for node in 0..self.nodes {
+                let neighbours = ending_at(local, self.size).map(|local| self.rank(node, local));
+                accumulate(plan, neighbours, |rank| input.chunk(rank, share), partial);
+            }
+            let peers = ending_at(home, self.nodes).map(|node| self.rank(node, local));
+            let total = |rank| if rank == owner { output.chunk(rank, 0) } else { partial(rank) };
+            accumulate(plan, peers, partial, total);
+        }
+    }
+
+    fn all_reduce(self, plan: &mut PlanBuilder) {
+        let (input, output) = (plan.input(), plan.output());
+        for local in 0..self.size {
+            // The ranks with this local index look after one shard, a chunk for each node.
+            let shard = local * self.nodes..(local + 1) * self.nodes;
+            let own = |rank| input.chunks(rank, shard.clone());
+            let total = |rank| output.chunks(rank, shard.clone());
+            for node in 0..self.nodes {
+                let neighbours = ending_at(local, self.size).map(|local| self.rank(node, local));
+                accumulate(plan, neighbours, own, total);
+            }
+            for (home, index) in shard.clone().enumerate() {
+                let (peer, chunk) =
+                    (|node| self.rank(node, local), |rank| output.chunk(rank, index));
+                accumulate(plan, ending_at(home, self.nodes).map(peer), chunk, chunk);
+                forward(plan, chunk(peer(home)), after(home, self.nodes).map(peer).map(chunk));
+            }
+            for node in 0..self.nodes {
+                let at = |local| total(self.rank(node, local));
+                forward(plan, at(local), after(local, self.size).map(at));
+            }
+        }
+    }
+
+    fn gather(self, plan: &mut PlanBuilder, root: usize) {
+        let (input, output) = (plan.input(), plan.output());
+        let bundle = plan.scratch("bundle", self.size);
+        for (leader, members) in self.leaders(root) {
+            for (local, rank) in members.clone().enumerate() {
+                plan.copy(input.chunk(rank, 0), bundle.chunk(leader, local));
+            }
+            plan.copy(bundle.chunks(leader, 0..self.size), output.chunks(root, members));
+        }
+    }
+
+    fn scatter(self, plan: &mut PlanBuilder, root: usize) {
+        let (input, output) = (plan.input(), plan.output());
+        let bundle = plan.scratch("bundle", self.size);
+        for (leader, members) in self.leaders(root) {
+            plan.copy(input.chunks(root, members.clone()), bundle.chunks(leader, 0..self.size));
+            for (local, rank) in members.enumerate() {
+                plan.copy(bundle.chunk(leader, local), output.chunk(rank, 0));
+            }
+        }
+    }
+
+    /// For each node, the rank that talks to `root`, and all of its ranks.
+    fn leaders(self, root: usize) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
+        (0..self.nodes).map(move |node| {
+            (self.rank(node, root % self.size), self.rank(node, 0)..self.rank(node + 1, 0))
+        })
+    }
+}

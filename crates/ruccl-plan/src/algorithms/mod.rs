@@ -1,0 +1,39 @@
+//! The built-in algorithms.
+//!
+//! Costs are given for `N` ranks, in `M` nodes of `G`, each with an input of `L` bytes: the steps
+//! in which bytes cross ranks, and the bytes that cross in all.
+
+mod chain;
+mod direct;
+mod hierarchical;
+mod ring;
+mod two_step;
+
+pub use direct::{direct, direct_in_shards};
+pub use hierarchical::hierarchical;
+pub use ring::ring;
+pub use two_step::two_step_all_to_all;
+
+use ruccl_core::Collective;
+
+use crate::layout::Layout;
+use crate::{PlanBuilder, PlanError, Spec};
+
+/// A builder for a plan named after its algorithm, or the reason why there can be no such plan.
+fn start(
+    algorithm: &str,
+    collective: Collective,
+    ranks: usize,
+    ranks_per_node: Option<usize>,
+    chunks_per_share: usize,
+) -> Result<PlanBuilder, PlanError> {
+    let mut spec = Spec::new(format!("{algorithm} {collective}"), collective, ranks);
+    spec.ranks_per_node = ranks_per_node;
+    // Checked now, since the algorithms loop over the ranks.
+    Layout::new(&spec, chunks_per_share, 0)?;
+    Ok(PlanBuilder::from_spec(spec, chunks_per_share))
+}
+
+fn unsupported(algorithm: &str, collective: Collective) -> PlanError {
+    PlanError::Unsupported(format!("there is no {algorithm} algorithm for {collective}"))
+}

@@ -1,0 +1,109 @@
+//! Algorithms in which each rank sends only to the next.
+
+use ruccl_core::Collective;
+
+use super::chain::{accumulate, after, ending_at, forward};
+use super::{start, unsupported};
+use crate::{Plan, PlanBuilder, PlanError};
+
+/// Moves data only from each rank to the next. A share is folded around the ring, starting after
+/// the rank that ends with it.
+///
+/// | Collective | Steps | Bytes |
+/// |---|---|---|
+/// | broadcast, reduce, reduce-scatter | N-1 | (N-1)L |
+/// | all-reduce | 2(N-1) | 2(N-1)L |
+/// | gather, all-to-all | N-1 | N(N-1)L/2 |
+/// | scatter | N-1 | (N-1)L/2 |
+/// | all-gather | N-1 | N(N-1)L |
+pub fn ring(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
+    let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
+    let mut plan = start("ring", collective, ranks, None, chunks)?;
+    match collective {
+        Collective::Broadcast { root } => spread(&mut plan, ranks, root, 0),
+        Collective::AllGather => (0..ranks).for_each(|rank| spread(&mut plan, ranks, rank, rank)),
+        Collective::Reduce { root } => collect(&mut plan, ranks, [(root, 0)].into_iter()),
+        Collective::ReduceScatter => collect(&mut plan, ranks, (0..ranks).map(|rank| (rank, rank))),
+        Collective::AllReduce => all_reduce(&mut plan, ranks),
+        Collective::Gather { root } => relay(&mut plan, ranks, |rank| [(rank, 0), (root, rank)]),
+        Collective::Scatter { root } => relay(&mut plan, ranks, |rank| [(root, rank), (rank, 0)]),
+        Collective::AllToAll => all_to_all(&mut plan, ranks),
+        _ => return Err(unsupported("ring", collective)),
+    }
+    plan.build()
+}
+
+/// Takes the input of `owner` to `share` of every output.
+fn spread(plan: &mut PlanBuilder, ranks: usize, owner: usize, share: usize) {
+    let (data, output) = (plan.input().chunk(owner, 0), plan.output());
+    plan.copy(data, output.chunk(owner, share));
+    forward(plan, data, after(owner, ranks).map(|rank| output.chunk(rank, share)));
+}
+
+/// For each `(owner, share)`, folds that share of every input into the output of `owner`.
+fn collect(
+    plan: &mut PlanBuilder,
+    ranks: usize,
+    shares: impl ExactSizeIterator<Item = (usize, usize)>,
+) {
+    let (input, output) = (plan.input(), plan.output());
+    let partial = plan.scratch("partial", shares.len());
+    for (owner, share) in shares {
+        accumulate(
+            plan,
+            ending_at(owner, ranks),
+            |rank| input.chunk(rank, share),
+            |rank| if rank == owner { output.chunk(rank, 0) } else { partial.chunk(rank, share) },
+        );
+    }
+}
+
+fn all_reduce(plan: &mut PlanBuilder, ranks: usize) {
+    let (input, output) = (plan.input(), plan.output());
+    for owner in 0..ranks {
+        let total = |rank| output.chunk(rank, owner);
+        accumulate(plan, ending_at(owner, ranks), |rank| input.chunk(rank, owner), total);
+        forward(plan, total(owner), after(owner, ranks).map(total));
+    }
+}
+
+/// Carries one share for each rank, whose `route` is `[(rank, input share), (rank, output share)]`.
+fn relay(plan: &mut PlanBuilder, ranks: usize, route: impl Fn(usize) -> [(usize, usize); 2]) {
+    let (input, output) = (plan.input(), plan.output());
+    let transit = plan.scratch("transit", ranks);
+    for parcel in 0..ranks {
+        let [(from, input_share), (to, output_share)] = route(parcel);
+        let between = after(from, ranks).take_while(|&rank| from != to && rank != to);
+        let stops = between.map(|rank| transit.chunk(rank, parcel));
+        forward(
+            plan,
+            input.chunk(from, input_share),
+            stops.chain([output.chunk(to, output_share)]),
+        );
+    }
+}
+
+/// Each input travels round as a bundle, in the order of its receivers, and loses its first share
+/// at every stop.
+fn all_to_all(plan: &mut PlanBuilder, ranks: usize) {
+    let (input, output) = (plan.input(), plan.output());
+    let bundle = plan.scratch("bundle", ranks);
+    for rank in 0..ranks {
+        plan.copy(input.chunk(rank, rank), output.chunk(rank, rank));
+        for (place, receiver) in after(rank, ranks).enumerate() {
+            plan.copy(input.chunk(rank, receiver), bundle.chunk(rank, place));
+        }
+    }
+    for hops in 1..ranks {
+        let left = ranks - hops;
+        plan.simultaneously(|plan| {
+            for rank in 0..ranks {
+                let (previous, origin) = ((rank + ranks - 1) % ranks, (rank + left) % ranks);
+                plan.copy(bundle.chunk(previous, 0), output.chunk(rank, origin));
+                if left > 1 {
+                    plan.copy(bundle.chunks(previous, 1..left), bundle.chunks(rank, 0..left - 1));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,266 @@
+//! Writing a plan the way the algorithm reads.
+
+use std::ops::Range;
+use std::panic::Location;
+
+use crate::layout::Layout;
+use crate::limits::{MAX_ACCESSES, within};
+use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Schedule, Spec, Transfer};
+
+/// A buffer that every rank has: the input, the output, or a named part of the scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlanBuffer {
+    area: Area,
+    // For scratch, which of the builder's parts it is.
+    part: usize,
+}
+
+impl PlanBuffer {
+    /// One chunk of this buffer on `rank`.
+    pub fn chunk(self, rank: usize, index: usize) -> Chunks {
+        self.chunks(rank, index..index.saturating_add(1))
+    }
+
+    /// A range of chunks of this buffer on `rank`.
+    pub fn chunks(self, rank: usize, range: Range<usize>) -> Chunks {
+        Chunks { buffer: self, rank, start: range.start, count: range.len() }
+    }
+}
+
+/// A range of chunks of one rank's [`PlanBuffer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chunks {
+    buffer: PlanBuffer,
+    rank: usize,
+    start: usize,
+    count: usize,
+}
+
+impl Chunks {
+    /// The rank that holds them.
+    pub fn rank(self) -> usize {
+        self.rank
+    }
+}
+
+/// Builds a [`Plan`] from transfers written in program order.
+///
+/// Each transfer goes into the earliest step that its dependencies allow. The first mistake is
+/// kept, with the `file:line` of the call that made it, and [`build`](Self::build) returns it.
+///
+/// ```
+/// use ruccl_plan::{Collective, PlanBuilder};
+///
+/// let mut plan = PlanBuilder::new("chain", Collective::Broadcast { root: 0 }, 4, 1);
+/// let mut data = plan.input().chunk(0, 0);
+/// for rank in 0..4 {
+///     data = plan.copy(data, plan.output().chunk(rank, 0));
+/// }
+/// plan.build()?;
+/// # Ok::<(), ruccl_plan::PlanError>(())
+/// ```
+#[derive(Debug)]
+pub struct PlanBuilder {
+    schedule: Schedule,
+    scratch: Vec<(String, Range<usize>)>,
+    channel: Option<u32>,
+    layout: Result<Layout, PlanError>,
+    // For each rank and cell, the first step in which it may be read, and in which it may be written.
+    earliest: Vec<Vec<(u32, u32)>>,
+    first_open_step: usize,
+    simultaneous: Option<Vec<Transfer>>,
+    accesses: usize,
+}
+
+impl PlanBuilder {
+    /// Starts an out-of-place plan in which each share of a buffer has `chunks_per_share` chunks.
+    pub fn new(
+        name: impl Into<String>,
+        goal: impl Into<Goal>,
+        ranks: usize,
+        chunks_per_share: usize,
+    ) -> Self {
+        Self::from_spec(Spec::new(name, goal, ranks), chunks_per_share)
+    }
+
+    /// Starts a plan with a full description: in place, for one node size, with hints.
+    pub fn from_spec(spec: Spec, chunks_per_share: usize) -> Self {
+        let layout = Layout::new(&spec, chunks_per_share, 0);
+        Self {
+            earliest: vec![Vec::new(); layout.as_ref().map_or(0, |layout| layout.ranks)],
+            layout,
+            schedule: Schedule::new(spec, chunks_per_share),
+            scratch: Vec::new(),
+            channel: None,
+            first_open_step: 0,
+            simultaneous: None,
+            accesses: 0,
+        }
+    }
+
+    /// The ranks' inputs.
+    pub fn input(&self) -> PlanBuffer {
+        PlanBuffer { area: Area::Input, part: 0 }
+    }
+
+    /// The ranks' outputs.
+    pub fn output(&self) -> PlanBuffer {
+        PlanBuffer { area: Area::Output, part: 0 }
+    }
+
+    /// Gives every rank `chunks` more chunks of scratch, called `name` in errors.
+    pub fn scratch(&mut self, name: impl Into<String>, chunks: usize) -> PlanBuffer {
+        let start = self.schedule.scratch_chunks;
+        self.schedule.scratch_chunks = start.saturating_add(chunks);
+        self.scratch.push((name.into(), start..self.schedule.scratch_chunks));
+        if self.layout.is_ok() {
+            self.layout = Layout::of(&self.schedule);
+        }
+        PlanBuffer { area: Area::Scratch, part: self.scratch.len() - 1 }
+    }
+
+    /// Puts the transfers that follow on `channel`, or leaves the choice to the exporter.
+    pub fn set_channel(&mut self, channel: Option<u32>) {
+        self.channel = channel;
+    }
+
+    /// Copies `from` to `to`, and returns `to`.
+    #[track_caller]
+    pub fn copy(&mut self, from: Chunks, to: Chunks) -> Chunks {
+        self.transfer(to.rank, [from], [to]);
+        to
+    }
+
+    /// Combines `from` into `into`, and returns `into`.
+    #[track_caller]
+    pub fn reduce(&mut self, from: Chunks, into: Chunks) -> Chunks {
+        self.transfer(into.rank, [into, from], [into]);
+        into
+    }
+
+    /// On `rank`, folds `sources` in order and writes the result to every destination.
+    #[track_caller]
+    pub fn transfer(
+        &mut self,
+        rank: usize,
+        sources: impl IntoIterator<Item = Chunks>,
+        destinations: impl IntoIterator<Item = Chunks>,
+    ) {
+        if self.layout.is_err() {
+            return;
+        }
+        let origin = Origin::Code(Location::caller());
+        let (sources, destinations): (Vec<_>, Vec<_>) =
+            (sources.into_iter().collect(), destinations.into_iter().collect());
+        match self.resolve(rank, &sources, &destinations, origin) {
+            Ok(transfer) => match &mut self.simultaneous {
+                Some(group) => group.push(transfer),
+                None => self.place([transfer]),
+            },
+            Err(error) => self.layout = Err(error),
+        }
+    }
+
+    /// Puts the transfers that `write` adds into one step, so that all read the state before any
+    /// of them. This is how two ranks exchange a chunk.
+    pub fn simultaneously(&mut self, write: impl FnOnce(&mut Self)) {
+        if self.simultaneous.is_some() {
+            return write(self);
+        }
+        self.simultaneous = Some(Vec::new());
+        write(self);
+        let group = self.simultaneous.take().unwrap_or_default();
+        self.place(group);
+    }
+
+    /// Makes every later transfer start after every earlier one has finished.
+    pub fn end_phase(&mut self) {
+        self.first_open_step = self.schedule.steps.len();
+    }
+
+    /// Verifies the plan.
+    pub fn build(self) -> Result<Plan, PlanError> {
+        self.layout?;
+        drop(self.earliest);
+        self.schedule.verify()
+    }
+
+    fn resolve(
+        &mut self,
+        rank: usize,
+        sources: &[Chunks],
+        destinations: &[Chunks],
+        origin: Origin,
+    ) -> Result<Transfer, PlanError> {
+        let count = sources.first().map_or(0, |first| first.count);
+        let locate = |ranges: &[Chunks]| {
+            let located = ranges.iter().map(|&range| self.locate(range, count));
+            located
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(|problem| PlanError::Invalid(format!("{origin}: {problem}")))
+        };
+        let mut transfer = Transfer::new(rank, count, locate(sources)?, locate(destinations)?);
+        transfer.channel = self.channel;
+        transfer.origin = Some(origin);
+        let accesses = self.accesses.saturating_add(transfer.accesses());
+        self.accesses = within("chunk accesses", accesses, MAX_ACCESSES)?;
+        Ok(transfer)
+    }
+
+    /// The first chunk of `range`, if it is in bounds and `count` chunks long.
+    fn locate(&self, range: Chunks, count: usize) -> Result<Chunk, String> {
+        let layout = self.layout.as_ref().map_err(PlanError::to_string)?;
+        let Chunks { buffer: PlanBuffer { area, part }, rank, start, .. } = range;
+        let (name, extent) = match area {
+            Area::Scratch => {
+                let part = self.scratch.get(part).ok_or("this scratch is another builder's")?;
+                (Some(&part.0), part.1.clone())
+            }
+            _ => (None, 0..layout.len(area)),
+        };
+        let end = start + range.count;
+        let problem = if rank >= layout.ranks {
+            format!("there are {} ranks", layout.ranks)
+        } else if end > extent.len() {
+            format!("that buffer has {} chunks", extent.len())
+        } else if range.count != count {
+            format!("the transfer's first source has {count} chunks")
+        } else {
+            return Ok(Chunk::new(rank, area, extent.start + start));
+        };
+        let name = name.map(|name| format!(" {name:?}")).unwrap_or_default();
+        Err(format!("cannot use rank {rank} {area}{name}[{start}..{end}]: {problem}"))
+    }
+
+    /// Puts `group` into the earliest step that suits all of its transfers.
+    fn place(&mut self, group: impl AsRef<[Transfer]> + IntoIterator<Item = Transfer>) {
+        let Ok(layout) = &self.layout else { return };
+        if group.as_ref().is_empty() {
+            return;
+        }
+        let mut visit = |action: &mut dyn FnMut(&mut (u32, u32), bool)| {
+            for transfer in group.as_ref() {
+                let reads = transfer.sources.iter().map(|chunk| (chunk, false));
+                let writes = transfer.destinations.iter().map(|chunk| (chunk, true));
+                for (&first, is_write) in reads.chain(writes) {
+                    let start = layout.local_cell(first);
+                    let (cells, end) = (&mut self.earliest[first.rank], start + transfer.count);
+                    cells.resize(cells.len().max(end), (0, 0));
+                    cells[start..end].iter_mut().for_each(|cell| action(cell, is_write));
+                }
+            }
+        };
+        let mut step = self.first_open_step as u32;
+        visit(&mut |&mut (read, write), is_write| {
+            step = step.max(if is_write { write } else { read });
+        });
+        // A chunk may be overwritten in the very step that reads it.
+        visit(&mut |(read, write), is_write| {
+            *write = (*write).max(step + u32::from(is_write));
+            *read = if is_write { step + 1 } else { *read };
+        });
+        let (steps, step) = (&mut self.schedule.steps, step as usize);
+        steps.resize_with(steps.len().max(step + 1), Vec::new);
+        steps[step].extend(group);
+    }
+}

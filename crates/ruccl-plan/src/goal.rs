@@ -1,0 +1,95 @@
+//! What a plan must compute.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use ruccl_core::Collective;
+
+/// What a plan must compute.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Goal {
+    /// One of the standard collectives.
+    Standard(Collective),
+    /// A collective of the author's own.
+    Custom(Arc<CustomCollective>),
+}
+
+impl From<Collective> for Goal {
+    fn from(collective: Collective) -> Self {
+        Self::Standard(collective)
+    }
+}
+
+impl From<CustomCollective> for Goal {
+    fn from(custom: CustomCollective) -> Self {
+        Self::Custom(Arc::new(custom))
+    }
+}
+
+impl Goal {
+    /// Whether it says what the outputs must hold. Only a custom collective may not.
+    pub fn has_result(&self) -> bool {
+        !matches!(self, Self::Custom(custom) if custom.results.is_empty())
+    }
+}
+
+impl fmt::Display for Goal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Standard(collective) => match collective.root() {
+                Some(root) => write!(f, "{collective} with root {root}"),
+                None => write!(f, "{collective}"),
+            },
+            Self::Custom(custom) => write!(f, "custom collective {:?}", custom.name),
+        }
+    }
+}
+
+/// A collective defined by what each output share must hold.
+///
+/// Every rank has the same number of input shares, and of output shares, all of one length.
+///
+/// ```
+/// use ruccl_plan::CustomCollective;
+///
+/// // Each rank gets the input of the rank before it.
+/// let shift = (0..4).fold(CustomCollective::new("shift", 1, 1), |shift, rank| {
+///     shift.with_result(rank, 0, [((rank + 3) % 4, 0)])
+/// });
+/// assert_eq!(shift.results[&(0, 0)], [(3, 0)]);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CustomCollective {
+    /// What its author calls it.
+    pub name: String,
+    /// The number of shares in each rank's input.
+    pub input_shares: usize,
+    /// The number of shares in each rank's output.
+    pub output_shares: usize,
+    /// For a `(rank, output share)`, the `(rank, input share)`s whose reduction it must hold.
+    /// Other outputs are left as they were. With no results at all, a plan is proved safe to run,
+    /// and its outputs are whatever it writes.
+    pub results: BTreeMap<(usize, usize), Vec<(usize, usize)>>,
+}
+
+impl CustomCollective {
+    /// A collective with no required results yet.
+    pub fn new(name: impl Into<String>, input_shares: usize, output_shares: usize) -> Self {
+        Self { name: name.into(), input_shares, output_shares, results: BTreeMap::new() }
+    }
+
+    /// Requires output `share` of `rank` to hold the reduction of `inputs`, each `(rank, share)`.
+    #[must_use]
+    pub fn with_result(
+        mut self,
+        rank: usize,
+        share: usize,
+        inputs: impl IntoIterator<Item = (usize, usize)>,
+    ) -> Self {
+        self.results.insert((rank, share), inputs.into_iter().collect());
+        self
+    }
+}

@@ -1,0 +1,42 @@
+//! Collective algorithms as data.
+//!
+//! A plan is a list of steps, each a set of transfers. A transfer folds one or more source chunks
+//! and writes the result to one or more destinations. Write one with a [`PlanBuilder`], or take
+//! one from [`algorithms`]. A [`Plan`] exists only once it is proved to compute its [`Goal`].
+//!
+//! ```
+//! use ruccl_plan::{Collective, PlanBuilder};
+//!
+//! let mut plan = PlanBuilder::new("there and back", Collective::AllReduce, 2, 1);
+//! let (input, output) = (plan.input(), plan.output());
+//! let sum = plan.copy(input.chunk(0, 0), output.chunk(1, 0));
+//! plan.reduce(input.chunk(1, 0), sum);
+//! plan.copy(sum, output.chunk(0, 0));
+//! assert_eq!(plan.build()?.schedule().steps.len(), 3);
+//! # Ok::<(), ruccl_plan::PlanError>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+pub mod algorithms;
+mod builder;
+mod error;
+mod goal;
+mod layout;
+pub mod limits;
+mod plan;
+pub mod program;
+mod registry;
+mod schedule;
+mod spec;
+mod verify;
+
+pub use builder::{Chunks, PlanBuffer, PlanBuilder};
+pub use error::{PlanError, Site};
+pub use goal::{CustomCollective, Goal};
+pub use plan::Plan;
+pub use registry::{Query, Registry};
+pub use ruccl_core::Collective;
+pub use ruccl_core::engine::Area;
+pub use schedule::{Chunk, Origin, Schedule, Transfer};
+pub use spec::{Protocol, Spec};

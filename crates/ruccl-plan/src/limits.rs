@@ -1,0 +1,22 @@
+//! The largest plans that ruccl accepts. Anything larger is refused before it is allocated.
+
+pub use ruccl_core::MAX_RANKS;
+
+use crate::PlanError;
+
+/// The most chunks in the input, output and scratch of all ranks together.
+pub const MAX_CHUNKS: usize = 1 << 24;
+
+/// The most reads and writes of single chunks in a whole plan.
+pub const MAX_ACCESSES: usize = 1 << 24;
+
+/// The most steps in a plan.
+pub const MAX_STEPS: usize = 1 << 20;
+
+/// Passes `found` through unless it is above `limit`.
+pub(crate) fn within(what: &'static str, found: usize, limit: usize) -> Result<usize, PlanError> {
+    if found > limit {
+        return Err(PlanError::TooLarge { what, found, limit });
+    }
+    Ok(found)
+}

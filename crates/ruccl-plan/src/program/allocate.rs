@@ -1,0 +1,175 @@
+//! The second half of lowering: a place in memory for every value.
+//!
+//! A value stays where the plan put it if that is an output chunk of its own lane, and nothing
+//! still needs what was there. Any other value goes to scratch.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::dataflow::{Dataflow, NONE, Value, lane_of, later_read};
+use super::{Move, Operand, Program};
+use crate::layout::Layout;
+use crate::{Area, Chunk};
+
+pub(super) fn allocate(mut flow: Dataflow, layout: &Layout, in_place: bool) -> Program {
+    let mut order: Vec<u32> = (0..flow.folds.len() as u32).collect();
+    order.retain(|&id| flow.folds[id as usize].lane != NONE);
+    order.sort_by_key(|&id| flow.folds[id as usize].lane);
+
+    let mut program = Program {
+        chunks_per_share: layout.chunks_per_share,
+        lanes: std::mem::take(&mut flow.lanes),
+        moves: Vec::new(),
+        operands: Vec::new(),
+        scratch_slots: 0,
+        widest_move: 0,
+        crossing_steps: std::mem::take(&mut flow.crossing_steps),
+        reduces: flow.folds.iter().any(|fold| fold.reads.len() > 1),
+        can_average: !flow.folds.iter().any(|fold| fold.delivered && fold.added_to),
+    };
+    let mut memory = Memory::new(&flow, layout, in_place);
+    let same_lane = |&a: &u32, &b: &u32| flow.folds[a as usize].lane == flow.folds[b as usize].lane;
+    for ids in order.chunk_by(same_lane) {
+        let first_move = program.moves.len() as u32;
+        memory.scratch.clear();
+        for &id in ids {
+            memory.lower(id, &mut program);
+        }
+        program.scratch_slots = program.scratch_slots.max(memory.scratch.len());
+        program.lanes[flow.folds[ids[0] as usize].lane as usize].moves =
+            first_move..program.moves.len() as u32;
+    }
+    program
+}
+
+struct Memory<'a> {
+    flow: &'a Dataflow,
+    layout: &'a Layout,
+    in_place: bool,
+    /// Where each value is.
+    places: Vec<Operand>,
+    /// For each output chunk, the last read of what it holds now.
+    last_reads: Vec<Option<(u32, u32)>>,
+    /// The current lane's slots, by the last step that reads them.
+    scratch: BinaryHeap<Reverse<(u32, u32)>>,
+}
+
+impl<'a> Memory<'a> {
+    fn new(flow: &'a Dataflow, layout: &'a Layout, in_place: bool) -> Self {
+        let mut memory = Self {
+            flow,
+            layout,
+            in_place,
+            // Right for the inputs; the others are set when they are written.
+            places: flow.values.iter().map(|value| operand(layout, value.chunk())).collect(),
+            last_reads: vec![None; layout.ranks * layout.len(Area::Output)],
+            scratch: BinaryHeap::new(),
+        };
+        for input in &flow.values[..flow.inputs] {
+            if let Some(output) = memory.overlapped_by(input) {
+                *memory.last_read(output) = input.last_read;
+            }
+        }
+        memory
+    }
+
+    /// The output chunk that may be the same memory as `input` in this call.
+    fn overlapped_by(&self, input: &Value) -> Option<Chunk> {
+        let Chunk { rank, index, .. } = input.chunk();
+        let index = (self.layout.aliased_start(rank, Area::Input) + index)
+            .checked_sub(self.layout.aliased_start(rank, Area::Output))?;
+        (self.in_place && index < self.layout.len(Area::Output))
+            .then(|| Chunk::new(rank, Area::Output, index))
+    }
+
+    fn last_read(&mut self, output: Chunk) -> &mut Option<(u32, u32)> {
+        &mut self.last_reads[output.rank * self.layout.len(Area::Output) + output.index]
+    }
+
+    fn lower(&mut self, id: u32, program: &mut Program) {
+        let flow = self.flow;
+        let fold = &flow.folds[id as usize];
+        let reads = &flow.reads[fold.reads.start as usize..fold.reads.end as usize];
+        let copied = if let &[only] = reads { Some(only as usize) } else { None };
+
+        let start = program.operands.len();
+        program.operands.extend(reads.iter().map(|&value| self.places[value as usize]));
+        for value in fold.writes.start as usize..fold.writes.end as usize {
+            let place =
+                self.in_output(value, id, copied).or_else(|| self.in_scratch(value, fold.step));
+            if let Some(place) = place {
+                self.places[value] = place;
+                if copied.is_none_or(|source| self.places[source] != place) {
+                    program.operands.push(place);
+                }
+            }
+        }
+
+        let width = program.operands.len() - start;
+        if width == reads.len() {
+            return program.operands.truncate(start);
+        }
+        program.widest_move = program.widest_move.max(width);
+        program.moves.push(Move {
+            step: fold.step,
+            rank: fold.rank,
+            divisor: if fold.delivered { fold.terms } else { 1 },
+            operands: start as u32..program.operands.len() as u32,
+            sources: reads.len() as u32,
+        });
+    }
+
+    /// Claims the output chunk that the plan names for `value`, if fold `id` may write there.
+    fn in_output(&mut self, value: usize, id: u32, copied: Option<usize>) -> Option<Operand> {
+        let (flow, layout) = (self.flow, self.layout);
+        let value = &flow.values[value];
+        let output = layout.as_output(value.chunk())?;
+        let lane = match layout.expected(output).next() {
+            Some(inputs) => lane_of(layout, inputs.ranks.start, inputs.index),
+            None if layout.goal.has_result() => return None,
+            None => lane_of(layout, output.rank, output.index),
+        };
+        if lane != value.lane {
+            return None;
+        }
+
+        let place = operand(layout, output);
+        // Copying a chunk onto itself disturbs no reader. Executors skip it.
+        let onto_itself = copied.is_some_and(|source| {
+            self.places[source] == place
+                || source < flow.inputs && self.overlapped_by(&flow.values[source]) == Some(output)
+        });
+        let step = flow.folds[id as usize].step;
+        let last_read = self.last_read(output);
+        if !onto_itself && last_read.is_some_and(|read| read.0 >= step && read != (step, id)) {
+            return None;
+        }
+        if let Some(read) = value.last_read {
+            *last_read = Some(later_read(*last_read, read));
+        }
+        Some(place)
+    }
+
+    /// Claims a slot of scratch for `value`, unless nothing reads it.
+    fn in_scratch(&mut self, value: usize, step: u32) -> Option<Operand> {
+        let value = &self.flow.values[value];
+        let (needed_until, _) = value.last_read?;
+        let slot = match self.scratch.peek() {
+            Some(&Reverse((last_read, slot))) if last_read < step => {
+                self.scratch.pop();
+                slot
+            }
+            _ => self.scratch.len() as u32,
+        };
+        self.scratch.push(Reverse((needed_until, slot)));
+        Some(Operand { rank: value.chunk().rank as u16, area: Area::Scratch, slot })
+    }
+}
+
+fn operand(layout: &Layout, chunk: Chunk) -> Operand {
+    Operand {
+        rank: chunk.rank as u16,
+        area: chunk.area,
+        slot: (chunk.index / layout.chunks_per_share) as u32,
+    }
+}

@@ -1,0 +1,193 @@
+//! For executors: a plan lowered to a form that is safe to run on a caller's buffers.
+//!
+//! A program is a set of independent *lanes*. A lane holds every move that carries one chunk of
+//! the result, so all of its moves have one length, whatever the length of the call. Lowering also
+//! adds the scratch that makes these promises hold:
+//!
+//! - inputs are never written;
+//! - a lane's moves may run one after another, and the moves of one step may run all at once;
+//! - only scratch and the outputs that the goal defines are written.
+
+mod allocate;
+mod dataflow;
+
+use std::ops::Range;
+
+use ruccl_core::CollectiveStats;
+
+use crate::{Area, Plan};
+
+/// A [`Plan`], lowered.
+#[derive(Debug)]
+pub struct Program {
+    chunks_per_share: usize,
+    lanes: Vec<Lane>,
+    moves: Vec<Move>,
+    operands: Vec<Operand>,
+    scratch_slots: usize,
+    widest_move: usize,
+    /// For each step in which chunks cross ranks, the lanes that they belong to.
+    crossing_steps: Vec<Vec<u32>>,
+    reduces: bool,
+    can_average: bool,
+}
+
+/// The moves that carry one chunk of the result.
+#[derive(Clone, Debug, Default)]
+pub struct Lane {
+    rank: u32,
+    share: u32,
+    part: u32,
+    moves: Range<u32>,
+    crossings: u32,
+    inter_node_crossings: u32,
+}
+
+impl Lane {
+    /// A rank, and a share of its input, that this lane takes a chunk of.
+    #[inline]
+    pub fn source(&self) -> (usize, usize) {
+        (self.rank as usize, self.share as usize)
+    }
+}
+
+/// Folds one chunk from each source, and writes it to each destination.
+#[derive(Clone, Debug)]
+pub struct Move {
+    step: u32,
+    rank: u16,
+    divisor: u32,
+    operands: Range<u32>,
+    sources: u32,
+}
+
+impl Move {
+    /// The step that it belongs to.
+    pub fn step(&self) -> usize {
+        self.step as usize
+    }
+
+    /// The rank that it runs on.
+    pub fn rank(&self) -> usize {
+        self.rank.into()
+    }
+
+    /// For a mean, what to divide by: the number of terms if this completes a sum, or else 1.
+    #[inline]
+    pub fn divisor(&self) -> usize {
+        self.divisor as usize
+    }
+}
+
+/// A lane's chunk within one share of a buffer, or one slot of the lane's own scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    rank: u16,
+    area: Area,
+    slot: u32,
+}
+
+impl Operand {
+    /// Whose memory it is.
+    #[inline]
+    pub fn rank(self) -> usize {
+        self.rank.into()
+    }
+
+    /// Which buffer it is in.
+    #[inline]
+    pub fn area(self) -> Area {
+        self.area
+    }
+
+    /// The share of the input or output, or the slot of scratch.
+    #[inline]
+    pub fn slot(self) -> usize {
+        self.slot as usize
+    }
+}
+
+impl Program {
+    /// Lowers `plan` for ranks that sit on `nodes`, one node number for each.
+    ///
+    /// With `in_place`, the program is right whether or not a rank's input and output overlap in
+    /// the way that its collective defines. All-to-all and custom collectives must not overlap.
+    ///
+    /// # Panics
+    ///
+    /// If `nodes` is not as long as the plan has ranks.
+    pub fn new(plan: &Plan, in_place: bool, nodes: &[usize]) -> Self {
+        assert_eq!(nodes.len(), plan.spec().ranks, "one node for each rank");
+        let layout = plan.layout();
+        let flow = dataflow::trace(plan.schedule(), &layout, nodes);
+        allocate::allocate(flow, &layout, in_place)
+    }
+
+    /// The lanes.
+    #[inline]
+    pub fn lanes(&self) -> &[Lane] {
+        &self.lanes
+    }
+
+    /// The elements that `lane` takes from a share of `share_len` elements.
+    #[inline]
+    pub fn part(&self, lane: &Lane, share_len: usize) -> Range<usize> {
+        if self.chunks_per_share == 1 {
+            return 0..share_len;
+        }
+        let (base, extra) = (share_len / self.chunks_per_share, share_len % self.chunks_per_share);
+        let start = |part: usize| part * base + part.min(extra);
+        start(lane.part as usize)..start(lane.part as usize + 1)
+    }
+
+    /// The moves of `lane`, in order.
+    #[inline]
+    pub fn moves(&self, lane: &Lane) -> &[Move] {
+        &self.moves[lane.moves.start as usize..lane.moves.end as usize]
+    }
+
+    /// The sources and the destinations of a move.
+    #[inline]
+    pub fn operands(&self, of: &Move) -> (&[Operand], &[Operand]) {
+        self.operands[of.operands.start as usize..of.operands.end as usize]
+            .split_at(of.sources as usize)
+    }
+
+    /// The most slots of scratch that a lane uses.
+    #[inline]
+    pub fn scratch_slots(&self) -> usize {
+        self.scratch_slots
+    }
+
+    /// The most operands that a move has.
+    #[inline]
+    pub fn widest_move(&self) -> usize {
+        self.widest_move
+    }
+
+    /// Whether any move has more than one source, and so needs an operator.
+    pub fn reduces(&self) -> bool {
+        self.reduces
+    }
+
+    /// Whether it can compute a mean. It cannot if one result is added into another.
+    pub fn can_average(&self) -> bool {
+        self.can_average
+    }
+
+    /// The traffic when lane `i` is `lane_bytes(i)` long. The algorithm is left for the caller.
+    #[inline]
+    pub fn stats(&self, lane_bytes: impl Fn(usize) -> usize) -> CollectiveStats {
+        let mut stats = CollectiveStats::default();
+        for (index, lane) in self.lanes.iter().enumerate() {
+            let add = |total: usize, crossings: u32| {
+                total.saturating_add(lane_bytes(index).saturating_mul(crossings as usize))
+            };
+            stats.transferred_bytes = add(stats.transferred_bytes, lane.crossings);
+            stats.inter_node_bytes = add(stats.inter_node_bytes, lane.inter_node_crossings);
+        }
+        let carries_bytes = |lanes: &&Vec<u32>| lanes.iter().any(|&i| lane_bytes(i as usize) > 0);
+        stats.steps = self.crossing_steps.iter().filter(carries_bytes).count();
+        stats
+    }
+}

@@ -1,0 +1,136 @@
+//! Steps of transfers, not yet proved.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use crate::{Area, Plan, PlanError, Spec};
+
+/// A plan that has not been verified. Anything may be changed; [`verify`](Self::verify) judges it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Schedule {
+    /// What it computes.
+    pub spec: Spec,
+    /// The number of chunks that each share of the input and output is cut into.
+    pub chunks_per_share: usize,
+    /// The number of chunks of scratch that each rank has.
+    pub scratch_chunks: usize,
+    /// The steps, in order. A step's reads see the state before it.
+    pub steps: Vec<Vec<Transfer>>,
+}
+
+impl Schedule {
+    /// A schedule with no steps and no scratch.
+    pub fn new(spec: Spec, chunks_per_share: usize) -> Self {
+        Self { spec, chunks_per_share, scratch_chunks: 0, steps: Vec::new() }
+    }
+
+    /// Proves that the schedule computes its goal.
+    ///
+    /// It is run on symbols, each chunk a multiset of inputs. All accesses must be in bounds,
+    /// nothing may be read before it is written, no step may write a chunk twice, and every output
+    /// must end with each of its inputs exactly once.
+    pub fn verify(self) -> Result<Plan, PlanError> {
+        Plan::new(self)
+    }
+}
+
+/// Folds ranges of chunks, in order, and writes the result to other ranges.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// The rank that it runs on.
+    pub rank: usize,
+    /// The number of consecutive chunks in each range.
+    pub count: usize,
+    /// The first chunk of each range that it reads. With one source it is a copy.
+    pub sources: Vec<Chunk>,
+    /// The first chunk of each range that it writes.
+    pub destinations: Vec<Chunk>,
+    /// A hint for GPU runtimes, which run channels in parallel.
+    pub channel: Option<u32>,
+    /// Where its author wrote it. Comparisons ignore this.
+    pub origin: Option<Origin>,
+}
+
+impl Transfer {
+    /// A transfer with no channel and no origin.
+    pub fn new(rank: usize, count: usize, sources: Vec<Chunk>, destinations: Vec<Chunk>) -> Self {
+        Self { rank, count, sources, destinations, channel: None, origin: None }
+    }
+
+    /// The `(from, to)` ranks between which its chunks cross: once for each remote source, and
+    /// once for each remote destination rank.
+    pub fn crossings(&self) -> impl Iterator<Item = (usize, usize)> {
+        let remote = |chunk: &Chunk| Some(chunk.rank).filter(|&rank| rank != self.rank);
+        let mut receivers: Vec<usize> = self.destinations.iter().filter_map(remote).collect();
+        receivers.sort_unstable();
+        receivers.dedup();
+        let inbound = self.sources.iter().filter_map(remote).map(|from| (from, self.rank));
+        inbound.chain(receivers.into_iter().map(|to| (self.rank, to)))
+    }
+
+    /// The number of single chunks that it reads and writes.
+    pub(crate) fn accesses(&self) -> usize {
+        self.count.saturating_mul(self.sources.len() + self.destinations.len())
+    }
+}
+
+impl PartialEq for Transfer {
+    fn eq(&self, other: &Self) -> bool {
+        (self.rank, self.count, self.channel) == (other.rank, other.count, other.channel)
+            && self.sources == other.sources
+            && self.destinations == other.destinations
+    }
+}
+
+impl Eq for Transfer {}
+
+/// One chunk of one rank's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Chunk {
+    /// Whose memory it is.
+    pub rank: usize,
+    /// Which buffer it is in.
+    pub area: Area,
+    /// Its position in that buffer.
+    pub index: usize,
+}
+
+impl Chunk {
+    /// The chunk at `index` in `area` of `rank`.
+    pub fn new(rank: usize, area: Area, index: usize) -> Self {
+        Self { rank, area, index }
+    }
+
+    /// The chunk `by` places further on.
+    pub(crate) fn offset(self, by: usize) -> Self {
+        Self::new(self.rank, self.area, self.index.saturating_add(by))
+    }
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} {}[{}]", self.rank, self.area, self.index)
+    }
+}
+
+/// Where a transfer was written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// A line of Rust that called the builder.
+    Code(&'static Location<'static>),
+    /// A place in a file, in the terms of that file's format.
+    File(Arc<str>),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(location) => write!(f, "{}:{}", location.file(), location.line()),
+            Self::File(place) => f.write_str(place),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What a plan says about itself.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crate::Goal;
+
+/// What a plan computes, and which calls it is meant for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Spec {
+    /// Free text, reported in the statistics of calls that run the plan.
+    pub name: String,
+    /// What it computes.
+    pub goal: Goal,
+    /// The world size.
+    pub ranks: usize,
+    /// The node size that it was designed for, if any.
+    pub ranks_per_node: Option<usize>,
+    /// Whether its input and output are the same memory. It runs on either kind of call.
+    pub in_place: bool,
+    /// The number of parallel copies that it was expanded into.
+    pub instances: usize,
+    /// A hint for GPU runtimes.
+    pub protocol: Protocol,
+    /// The message sizes that it is meant for, in bytes of a rank's larger buffer.
+    pub bytes: RangeInclusive<u64>,
+    /// The author's own labels.
+    pub tags: BTreeMap<String, String>,
+}
+
+impl Spec {
+    /// An out-of-place plan for every message size and node size.
+    pub fn new(name: impl Into<String>, goal: impl Into<Goal>, ranks: usize) -> Self {
+        Self {
+            name: name.into(),
+            goal: goal.into(),
+            ranks,
+            ranks_per_node: None,
+            in_place: false,
+            instances: 1,
+            protocol: Protocol::default(),
+            bytes: 0..=u64::MAX,
+            tags: BTreeMap::new(),
+        }
+    }
+}
+
+/// The wire protocol of the MSCCL family of runtimes. Results do not depend on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Full bandwidth, with fences.
+    #[default]
+    Simple,
+    /// Low latency: a flag travels with every word.
+    Ll,
+    /// Low latency: a flag travels with every 128 bytes.
+    Ll128,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Simple => "Simple",
+            Self::Ll => "LL",
+            Self::Ll128 => "LL128",
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Proves a schedule by running it on symbols.
+
+mod sums;
+
+use sums::{Sum, Sums};
+
+use crate::layout::{Inputs, Layout};
+use crate::limits::{MAX_ACCESSES, MAX_STEPS, within};
+use crate::{Chunk, PlanError, Schedule, Site, Transfer};
+
+/// A step, and a transfer's index within it.
+type Position = (u32, u32);
+
+pub(crate) fn verify(schedule: &Schedule) -> Result<(), PlanError> {
+    let layout = Layout::of(schedule)?;
+    within("steps", schedule.steps.len(), MAX_STEPS)?;
+    let accesses = schedule.steps.iter().flatten().map(Transfer::accesses);
+    within("chunk accesses", accesses.fold(0, usize::saturating_add), MAX_ACCESSES)?;
+
+    let mut machine = Machine::new(schedule, &layout);
+    for step in 0..schedule.steps.len() {
+        machine.run_step(step)?;
+    }
+    machine.check_outputs()
+}
+
+struct Machine<'a> {
+    schedule: &'a Schedule,
+    layout: &'a Layout,
+    sums: Sums,
+    values: Vec<Option<Sum>>,
+    writers: Vec<Option<Position>>,
+}
+
+impl<'a> Machine<'a> {
+    fn new(schedule: &'a Schedule, layout: &'a Layout) -> Self {
+        let mut sums = Sums::default();
+        let mut values = vec![None; layout.cells()];
+        for chunk in layout.inputs() {
+            values[layout.cell(chunk)] =
+                Some(sums.of(&Inputs { ranks: chunk.rank..chunk.rank + 1, index: chunk.index }));
+        }
+        Self { schedule, layout, sums, values, writers: vec![None; layout.cells()] }
+    }
+
+    fn site(&self, (step, transfer): Position) -> Site {
+        let (step, transfer) = (step as usize, transfer as usize);
+        let origin = self.schedule.steps[step][transfer].origin.clone();
+        Site { step, transfer, origin }
+    }
+
+    fn run_step(&mut self, step: usize) -> Result<(), PlanError> {
+        // Held back until the step ends, since its reads see the state before it.
+        let mut writes = Vec::new();
+        for (index, transfer) in self.schedule.steps[step].iter().enumerate() {
+            let position = (step as u32, index as u32);
+            self.check_bounds(transfer, position)?;
+            for part in 0..transfer.count {
+                let sum = self.fold(transfer, part, position)?;
+                for destination in &transfer.destinations {
+                    writes.push((self.claim(destination.offset(part), position)?, sum));
+                }
+            }
+        }
+        for (cell, sum) in writes {
+            self.values[cell] = sum;
+        }
+        Ok(())
+    }
+
+    fn check_bounds(&self, transfer: &Transfer, position: Position) -> Result<(), PlanError> {
+        let ranks = self.layout.ranks;
+        let invalid =
+            |problem| Err(PlanError::Invalid(format!("{} {problem}", self.site(position))));
+        if transfer.count == 0 || transfer.sources.is_empty() || transfer.destinations.is_empty() {
+            return invalid("needs a source, a destination and at least one chunk".to_owned());
+        }
+        for first in transfer.sources.iter().chain(&transfer.destinations) {
+            let (chunk, len) = (first.offset(transfer.count - 1), self.layout.len(first.area));
+            if chunk.rank >= ranks || chunk.index >= len {
+                let site = self.site(position);
+                return Err(PlanError::OutOfBounds { site, chunk, ranks, len });
+            }
+        }
+        if transfer.rank >= ranks {
+            return invalid(format!("runs on rank {}, but there are {ranks}", transfer.rank));
+        }
+        Ok(())
+    }
+
+    fn fold(
+        &mut self,
+        transfer: &Transfer,
+        part: usize,
+        position: Position,
+    ) -> Result<Option<Sum>, PlanError> {
+        let mut total = None;
+        for source in &transfer.sources {
+            let chunk = source.offset(part);
+            let Some(value) = self.values[self.layout.cell(chunk)] else {
+                return Err(PlanError::ReadBeforeWrite { site: self.site(position), chunk });
+            };
+            total = Some(self.add(total, value)?);
+        }
+        Ok(total)
+    }
+
+    fn add(&mut self, total: Option<Sum>, value: Sum) -> Result<Sum, PlanError> {
+        total.map_or(Ok(value), |total| self.sums.add(total, value))
+    }
+
+    /// Notes who writes `chunk`, and returns its cell.
+    fn claim(&mut self, chunk: Chunk, position: Position) -> Result<usize, PlanError> {
+        let cell = self.layout.cell(chunk);
+        match self.writers[cell].replace(position) {
+            Some(earlier) if earlier.0 == position.0 => Err(PlanError::WriteConflict {
+                chunk,
+                first: Box::new(self.site(earlier)),
+                second: Box::new(self.site(position)),
+            }),
+            _ => Ok(cell),
+        }
+    }
+
+    fn check_outputs(mut self) -> Result<(), PlanError> {
+        let mut first_wrong = None;
+        let mut wrong_chunks = 0;
+        for chunk in self.layout.outputs() {
+            let mut expected = None;
+            for inputs in self.layout.expected(chunk) {
+                let value = self.sums.of(&inputs);
+                expected = Some(self.add(expected, value)?);
+            }
+            if let Some(expected) = expected
+                && self.values[self.layout.cell(chunk)] != Some(expected)
+            {
+                first_wrong.get_or_insert((chunk, expected));
+                wrong_chunks += 1;
+            }
+        }
+        let Some((chunk, expected)) = first_wrong else {
+            return Ok(());
+        };
+        let cell = self.layout.cell(chunk);
+        let (found, difference) = match self.values[cell] {
+            Some(found) => (self.sums.describe(found), self.sums.difference(found, expected)),
+            None => ("nothing".to_owned(), "no step writes it".to_owned()),
+        };
+        Err(PlanError::WrongResult {
+            chunk,
+            written: self.writers[cell].map(|position| Box::new(self.site(position))),
+            expected: self.sums.describe(expected).into(),
+            found: found.into(),
+            difference: difference.into(),
+            wrong_chunks,
+        })
+    }
+}
