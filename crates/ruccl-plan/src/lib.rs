@@ -21,6 +21,8 @@
 pub mod algorithms;
 mod builder;
 mod error;
+#[cfg(feature = "formats")]
+pub mod formats;
 mod goal;
 mod layout;
 pub mod limits;

@@ -13,6 +13,12 @@ pub const MAX_ACCESSES: usize = 1 << 24;
 /// The most steps in a plan.
 pub const MAX_STEPS: usize = 1 << 20;
 
+/// The most bytes in a plan file, before or after it is decompressed.
+pub const MAX_FILE_BYTES: usize = 1 << 29;
+
+/// The deepest nesting of elements, objects or arrays in a plan file.
+pub const MAX_NESTING: usize = 64;
+
 /// Passes `found` through unless it is above `limit`.
 pub(crate) fn within(what: &'static str, found: usize, limit: usize) -> Result<usize, PlanError> {
     if found > limit {

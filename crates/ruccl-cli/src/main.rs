@@ -1,0 +1,39 @@
+//! The `ruccl` program. It parses arguments and prints; the work is done by the libraries.
+
+mod exit;
+mod output;
+mod plan;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use exit::Outcome;
+
+/// Collective communication in one process.
+#[derive(Parser)]
+#[command(name = "ruccl", version, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Verify, run, explain, convert and make collective algorithms.
+    #[command(subcommand)]
+    Plan(plan::Command),
+}
+
+impl Command {
+    fn run(self, out: &mut dyn Write) -> Outcome {
+        match self {
+            Self::Plan(command) => command.run(out),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    exit::code(Cli::parse().command.run(&mut output::stdout()))
+}

@@ -1,0 +1,174 @@
+//! Why a file is refused.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use ruccl_core::{Error, ErrorKind};
+
+use crate::PlanError;
+
+/// Why a plan file cannot be read or written, or why the plan in it is wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FormatError {
+    kind: FormatErrorKind,
+    message: String,
+    path: Option<PathBuf>,
+    position: Option<(usize, usize)>,
+}
+
+/// The kinds of [`FormatError`]. Each prints as a short name, such as `wrong-result`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FormatErrorKind {
+    /// The operating system could not read or write the file.
+    Io,
+    /// The file breaks the rules of its encoding or format.
+    Malformed,
+    /// The format is unknown, or cannot hold this plan, or an option does not apply to it.
+    Unsupported,
+    /// The file or its plan passes one of the [`limits`](crate::limits).
+    TooLarge,
+    /// The plan contradicts itself, or names something that does not exist.
+    Invalid,
+    /// Nothing orders two accesses to one chunk, of which one writes.
+    Race,
+    /// Some thread blocks can never finish.
+    Deadlock,
+    /// A message or signal is never received, or its receiver expects another length.
+    Unmatched,
+    /// An output ends with the wrong value, or a chunk is read before it has one.
+    WrongResult,
+    /// The plan is right, but the runtime that was asked for cannot load or finish it.
+    RuntimeLimit,
+}
+
+impl FormatErrorKind {
+    /// Whether the file was understood and its plan is at fault.
+    pub fn is_wrong_plan(self) -> bool {
+        !matches!(self, Self::Io | Self::Malformed | Self::Unsupported | Self::TooLarge)
+    }
+}
+
+impl fmt::Display for FormatErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Io => "io",
+            Self::Malformed => "malformed",
+            Self::Unsupported => "unsupported",
+            Self::TooLarge => "too-large",
+            Self::Invalid => "invalid",
+            Self::Race => "race",
+            Self::Deadlock => "deadlock",
+            Self::Unmatched => "unmatched",
+            Self::WrongResult => "wrong-result",
+            Self::RuntimeLimit => "runtime-limit",
+        })
+    }
+}
+
+impl FormatError {
+    /// What kind of fault it is.
+    pub fn kind(&self) -> FormatErrorKind {
+        self.kind
+    }
+
+    /// The fault in words, without the file's name or the position.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The file, if the error came from one.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// The line and column of the fault, each counted from 1.
+    pub fn position(&self) -> Option<(usize, usize)> {
+        self.position
+    }
+
+    pub(crate) fn new(kind: FormatErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), path: None, position: None }
+    }
+
+    pub(crate) fn malformed(message: impl Into<String>) -> Self {
+        Self::new(FormatErrorKind::Malformed, message)
+    }
+
+    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(FormatErrorKind::Unsupported, message)
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(FormatErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn in_file(self, path: &Path) -> Self {
+        Self { path: Some(path.to_owned()), ..self }
+    }
+
+    /// Places the fault at byte `offset` of `text`.
+    pub(crate) fn at(self, text: &str, offset: usize) -> Self {
+        let before = String::from_utf8_lossy(&text.as_bytes()[..offset.min(text.len())]);
+        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+        Self { position: Some((before.matches('\n').count() + 1, column)), ..self }
+    }
+}
+
+impl fmt::Display for FormatError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = &self.path {
+            write!(f, "{}: ", path.display())?;
+        }
+        if let Some((line, column)) = self.position {
+            write!(f, "line {line}, column {column}: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for FormatError {}
+
+impl From<PlanError> for FormatError {
+    fn from(error: PlanError) -> Self {
+        let kind = match error {
+            PlanError::Unsupported(_) => FormatErrorKind::Unsupported,
+            PlanError::TooLarge { .. } => FormatErrorKind::TooLarge,
+            PlanError::Invalid(_) | PlanError::OutOfBounds { .. } => FormatErrorKind::Invalid,
+            PlanError::WriteConflict { .. } => FormatErrorKind::Race,
+            PlanError::ReadBeforeWrite { .. } | PlanError::WrongResult { .. } => {
+                FormatErrorKind::WrongResult
+            }
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<io::Error> for FormatError {
+    fn from(error: io::Error) -> Self {
+        Self::new(FormatErrorKind::Io, error.to_string())
+    }
+}
+
+impl From<serde_json::Error> for FormatError {
+    fn from(error: serde_json::Error) -> Self {
+        let (line, column) = (error.line(), error.column());
+        let message = error.to_string();
+        let suffix = format!(" at line {line} column {column}");
+        Self {
+            position: (line > 0).then_some((line, column.max(1))),
+            ..Self::malformed(message.strip_suffix(&suffix).unwrap_or(&message))
+        }
+    }
+}
+
+impl From<FormatError> for Error {
+    fn from(error: FormatError) -> Self {
+        let kind = match error.kind {
+            FormatErrorKind::TooLarge => ErrorKind::TooLarge,
+            _ => ErrorKind::Plan,
+        };
+        Self::new(kind, error.to_string())
+    }
+}

@@ -1,0 +1,92 @@
+//! Plan files: reading them, proving them, and writing them.
+//!
+//! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
+//! byte-order mark. Reading succeeds only if the plan is right.
+
+mod detect;
+mod error;
+mod file;
+mod options;
+mod text;
+
+use std::path::Path;
+
+pub use detect::Format;
+pub use error::{FormatError, FormatErrorKind};
+pub use options::{ReadOptions, Runtime, WriteOptions};
+
+use crate::Plan;
+
+type Result<T, E = FormatError> = std::result::Result<T, E>;
+
+/// What a file was found to hold.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The format that it is in.
+    pub format: Format,
+    /// What it holds.
+    pub content: Content,
+    /// What does not make it wrong, but its user should know.
+    pub warnings: Vec<String>,
+}
+
+/// The things that a file can hold.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Content {
+    /// A verified plan.
+    Plan(Plan),
+}
+
+impl Report {
+    fn new(format: Format, content: Content, warnings: Vec<String>) -> Self {
+        Self { format, content, warnings }
+    }
+
+    /// The plan, or an error if the file holds something else.
+    pub fn plan(&self) -> Result<&Plan> {
+        match &self.content {
+            Content::Plan(plan) => Ok(plan),
+        }
+    }
+}
+
+/// A plan in the text of one format.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Export {
+    /// The contents of the file.
+    pub text: String,
+    /// What the format left out, and the limits of its runtimes that the plan passes.
+    pub warnings: Vec<String>,
+}
+
+/// Reads and verifies the contents of a file.
+pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
+    let text = text::decode(bytes)?;
+    let format = Format::detect(&text)?;
+    let _ = (options, Report::new, FormatError::invalid(""));
+    Err(FormatError::unsupported(format!("{format} cannot be read yet")))
+}
+
+/// Reads and verifies a file.
+pub fn read_file(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Report> {
+    let path = path.as_ref();
+    file::read(path).and_then(|bytes| read(&bytes, options)).map_err(|error| error.in_file(path))
+}
+
+/// Writes `plan` in `format`.
+pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Export> {
+    let _ = (plan, options);
+    Err(FormatError::unsupported(format!("{format} cannot be written yet")))
+}
+
+/// Writes `plan` in the format that [`Format::for_path`] picks. The file appears whole or not at all.
+pub fn write_file(path: impl AsRef<Path>, plan: &Plan, options: &WriteOptions) -> Result<Export> {
+    let path = path.as_ref();
+    let export = Format::for_path(path).and_then(|format| write(plan, format, options));
+    export
+        .and_then(|export| file::replace(path, export.text.as_bytes()).map(|()| export))
+        .map_err(|error| error.in_file(path))
+}
