@@ -1,21 +1,26 @@
 //! The words and traits that every ruccl crate shares.
 //!
 //! Programs usually depend on `ruccl-inprocess`, which re-exports this crate. Depend on this one
-//! alone to write code for any back end, or to add a device ([`InProcessDevice`]).
+//! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a
+//! [`backend`].
 
+pub mod backend;
 mod buffer;
 mod collective;
+mod communicator;
 mod cpu;
 mod device;
 mod element;
 pub mod engine;
 mod error;
+pub mod kernel;
 mod names;
 mod reduce_op;
 mod stats;
 
 pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
 pub use collective::Collective;
+pub use communicator::{Batch, Comm, Communicator, Failed, Mesh, Nonblocking, Request};
 pub use cpu::{CpuDevice, HostMemory};
 pub use device::InProcessDevice;
 pub use element::{Element, ElementType};

@@ -45,3 +45,12 @@ pub struct CollectiveStats {
     /// The part of those bytes that crossed between nodes.
     pub inter_node_bytes: usize,
 }
+
+impl CollectiveStats {
+    /// Adds the traffic of a call that ran at the same time.
+    pub(crate) fn include(&mut self, other: &Self) {
+        self.steps = self.steps.max(other.steps);
+        self.transferred_bytes += other.transferred_bytes;
+        self.inter_node_bytes += other.inter_node_bytes;
+    }
+}

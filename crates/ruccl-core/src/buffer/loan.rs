@@ -16,7 +16,8 @@ trait Keeper: Send {
     fn settle(self: Box<Self>) -> Result<()>;
 }
 
-struct Guard<G>(#[expect(dead_code, reason = "held for its destructor")] G);
+/// Held only for its destructor.
+struct Guard<G>(G);
 
 impl<G: Send> Keeper for Guard<G> {
     fn settle(self: Box<Self>) -> Result<()> {

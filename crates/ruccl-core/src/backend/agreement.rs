@@ -1,0 +1,184 @@
+//! Checking the ranks' calls against each other, and saying how they differ.
+
+use std::collections::HashMap;
+use std::fmt::{Display, Write};
+
+use super::{Call, Operation, RankList, Shares};
+use crate::{Collective, Error, ErrorKind, Result};
+
+/// What ranks must agree on, in the order in which a report looks for a difference.
+const ASPECTS: [&str; 7] =
+    ["operation", "element type", "operator", "root", "length", "counts", "shape"];
+
+/// Reports list this many lines, and count the rest.
+const LINES_SHOWN: usize = 16;
+
+/// A call reduced to plain values, which can be sent to another process and judged there.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The call as it prints.
+    pub text: String,
+    /// What must be equal on all ranks. An empty string is equal to any.
+    pub aspects: Vec<String>,
+    /// In an uneven all-to-all, what the rank sends to each rank.
+    pub send: Vec<usize>,
+    /// In an uneven all-to-all, what the rank expects from each rank.
+    pub recv: Vec<usize>,
+    /// Why the rank's own arguments are unacceptable, if they are.
+    pub refusal: Option<Error>,
+}
+
+impl From<&Call<'_>> for Summary {
+    fn from(call: &Call<'_>) -> Self {
+        let form = &call.form;
+        let operation = match &form.operation {
+            Operation::Standard(collective) => collective.to_string(),
+            other => format!("{other:?}"),
+        };
+        let (evenness, counts, send, recv) = match &form.shares {
+            Shares::Even => ("even", String::new(), vec![], vec![]),
+            Shares::Counts(counts) => ("uneven", format!("{counts:?}"), vec![], vec![]),
+            Shares::Pairwise { send, recv } => {
+                ("uneven", String::new(), send.to_vec(), recv.to_vec())
+            }
+        };
+        let aspects: [String; ASPECTS.len()] = [
+            format!("{evenness} {operation}"),
+            call.element.to_string(),
+            format!("{:?}", form.op),
+            format!("{:?}", form.collective().and_then(Collective::root)),
+            call.len.to_string(),
+            counts,
+            if call.shape.is_empty() { String::new() } else { format!("{:?}", call.shape) },
+        ];
+        let refusal = call.refusal.clone();
+        Self { text: call.to_string(), aspects: aspects.into(), send, recv, refusal }
+    }
+}
+
+/// Checks that `calls`, one for each of `members`, are acceptable and agree. It allocates only to
+/// write the report, which begins with `occasion`.
+#[inline]
+pub fn agree<'a>(
+    calls: impl Fn(usize) -> &'a Call<'a>,
+    members: &[usize],
+    occasion: impl Display,
+) -> Result<()> {
+    let ranks = 0..members.len();
+    let first = calls(0);
+    let mut shape: &[usize] = &[];
+    let alike = ranks.clone().all(|rank| {
+        let call = calls(rank);
+        shape = if shape.is_empty() { &call.shape } else { shape };
+        call.refusal.is_none()
+            && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
+            && call.form.operation == first.form.operation
+            && (call.shape.is_empty() || *call.shape == *shape)
+            && match (&call.form.shares, &first.form.shares) {
+                (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
+                    send.iter().enumerate().all(|(to, sent)| {
+                        matches!(&calls(to).form.shares, Shares::Pairwise { recv, .. } if recv.get(rank) == Some(sent))
+                    })
+                }
+                (own, first) => own == first,
+            }
+    });
+    if alike {
+        return Ok(());
+    }
+    let summaries: Vec<Summary> = ranks.map(|rank| calls(rank).into()).collect();
+    Err(judge(&summaries, members, &occasion)
+        .expect_err("calls that differ have summaries that differ"))
+}
+
+/// Like [`agree`], for calls that have been summarised.
+pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {
+    let calls = || members.iter().copied().zip(summaries);
+    let refusals = || calls().filter_map(|(rank, call)| Some((rank, call, call.refusal.as_ref()?)));
+    // A fatal refusal, such as a device's failure, must not hide behind a lesser one.
+    if let Some((_, call, refusal)) = refusals().min_by_key(|(.., error)| !error.kind().is_fatal())
+    {
+        let same = |other: &Summary| other.text == call.text && other.refusal == call.refusal;
+        let ranks = sorted(calls().filter(|(_, other)| same(other)).map(|(rank, _)| rank));
+        let context = format!("{}, {}", RankList(&ranks), call.text);
+        return Err(refusal.clone().context(context).with_ranks(refusals().map(|(rank, ..)| rank)));
+    }
+
+    for (index, aspect) in ASPECTS.into_iter().enumerate() {
+        let values = calls().filter_map(|(rank, call)| {
+            Some((rank, call.aspects.get(index).filter(|value| !value.is_empty())?))
+        });
+        let mut parties = group(values);
+        if parties.len() > 1 {
+            // The sort is stable, so among equals the party of the lowest rank is the majority.
+            parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+            let dissenters = parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks);
+            let table = table(calls().map(|(rank, call)| (rank, &call.text)));
+            let report = format!("ranks disagree on the {aspect} in {occasion}{table}");
+            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks(dissenters));
+        }
+    }
+    judge_pairs(summaries, members, occasion)
+}
+
+fn judge_pairs(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {
+    let calls = || members.iter().copied().zip(summaries);
+    let mut lines = Vec::new();
+    let mut at_fault = Vec::new();
+    for (index, (from, sender)) in calls().enumerate() {
+        for ((to, receiver), sent) in calls().zip(&sender.send) {
+            let expected = receiver.recv.get(index).unwrap_or(&0);
+            if sent != expected {
+                lines.push(format!(
+                    "rank {from} sends {sent} to rank {to}, which expects {expected}"
+                ));
+                at_fault.extend([from, to]);
+            }
+        }
+    }
+    if lines.is_empty() {
+        return Ok(());
+    }
+    let at_fault = sorted(at_fault);
+    let involved = calls().filter(|(rank, _)| at_fault.binary_search(rank).is_ok());
+    let table = table(involved.map(|(rank, call)| (rank, &call.text)));
+    let report = format!("ranks disagree on the counts in {occasion}{}{table}", indent(lines));
+    Err(Error::new(ErrorKind::Mismatch, report).with_ranks(at_fault))
+}
+
+fn sorted(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let mut ranks: Vec<usize> = ranks.into_iter().collect();
+    ranks.sort_unstable();
+    ranks
+}
+
+/// The ranks that have each text, ordered by their lowest rank.
+fn group<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> Vec<(String, Vec<usize>)> {
+    let mut groups: HashMap<String, Vec<usize>> = HashMap::new();
+    for (rank, text) in texts {
+        groups.entry(text.as_ref().to_owned()).or_default().push(rank);
+    }
+    let mut groups: Vec<_> =
+        groups.into_iter().map(|(text, ranks)| (text, sorted(ranks))).collect();
+    groups.sort_unstable_by(|a, b| (a.1[0], &a.0).cmp(&(b.1[0], &b.0)));
+    groups
+}
+
+/// Indented lines for a report, one for each set of ranks that have the same text.
+pub fn table<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> String {
+    let lines =
+        group(texts).into_iter().map(|(text, ranks)| format!("{}: {text}", RankList(&ranks)));
+    indent(lines.collect())
+}
+
+fn indent(lines: Vec<String>) -> String {
+    let mut text = String::new();
+    for line in lines.iter().take(LINES_SHOWN) {
+        let _ = write!(text, "\n  {line}");
+    }
+    if lines.len() > LINES_SHOWN {
+        let _ = write!(text, "\n  and {} more lines", lines.len() - LINES_SHOWN);
+    }
+    text
+}

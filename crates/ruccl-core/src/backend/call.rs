@@ -1,0 +1,221 @@
+//! One rank's collective call, with its types erased.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::panic::Location;
+
+use super::{Entered, Region, Site};
+use crate::buffer::Shape;
+use crate::{Collective, ElementType, Error, ReduceOp};
+
+/// What a call does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation<'a> {
+    /// Waits for every rank, and moves nothing.
+    Barrier,
+    /// The meeting at which a group is split. It moves nothing.
+    Split,
+    /// A standard collective.
+    Standard(Collective),
+    /// Runs the plan of this name.
+    Custom(Cow<'a, str>),
+}
+
+impl From<Collective> for Operation<'_> {
+    fn from(collective: Collective) -> Self {
+        Self::Standard(collective)
+    }
+}
+
+/// How a buffer with a share for each rank is divided. Shares lie end to end, in rank order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shares<'a> {
+    /// Every share has [`Call::len`] elements.
+    Even,
+    /// The length of each rank's share, the same list on every rank.
+    Counts(Cow<'a, [usize]>),
+    /// This rank's own lengths in an all-to-all.
+    Pairwise {
+        /// What it sends to each rank.
+        send: Cow<'a, [usize]>,
+        /// What it receives from each rank.
+        recv: Cow<'a, [usize]>,
+    },
+}
+
+/// The arguments of a call, apart from its buffers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Form<'a> {
+    /// The name of the method that the user called.
+    pub method: &'static str,
+    /// Where the user called it.
+    pub site: Site,
+    /// What it does.
+    pub operation: Operation<'a>,
+    /// The operator, if it reduces.
+    pub op: Option<ReduceOp>,
+    /// How its buffers are divided.
+    pub shares: Shares<'a>,
+}
+
+impl<'a> Form<'a> {
+    /// A call with even shares and no operator, made where the caller is.
+    #[inline]
+    #[track_caller]
+    pub fn new(method: &'static str, operation: impl Into<Operation<'a>>) -> Self {
+        Self {
+            method,
+            site: Location::caller(),
+            operation: operation.into(),
+            op: None,
+            shares: Shares::Even,
+        }
+    }
+
+    /// Sets the operator.
+    #[inline]
+    #[must_use]
+    pub fn op(self, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    /// Sets the length of each rank's share.
+    #[inline]
+    #[must_use]
+    pub fn counts(self, counts: &'a [usize]) -> Self {
+        Self { shares: Shares::Counts(counts.into()), ..self }
+    }
+
+    /// Sets this rank's lengths in an all-to-all.
+    #[inline]
+    #[must_use]
+    pub fn pairwise(self, send: &'a [usize], recv: &'a [usize]) -> Self {
+        Self { shares: Shares::Pairwise { send: send.into(), recv: recv.into() }, ..self }
+    }
+
+    /// The collective, if it is a standard one.
+    #[inline]
+    pub fn collective(&self) -> Option<Collective> {
+        match self.operation {
+            Operation::Standard(collective) => Some(collective),
+            _ => None,
+        }
+    }
+
+    fn into_owned(self) -> Form<'static> {
+        let own = |counts: Cow<'_, [usize]>| Cow::Owned(counts.into_owned());
+        Form {
+            operation: match self.operation {
+                Operation::Barrier => Operation::Barrier,
+                Operation::Split => Operation::Split,
+                Operation::Standard(collective) => Operation::Standard(collective),
+                Operation::Custom(name) => Operation::Custom(name.into_owned().into()),
+            },
+            shares: match self.shares {
+                Shares::Even => Shares::Even,
+                Shares::Counts(counts) => Shares::Counts(own(counts)),
+                Shares::Pairwise { send, recv } => {
+                    Shares::Pairwise { send: own(send), recv: own(recv) }
+                }
+            },
+            method: self.method,
+            site: self.site,
+            op: self.op,
+        }
+    }
+}
+
+/// One rank's collective call. Unless it has a `refusal`, the regions of a standard collective are
+/// exactly as long as its shares say, and its root is in the group.
+///
+/// It prints as in `all_reduce(8 x f32, sum) at src/train.rs:12`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The arguments apart from the buffers.
+    pub form: Form<'a>,
+    /// The type of the elements.
+    pub element: ElementType,
+    /// The length of a share when shares are even, or of the input of a custom collective.
+    pub len: usize,
+    /// Whether the input and output are parts of one buffer.
+    pub in_place: bool,
+    /// What the collective reads on this rank.
+    pub input: Region,
+    /// What the collective writes on this rank.
+    pub output: Region,
+    /// Why this rank's arguments are unacceptable, if they are.
+    pub refusal: Option<Error>,
+    /// The engine of this rank's device, if it has one.
+    pub entered: Option<Entered>,
+    pub(crate) shape: Shape,
+}
+
+impl<'a> Call<'a> {
+    /// A call with no buffers.
+    #[inline]
+    pub fn new(form: Form<'a>) -> Self {
+        Self {
+            form,
+            element: ElementType::U8,
+            len: 0,
+            in_place: false,
+            input: Region::EMPTY,
+            output: Region::EMPTY,
+            refusal: None,
+            entered: None,
+            shape: Shape::new(),
+        }
+    }
+
+    /// The dimensions that other ranks' buffers must match, or none if any will do.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Copies the counts and the name that it borrows. The regions stay as they are.
+    pub fn into_owned(self) -> Call<'static> {
+        let Self { form, element, len, in_place, input, output, refusal, entered, shape } = self;
+        Call {
+            form: form.into_owned(),
+            element,
+            len,
+            in_place,
+            input,
+            output,
+            refusal,
+            entered,
+            shape,
+        }
+    }
+}
+
+/// Writes a buffer as `8 x f32` or `[2, 4] x f32`.
+pub(super) fn describe_buffer(len: usize, shape: &[usize], element: ElementType) -> String {
+    if shape.is_empty() { format!("{len} x {element}") } else { format!("{shape:?} x {element}") }
+}
+
+impl fmt::Display for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { form, element, .. } = self;
+        let mut arguments = Vec::new();
+        if let Operation::Custom(name) = &form.operation {
+            arguments.push(format!("{name:?}"));
+        }
+        let len = if self.input.is_empty() { self.output.len() } else { self.input.len() };
+        match &form.shares {
+            _ if matches!(form.operation, Operation::Barrier | Operation::Split) => {}
+            _ if self.refusal.is_some() => arguments.push(element.to_string()),
+            Shares::Counts(counts) => arguments.push(format!("{element}, counts {counts:?}")),
+            _ => arguments.push(describe_buffer(len, &self.shape, *element)),
+        }
+        arguments.extend(form.op.map(|op| op.to_string()));
+        arguments.extend(form.collective().and_then(Collective::root).map(|r| format!("root {r}")));
+        let (file, line) = (form.site.file(), form.site.line());
+        write!(f, "{}({}) at {file}:{line}", form.method, arguments.join(", "))
+    }
+}

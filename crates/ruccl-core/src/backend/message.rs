@@ -1,0 +1,181 @@
+//! One rank's half of a point-to-point transfer, with its types erased.
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+
+use super::call::describe_buffer;
+use super::lending::{enter, outside};
+use super::{Call, Entered, Form, Loans, Operation, Region, Seat, Site};
+use crate::buffer::Shape;
+use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
+
+/// Which half of a transfer a [`Message`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It is complete once it has been received, at every size.
+    Send,
+    /// It takes the first send with its peer and tag, which must have its type and length.
+    Recv,
+    /// It waits for such a send and reports its sender and length, but leaves it to be received.
+    Probe,
+}
+
+/// A send, a receive or a probe.
+///
+/// It prints as in `send(8 x f32, to 1, tag 0) at src/train.rs:12`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Message {
+    /// Where the user made the call.
+    pub site: Site,
+    /// Which half it is.
+    pub direction: Direction,
+    /// The other rank, in the group's numbering. A receive or probe with none takes any.
+    pub peer: Option<usize>,
+    /// The tag that both halves must have.
+    pub tag: u32,
+    /// The type of the elements.
+    pub element: ElementType,
+    /// What it sends, or fills.
+    pub region: Region,
+    /// Whether the caller goes on with other work while it is pending.
+    pub background: bool,
+    /// Why its arguments are unacceptable, if they are. The peer may then be outside the group.
+    pub refusal: Option<Error>,
+    /// The engine of this rank's device, if it has one.
+    pub entered: Option<Entered>,
+    shape: Shape,
+}
+
+impl Message {
+    #[track_caller]
+    fn new<T: Element>(
+        direction: Direction,
+        (peer, tag): (Option<usize>, u32),
+        ranks: usize,
+        lent: Result<((Region, Shape), Option<Entered>)>,
+    ) -> Self {
+        let stranger = peer.filter(|&peer| peer >= ranks);
+        let lent = stranger.map_or(lent, |peer| Err(outside("peer", peer, ranks)));
+        let refusal = lent.as_ref().err().cloned();
+        let ((region, shape), entered) = lent.unwrap_or(((Region::EMPTY, Shape::new()), None));
+        let (site, element) = (Location::caller(), T::TYPE);
+        Self {
+            site,
+            direction,
+            peer,
+            tag,
+            element,
+            region,
+            background: false,
+            refusal,
+            entered,
+            shape,
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn probe<T: Element>(peer: Option<usize>, tag: u32, ranks: usize) -> Self {
+        Self::new::<T>(
+            Direction::Probe,
+            (peer, tag),
+            ranks,
+            Ok(((Region::EMPTY, Shape::new()), None)),
+        )
+    }
+
+    /// Narrows it to the elements in `range`, or refuses it if they are not all there.
+    #[must_use]
+    pub fn slice(mut self, range: Range<usize>) -> Self {
+        match self.region.slice(range.clone(), self.element) {
+            Some(region) => (self.region, self.shape) = (region, Shape::new()),
+            None => {
+                let len = self.region.len();
+                let problem =
+                    format!("the range {range:?} is not within a buffer of {len} elements");
+                self.refusal.get_or_insert_with(|| Error::new(ErrorKind::OutOfBounds, problem));
+            }
+        }
+        self
+    }
+
+    /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
+    pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
+        for (message, rank) in [send, recv].into_iter().zip(ranks) {
+            if let Some(refusal) = &message.refusal {
+                return Err(refusal
+                    .clone()
+                    .context(format!("rank {rank}, {message}"))
+                    .with_ranks([rank]));
+            }
+        }
+        let aspect = if send.element != recv.element {
+            "element type"
+        } else if send.region.len() != recv.region.len() {
+            "length"
+        } else if !send.shape.is_empty() && !recv.shape.is_empty() && send.shape != recv.shape {
+            "shape"
+        } else {
+            return Ok(());
+        };
+        let [from, to] = ranks;
+        let report = format!(
+            "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
+        );
+        Err(Error::new(ErrorKind::Mismatch, report).with_ranks(ranks))
+    }
+
+    /// This half as a call in a collective of two: the sender has only an input, and the receiver
+    /// only an output.
+    pub fn to_call(&self) -> Call<'static> {
+        let form = Form { site: self.site, ..Form::new("send", Operation::Custom("send".into())) };
+        let (input, output) = match self.direction {
+            Direction::Send => (self.region, Region::EMPTY),
+            Direction::Recv | Direction::Probe => (Region::EMPTY, self.region),
+        };
+        let (element, len, entered) = (self.element, self.region.len(), self.entered.clone());
+        Call { element, len, input, output, entered, ..Call::new(form) }
+    }
+}
+
+impl<'a> Loans<'a> {
+    /// Borrows the input of a send.
+    #[track_caller]
+    pub fn send<D: InProcessDevice, I: Buffer<D> + ?Sized>(
+        &mut self,
+        seat: Seat<'a, D>,
+        input: &'a I,
+        peer: usize,
+        tag: u32,
+    ) -> Message {
+        let lent = self.read(input, seat.device).and_then(|lent| Ok((lent, enter(seat.device)?)));
+        Message::new::<I::Element>(Direction::Send, (Some(peer), tag), seat.ranks, lent)
+    }
+
+    /// Borrows the output of a receive.
+    #[track_caller]
+    pub fn recv<D: InProcessDevice, O: BufferMut<D> + ?Sized>(
+        &mut self,
+        seat: Seat<'a, D>,
+        output: &'a mut O,
+        peer: Option<usize>,
+        tag: u32,
+    ) -> Message {
+        let lent = self.write(output, seat.device).and_then(|lent| Ok((lent, enter(seat.device)?)));
+        Message::new::<O::Element>(Direction::Recv, (peer, tag), seat.ranks, lent)
+    }
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let buffer = describe_buffer(self.region.len(), &self.shape, self.element);
+        let peer = self.peer.map_or("any".to_owned(), |peer| peer.to_string());
+        match self.direction {
+            Direction::Send => write!(f, "send({buffer}, to {peer}"),
+            Direction::Recv => write!(f, "recv({buffer}, from {peer}"),
+            Direction::Probe => write!(f, "recv_vec({}, from {peer}", self.element),
+        }?;
+        write!(f, ", tag {}) at {}:{}", self.tag, self.site.file(), self.site.line())
+    }
+}

@@ -1,0 +1,90 @@
+//! Data, tensor and pipeline groups.
+
+use crate::{Comm, Communicator, Error, ErrorKind, Result};
+
+/// A rank's three groups in a data x tensor x pipeline arrangement.
+///
+/// Tensor-parallel ranks are adjacent, so that they share a node; then come the data-parallel
+/// replicas, and the pipeline's stages are furthest apart. A rank's coordinate on an axis is its
+/// rank in that group.
+///
+/// ```
+/// use ruccl_core::{Communicator, Mesh, ReduceOp, Result};
+///
+/// fn average_and_pass_on(comm: &impl Communicator, values: &mut [f32]) -> Result<()> {
+///     let mesh = Mesh::new(comm, 2, 1, comm.world_size() / 2)?;
+///     mesh.data().all_reduce(values, ReduceOp::Mean)?;
+///     if let Some(next) = mesh.next_stage() {
+///         mesh.pipeline().send(values, next, 0)?;
+///     }
+///     if let Some(previous) = mesh.previous_stage() {
+///         mesh.pipeline().recv(values, previous, 0)?;
+///     }
+///     Ok(())
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Mesh<C = Comm> {
+    data: C,
+    tensor: C,
+    pipeline: C,
+}
+
+impl<C: Communicator> Mesh<C> {
+    /// Splits `comm` into groups of these sizes, whose product must be its size. Every rank of
+    /// `comm` must call this, with the same sizes.
+    #[track_caller]
+    pub fn new(comm: &C, data: usize, tensor: usize, pipeline: usize) -> Result<Self> {
+        let (rank, ranks) = (comm.rank(), comm.world_size());
+        let sizes = [data, tensor, pipeline].map(|size| size as u64);
+        // Every rank learns of any rank's mistake, so that none is left waiting in a split.
+        let mut all = vec![0; 3 * ranks];
+        comm.all_gather(&sizes, &mut all)?;
+        let describe = |sizes: &[u64]| format!("{} x {} x {}", sizes[0], sizes[1], sizes[2]);
+        if let Some(other) = all.chunks(3).position(|sizes| *sizes != all[..3]) {
+            let [first, odd] = [0, other].map(|rank| comm.members()[rank]);
+            let report = format!(
+                "ranks disagree on the mesh: {} on rank {first}, {} on rank {odd}",
+                describe(&all),
+                describe(&all[3 * other..]),
+            );
+            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks([odd]));
+        }
+        if data.checked_mul(tensor).and_then(|size| size.checked_mul(pipeline)) != Some(ranks) {
+            let report = format!("a mesh of {} does not have {ranks} ranks", describe(&sizes));
+            return Err(Error::new(ErrorKind::InvalidArgument, report));
+        }
+
+        let stage_size = data * tensor;
+        Ok(Self {
+            data: comm.split(rank / stage_size * tensor + rank % tensor, rank)?,
+            tensor: comm.split(rank / tensor, rank)?,
+            pipeline: comm.split(rank % stage_size, rank)?,
+        })
+    }
+
+    /// The replicas of this rank's part of the model.
+    pub fn data(&self) -> &C {
+        &self.data
+    }
+
+    /// The ranks that share this rank's layers.
+    pub fn tensor(&self) -> &C {
+        &self.tensor
+    }
+
+    /// The stages of this rank's pipeline, in order.
+    pub fn pipeline(&self) -> &C {
+        &self.pipeline
+    }
+
+    /// The stage before this one, as a rank of [`pipeline`](Self::pipeline).
+    pub fn previous_stage(&self) -> Option<usize> {
+        self.pipeline.rank().checked_sub(1)
+    }
+
+    /// The stage after this one, as a rank of [`pipeline`](Self::pipeline).
+    pub fn next_stage(&self) -> Option<usize> {
+        Some(self.pipeline.rank() + 1).filter(|&next| next < self.pipeline.world_size())
+    }
+}

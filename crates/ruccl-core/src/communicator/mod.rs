@@ -1,0 +1,500 @@
+//! A rank's view of its group.
+
+mod batch;
+mod comm;
+mod dispatch;
+mod mesh;
+mod nonblocking;
+mod request;
+mod unsized_forms;
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use batch::Batch;
+pub use comm::Comm;
+use dispatch::Link;
+pub use mesh::Mesh;
+pub use nonblocking::Nonblocking;
+pub use request::{Failed, Request};
+
+use crate::backend::{Backend, Form, Operation};
+use crate::{
+    Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
+    InProcessDevice, ReduceOp, Result,
+};
+
+/// One rank's handle on a group of ranks that call collectives together.
+///
+/// ```
+/// use ruccl_core::{Communicator, ReduceOp, Result};
+///
+/// fn average(comm: &impl Communicator, gradient: &mut [f32]) -> Result<()> {
+///     comm.all_reduce(gradient, ReduceOp::Mean)?;
+///     Ok(())
+/// }
+/// ```
+///
+/// Every rank of the group makes the same collective calls, in the same order. Buffers are
+/// borrowed; inputs come before outputs, and the root last. A *share* is one of as many equal,
+/// consecutive parts of a buffer as there are ranks. The `_v` forms take the length of each share
+/// instead, and every rank gives the same `counts`. Unless another strategy was chosen, reductions
+/// fold in rank order, and give the same bits on every device and back end.
+///
+/// # Errors
+///
+/// A call that is refused for its arguments, or that differs from its peers' calls, fails on all
+/// of them and changes no buffer, and the next call works. After an error whose kind
+/// [is fatal](ErrorKind::is_fatal), outputs hold valid but unspecified values, and only
+/// [`shrink`](Self::shrink) is allowed.
+pub trait Communicator: Clone + Send + Sync + 'static {
+    /// Where this rank's resident buffers live. Host memory is accepted as well.
+    type Device: InProcessDevice;
+
+    /// This rank's device.
+    fn device(&self) -> &Self::Device;
+
+    /// The type-erased calls that the other methods are made of.
+    fn backend(&self) -> &Arc<dyn Backend>;
+
+    /// A communicator like this one, on a back end that this one's has returned.
+    #[must_use]
+    fn with_backend(&self, backend: Arc<dyn Backend>) -> Self;
+
+    /// This rank's number in the group, from 0.
+    fn rank(&self) -> usize {
+        self.backend().rank()
+    }
+
+    /// The number of ranks in the group.
+    fn world_size(&self) -> usize {
+        self.members().len()
+    }
+
+    /// For each rank of the group, its rank in the world that the group descends from.
+    fn members(&self) -> &[usize] {
+        self.backend().members()
+    }
+
+    /// The same rank and group as the one concrete type.
+    fn to_comm(&self) -> Comm<Self::Device> {
+        Comm::new(self.device().clone(), Arc::clone(self.backend()))
+    }
+
+    /// Copies `values` to this rank's device. [`DeviceBuffer::download`] brings them back.
+    fn upload<T: Element>(&self, values: &[T]) -> Result<DeviceBuffer<T, Self::Device>> {
+        DeviceBuffer::upload(self.device(), values)
+    }
+
+    /// Allocates `len` elements on this rank's device.
+    fn allocate<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T, Self::Device>> {
+        DeviceBuffer::allocate(self.device(), len)
+    }
+
+    /// Waits until every rank has called it.
+    #[track_caller]
+    fn barrier(&self) -> Result<CollectiveStats> {
+        Link::of(self).meet(Form::new("barrier", Operation::Barrier))
+    }
+
+    /// Copies the root's `buffer` to every rank's.
+    #[track_caller]
+    fn broadcast<B>(&self, buffer: &mut B, root: usize) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
+    }
+
+    /// Replaces the root's `buffer` with the reduction of all. The others' are unchanged.
+    #[track_caller]
+    fn reduce<B>(&self, buffer: &mut B, op: ReduceOp, root: usize) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(Form::new("reduce", Collective::Reduce { root }).op(op), buffer)
+    }
+
+    /// Replaces every rank's `buffer` with the reduction of all.
+    #[track_caller]
+    fn all_reduce<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
+    }
+
+    /// Replaces the `buffer` of rank `r` with the reduction of those of ranks 0 to `r`.
+    #[track_caller]
+    fn scan<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(Form::new("scan", Collective::Scan).op(op), buffer)
+    }
+
+    /// Copies share `r` of the `buffer` of rank `r` to the same place on every rank.
+    #[track_caller]
+    fn all_gather_in_place<B>(&self, buffer: &mut B) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
+    }
+
+    /// Replaces share `r` of the `buffer` of rank `r` with the reduction of that share over all
+    /// ranks. The rest of the buffer is unchanged.
+    #[track_caller]
+    fn reduce_scatter_in_place<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        Link::of(self).in_place(
+            Form::new("reduce_scatter_in_place", Collective::ReduceScatter).op(op),
+            buffer,
+        )
+    }
+
+    /// Writes the reduction of all inputs to the root's `output`. The others' are ignored.
+    #[track_caller]
+    fn reduce_into<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("reduce_into", Collective::Reduce { root }).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes the reduction of all inputs to every `output`.
+    #[track_caller]
+    fn all_reduce_into<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_reduce_into", Collective::AllReduce).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes the reduction of the inputs of ranks 0 to `r` to the `output` of rank `r`.
+    #[track_caller]
+    fn scan_into<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("scan_into", Collective::Scan).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes all inputs, in rank order, to the root's `output`. The others' are ignored.
+    #[track_caller]
+    fn gather<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("gather", Collective::Gather { root });
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes share `r` of the root's `input` to the `output` of rank `r`. The others' inputs are
+    /// ignored.
+    #[track_caller]
+    fn scatter<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("scatter", Collective::Scatter { root });
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes all inputs, in rank order, to every `output`.
+    #[track_caller]
+    fn all_gather<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_gather", Collective::AllGather);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes the reduction of share `r` of all inputs to the `output` of rank `r`.
+    #[track_caller]
+    fn reduce_scatter<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("reduce_scatter", Collective::ReduceScatter).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Writes share `r` of every input, in rank order, to the `output` of rank `r`.
+    #[track_caller]
+    fn all_to_all<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_to_all", Collective::AllToAll);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// [`gather`](Self::gather) where rank `r` has `counts[r]` elements.
+    #[track_caller]
+    fn gather_v<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        counts: &[usize],
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("gather_v", Collective::Gather { root }).counts(counts);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// [`scatter`](Self::scatter) where rank `r` gets `counts[r]` elements.
+    #[track_caller]
+    fn scatter_v<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        counts: &[usize],
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("scatter_v", Collective::Scatter { root }).counts(counts);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// [`all_gather`](Self::all_gather) where rank `r` has `counts[r]` elements.
+    #[track_caller]
+    fn all_gather_v<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        counts: &[usize],
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_gather_v", Collective::AllGather).counts(counts);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) where rank `r` gets `counts[r]` elements.
+    #[track_caller]
+    fn reduce_scatter_v<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        counts: &[usize],
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("reduce_scatter_v", Collective::ReduceScatter).counts(counts).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[r]` elements to rank
+    /// `r`, and receives `recv_counts[r]` from it.
+    #[track_caller]
+    fn all_to_all_v<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Result<CollectiveStats> {
+        let form =
+            Form::new("all_to_all_v", Collective::AllToAll).pairwise(send_counts, recv_counts);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Runs the plan called `plan`, which the back end was given, such as one for a custom
+    /// collective. `op` matters only if the plan reduces.
+    #[track_caller]
+    fn custom<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        plan: &str,
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("custom", Operation::Custom(plan.into())).op(op);
+        Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
+    #[track_caller]
+    fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
+        unsized_forms::broadcast(self, input, root)
+    }
+
+    /// Returns every rank's `input`, whatever their lengths.
+    #[track_caller]
+    fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
+        unsized_forms::all_gather(self, input)
+    }
+
+    /// Turns the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) into its `recv_counts`.
+    #[track_caller]
+    fn exchange_counts(&self, send_counts: &[usize]) -> Result<Vec<usize>> {
+        unsized_forms::exchange_counts(self, send_counts)
+    }
+
+    /// Sends `input` to `peer`, and waits until it has been received, however small it is.
+    /// Messages with the same peer and tag arrive in order.
+    #[track_caller]
+    fn send<I>(&self, input: &I, peer: usize, tag: u32) -> Result<CollectiveStats>
+    where
+        I: Buffer<Self::Device> + ?Sized,
+    {
+        self.batch().send(input, peer, tag).run()
+    }
+
+    /// Fills `output` with the next message from `peer` with this tag, which must be as long.
+    #[track_caller]
+    fn recv<O>(&self, output: &mut O, peer: usize, tag: u32) -> Result<CollectiveStats>
+    where
+        O: BufferMut<Self::Device> + ?Sized,
+    {
+        self.batch().recv(output, peer, tag).run()
+    }
+
+    /// Like [`recv`](Self::recv), from whichever rank sends. It returns that rank.
+    #[track_caller]
+    fn recv_any<O>(&self, output: &mut O, tag: u32) -> Result<(usize, CollectiveStats)>
+    where
+        O: BufferMut<Self::Device> + ?Sized,
+    {
+        let outcome = self.batch().recv_from(output, None, tag).outcome()?;
+        Ok((outcome.sender, outcome.stats))
+    }
+
+    /// Returns the next message from `peer` with this tag, whatever its length.
+    #[track_caller]
+    fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
+        Ok(unsized_forms::recv(self, Some(peer), tag)?.1)
+    }
+
+    /// Returns the sender and the contents of the next message with this tag from any rank.
+    #[track_caller]
+    fn recv_any_vec<T: Element>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
+        unsized_forms::recv(self, None, tag)
+    }
+
+    /// Sends `input` to rank `to` while receiving `output` from rank `from`, so that ranks in a
+    /// cycle do not wait for each other.
+    #[track_caller]
+    fn send_recv(
+        &self,
+        input: &(impl Buffer<Self::Device> + ?Sized),
+        output: &mut (impl BufferMut<Self::Device> + ?Sized),
+        to: usize,
+        from: usize,
+        tag: u32,
+    ) -> Result<CollectiveStats> {
+        self.batch().send(input, to, tag).recv(output, from, tag).run()
+    }
+
+    /// Begins a list of sends and receives that complete whatever order they are listed in.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn halo(comm: &impl Communicator, left: usize, right: usize) -> Result<()> {
+    /// let (edge, mut from_left, mut from_right) = ([1.0f32], [0.0f32], [0.0f32]);
+    /// comm.batch()
+    ///     .recv(&mut from_left, left, 0)
+    ///     .recv(&mut from_right, right, 1)
+    ///     .send(&edge, right, 0)
+    ///     .send(&edge, left, 1)
+    ///     .run()?;
+    /// # Ok(()) }
+    /// ```
+    fn batch(&self) -> Batch<'_, Self::Device> {
+        Batch::new(Link::of(self))
+    }
+
+    /// The non-blocking forms of the calls, for buffers that they take and give back.
+    fn nonblocking(&self) -> Nonblocking<'static, Self::Device> {
+        Nonblocking::unscoped(self.to_comm())
+    }
+
+    /// Runs `body` with non-blocking calls that may borrow, and then waits for all of them.
+    /// It fails if `body` does, or if a call does that `body` has not waited for.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, ReduceOp, Result};
+    /// # fn backward(_: &mut [f32]) {}
+    /// # fn step(comm: &impl Communicator, gradient: &mut [f32]) -> Result<()> {
+    /// comm.scope(|scope| {
+    ///     for bucket in gradient.chunks_mut(1 << 16) {
+    ///         backward(bucket); // overlaps the all-reduce of the bucket before
+    ///         scope.all_reduce(bucket, ReduceOp::Mean);
+    ///     }
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    fn scope<'a, R>(
+        &self,
+        body: impl FnOnce(&Nonblocking<'a, Self::Device>) -> Result<R>,
+    ) -> Result<R> {
+        Nonblocking::scoped(self.to_comm(), body)
+    }
+
+    /// Joins the ranks that give the same `color` in a new group, ordered by `key` and then by
+    /// rank. Every rank calls this or [`skip_split`](Self::skip_split). Ranks keep their nodes.
+    #[track_caller]
+    fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let group = self.backend().split(Some(color), key, Location::caller())?;
+        let missing = || Error::new(ErrorKind::Unsupported, "the back end made no group");
+        Ok(self.with_backend(group.ok_or_else(missing)?))
+    }
+
+    /// Takes part in the other ranks' [`split`](Self::split) without joining a group.
+    #[track_caller]
+    fn skip_split(&self) -> Result<()> {
+        self.backend().split(None, 0, Location::caller()).map(drop)
+    }
+
+    /// A handle for a second thread of this rank.
+    ///
+    /// A rank and its clones are one line of control, which is what makes a deadlock certain. A
+    /// fork is another line: until it is dropped, the rank counts as running whenever the fork is
+    /// not itself waiting. Two threads must still not call collectives on one group at once.
+    #[must_use]
+    fn fork(&self) -> Self {
+        self.with_backend(self.backend().fork())
+    }
+
+    /// A handle whose calls fail, naming the absent ranks, once they have waited for `limit`. Only
+    /// waits that ruccl cannot see, such as for a mutex, need one. Its subgroups inherit it.
+    #[must_use]
+    fn with_time_limit(&self, limit: Duration) -> Self {
+        self.with_backend(self.backend().with_time_limit(limit))
+    }
+
+    /// Ends every wait in the world, in all groups, with an error that gives `reason`.
+    #[track_caller]
+    fn abort(&self, reason: &str) {
+        self.backend().abort(reason, Location::caller());
+    }
+
+    /// Ends this group, and joins the members that are left in a working one.
+    ///
+    /// It waits until each member has called it or is gone. The survivors keep their order, and
+    /// [`members`](Self::members) of the result says who they are.
+    #[track_caller]
+    fn shrink(&self) -> Result<Self> {
+        Ok(self.with_backend(self.backend().shrink(Location::caller())?))
+    }
+}

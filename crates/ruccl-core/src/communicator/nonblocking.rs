@@ -1,0 +1,404 @@
+//! The non-blocking forms of the calls.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::dispatch::Start;
+use super::request::Landing;
+#[cfg(doc)]
+use crate::Communicator;
+use crate::backend::{Call, Form, Loans, Message, Operation, Seat, Site};
+use crate::{Buffer, BufferMut, Collective, Comm, InProcessDevice, ReduceOp, Request, Result};
+
+/// Starts calls without waiting for them. They advance while the rank computes.
+///
+/// Each takes its buffers by value, and [`Request::wait`] gives them back. From
+/// [`Communicator::nonblocking`] the buffers must be owned, and a request can be stored anywhere.
+/// In a [`Communicator::scope`] they may be references that live for `'a`.
+///
+/// ```
+/// # use ruccl_core::{Communicator, ReduceOp, Result};
+/// # fn step(comm: &impl Communicator) -> Result<()> {
+/// let request = comm.nonblocking().all_reduce(vec![1.0f32; 1024], ReduceOp::Sum);
+/// // ... compute ...
+/// let (sums, _stats) = request.wait()?;
+/// # Ok(()) }
+/// ```
+///
+/// A collective takes its place in the group's order when it starts.
+pub struct Nonblocking<'a, D> {
+    comm: Arc<Comm<D>>,
+    // The mutex also makes `'a` invariant, so that it cannot shrink to admit a shorter borrow.
+    scope: Option<Mutex<Vec<Arc<dyn Landing + 'a>>>>,
+}
+
+impl<D: InProcessDevice> Nonblocking<'static, D> {
+    pub(super) fn unscoped(comm: Comm<D>) -> Self {
+        Self { comm: Arc::new(comm), scope: None }
+    }
+}
+
+impl<D> Nonblocking<'_, D> {
+    /// Waits for every call of the scope, and returns the first error.
+    fn land(&mut self) -> Result<()> {
+        let Some(calls) = &mut self.scope else { return Ok(()) };
+        let calls = calls.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // Each stays listed until it has landed, in case a buffer's own code panics.
+        let result = calls.iter().map(|call| call.land()).fold(Ok(()), Result::and);
+        calls.clear();
+        result
+    }
+}
+
+impl<D> Drop for Nonblocking<'_, D> {
+    fn drop(&mut self) {
+        /// A call that outlived its scope would use memory whose borrow has ended.
+        struct AbortOnUnwind;
+        impl Drop for AbortOnUnwind {
+            fn drop(&mut self) {
+                std::process::abort();
+            }
+        }
+        let guard = AbortOnUnwind;
+        // Calls are left only while a panic is unwinding, and that is the news.
+        let _ = self.land();
+        std::mem::forget(guard);
+    }
+}
+
+impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
+    pub(super) fn scoped<R>(comm: Comm<D>, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let mut scope = Self { comm: Arc::new(comm), scope: Some(Mutex::default()) };
+        let result = body(&scope);
+        let landed = scope.land();
+        result.and_then(|value| landed.map(|()| value))
+    }
+
+    fn start<'f, B: Send + 'a>(
+        &self,
+        buffers: B,
+        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> Start<'f>,
+    ) -> Request<'a, B> {
+        // SAFETY: without a scope `'a` is `'static`. A scope is owned by `scoped`, which runs
+        // within `'a` and lands every call. The closures of this file return what the loans make.
+        let (request, landing) = unsafe { Request::start(&self.comm, buffers, lend) };
+        if let Some(calls) = &self.scope {
+            calls.lock().unwrap_or_else(PoisonError::into_inner).push(landing);
+        }
+        request
+    }
+
+    fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
+        self.start(buffer, |loans, seat, buffer| {
+            Start::Collective(loans.in_place(form, seat, buffer))
+        })
+    }
+
+    fn out_of_place<I, O>(&self, form: Form<'_>, input: I, output: O) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.start((input, output), |loans, seat, (input, output)| {
+            Start::Collective(loans.out_of_place(form, seat, input, output))
+        })
+    }
+
+    /// Starts [`Communicator::barrier`].
+    #[track_caller]
+    pub fn barrier(&self) -> Request<'a, ()> {
+        let call = Call::new(Form::new("barrier", Operation::Barrier));
+        self.start((), |_, _, ()| Start::Collective(call))
+    }
+
+    /// Starts [`Communicator::send`]. A shared reference, or an `Arc`, can be read meanwhile.
+    #[track_caller]
+    pub fn send<I: Buffer<D> + Send + 'a>(
+        &self,
+        input: I,
+        peer: usize,
+        tag: u32,
+    ) -> Request<'a, I> {
+        let site = Location::caller();
+        self.start(input, |loans, seat, input| background(loans.send(seat, input, peer, tag), site))
+    }
+
+    /// Starts [`Communicator::recv`].
+    #[track_caller]
+    pub fn recv<O>(&self, output: O, peer: usize, tag: u32) -> Request<'a, O>
+    where
+        O: BufferMut<D> + Send + 'a,
+    {
+        let site = Location::caller();
+        self.start(output, |loans, seat, output| {
+            background(loans.recv(seat, output, Some(peer), tag), site)
+        })
+    }
+
+    /// Starts [`Communicator::broadcast`].
+    #[track_caller]
+    pub fn broadcast<B>(&self, buffer: B, root: usize) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
+    }
+
+    /// Starts [`Communicator::reduce`].
+    #[track_caller]
+    pub fn reduce<B>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(Form::new("reduce", Collective::Reduce { root }).op(op), buffer)
+    }
+
+    /// Starts [`Communicator::all_reduce`].
+    #[track_caller]
+    pub fn all_reduce<B>(&self, buffer: B, op: ReduceOp) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
+    }
+
+    /// Starts [`Communicator::scan`].
+    #[track_caller]
+    pub fn scan<B>(&self, buffer: B, op: ReduceOp) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(Form::new("scan", Collective::Scan).op(op), buffer)
+    }
+
+    /// Starts [`Communicator::all_gather_in_place`].
+    #[track_caller]
+    pub fn all_gather_in_place<B>(&self, buffer: B) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
+    }
+
+    /// Starts [`Communicator::reduce_scatter_in_place`].
+    #[track_caller]
+    pub fn reduce_scatter_in_place<B>(&self, buffer: B, op: ReduceOp) -> Request<'a, B>
+    where
+        B: BufferMut<D> + Send + 'a,
+    {
+        self.in_place(
+            Form::new("reduce_scatter_in_place", Collective::ReduceScatter).op(op),
+            buffer,
+        )
+    }
+
+    /// Starts [`Communicator::reduce_into`].
+    #[track_caller]
+    pub fn reduce_into<I, O>(
+        &self,
+        input: I,
+        output: O,
+        op: ReduceOp,
+        root: usize,
+    ) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("reduce_into", Collective::Reduce { root }).op(op),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::all_reduce_into`].
+    #[track_caller]
+    pub fn all_reduce_into<I, O>(&self, input: I, output: O, op: ReduceOp) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("all_reduce_into", Collective::AllReduce).op(op), input, output)
+    }
+
+    /// Starts [`Communicator::scan_into`].
+    #[track_caller]
+    pub fn scan_into<I, O>(&self, input: I, output: O, op: ReduceOp) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("scan_into", Collective::Scan).op(op), input, output)
+    }
+
+    /// Starts [`Communicator::gather`].
+    #[track_caller]
+    pub fn gather<I, O>(&self, input: I, output: O, root: usize) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("gather", Collective::Gather { root }), input, output)
+    }
+
+    /// Starts [`Communicator::scatter`].
+    #[track_caller]
+    pub fn scatter<I, O>(&self, input: I, output: O, root: usize) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("scatter", Collective::Scatter { root }), input, output)
+    }
+
+    /// Starts [`Communicator::all_gather`].
+    #[track_caller]
+    pub fn all_gather<I, O>(&self, input: I, output: O) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("all_gather", Collective::AllGather), input, output)
+    }
+
+    /// Starts [`Communicator::reduce_scatter`].
+    #[track_caller]
+    pub fn reduce_scatter<I, O>(&self, input: I, output: O, op: ReduceOp) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("reduce_scatter", Collective::ReduceScatter).op(op),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::all_to_all`].
+    #[track_caller]
+    pub fn all_to_all<I, O>(&self, input: I, output: O) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("all_to_all", Collective::AllToAll), input, output)
+    }
+
+    /// Starts [`Communicator::gather_v`].
+    #[track_caller]
+    pub fn gather_v<I, O>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        root: usize,
+    ) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("gather_v", Collective::Gather { root }).counts(counts),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::scatter_v`].
+    #[track_caller]
+    pub fn scatter_v<I, O>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        root: usize,
+    ) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("scatter_v", Collective::Scatter { root }).counts(counts),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::all_gather_v`].
+    #[track_caller]
+    pub fn all_gather_v<I, O>(&self, input: I, output: O, counts: &[usize]) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("all_gather_v", Collective::AllGather).counts(counts),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::reduce_scatter_v`].
+    #[track_caller]
+    pub fn reduce_scatter_v<I, O>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        op: ReduceOp,
+    ) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("reduce_scatter_v", Collective::ReduceScatter).counts(counts).op(op),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::all_to_all_v`].
+    #[track_caller]
+    pub fn all_to_all_v<I, O>(
+        &self,
+        input: I,
+        output: O,
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(
+            Form::new("all_to_all_v", Collective::AllToAll).pairwise(send_counts, recv_counts),
+            input,
+            output,
+        )
+    }
+
+    /// Starts [`Communicator::custom`].
+    #[track_caller]
+    pub fn custom<I, O>(&self, input: I, output: O, plan: &str, op: ReduceOp) -> Request<'a, (I, O)>
+    where
+        I: Buffer<D> + Send + 'a,
+        O: BufferMut<D, Element = I::Element> + Send + 'a,
+    {
+        self.out_of_place(Form::new("custom", Operation::Custom(plan.into())).op(op), input, output)
+    }
+}
+
+fn background(mut message: Message, site: Site) -> Start<'static> {
+    (message.background, message.site) = (true, site);
+    Start::Message(message)
+}
+
+impl<D> fmt::Debug for Nonblocking<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Nonblocking").field(&self.comm).finish()
+    }
+}

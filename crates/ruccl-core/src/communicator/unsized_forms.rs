@@ -1,0 +1,77 @@
+//! Calls for receivers who do not know how much is coming: the sizes go first, then the data.
+
+use super::Batch;
+use super::dispatch::Link;
+use crate::backend::Form;
+use crate::element::zeroed_vec;
+use crate::{
+    Buffer, BufferMut, Collective, Communicator, Element, InProcessDevice, Loan, LoanMut, Result,
+};
+
+/// A new output. If it could not be allocated, the call still meets its peers, and fails on all.
+struct Fresh<T>(Result<Vec<T>>);
+
+impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {
+    type Element = T;
+
+    fn lend<'a>(&'a self, _: &'a D) -> Result<Loan<'a, T>> {
+        Ok(Loan::host(self.0.as_ref().map_err(Clone::clone)?))
+    }
+}
+
+impl<D: InProcessDevice, T: Element> BufferMut<D> for Fresh<T> {
+    fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
+        Ok(LoanMut::host(self.0.as_mut().map_err(|error| error.clone())?))
+    }
+}
+
+fn to_usize(count: u64) -> usize {
+    usize::try_from(count).unwrap_or(usize::MAX)
+}
+
+#[track_caller]
+pub(super) fn broadcast<T: Element>(
+    comm: &impl Communicator,
+    input: &[T],
+    root: usize,
+) -> Result<Vec<T>> {
+    let form = Form::new("broadcast_vec", Collective::Broadcast { root });
+    let mut len = [input.len() as u64];
+    Link::of(comm).in_place(form.clone(), &mut len)?;
+    let mut output = Fresh(zeroed_vec(to_usize(len[0])));
+    Link::of(comm).out_of_place(form, input, &mut output)?;
+    output.0
+}
+
+#[track_caller]
+pub(super) fn all_gather<T: Element>(comm: &impl Communicator, input: &[T]) -> Result<Vec<Vec<T>>> {
+    let form = Form::new("all_gather_vec", Collective::AllGather);
+    let mut lens = vec![0; comm.world_size()];
+    Link::of(comm).out_of_place(form.clone(), &[input.len() as u64], &mut lens)?;
+    let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
+    let mut output = Fresh(zeroed_vec(counts.iter().copied().fold(0, usize::saturating_add)));
+    Link::of(comm).out_of_place(form.counts(&counts), input, &mut output)?;
+    let mut values = output.0?.into_iter();
+    Ok(counts.iter().map(|&count| values.by_ref().take(count).collect()).collect())
+}
+
+#[track_caller]
+pub(super) fn exchange_counts(comm: &impl Communicator, counts: &[usize]) -> Result<Vec<usize>> {
+    let sent: Vec<u64> = counts.iter().map(|&count| count as u64).collect();
+    let mut received = vec![0; comm.world_size()];
+    let form = Form::new("exchange_counts", Collective::AllToAll);
+    Link::of(comm).out_of_place(form, &sent, &mut received)?;
+    Ok(received.into_iter().map(to_usize).collect())
+}
+
+#[track_caller]
+pub(super) fn recv<T: Element>(
+    comm: &impl Communicator,
+    peer: Option<usize>,
+    tag: u32,
+) -> Result<(usize, Vec<T>)> {
+    let offer = Batch::new(Link::of(comm)).probe::<T>(peer, tag).outcome()?;
+    let mut output = Fresh(zeroed_vec(offer.len));
+    comm.recv(&mut output, offer.sender, tag)?;
+    Ok((offer.sender, output.0?))
+}

@@ -1,0 +1,140 @@
+//! The fold loop, and the table of its instances.
+
+use super::formats::{Brain, Exact, Format, Half, Plain};
+use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
+use super::{Fold, Operands};
+use crate::{ElementType, ReduceOp};
+
+/// A set of processor features to compile the loop for.
+pub(super) trait InstructionSet {
+    type Half: Format<Wide = f32>;
+
+    /// # Safety
+    ///
+    /// As for [`Kernel::run`](super::Kernel::run), on a processor with these features.
+    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(operands: &Operands<'_>);
+}
+
+pub(super) struct Portable;
+
+impl InstructionSet for Portable {
+    type Half = Half;
+
+    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(operands: &Operands<'_>) {
+        // SAFETY: the caller's promise.
+        unsafe { fold::<F, O, N>(operands) }
+    }
+}
+
+/// Chooses the instance. Each has 256 bytes of accumulators, which stay in registers across all
+/// the sources.
+#[inline]
+pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> Fold {
+    macro_rules! instance {
+        ($format:ty, $operator:ident, $wide:ty) => {
+            S::fold::<$format, $operator, { 256 / size_of::<$wide>() }>
+        };
+    }
+    macro_rules! float {
+        ($format:ty, $wide:ty) => {
+            match op {
+                ReduceOp::Product => instance!($format, Product, $wide),
+                ReduceOp::Min => instance!($format, Min, $wide),
+                ReduceOp::Max => instance!($format, Max, $wide),
+                ReduceOp::Mean => instance!($format, Mean, $wide),
+                _ => instance!($format, Sum, $wide),
+            }
+        };
+    }
+    macro_rules! integer {
+        ($type:ty, $unsigned:ty) => {
+            match op {
+                ReduceOp::Product => instance!(Plain<$unsigned>, Product, $type),
+                ReduceOp::Min => instance!(Plain<$type>, Min, $type),
+                ReduceOp::Max => instance!(Plain<$type>, Max, $type),
+                // Division does not vectorise, so a wide block would only be more code.
+                ReduceOp::Mean => S::fold::<Exact<$type>, Mean, SHORT_BLOCK>,
+                _ => instance!(Plain<$unsigned>, Sum, $type),
+            }
+        };
+    }
+    match (element, op) {
+        (_, ReduceOp::BitAnd) => instance!(Plain<u8>, And, u8),
+        (_, ReduceOp::BitXor) => instance!(Plain<u8>, Xor, u8),
+        (_, ReduceOp::BitOr) | (ElementType::Bool, _) => instance!(Plain<u8>, Or, u8),
+        (ElementType::F32, _) => float!(Plain<f32>, f32),
+        (ElementType::F64, _) => float!(Plain<f64>, f64),
+        (ElementType::F16, _) => float!(S::Half, f32),
+        (ElementType::Bf16, _) => float!(Brain, f32),
+        (ElementType::I8, _) => integer!(i8, u8),
+        (ElementType::I16, _) => integer!(i16, u16),
+        (ElementType::I32, _) => integer!(i32, u32),
+        (ElementType::I64, _) => integer!(i64, u64),
+        (ElementType::U8, _) => integer!(u8, u8),
+        (ElementType::U16, _) => integer!(u16, u16),
+        (ElementType::U32, _) => integer!(u32, u32),
+        (ElementType::U64, _) => integer!(u64, u64),
+    }
+}
+
+const SHORT_BLOCK: usize = 8;
+
+/// Folds in blocks of `N` elements, and the rest in shorter ones.
+///
+/// # Safety
+///
+/// As for [`Kernel::run`](super::Kernel::run).
+#[inline(always)]
+pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
+    operands: &Operands<'_>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let done = fold_blocks::<F, O, N>(operands, 0);
+        let done = fold_blocks::<F, O, SHORT_BLOCK>(operands, done);
+        fold_blocks::<F, O, 1>(operands, done);
+    }
+}
+
+/// Folds as many whole blocks as there are from byte `offset` on, and returns where they end.
+///
+/// # Safety
+///
+/// As for [`Kernel::run`](super::Kernel::run), with `offset` at most the length.
+#[inline(always)]
+unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, const N: usize>(
+    &Operands { sources, destinations, bytes, divisor }: &Operands<'_>,
+    mut offset: usize,
+) -> usize {
+    let Some((&first, rest)) = sources.split_first() else { return bytes };
+    while bytes - offset >= size_of::<[F::Stored; N]>() {
+        // SAFETY: the block lies within the source, as the loop's condition shows.
+        let mut totals = F::widen::<N>(unsafe { read(first, offset) });
+        for &source in rest {
+            // SAFETY: as above.
+            let block = F::widen::<N>(unsafe { read(source, offset) });
+            for i in 0..N {
+                totals[i] = O::apply(totals[i], block[i]);
+            }
+        }
+        for total in &mut totals {
+            *total = O::finish(*total, divisor);
+        }
+        let result = F::narrow(totals);
+        for &destination in destinations {
+            // SAFETY: the block lies within the destination, and every source of it has been read.
+            unsafe { destination.add(offset).cast::<[F::Stored; N]>().write_unaligned(result) };
+        }
+        offset += size_of::<[F::Stored; N]>();
+    }
+    offset
+}
+
+/// # Safety
+///
+/// There is an initialised `T` at `offset` bytes from `source`.
+#[inline(always)]
+unsafe fn read<T>(source: *const u8, offset: usize) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { source.add(offset).cast::<T>().read_unaligned() }
+}

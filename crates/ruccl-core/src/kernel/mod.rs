@@ -1,0 +1,90 @@
+//! For executors: the loop that folds and copies host memory.
+//!
+//! It makes one pass over its operands. The same code is compiled twice on x86-64, portably and
+//! for AVX2 with F16C, and the two give the same bits.
+
+mod fold;
+mod formats;
+mod operators;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use crate::{ElementType, ReduceOp};
+
+/// The operands of one run of a [`Kernel`].
+#[derive(Clone, Copy, Debug)]
+pub struct Operands<'a> {
+    /// Where it reads, in the order of the fold.
+    pub sources: &'a [*const u8],
+    /// Where it writes.
+    pub destinations: &'a [*mut u8],
+    /// The length of each, in bytes.
+    pub bytes: usize,
+    /// What a mean divides by.
+    pub divisor: usize,
+}
+
+type Fold = unsafe fn(&Operands<'_>);
+
+/// Folds elements of one type with one operator.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    fold: Fold,
+}
+
+impl Kernel {
+    /// The fastest kernel that this processor runs. For an operator that the type lacks (see
+    /// [`ReduceOp::check`]) it can copy, and what it folds is valid but meaningless.
+    #[inline]
+    pub fn new(element: ElementType, op: ReduceOp) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if x86::is_supported() {
+            return Self { fold: fold::select::<x86::Avx2>(element, op) };
+        }
+        Self::portable(element, op)
+    }
+
+    /// The kernel that every processor runs.
+    pub fn portable(element: ElementType, op: ReduceOp) -> Self {
+        Self { fold: fold::select::<fold::Portable>(element, op) }
+    }
+
+    /// Folds the sources and writes the result to each destination. One source is copied bit for
+    /// bit. With more, every NaN in the result is the canonical one.
+    ///
+    /// # Safety
+    ///
+    /// There is at least one source. Each operand points to `bytes` bytes, a whole number of
+    /// elements, that no other thread writes, or reads if it is a destination. The sources are
+    /// initialised. A destination is either exactly a source or overlaps none.
+    #[inline]
+    pub unsafe fn run(self, operands: &Operands<'_>) {
+        if let &[source] = operands.sources {
+            for &destination in operands.destinations.iter().filter(|&&to| source != to) {
+                // SAFETY: both are valid for this length, and they differ, so they do not overlap.
+                unsafe { destination.copy_from_nonoverlapping(source, operands.bytes) };
+            }
+        } else {
+            // SAFETY: the caller's promise, and the processor was checked when `fold` was chosen.
+            unsafe { (self.fold)(operands) }
+        }
+    }
+}
+
+/// Copies past the caches where the processor can, for outputs too large to stay in them. This
+/// saves reading each line before it is overwritten.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if x86::is_supported() {
+        // SAFETY: the caller's promise, and the processor has just been checked.
+        return unsafe { x86::stream(source, destination, bytes) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { destination.copy_from_nonoverlapping(source, bytes) }
+}

@@ -1,0 +1,80 @@
+//! The operators on accumulators, written without branches so that they vectorise.
+
+/// Combines accumulators of type `A`.
+pub(super) trait Operator<A> {
+    fn apply(a: A, b: A) -> A;
+
+    /// The last thing done to each total.
+    #[inline(always)]
+    fn finish(total: A, _divisor: usize) -> A {
+        total
+    }
+}
+
+pub(super) struct Sum;
+pub(super) struct Product;
+pub(super) struct Min;
+pub(super) struct Max;
+pub(super) struct Mean;
+pub(super) struct And;
+pub(super) struct Or;
+pub(super) struct Xor;
+
+macro_rules! operator {
+    ($operator:ident for $($type:ident),+: |$a:ident, $b:ident| $apply:expr $(, |$total:ident, $divisor:pat_param| $finish:expr)?) => {
+        operator!(@each $operator [$($type)+] {
+            #[inline(always)]
+            fn apply($a: Number, $b: Number) -> Number {
+                $apply
+            }
+            $(
+                #[inline(always)]
+                fn finish($total: Number, $divisor: usize) -> Number {
+                    $finish
+                }
+            )?
+        });
+    };
+    (@each $operator:ident [$($type:ident)+] $body:tt) => {$(
+        const _: () = {
+            type Number = $type;
+            impl Operator<Number> for $operator $body
+        };
+    )+};
+}
+
+/// Which of two NaNs survives an addition depends on the order that the compiler picks for the
+/// operands, so results would differ between a vector loop and its tail.
+macro_rules! canonical {
+    ($value:expr) => {{
+        let value = $value;
+        if value.is_nan() { Number::NAN } else { value }
+    }};
+}
+
+/// Picks both ways round and merges the bits, which keeps a NaN and prefers -0 to +0.
+macro_rules! minimum {
+    ($a:expr, $b:expr) => {{
+        let (a, b) = ($a, $b);
+        Number::from_bits(
+            (if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits(),
+        )
+    }};
+}
+
+operator!(Sum for f32, f64: |a, b| a + b, |total, _| canonical!(total));
+operator!(Product for f32, f64: |a, b| a * b, |total, _| canonical!(total));
+operator!(Min for f32, f64: |a, b| minimum!(a, b), |total, _| canonical!(total));
+operator!(Max for f32, f64: |a, b| -minimum!(-a, -b), |total, _| canonical!(total));
+operator!(Mean for f32, f64: |a, b| a + b, |total, divisor| canonical!(total / divisor as Number));
+
+// Signed integers wrap to the same bits as unsigned ones.
+operator!(Sum for u8, u16, u32, u64: |a, b| a.wrapping_add(b));
+operator!(Product for u8, u16, u32, u64: |a, b| a.wrapping_mul(b));
+operator!(Min for i8, i16, i32, i64, u8, u16, u32, u64: |a, b| a.min(b));
+operator!(Max for i8, i16, i32, i64, u8, u16, u32, u64: |a, b| a.max(b));
+operator!(Mean for i32, i64, i128: |a, b| a.wrapping_add(b), |total, divisor| total / divisor.max(1) as Number);
+
+operator!(And for u8: |a, b| a & b);
+operator!(Or for u8: |a, b| a | b);
+operator!(Xor for u8: |a, b| a ^ b);

@@ -1,0 +1,82 @@
+//! The portable kernel and this processor's, on arbitrary bits.
+
+use half::{bf16, f16};
+
+use super::{Kernel, Operands, stream};
+use crate::{ElementType, ReduceOp};
+
+/// Bytes that cover NaNs, infinities and subnormals of every type.
+fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    let mut next = move || {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        [0, 0xff, 0x7f, 0x80].get(state as usize % 12).copied().unwrap_or((state >> 32) as u8)
+    };
+    (0..len).map(|_| next()).collect()
+}
+
+fn fold(kernel: Kernel, inputs: &[&[u8]]) -> Vec<u8> {
+    let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
+    let (bytes, divisor) = (inputs[0].len(), inputs.len());
+    let mut output = vec![0; bytes];
+    let destinations = &[output.as_mut_ptr()];
+    // SAFETY: the tests give inputs of one length, a whole number of elements.
+    unsafe { kernel.run(&Operands { sources: &sources, destinations, bytes, divisor }) };
+    output
+}
+
+#[test]
+fn every_kernel_and_block_size_gives_the_same_bits() {
+    for &element in ElementType::ALL {
+        for &op in ReduceOp::ALL.iter().filter(|op| op.check(element).is_ok()) {
+            let size = element.size();
+            let inputs = [1, 2, 3].map(|seed| noise(seed, 1000 * size + 1));
+            // One byte in, so that nothing is aligned.
+            let inputs = inputs.each_ref().map(|input| &input[1..]);
+            let portable = Kernel::portable(element, op);
+            let singly: Vec<u8> = (0..1000)
+                .flat_map(|i| fold(portable, &inputs.map(|input| &input[i * size..][..size])))
+                .collect();
+            assert_eq!(fold(portable, &inputs), singly, "portable {element} {op}");
+            assert_eq!(fold(Kernel::new(element, op), &inputs), singly, "native {element} {op}");
+        }
+    }
+}
+
+#[test]
+fn half_types_round_once_like_the_half_crate() {
+    type Conversions = (ElementType, fn(u16) -> f32, fn(f32) -> u16);
+    let types: [Conversions; 2] = [
+        (ElementType::F16, |bits| f16::from_bits(bits).into(), |sum| f16::from_f32(sum).to_bits()),
+        (
+            ElementType::Bf16,
+            |bits| bf16::from_bits(bits).into(),
+            |sum| bf16::from_f32(sum).to_bits(),
+        ),
+    ];
+    for (element, widen, narrow) in types {
+        let inputs = [1, 40_503, 259].map(|stride: u16| {
+            (0..=u16::MAX).map(|bits| bits.wrapping_mul(stride)).collect::<Vec<_>>()
+        });
+        let expected = (0..inputs[0].len()).flat_map(|i| {
+            let sum = widen(inputs[0][i]) + widen(inputs[1][i]) + widen(inputs[2][i]);
+            narrow(if sum.is_nan() { f32::NAN } else { sum }).to_ne_bytes()
+        });
+        let bytes = inputs.each_ref().map(|input| bytemuck::cast_slice(input));
+        assert!(fold(Kernel::portable(element, ReduceOp::Sum), &bytes).into_iter().eq(expected));
+    }
+}
+
+#[test]
+fn streaming_copies_exactly_its_range_at_every_alignment() {
+    let source = noise(7, 300);
+    for (start, len) in (0..64).flat_map(|start| [0, 1, 63, 64, 200].map(|len| (start, len))) {
+        let (mut found, mut expected) = ([9; 300], [9; 300]);
+        expected[start..][..len].copy_from_slice(&source[..len]);
+        // SAFETY: both ranges are in bounds, in different buffers.
+        unsafe { stream(source.as_ptr(), found[start..].as_mut_ptr(), len) };
+        assert_eq!(found, expected);
+    }
+}
