@@ -20,6 +20,7 @@
 
 pub mod algorithms;
 mod builder;
+mod cost;
 mod error;
 #[cfg(feature = "formats")]
 pub mod formats;
@@ -31,9 +32,11 @@ pub mod program;
 mod registry;
 mod schedule;
 mod spec;
+mod topology;
 mod verify;
 
 pub use builder::{Chunks, PlanBuffer, PlanBuilder};
+pub use cost::Cost;
 pub use error::{PlanError, Site};
 pub use goal::{CustomCollective, Goal};
 pub use plan::Plan;
@@ -42,3 +45,4 @@ pub use ruccl_core::Collective;
 pub use ruccl_core::engine::Area;
 pub use schedule::{Chunk, Origin, Schedule, Transfer};
 pub use spec::{Protocol, Spec};
+pub use topology::{Link, Switch, Topology, TopologyError};

@@ -1,0 +1,291 @@
+//! Interconnects: which ranks are linked, how fast, and which links share a switch.
+
+mod error;
+mod shapes;
+mod traffic;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use error::TopologyError;
+pub(crate) use traffic::Traffic;
+
+use crate::limits::MAX_RANKS;
+
+/// An interconnect, for the [cost model](crate::Cost) and for synthesis.
+///
+/// Bandwidths are whole numbers: the chunks that can cross in one *round*. A bandwidth of 1 stands
+/// for [`unit_bandwidth`](Self::unit_bandwidth) bytes a second.
+///
+/// These parse from text. Their links run both ways, with a bandwidth of 1 and a latency of 1 µs
+/// unless the table says otherwise.
+///
+/// | Text | Links |
+/// |---|---|
+/// | `ring:N`, `line:N` | each rank to the next, with or without the last to the first |
+/// | `star:N` | rank 0 to every other |
+/// | `full:N` | every pair |
+/// | `torus:AxB` | `A` rows of `B` ranks; each row and each column is a ring |
+/// | `dgx1` | the NVLinks of a DGX-1: eight ranks, with bandwidths of 1 and 2 |
+/// | `cluster:NODESxRANKS` | every pair, through switches: each rank sends and receives 12 inside its node, and 1 with a latency of 5 µs outside it |
+///
+/// ```
+/// use ruccl_plan::{Link, Topology};
+///
+/// let mut topology: Topology = "line:4".parse()?;
+/// topology.add_link(Link::new(3, 0, 2))?; // a fast way back
+/// assert_eq!(topology.links().count(), 7);
+/// assert!(topology.link(0, 3).is_none());
+/// # Ok::<(), ruccl_plan::TopologyError>(())
+/// ```
+#[derive(Clone, PartialEq)]
+pub struct Topology {
+    name: String,
+    ranks: usize,
+    ranks_per_node: Option<usize>,
+    unit_bandwidth: f64,
+    /// The bandwidth and the nanoseconds of each pair, at `from * ranks + to`.
+    wires: Vec<(u32, u32)>,
+    switches: Vec<Switch>,
+    /// Each switch is listed under the ranks of its smaller side, which keeps the lists short.
+    switches_by_source: Vec<Vec<usize>>,
+    switches_by_destination: Vec<Vec<usize>>,
+}
+
+/// A one-way connection between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// The sender.
+    pub from: usize,
+    /// The receiver.
+    pub to: usize,
+    /// The chunks that it carries in a round.
+    pub bandwidth: u32,
+    /// The time that an empty message takes, up to a second.
+    pub latency: Duration,
+}
+
+impl Link {
+    /// A link with a latency of 1 µs.
+    pub fn new(from: usize, to: usize, bandwidth: u32) -> Self {
+        Self { from, to, bandwidth, latency: Duration::from_micros(1) }
+    }
+
+    /// The same link with another latency.
+    #[must_use]
+    pub fn with_latency(self, latency: Duration) -> Self {
+        Self { latency, ..self }
+    }
+}
+
+/// A limit that all links from any of some ranks to any of some others share.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Switch {
+    name: String,
+    sources: Arc<[usize]>,
+    destinations: Arc<[usize]>,
+    bandwidth: u32,
+}
+
+impl Switch {
+    /// A switch that lets `bandwidth` chunks a round pass from `sources` to `destinations`.
+    pub fn new(
+        name: impl Into<String>,
+        sources: impl IntoIterator<Item = usize>,
+        destinations: impl IntoIterator<Item = usize>,
+        bandwidth: u32,
+    ) -> Self {
+        let (sources, destinations) = (rank_set(sources).into(), rank_set(destinations).into());
+        Self { name: name.into(), sources, destinations, bandwidth }
+    }
+
+    /// What errors call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The senders, in order.
+    pub fn sources(&self) -> &[usize] {
+        &self.sources
+    }
+
+    /// The receivers, in order.
+    pub fn destinations(&self) -> &[usize] {
+        &self.destinations
+    }
+
+    /// The chunks that it carries in a round.
+    pub fn bandwidth(&self) -> u32 {
+        self.bandwidth
+    }
+}
+
+/// Sorted, and without repeats.
+pub(crate) fn rank_set(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let mut ranks: Vec<usize> = ranks.into_iter().collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
+
+impl Topology {
+    /// The bytes a second that a bandwidth of 1 stands for, unless it is set: 25 GB/s.
+    pub const DEFAULT_UNIT_BANDWIDTH: f64 = 25e9;
+
+    /// Ranks with no links yet. There may be up to [`MAX_RANKS`].
+    pub fn new(name: impl Into<String>, ranks: usize) -> Result<Self, TopologyError> {
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(invalid(format!("a topology has 1 to {MAX_RANKS} ranks, not {ranks}")));
+        }
+        Ok(Self {
+            name: name.into(),
+            ranks,
+            ranks_per_node: None,
+            unit_bandwidth: Self::DEFAULT_UNIT_BANDWIDTH,
+            wires: vec![(0, 0); ranks * ranks],
+            switches: Vec::new(),
+            switches_by_source: vec![Vec::new(); ranks],
+            switches_by_destination: vec![Vec::new(); ranks],
+        })
+    }
+
+    /// Adds a one-way link, in place of any that joined the same ranks in that direction.
+    pub fn add_link(&mut self, link: Link) -> Result<(), TopologyError> {
+        let Link { from, to, bandwidth, latency } = link;
+        let problem = if from.max(to) >= self.ranks {
+            format!("there are {} ranks", self.ranks)
+        } else if from == to {
+            "a link joins two different ranks".to_owned()
+        } else if bandwidth == 0 {
+            "its bandwidth is 0".to_owned()
+        } else if latency > Duration::from_secs(1) {
+            format!("its latency of {latency:?} is above a second")
+        } else {
+            self.wires[from * self.ranks + to] = (bandwidth, latency.as_nanos() as u32);
+            return Ok(());
+        };
+        Err(invalid(format!("cannot link rank {from} to rank {to}: {problem}")))
+    }
+
+    /// Adds a switch. It limits links, and makes none.
+    pub fn add_switch(&mut self, switch: Switch) -> Result<(), TopologyError> {
+        let Switch { name, sources, destinations, bandwidth } = &switch;
+        let highest = sources.last().max(destinations.last());
+        if let Some(rank) = highest.filter(|&&rank| rank >= self.ranks) {
+            let ranks = self.ranks;
+            return Err(invalid(format!("switch {name:?} names rank {rank} of {ranks} ranks")));
+        }
+        if *bandwidth == 0 {
+            return Err(invalid(format!("switch {name:?} has a bandwidth of 0")));
+        }
+        let (side, index) = if sources.len() <= destinations.len() {
+            (sources, &mut self.switches_by_source)
+        } else {
+            (destinations, &mut self.switches_by_destination)
+        };
+        side.iter().for_each(|&rank| index[rank].push(self.switches.len()));
+        self.switches.push(switch);
+        Ok(())
+    }
+
+    /// Gives every link this latency.
+    pub fn set_latency(&mut self, latency: Duration) -> Result<(), TopologyError> {
+        (0..self.ranks).try_for_each(|from| {
+            let links: Vec<Link> = self.links_from(from).collect();
+            links.into_iter().try_for_each(|link| self.add_link(link.with_latency(latency)))
+        })
+    }
+
+    /// Sets the bytes a second that a bandwidth of 1 stands for.
+    pub fn set_unit_bandwidth(&mut self, bytes_per_second: f64) -> Result<(), TopologyError> {
+        if !(bytes_per_second.is_finite() && bytes_per_second >= 1.0) {
+            return Err(invalid(format!(
+                "a link carries at least 1 byte a second, and a finite number, not {bytes_per_second}"
+            )));
+        }
+        self.unit_bandwidth = bytes_per_second;
+        Ok(())
+    }
+
+    /// Says that each run of `size` ranks is one machine.
+    pub fn set_ranks_per_node(&mut self, size: usize) -> Result<(), TopologyError> {
+        if !self.ranks.is_multiple_of(size) {
+            return Err(invalid(format!(
+                "{} ranks do not divide into nodes of {size}",
+                self.ranks
+            )));
+        }
+        self.ranks_per_node = Some(size);
+        Ok(())
+    }
+
+    /// Free text. Nothing depends on it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// The size of its nodes, if it has any.
+    pub fn ranks_per_node(&self) -> Option<usize> {
+        self.ranks_per_node
+    }
+
+    /// The bytes a second that a bandwidth of 1 stands for.
+    pub fn unit_bandwidth(&self) -> f64 {
+        self.unit_bandwidth
+    }
+
+    /// The link from one rank to another, if there is one.
+    pub fn link(&self, from: usize, to: usize) -> Option<Link> {
+        if from.max(to) >= self.ranks {
+            return None;
+        }
+        let (bandwidth, nanoseconds) = self.wires[from * self.ranks + to];
+        let latency = Duration::from_nanos(nanoseconds.into());
+        (bandwidth > 0).then_some(Link { from, to, bandwidth, latency })
+    }
+
+    /// Every link, ordered by sender and then by receiver.
+    pub fn links(&self) -> impl Iterator<Item = Link> {
+        (0..self.ranks).flat_map(|from| self.links_from(from))
+    }
+
+    /// The switches.
+    pub fn switches(&self) -> &[Switch] {
+        &self.switches
+    }
+
+    pub(crate) fn links_from(&self, from: usize) -> impl Iterator<Item = Link> {
+        (0..self.ranks).filter_map(move |to| self.link(from, to))
+    }
+
+    /// The indices of the switches that limit a link.
+    pub(crate) fn switches_on(&self, from: usize, to: usize) -> impl Iterator<Item = usize> {
+        let listed = self.switches_by_source[from].iter().chain(&self.switches_by_destination[to]);
+        listed.copied().filter(move |&index| {
+            let Switch { sources, destinations, .. } = &self.switches[index];
+            sources.binary_search(&from).is_ok() && destinations.binary_search(&to).is_ok()
+        })
+    }
+}
+
+impl fmt::Debug for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Topology")
+            .field("name", &self.name)
+            .field("ranks", &self.ranks)
+            .field("links", &self.links().count())
+            .field("switches", &self.switches.len())
+            .finish_non_exhaustive()
+    }
+}
+
+fn invalid(problem: String) -> TopologyError {
+    TopologyError::Invalid(problem)
+}
