@@ -41,6 +41,11 @@ impl Chunks {
     pub fn rank(self) -> usize {
         self.rank
     }
+
+    /// A part of this range, counted from its start.
+    pub(crate) fn slice(self, part: Range<usize>) -> Self {
+        Self { start: self.start + part.start, count: part.len(), ..self }
+    }
 }
 
 /// Builds a [`Plan`] from transfers written in program order.
@@ -84,6 +89,8 @@ impl PlanBuilder {
     }
 
     /// Starts a plan with a full description: in place, for one node size, with hints.
+    ///
+    /// Write one instance; [`build`](Self::build) makes as many as `spec.instances` asks for.
     pub fn from_spec(spec: Spec, chunks_per_share: usize) -> Self {
         let layout = Layout::new(&spec, chunks_per_share, 0);
         Self {
@@ -179,10 +186,11 @@ impl PlanBuilder {
     }
 
     /// Verifies the plan.
-    pub fn build(self) -> Result<Plan, PlanError> {
+    pub fn build(mut self) -> Result<Plan, PlanError> {
         self.layout?;
         drop(self.earliest);
-        self.schedule.verify()
+        let instances = std::mem::replace(&mut self.schedule.spec.instances, 1);
+        self.schedule.verify()?.replicate(instances)
     }
 
     fn resolve(

@@ -21,6 +21,8 @@ pub struct Site {
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.origin {
+            // A file has steps of its own, and these would only confuse.
+            Some(Origin::File(place)) => f.write_str(place),
             Some(origin) => write!(f, "step {} ({origin})", self.step),
             None => write!(f, "step {} (transfer {})", self.step, self.transfer),
         }

@@ -25,6 +25,7 @@ mod error;
 #[cfg(feature = "formats")]
 pub mod formats;
 mod goal;
+mod instances;
 mod layout;
 pub mod limits;
 mod plan;

@@ -71,6 +71,17 @@ impl Transfer {
         inbound.chain(receivers.into_iter().map(|to| (self.rank, to)))
     }
 
+    /// The same transfer with the first chunk of each range changed.
+    pub(crate) fn with_chunks(&self, change: impl Fn(Chunk) -> Chunk) -> Self {
+        let changed = |chunks: &[Chunk]| chunks.iter().copied().map(&change).collect();
+        Self {
+            sources: changed(&self.sources),
+            destinations: changed(&self.destinations),
+            origin: self.origin.clone(),
+            ..*self
+        }
+    }
+
     /// The number of single chunks that it reads and writes.
     pub(crate) fn accesses(&self) -> usize {
         self.count.saturating_mul(self.sources.len() + self.destinations.len())

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::str::FromStr;
 
-use crate::Goal;
+use crate::{Goal, PlanError};
 
 /// What a plan computes, and which calls it is meant for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +59,17 @@ pub enum Protocol {
     Ll,
     /// Low latency: a flag travels with every 128 bytes.
     Ll128,
+}
+
+impl FromStr for Protocol {
+    type Err = PlanError;
+
+    fn from_str(text: &str) -> Result<Self, PlanError> {
+        let all = [Self::Simple, Self::Ll, Self::Ll128];
+        all.into_iter().find(|it| text.eq_ignore_ascii_case(&it.to_string())).ok_or_else(|| {
+            PlanError::Invalid(format!("unknown protocol {text:?}; choose from Simple, LL, LL128"))
+        })
+    }
 }
 
 impl fmt::Display for Protocol {

@@ -27,19 +27,45 @@ pub fn hierarchical(
 ) -> Result<Plan, PlanError> {
     let cluster = Cluster { nodes, size: ranks_per_node };
     let ranks = nodes.saturating_mul(ranks_per_node);
-    let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
-    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), chunks)?;
+    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), 1)?;
     match collective {
         Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
         Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()),
         Collective::Reduce { root } => cluster.collect(&mut plan, &[(root, 0)]),
         Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()),
-        Collective::AllReduce => cluster.all_reduce(&mut plan),
+        Collective::AllReduce => {
+            return hierarchical_all_reduce(nodes, ranks_per_node, Channels::Auto);
+        }
         Collective::Gather { root } => cluster.gather(&mut plan, root),
         Collective::Scatter { root } => cluster.scatter(&mut plan, root),
         Collective::AllToAll => two_step::write(&mut plan, nodes, ranks_per_node),
         _ => return Err(unsupported("hierarchical", collective)),
     }
+    plan.build()
+}
+
+/// How the transfers of [`hierarchical_all_reduce`] get their channels on a GPU runtime.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Channels {
+    /// The exporter chooses, and uses as few as it can.
+    #[default]
+    Auto,
+    /// Channel 0 reduces inside nodes, 1 works across them, and 2 gathers inside nodes, so that
+    /// each phase has thread blocks of its own.
+    Manual,
+}
+
+/// The all-reduce of [`hierarchical`], with a choice of channels.
+pub fn hierarchical_all_reduce(
+    nodes: usize,
+    ranks_per_node: usize,
+    channels: Channels,
+) -> Result<Plan, PlanError> {
+    let ranks = nodes.saturating_mul(ranks_per_node);
+    let mut plan =
+        start("hierarchical", Collective::AllReduce, ranks, Some(ranks_per_node), ranks)?;
+    Cluster { nodes, size: ranks_per_node }.all_reduce(&mut plan, channels);
     plan.build()
 }
 
@@ -98,23 +124,27 @@ impl Cluster {
         }
     }
 
-    fn all_reduce(self, plan: &mut PlanBuilder) {
+    fn all_reduce(self, plan: &mut PlanBuilder, channels: Channels) {
+        let channel = |phase| (channels == Channels::Manual).then_some(phase);
         let (input, output) = (plan.input(), plan.output());
         for local in 0..self.size {
             // The ranks with this local index look after one shard, a chunk for each node.
             let shard = local * self.nodes..(local + 1) * self.nodes;
             let own = |rank| input.chunks(rank, shard.clone());
             let total = |rank| output.chunks(rank, shard.clone());
+            plan.set_channel(channel(0));
             for node in 0..self.nodes {
                 let neighbours = ending_at(local, self.size).map(|local| self.rank(node, local));
                 accumulate(plan, neighbours, own, total);
             }
+            plan.set_channel(channel(1));
             for (home, index) in shard.clone().enumerate() {
                 let (peer, chunk) =
                     (|node| self.rank(node, local), |rank| output.chunk(rank, index));
                 accumulate(plan, ending_at(home, self.nodes).map(peer), chunk, chunk);
                 forward(plan, chunk(peer(home)), after(home, self.nodes).map(peer).map(chunk));
             }
+            plan.set_channel(channel(2));
             for node in 0..self.nodes {
                 let at = |local| total(self.rank(node, local));
                 forward(plan, at(local), after(local, self.size).map(at));

@@ -5,13 +5,17 @@
 
 mod chain;
 mod direct;
+mod halving_doubling;
 mod hierarchical;
 mod ring;
+mod tree;
 mod two_step;
 
 pub use direct::{direct, direct_in_shards};
-pub use hierarchical::hierarchical;
+pub use halving_doubling::halving_doubling;
+pub use hierarchical::{Channels, hierarchical, hierarchical_all_reduce};
 pub use ring::ring;
+pub use tree::binomial_tree;
 pub use two_step::two_step_all_to_all;
 
 use ruccl_core::Collective;
