@@ -16,6 +16,8 @@ pub enum CollectiveAlgorithm {
     Hierarchical,
     /// A plan that the caller supplied, by name.
     Plan(Arc<str>),
+    /// The transport's own, such as MPI's reduction. Its traffic is unknown, and reported as none.
+    Native,
 }
 
 impl fmt::Display for CollectiveAlgorithm {
@@ -25,6 +27,7 @@ impl fmt::Display for CollectiveAlgorithm {
             Self::Ring => "ring",
             Self::Hierarchical => "hierarchical",
             Self::Plan(name) => name,
+            Self::Native => "native",
         })
     }
 }

@@ -6,9 +6,12 @@ use std::panic::Location;
 
 use super::call::describe_buffer;
 use super::lending::{enter, outside};
-use super::{Call, Entered, Form, Loans, Operation, Region, Seat, Site};
+use super::{Call, Entered, Form, Loans, Operation, Region, Seat, Site, Summary};
 use crate::buffer::Shape;
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
+
+/// What a send and its receive must agree on, in the order in which a report looks.
+const ASPECTS: [&str; 3] = ["element type", "length", "shape"];
 
 /// Which half of a transfer a [`Message`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,24 +105,34 @@ impl Message {
 
     /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
-        for (message, rank) in [send, recv].into_iter().zip(ranks) {
-            if let Some(refusal) = &message.refusal {
-                return Err(refusal
-                    .clone()
-                    .context(format!("rank {rank}, {message}"))
-                    .with_ranks([rank]));
+        let alike = send.refusal.is_none()
+            && recv.refusal.is_none()
+            && (send.element, send.region.len()) == (recv.element, recv.region.len())
+            && send.shape == recv.shape;
+        if alike { Ok(()) } else { Self::judge_pair(&send.summary(), &recv.summary(), ranks) }
+    }
+
+    /// This half as plain values, which can be sent to another process and judged there.
+    pub fn summary(&self) -> Summary {
+        let shape = if self.shape.is_empty() { String::new() } else { format!("{:?}", self.shape) };
+        let aspects: [String; ASPECTS.len()] =
+            [self.element.to_string(), self.region.len().to_string(), shape];
+        let (text, refusal) = (self.to_string(), self.refusal.clone());
+        Summary { text, aspects: aspects.into(), refusal, ..Summary::default() }
+    }
+
+    /// Like [`check_pair`](Self::check_pair), for halves that have been summarised.
+    pub fn judge_pair(send: &Summary, recv: &Summary, ranks: [usize; 2]) -> Result<()> {
+        for (half, rank) in [send, recv].into_iter().zip(ranks) {
+            if let Some(refusal) = &half.refusal {
+                let context = format!("rank {rank}, {}", half.text);
+                return Err(refusal.clone().context(context).with_ranks([rank]));
             }
         }
-        let aspect = if send.element != recv.element {
-            "element type"
-        } else if send.region.len() != recv.region.len() {
-            "length"
-        } else if !send.shape.is_empty() && !recv.shape.is_empty() && send.shape != recv.shape {
-            "shape"
-        } else {
-            return Ok(());
-        };
-        let [from, to] = ranks;
+        let differ = |(a, b): (&String, &String)| !a.is_empty() && !b.is_empty() && a != b;
+        let mut differences = send.aspects.iter().zip(&recv.aspects).map(differ).zip(ASPECTS);
+        let Some((_, aspect)) = differences.find(|&(differs, _)| differs) else { return Ok(()) };
+        let ([from, to], send, recv) = (ranks, &send.text, &recv.text);
         let report = format!(
             "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
         );

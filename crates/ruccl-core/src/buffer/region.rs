@@ -26,6 +26,12 @@ impl Region {
         on_device: false,
     };
 
+    /// `len` elements of host memory, such as a back end's own copy of a buffer.
+    #[inline]
+    pub fn host(address: *mut u8, len: usize) -> Self {
+        Self { address, len, on_device: false }
+    }
+
     /// The first element, in the address space of the host or of the device.
     #[inline]
     pub fn address(self) -> *mut u8 {
