@@ -28,6 +28,8 @@ mod goal;
 mod instances;
 mod layout;
 pub mod limits;
+#[cfg(any(feature = "formats", feature = "synthesis"))]
+pub mod lockstep;
 mod plan;
 pub mod program;
 mod registry;

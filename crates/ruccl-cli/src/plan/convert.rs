@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ruccl_plan::formats::Runtime;
 
-use super::shared::{Expectation, load, save};
+use super::shared::{Expectation, load, save, save_algorithm};
 use crate::exit::Outcome;
 
 #[derive(clap::Args)]
@@ -30,6 +30,12 @@ impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let mut options = self.expectation.options()?;
         options.repair = self.repair;
-        save(&self.output, load(&self.input, &options)?.plan()?, self.runtime, out)
+        let report = load(&self.input, &options)?;
+        match &report.lockstep {
+            Some(algorithm) if self.runtime.is_none() && algorithm.plan() == report.plan()? => {
+                save_algorithm(&self.output, algorithm, out)
+            }
+            _ => save(&self.output, report.plan()?, self.runtime, out),
+        }
     }
 }

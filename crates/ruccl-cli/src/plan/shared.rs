@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::path::Path;
 
-use ruccl_plan::formats::{self, ReadOptions, Report, Runtime, WriteOptions};
+use ruccl_plan::formats::{self, Export, Format, ReadOptions, Report, Runtime, WriteOptions};
+use ruccl_plan::lockstep::Algorithm;
 use ruccl_plan::{Collective, Plan};
 
 use crate::exit::{Failure, Outcome, Status};
@@ -57,6 +58,16 @@ pub(crate) fn save(
     options.runtime = runtime;
     warn(path, &formats::write_file(path, plan, &options)?.warnings);
     writeln!(out, "wrote {}: {}", path.display(), summary(plan))?;
+    Ok(Status::Good)
+}
+
+/// Like [`save`], but MSCCL JSON keeps the algorithm's own topology and rounds.
+pub(crate) fn save_algorithm(path: &Path, algorithm: &Algorithm, out: &mut dyn Write) -> Outcome {
+    if Format::for_path(path) != Ok(Format::MscclJson) {
+        return save(path, algorithm.plan(), None, out);
+    }
+    Export::from(algorithm).save(path)?;
+    writeln!(out, "wrote {}: {}", path.display(), summary(algorithm.plan()))?;
     Ok(Status::Good)
 }
 

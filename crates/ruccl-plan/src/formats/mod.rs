@@ -7,6 +7,7 @@ mod detect;
 mod error;
 mod file;
 mod options;
+mod sccl;
 mod text;
 
 use std::path::Path;
@@ -15,7 +16,8 @@ pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
 pub use options::{ReadOptions, Runtime, WriteOptions};
 
-use crate::Plan;
+use crate::lockstep::{Algorithm, Conditions};
+use crate::{Plan, Topology};
 
 type Result<T, E = FormatError> = std::result::Result<T, E>;
 
@@ -29,6 +31,8 @@ pub struct Report {
     pub content: Content,
     /// What does not make it wrong, but its user should know.
     pub warnings: Vec<String>,
+    /// For an algorithm in MSCCL JSON, its sends, rounds and topology.
+    pub lockstep: Option<Algorithm>,
 }
 
 /// The things that a file can hold.
@@ -37,17 +41,25 @@ pub struct Report {
 pub enum Content {
     /// A verified plan.
     Plan(Plan),
+    /// An interconnect.
+    Topology(Topology),
+    /// What an algorithm should compute.
+    Collective(Conditions),
 }
 
 impl Report {
     fn new(format: Format, content: Content, warnings: Vec<String>) -> Self {
-        Self { format, content, warnings }
+        Self { format, content, warnings, lockstep: None }
     }
 
     /// The plan, or an error if the file holds something else.
     pub fn plan(&self) -> Result<&Plan> {
         match &self.content {
             Content::Plan(plan) => Ok(plan),
+            Content::Topology(_) => Err(FormatError::unsupported("this is a topology, not a plan")),
+            Content::Collective(_) => {
+                Err(FormatError::unsupported("this is a collective, not a plan"))
+            }
         }
     }
 }
@@ -62,11 +74,21 @@ pub struct Export {
     pub warnings: Vec<String>,
 }
 
+impl Export {
+    /// Writes the text to a file, which appears whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        file::replace(path, self.text.as_bytes()).map_err(|error| error.in_file(path))
+    }
+}
+
 /// Reads and verifies the contents of a file.
 pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
     let text = text::decode(bytes)?;
     let format = Format::detect(&text)?;
-    let _ = (options, Report::new, FormatError::invalid(""));
+    if format == Format::MscclJson {
+        return sccl::read(&text, options);
+    }
     Err(FormatError::unsupported(format!("{format} cannot be read yet")))
 }
 
@@ -78,7 +100,10 @@ pub fn read_file(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Report
 
 /// Writes `plan` in `format`.
 pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Export> {
-    let _ = (plan, options);
+    if format == Format::MscclJson {
+        return sccl::write(plan);
+    }
+    let _ = options;
     Err(FormatError::unsupported(format!("{format} cannot be written yet")))
 }
 

@@ -2,6 +2,8 @@
 
 use ruccl_core::{Error, ErrorKind};
 
+use crate::PlanError;
+
 /// Why a topology cannot be made, or cannot carry what is asked of it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -36,6 +38,12 @@ impl TopologyError {
 impl From<TopologyError> for Error {
     fn from(error: TopologyError) -> Self {
         Self::new(ErrorKind::InvalidArgument, error.to_string())
+    }
+}
+
+impl From<TopologyError> for PlanError {
+    fn from(error: TopologyError) -> Self {
+        Self::Invalid(error.to_string())
     }
 }
 

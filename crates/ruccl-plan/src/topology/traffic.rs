@@ -13,7 +13,7 @@ pub(crate) struct Traffic<'a> {
 
 /// A link or a switch.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(any(feature = "formats", feature = "synthesis")), allow(dead_code))]
+#[cfg_attr(not(feature = "formats"), allow(dead_code))]
 pub(crate) enum Resource {
     Link { from: usize, to: usize },
     Switch(usize),
@@ -21,7 +21,7 @@ pub(crate) enum Resource {
 
 /// The resource that needs the longest to carry its load.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(any(feature = "formats", feature = "synthesis")), allow(dead_code))]
+#[cfg_attr(not(feature = "formats"), allow(dead_code))]
 pub(crate) struct Bottleneck {
     pub(crate) resource: Resource,
     pub(crate) chunks: f64,

@@ -1,0 +1,85 @@
+//! The JSON of msccl-tools, formerly SCCL: an algorithm, a topology or a collective.
+
+mod algorithm;
+mod collective;
+mod header;
+mod json;
+mod topology;
+
+use serde::Serialize;
+
+use super::{Content, Export, Format, ReadOptions, Report, Result};
+use crate::lockstep::{Algorithm, Conditions};
+use crate::{Collective, Plan, Protocol, Topology};
+
+pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Report> {
+    let (mut warnings, mut lockstep) = (Vec::new(), None);
+    let content = match serde_json::from_str::<json::Top>(text)?.kind {
+        json::Kind::Topology => Content::Topology(topology::read(serde_json::from_str(text)?)?),
+        json::Kind::Collective => {
+            let object: json::Collective = serde_json::from_str(text)?;
+            if !object.triggers.is_empty() {
+                warnings.push("its triggers are ignored: they do not change the result".to_owned());
+            }
+            Content::Collective(collective::read(object)?)
+        }
+        json::Kind::Algorithm => {
+            let read = algorithm::read(serde_json::from_str(text)?, options.repair, &mut warnings)?;
+            Content::Plan(computing(lockstep.insert(read).plan().clone(), options.collective)?)
+        }
+    };
+    Ok(Report { lockstep, ..Report::new(Format::MscclJson, content, warnings) })
+}
+
+/// Proves the plan again for the collective that the caller names, if any.
+fn computing(plan: Plan, collective: Option<Collective>) -> Result<Plan> {
+    let Some(collective) = collective else { return Ok(plan) };
+    let mut schedule = plan.into_schedule();
+    schedule.spec.goal = collective.into();
+    Ok(schedule.verify()?)
+}
+
+pub(super) fn write(plan: &Plan) -> Result<Export> {
+    let (spec, mut transfers) = (plan.spec(), plan.schedule().steps.iter().flatten());
+    let extras = [
+        (spec.in_place, "that it is in place"),
+        (spec.instances != 1, "its number of instances"),
+        (spec.protocol != Protocol::default(), "its protocol"),
+        (spec.bytes != (0..=u64::MAX), "its range of sizes"),
+        (!spec.tags.is_empty(), "its tags"),
+        (transfers.any(|transfer| transfer.channel.is_some()), "its channels"),
+    ];
+    let lost: Vec<&str> =
+        extras.into_iter().filter_map(|(has, what)| has.then_some(what)).collect();
+    let mut export = Export::from(&Algorithm::from_plan(plan, None)?);
+    if !lost.is_empty() {
+        export.warnings.push(format!("{} leaves out: {}", Format::MscclJson, lost.join(", ")));
+    }
+    Ok(export)
+}
+
+fn export(object: &impl Serialize) -> Export {
+    let text = serde_json::to_string(object).expect("these objects have no key that JSON lacks");
+    Export { text: text + "\n", warnings: Vec::new() }
+}
+
+/// As MSCCL JSON, with its own topology and rounds.
+impl From<&Algorithm> for Export {
+    fn from(algorithm: &Algorithm) -> Self {
+        export(&algorithm::write(algorithm))
+    }
+}
+
+/// As an MSCCL topology file.
+impl From<&Topology> for Export {
+    fn from(topology: &Topology) -> Self {
+        export(&topology::write(topology))
+    }
+}
+
+/// As an MSCCL collective file.
+impl From<&Conditions> for Export {
+    fn from(conditions: &Conditions) -> Self {
+        export(&collective::write(conditions))
+    }
+}

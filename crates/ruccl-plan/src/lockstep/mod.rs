@@ -1,0 +1,258 @@
+//! Algorithms as sends over the links of a topology: what synthesis finds, and MSCCL JSON holds.
+//!
+//! Data has *addresses*. A rank holds at most one value at each: the sum of some of the
+//! contributions to that address. A send offers that value to a neighbour, which stores it, adds
+//! it, or replaces a part of the same sum with it. Each step lasts a whole number of *rounds*, and
+//! in each round a link carries as many sends as its bandwidth.
+
+mod bandwidth;
+mod conditions;
+mod execute;
+mod trace;
+
+use std::fmt;
+
+pub use conditions::Conditions;
+pub(crate) use conditions::Contribution;
+
+use crate::limits::{MAX_ACCESSES, within};
+use crate::{Collective, Goal, Link, Plan, PlanError, Topology};
+
+/// The three numbers that decide an algorithm's time.
+///
+/// It takes `steps` latencies, plus `rounds / chunks` times what one share of a buffer needs on a
+/// link of bandwidth 1. It prints as `(chunks, steps, rounds)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Size {
+    /// The pieces that each share is cut into.
+    pub chunks: usize,
+    /// The steps.
+    pub steps: usize,
+    /// The rounds of all steps together.
+    pub rounds: usize,
+}
+
+impl Size {
+    /// The size with these numbers.
+    pub fn new(chunks: usize, steps: usize, rounds: usize) -> Self {
+        Self { chunks, steps, rounds }
+    }
+
+    /// The bandwidth cost.
+    pub fn rounds_per_chunk(self) -> f64 {
+        self.rounds as f64 / self.chunks as f64
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("({}, {}, {})", self.chunks, self.steps, self.rounds))
+    }
+}
+
+/// One chunk crossing one link. With `c` chunks a share, part `p` of address `a` is `a * c + p`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Hop {
+    pub(crate) address: usize,
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+}
+
+impl fmt::Display for Hop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "send [{}, {}, {}]", self.address, self.from, self.to)
+    }
+}
+
+/// The sends of each step, for some number of chunks a share.
+#[derive(Clone, Debug)]
+pub(crate) struct Sends {
+    pub(crate) chunks: usize,
+    pub(crate) steps: Vec<Vec<Hop>>,
+}
+
+impl Sends {
+    /// The same traffic with each chunk cut further, into a multiple of the present number.
+    pub(crate) fn cut_into(&self, chunks: usize) -> Result<Self, PlanError> {
+        let pieces = chunks / self.chunks;
+        let sends: usize = self.steps.iter().map(Vec::len).sum();
+        within("sends", sends.saturating_mul(pieces), MAX_ACCESSES)?;
+        let cut = |&hop: &Hop| {
+            (0..pieces).map(move |piece| Hop { address: hop.address * pieces + piece, ..hop })
+        };
+        let steps = self.steps.iter().map(|step| step.iter().flat_map(cut).collect()).collect();
+        Ok(Self { chunks, steps })
+    }
+
+    /// These steps and then those of `next`, in the fewest chunks that suit both.
+    pub(crate) fn then(&self, next: &Self) -> Result<Self, PlanError> {
+        let chunks = common_multiple(self.chunks, next.chunks);
+        let mut both = self.cut_into(chunks)?;
+        both.steps.extend(next.cut_into(chunks)?.steps);
+        Ok(both)
+    }
+
+    /// A topology with just the links that these sends use.
+    fn links_used(&self, plan: &Plan) -> Result<Topology, PlanError> {
+        let mut topology = Topology::new("the links that the plan uses", plan.spec().ranks)?;
+        if let Some(size) = plan.spec().ranks_per_node {
+            topology.set_ranks_per_node(size)?;
+        }
+        for hop in self.steps.iter().flatten() {
+            topology.add_link(Link::new(hop.from, hop.to, 1))?;
+        }
+        Ok(topology)
+    }
+}
+
+pub(crate) fn common_multiple(a: usize, b: usize) -> usize {
+    let (mut divisor, mut rest) = (a, b);
+    while rest != 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    (a / divisor).saturating_mul(b)
+}
+
+/// Why sends are not an algorithm.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    /// They do not compute the collective.
+    WrongResult(String),
+    /// Anything else.
+    Plan(PlanError),
+}
+
+impl From<PlanError> for Fault {
+    fn from(error: PlanError) -> Self {
+        Self::Plan(error)
+    }
+}
+
+impl From<Fault> for PlanError {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::WrongResult(problem) => Self::Invalid(problem),
+            Fault::Plan(error) => error,
+        }
+    }
+}
+
+/// A verified [`Plan`] that keeps to the links and bandwidths of a [`Topology`].
+///
+/// ```
+/// use ruccl_plan::lockstep::{Algorithm, Size};
+/// use ruccl_plan::{Collective, algorithms};
+///
+/// let scatter = algorithms::ring(Collective::ReduceScatter, 4)?;
+/// let gather = algorithms::ring(Collective::AllGather, 4)?;
+/// let all_reduce = Algorithm::compose(&scatter, &gather, Some(&"ring:4".parse()?))?;
+/// assert_eq!(all_reduce.size(), Size::new(4, 6, 6));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "formats"), allow(dead_code))]
+pub struct Algorithm {
+    plan: Plan,
+    pub(crate) conditions: Conditions,
+    pub(crate) topology: Topology,
+    pub(crate) sends: Sends,
+    /// The length of each step.
+    pub(crate) rounds: Vec<usize>,
+    /// The steps between the starts of successive calls, if they overlap.
+    pub(crate) pipeline: Option<usize>,
+}
+
+impl Algorithm {
+    /// Proves `sends`, and gives each step the fewest rounds that it needs.
+    pub(crate) fn new(
+        name: &str,
+        conditions: Conditions,
+        topology: Topology,
+        sends: Sends,
+    ) -> Result<Self, Fault> {
+        if conditions.ranks() != topology.ranks() {
+            return Err(Fault::Plan(PlanError::Invalid(format!(
+                "the collective has {} ranks, but topology {:?} has {}",
+                conditions.ranks(),
+                topology.name(),
+                topology.ranks()
+            ))));
+        }
+        let rounds = bandwidth::least_rounds(&topology, &sends)?;
+        let mut schedule = execute::schedule(name, &conditions, &sends)?;
+        schedule.spec.ranks_per_node = topology.ranks_per_node();
+        Ok(Self { plan: schedule.verify()?, conditions, topology, sends, rounds, pipeline: None })
+    }
+
+    /// Restates `plan` as sends over `topology`, or else over just the links that it uses.
+    ///
+    /// This fails if the plan uses a link that the topology lacks, or needs one rank to keep two
+    /// partial sums of the same data apart.
+    pub fn from_plan(plan: &Plan, topology: Option<&Topology>) -> Result<Self, PlanError> {
+        let conditions = Conditions::new(plan.spec().goal.clone(), plan.spec().ranks)?;
+        let sends = trace::sends(plan, &conditions);
+        Self::restate(&plan.spec().name, plan, conditions, topology, sends)
+    }
+
+    /// The all-reduce that is one plan and then the other, over `topology` or else over just the
+    /// links that they use.
+    pub fn compose(
+        reduce_scatter: &Plan,
+        all_gather: &Plan,
+        topology: Option<&Topology>,
+    ) -> Result<Self, PlanError> {
+        let ranks = reduce_scatter.spec().ranks;
+        let half = |plan: &Plan, which: &str, collective| {
+            let spec = plan.spec();
+            if spec.goal != Goal::Standard(collective) || spec.ranks != ranks {
+                return Err(PlanError::Invalid(format!(
+                    "the {which} plan must be {collective} on {ranks} ranks, but {:?} is {} on {}",
+                    spec.name, spec.goal, spec.ranks
+                )));
+            }
+            Ok(trace::sends(plan, &Conditions::new(collective, ranks)?))
+        };
+        let first = half(reduce_scatter, "first", Collective::ReduceScatter)?;
+        let mut sends = first.then(&half(all_gather, "second", Collective::AllGather)?)?;
+        // The halves have an address for each rank, which are all parts of the all-reduce's one.
+        sends.chunks = sends.chunks.saturating_mul(ranks);
+        let name = format!("{} + {}", reduce_scatter.spec().name, all_gather.spec().name);
+        let conditions = Conditions::new(Collective::AllReduce, ranks)?;
+        Self::restate(&name, reduce_scatter, conditions, topology, sends)
+    }
+
+    /// Proves the sends that were traced from `plan`.
+    fn restate(
+        name: &str,
+        plan: &Plan,
+        conditions: Conditions,
+        topology: Option<&Topology>,
+        sends: Sends,
+    ) -> Result<Self, PlanError> {
+        let topology =
+            topology.map_or_else(|| sends.links_used(plan), |given| Ok(given.clone()))?;
+        Self::new(name, conditions, topology, sends).map_err(|fault| match fault {
+            Fault::WrongResult(problem) => PlanError::Unsupported(format!(
+                "{name:?} keeps partial sums of the same data apart on one rank, where a send \
+                 must add them up on arrival; as sends, {problem}"
+            )),
+            Fault::Plan(error) => error,
+        })
+    }
+
+    /// The plan, which can run, or be written in any format.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The topology that it fits.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// Its chunks, steps and rounds.
+    pub fn size(&self) -> Size {
+        let rounds = self.rounds.iter().fold(0, |sum: usize, &rounds| sum.saturating_add(rounds));
+        Size::new(self.sends.chunks, self.rounds.len(), rounds)
+    }
+}
