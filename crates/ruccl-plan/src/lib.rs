@@ -21,6 +21,7 @@
 pub mod algorithms;
 mod builder;
 mod cost;
+mod drawing;
 mod error;
 #[cfg(feature = "formats")]
 pub mod formats;
@@ -35,7 +36,10 @@ pub mod program;
 mod registry;
 mod schedule;
 mod spec;
+#[cfg(feature = "synthesis")]
+pub mod synthesis;
 mod topology;
+mod trace;
 mod verify;
 
 pub use builder::{Chunks, PlanBuffer, PlanBuilder};

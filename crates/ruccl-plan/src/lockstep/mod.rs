@@ -8,15 +8,16 @@
 mod bandwidth;
 mod conditions;
 mod execute;
-mod trace;
 
 use std::fmt;
 
+pub(crate) use bandwidth::least_rounds;
 pub use conditions::Conditions;
 pub(crate) use conditions::Contribution;
 
 use crate::limits::{MAX_ACCESSES, within};
-use crate::{Collective, Goal, Link, Plan, PlanError, Topology};
+use crate::trace::{self, Message};
+use crate::{Chunk, Collective, Goal, Link, Plan, PlanError, Topology};
 
 /// The three numbers that decide an algorithm's time.
 ///
@@ -72,6 +73,21 @@ pub(crate) struct Sends {
 }
 
 impl Sends {
+    /// A send for each chunk of `plan` that crosses ranks. Whether they compute its goal is still
+    /// to be proved.
+    fn of(plan: &Plan, conditions: &Conditions) -> Self {
+        let (chunks, inputs) = (plan.schedule().chunks_per_share, conditions.inputs());
+        let address =
+            |at: Chunk| Some(inputs[at.rank].get(at.index / chunks)? * chunks + at.index % chunks);
+        // What has no address is an unused input, or a mixture. No result needs either.
+        let hop = |Message { label, from, to, .. }| {
+            label.filter(|_| from != to).map(|address| Hop { address, from, to })
+        };
+        let waves = trace::waves(plan, address).flatten();
+        let steps = waves.map(|wave| wave.into_iter().filter_map(hop).collect::<Vec<_>>());
+        Self { chunks, steps: steps.filter(|step| !step.is_empty()).collect() }
+    }
+
     /// The same traffic with each chunk cut further, into a multiple of the present number.
     pub(crate) fn cut_into(&self, chunks: usize) -> Result<Self, PlanError> {
         let pieces = chunks / self.chunks;
@@ -170,15 +186,8 @@ impl Algorithm {
         topology: Topology,
         sends: Sends,
     ) -> Result<Self, Fault> {
-        if conditions.ranks() != topology.ranks() {
-            return Err(Fault::Plan(PlanError::Invalid(format!(
-                "the collective has {} ranks, but topology {:?} has {}",
-                conditions.ranks(),
-                topology.name(),
-                topology.ranks()
-            ))));
-        }
-        let rounds = bandwidth::least_rounds(&topology, &sends)?;
+        conditions.check_ranks(&topology)?;
+        let rounds = least_rounds(&topology, &sends)?;
         let mut schedule = execute::schedule(name, &conditions, &sends)?;
         schedule.spec.ranks_per_node = topology.ranks_per_node();
         Ok(Self { plan: schedule.verify()?, conditions, topology, sends, rounds, pipeline: None })
@@ -190,7 +199,7 @@ impl Algorithm {
     /// partial sums of the same data apart.
     pub fn from_plan(plan: &Plan, topology: Option<&Topology>) -> Result<Self, PlanError> {
         let conditions = Conditions::new(plan.spec().goal.clone(), plan.spec().ranks)?;
-        let sends = trace::sends(plan, &conditions);
+        let sends = Sends::of(plan, &conditions);
         Self::restate(&plan.spec().name, plan, conditions, topology, sends)
     }
 
@@ -210,7 +219,7 @@ impl Algorithm {
                     spec.name, spec.goal, spec.ranks
                 )));
             }
-            Ok(trace::sends(plan, &Conditions::new(collective, ranks)?))
+            Ok(Sends::of(plan, &Conditions::new(collective, ranks)?))
         };
         let first = half(reduce_scatter, "first", Collective::ReduceScatter)?;
         let mut sends = first.then(&half(all_gather, "second", Collective::AllGather)?)?;

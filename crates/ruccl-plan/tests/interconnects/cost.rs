@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use ruccl_plan::algorithms::{direct, hierarchical, ring};
-use ruccl_plan::{Collective, Cost, Link, Plan, PlanBuilder, Switch, Topology, TopologyError};
+use ruccl_plan::algorithms::{binomial_tree, direct, hierarchical, ring};
+use ruccl_plan::{Collective, Cost, Link, Plan, Switch, Topology, TopologyError};
 
 use crate::topology;
 
@@ -19,19 +19,6 @@ fn cost(plan: Result<Plan, ruccl_plan::PlanError>, on: &str) -> Result<Cost, Top
     Cost::of(&plan.unwrap(), &topology(on))
 }
 
-fn tree_broadcast(ranks: usize) -> Plan {
-    let mut plan = PlanBuilder::new("tree", Collective::Broadcast { root: 0 }, ranks, 1);
-    let (input, output) = (plan.input(), plan.output());
-    plan.copy(input.chunk(0, 0), output.chunk(0, 0));
-    for rank in 1..ranks {
-        if rank.is_power_of_two() {
-            plan.end_phase();
-        }
-        plan.copy(output.chunk(rank - (1 << rank.ilog2()), 0), output.chunk(rank, 0));
-    }
-    plan.build().unwrap()
-}
-
 #[test]
 fn ring_agrees_with_its_formula() {
     for n in [2, 3, 8, 13] {
@@ -45,7 +32,17 @@ fn ring_agrees_with_its_formula() {
 #[test]
 fn a_tree_agrees_with_its_formula() {
     for (n, depth) in [(2, 1), (5, 3), (8, 3), (33, 6)] {
-        assert_costs(cost(Ok(tree_broadcast(n)), &format!("full:{n}")), depth, depth as f64);
+        let on = format!("full:{n}");
+        assert_costs(
+            cost(binomial_tree(Collective::Broadcast { root: 1 }, n), &on),
+            depth,
+            depth as f64,
+        );
+        assert_costs(
+            cost(binomial_tree(Collective::AllReduce, n), &on),
+            2 * depth,
+            2.0 * depth as f64,
+        );
     }
 }
 

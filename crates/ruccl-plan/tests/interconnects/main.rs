@@ -1,8 +1,11 @@
 //! Topologies, and what is built on them: the cost model, MSCCL JSON, synthesis and drawing.
 
 mod cost;
+mod drawing;
 #[cfg(feature = "formats")]
 mod msccl_json;
+#[cfg(feature = "synthesis")]
+mod synthesis;
 mod topology;
 
 use ruccl_plan::Topology;

@@ -55,12 +55,14 @@ fn chunks_moved(plan: &Plan) -> usize {
 
 #[test]
 fn built_in_plans_come_back_with_their_goal_and_traffic() {
-    for (nodes, size) in [(1, 1), (1, 2), (2, 3), (3, 2)] {
+    for (nodes, size) in [(1, 1), (1, 2), (2, 2), (2, 3), (3, 2)] {
         for collective in Collective::ALL {
             let (ranks, collective) = (nodes * size, collective.with_root(nodes - 1));
             let plans = [
                 algorithms::direct(collective, ranks),
                 algorithms::ring(collective, ranks),
+                algorithms::binomial_tree(collective, ranks),
+                algorithms::halving_doubling(collective, ranks),
                 algorithms::hierarchical(collective, nodes, size),
             ];
             for plan in plans.into_iter().flatten() {

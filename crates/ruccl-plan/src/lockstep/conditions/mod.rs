@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::layout::Layout;
 use crate::topology::rank_set;
-use crate::{Collective, Goal, PlanError, Spec};
+use crate::{Collective, Goal, PlanError, Spec, Topology};
 
 /// One term of the sum at an address, or the whole of its data where nothing is summed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +62,18 @@ impl Conditions {
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    pub(crate) fn check_ranks(&self, topology: &Topology) -> Result<(), PlanError> {
+        if self.ranks == topology.ranks() {
+            return Ok(());
+        }
+        Err(PlanError::Invalid(format!(
+            "the collective has {} ranks, but topology {:?} has {}",
+            self.ranks,
+            topology.name(),
+            topology.ranks()
+        )))
     }
 
     pub(crate) fn addresses(&self) -> &Addresses {

@@ -1,0 +1,321 @@
+//! Finding the best algorithm for a topology.
+//!
+//! A search weighs latency against bandwidth, as a [`Size`] of chunks, steps and rounds. It starts
+//! from greedy solutions, rules sizes out by lower bounds, and gives the rest to a SAT solver.
+//! Broadcast, gather, scatter, all-gather, all-to-all and custom collectives are solved directly;
+//! reduce and reduce-scatter by reversing broadcast and all-gather; and all-reduce as a
+//! reduce-scatter followed by an all-gather.
+//!
+//! ```
+//! use ruccl_plan::Collective;
+//! use ruccl_plan::lockstep::Size;
+//! use ruccl_plan::synthesis::{Optimality, Synthesizer};
+//!
+//! let frontier = Synthesizer::new(&"ring:4".parse()?, Collective::AllGather)?.pareto(8)?;
+//! let best = &frontier.solutions[0];
+//! assert_eq!(best.algorithm.size(), Size::new(2, 2, 3));
+//! assert_eq!(best.optimality, Optimality::Pareto { max_chunks: 8 });
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod bounds;
+mod greedy;
+mod outcome;
+mod phases;
+mod problem;
+mod sat;
+mod search;
+mod symmetry;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use bounds::Ratio;
+pub use outcome::{Finding, Frontier, LowerBound, Optimality, Progress, Solution, SynthesisError};
+use phases::Phases;
+use problem::Routing;
+use search::Search;
+
+use crate::limits::{MAX_ACCESSES, MAX_CHUNKS, MAX_STEPS, within};
+use crate::lockstep::{Algorithm, Conditions, Size, common_multiple};
+use crate::{Goal, PlanError, Topology};
+
+type Result<T, E = SynthesisError> = std::result::Result<T, E>;
+
+/// The most ranks that can be synthesized for.
+pub const MAX_RANKS: usize = 1024;
+
+/// The most chunks that a search for a frontier may try, for each rank in the case of all-reduce.
+pub const MAX_FRONTIER_CHUNKS: usize = 64;
+
+/// Searches for algorithms for one collective on one topology.
+///
+/// Chunks are always counted as in [`Size`]: the pieces of one share. All-reduce has one share, and
+/// each rank sums a part of it, so its chunks are a multiple of [`least_chunks`](Self::least_chunks).
+pub struct Synthesizer<'a> {
+    topology: Topology,
+    conditions: Conditions,
+    phases: Phases,
+    budget: Duration,
+    progress: Box<dyn Fn(&Progress) + 'a>,
+}
+
+impl<'a> Synthesizer<'a> {
+    /// The time that a search may take, unless it is set.
+    pub const DEFAULT_BUDGET: Duration = Duration::from_secs(10);
+
+    /// Prepares to search for `goal` on all the ranks of `topology`.
+    pub fn new(topology: &Topology, goal: impl Into<Goal>) -> Result<Self> {
+        let ranks = within("ranks to synthesize for", topology.ranks(), MAX_RANKS)?;
+        Self::from_conditions(topology, Conditions::new(goal, ranks)?)
+    }
+
+    /// Prepares to search for the collective of a collective file.
+    pub fn from_conditions(topology: &Topology, conditions: Conditions) -> Result<Self> {
+        within("ranks to synthesize for", topology.ranks(), MAX_RANKS)?;
+        conditions.check_ranks(topology)?;
+        Ok(Self {
+            phases: Phases::new(topology, &conditions)?,
+            topology: topology.clone(),
+            conditions,
+            budget: Self::DEFAULT_BUDGET,
+            progress: Box::new(|_| {}),
+        })
+    }
+
+    /// Makes each search stop after `budget`, and return the best that it has found. One that has
+    /// nothing yet gets a second more. Working out the bounds and verifying the results are extra.
+    #[must_use]
+    pub fn with_budget(self, budget: Duration) -> Self {
+        // Longer than anyone waits, and short enough to add to any clock.
+        Self { budget: budget.min(Duration::from_secs(1 << 28)), ..self }
+    }
+
+    /// Calls `report` whenever a search has learned something.
+    #[must_use]
+    pub fn with_progress(self, report: impl Fn(&Progress) + 'a) -> Self {
+        Self { progress: Box::new(report), ..self }
+    }
+
+    /// The fewest chunks that a result can have: the number of ranks for all-reduce, and else 1.
+    pub fn least_chunks(&self) -> usize {
+        self.phases.parts
+    }
+
+    /// An algorithm with the chunks of `size`, and no more than its steps and rounds.
+    pub fn exact(&self, size: Size) -> Result<Solution> {
+        let chunks = self.chunks_in_phase(size.chunks)?;
+        within("rounds", size.rounds, MAX_STEPS)?;
+        if size.rounds < size.steps {
+            let problem = format!("each step takes a round, so {size} has too few rounds");
+            return Err(PlanError::Invalid(problem).into());
+        }
+        let (mut searches, deadline) = self.start();
+        searches.iter_mut().for_each(|search| search.deadline = deadline);
+        let phases: Vec<usize> = self.phases.phases.iter().map(|phase| phase.problem).collect();
+        let routings = search::exact(&mut searches, &phases, Size { chunks, ..size });
+        let routings = routings.map_err(|finding| match finding {
+            Finding::Impossible => {
+                SynthesisError::Impossible { size, is_composed: self.is_composed() }
+            }
+            _ => self.undecided(&format!("{size} is neither found nor refuted"), deadline),
+        })?;
+
+        let meets_bounds = |(search, routing): (&Search<'_>, &Routing)| {
+            (routing.size.steps, Ratio::of(routing.size))
+                == (search.bounds.steps, search.bounds.ratio)
+        };
+        let optimality = match self.by_phase(&searches).zip(&routings).all(meets_bounds) {
+            true => Optimality::Pareto { max_chunks: size.chunks },
+            false => Optimality::Unproved,
+        };
+        self.solution(&searches, &routings.iter().collect::<Vec<_>>(), optimality)
+    }
+
+    /// The algorithm with `chunks` chunks and one round a step that has the fewest steps. Where
+    /// the topology is too large for the solver, this is the same as [`greedy`](Self::greedy).
+    pub fn least_steps(&self, chunks: usize) -> Result<Solution> {
+        self.shortest(chunks, Search::least_steps)
+    }
+
+    /// A good algorithm with `chunks` chunks and one round a step, found without the solver.
+    pub fn greedy(&self, chunks: usize) -> Result<Solution> {
+        self.shortest(chunks, Search::greedy)
+    }
+
+    /// For each number of steps, the fewest rounds for each chunk, with up to `max_chunks` chunks.
+    /// The search stops at the number of steps that reaches the lower bound.
+    pub fn pareto(&self, max_chunks: usize) -> Result<Frontier> {
+        let most = self.chunks_in_phase(max_chunks)?;
+        within("chunks to try", max_chunks, MAX_FRONTIER_CHUNKS * self.least_chunks())?;
+        let searches = self.run(|search| search.pareto(most))?;
+        let least_steps = self.bound(&searches).steps;
+        let is_settled = |spare_steps: usize| {
+            searches
+                .iter()
+                .all(|it| it.is_settled(it.bounds.steps.saturating_add(spare_steps), most))
+        };
+        let mut solutions = Vec::new();
+        for routings in best_combinations(self.by_phase(&searches).map(Search::frontier)) {
+            let optimality = match is_settled(total(&routings).steps - least_steps) {
+                true => Optimality::Pareto { max_chunks },
+                false => Optimality::Unproved,
+            };
+            solutions.push(self.solution(&searches, &routings, optimality)?);
+        }
+        Ok(Frontier { solutions, is_complete: is_settled(usize::MAX) })
+    }
+
+    fn shortest<'s>(
+        &'s self,
+        chunks: usize,
+        strategy: fn(&mut Search<'s>, usize),
+    ) -> Result<Solution> {
+        let in_phase = self.chunks_in_phase(chunks)?;
+        let searches = self.run(|search| strategy(search, in_phase))?;
+        let optimality = match searches.iter().all(Search::has_fewest_steps) {
+            true => Optimality::FewestSteps { chunks },
+            false => Optimality::Unproved,
+        };
+        let routings: Vec<_> = self.by_phase(&searches).filter_map(Search::fewest_steps).collect();
+        self.solution(&searches, &routings, optimality)
+    }
+
+    /// The chunks of each parcel, if a plan with `chunks` chunks a share can exist.
+    fn chunks_in_phase(&self, chunks: usize) -> Result<usize, PlanError> {
+        let parts = self.least_chunks();
+        if chunks == 0 || !chunks.is_multiple_of(parts) {
+            let (goal, ranks) = (self.conditions.goal(), self.conditions.ranks());
+            let rule = match parts {
+                1 => "at least 1".to_owned(),
+                _ => format!("a multiple of {parts}, since each rank sums a part of the buffer"),
+            };
+            return Err(PlanError::Invalid(format!(
+                "the chunks of {goal} on {ranks} ranks must be {rule}, not {chunks}"
+            )));
+        }
+        let each = within("chunks", chunks, MAX_CHUNKS)? / parts;
+        for problem in &self.phases.problems {
+            let places = problem.parcels.len().saturating_mul(self.topology.ranks());
+            within("chunks times ranks", places.saturating_mul(each), 4 * MAX_CHUNKS)?;
+            let deliveries: usize = problem.parcels.iter().map(|parcel| parcel.to.len()).sum();
+            within("chunk accesses", deliveries.saturating_mul(2 * each), MAX_ACCESSES)?;
+        }
+        Ok(each)
+    }
+
+    /// A search for each problem, and the time by which all must end.
+    fn start(&self) -> (Vec<Search<'_>>, Instant) {
+        let (start, is_half) = (Instant::now(), self.is_composed());
+        let report = move |size, finding| {
+            (self.progress)(&Progress { elapsed: start.elapsed(), size, is_half, finding });
+        };
+        let problems = self.phases.problems.iter();
+        (
+            problems.map(|problem| Search::new(problem, Box::new(report))).collect(),
+            start + self.budget,
+        )
+    }
+
+    /// Runs `strategy` on each problem, with an equal share of the time that is left.
+    fn run<'s>(&'s self, strategy: impl Fn(&mut Search<'s>)) -> Result<Vec<Search<'s>>> {
+        let (mut searches, deadline) = self.start();
+        for (waiting, search) in searches.iter_mut().enumerate().rev() {
+            let now = Instant::now();
+            search.deadline = now + deadline.saturating_duration_since(now) / (waiting as u32 + 1);
+            strategy(search);
+            if search.fewest_steps().is_none() {
+                return Err(self.undecided("no algorithm was found", now));
+            }
+        }
+        Ok(searches)
+    }
+
+    fn undecided(&self, result: &str, deadline: Instant) -> SynthesisError {
+        SynthesisError::Undecided(match Instant::now() >= deadline {
+            true => format!("{result} within the budget of {:?}", self.budget),
+            false => format!("{result}: it is too large for the solver, and no greedy result fits"),
+        })
+    }
+
+    fn is_composed(&self) -> bool {
+        self.phases.phases.len() > 1
+    }
+
+    fn by_phase<'b, T>(&self, by_problem: &'b [T]) -> impl Iterator<Item = &'b T> {
+        self.phases.phases.iter().map(|phase| &by_problem[phase.problem])
+    }
+
+    fn bound(&self, searches: &[Search<'_>]) -> LowerBound {
+        let bounds = || self.by_phase(searches).map(|search| &search.bounds);
+        let rounds = bounds().fold(0.0, |sum, bounds| sum + bounds.ratio.to_f64());
+        LowerBound {
+            steps: bounds().map(|bounds| bounds.steps).sum(),
+            rounds_per_chunk: rounds / self.least_chunks() as f64,
+        }
+    }
+
+    fn solution(
+        &self,
+        searches: &[Search<'_>],
+        routings: &[&Routing],
+        optimality: Optimality,
+    ) -> Result<Solution> {
+        let sends = self.phases.join(routings.iter().map(|routing| &routing.sends))?;
+        let what = match self.conditions.goal() {
+            Goal::Standard(collective) => collective.to_string(),
+            Goal::Custom(_) => self.conditions.name().to_owned(),
+        };
+        let name = format!(
+            "{what} for {}, {} chunks in {} steps",
+            self.topology.name(),
+            sends.chunks,
+            sends.steps.len()
+        );
+        let algorithm =
+            Algorithm::new(&name, self.conditions.clone(), self.topology.clone(), sends)
+                .map_err(PlanError::from)?;
+        Ok(Solution {
+            algorithm,
+            optimality,
+            bound: self.bound(searches),
+            is_composed: self.is_composed(),
+        })
+    }
+}
+
+impl fmt::Debug for Synthesizer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Synthesizer")
+            .field("topology", &self.topology)
+            .field("goal", self.conditions.goal())
+            .field("budget", &self.budget)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The size of routings that run one after another, in the fewest chunks that suit them all.
+fn total(routings: &[&Routing]) -> Size {
+    let sizes = || routings.iter().map(|routing| routing.size);
+    let chunks = sizes().map(|size| size.chunks).fold(1, common_multiple);
+    let rounds = sizes().map(|size| size.rounds * (chunks / size.chunks)).sum();
+    Size::new(chunks, sizes().map(|size| size.steps).sum(), rounds)
+}
+
+/// The choices of one routing from each frontier that no other choice beats, by steps.
+fn best_combinations<'r>(
+    frontiers: impl Iterator<Item = Vec<&'r Routing>>,
+) -> Vec<Vec<&'r Routing>> {
+    let mut choices = vec![Vec::new()];
+    for frontier in frontiers {
+        let extend =
+            |choice: Vec<_>| frontier.iter().map(move |&next| [&choice[..], &[next]].concat());
+        choices = choices.into_iter().flat_map(extend).collect();
+    }
+    let ratio = |choice: &[&Routing]| Ratio::of(total(choice));
+    choices.sort_by_key(|choice| (total(choice).steps, ratio(choice), total(choice).chunks));
+    choices.dedup_by(|later, kept| ratio(later) >= ratio(kept));
+    choices
+}
