@@ -136,6 +136,16 @@ impl<'a, T: Element> Loan<'a, T> {
         self
     }
 
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.region.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.region.is_empty()
+    }
+
     pub(super) fn truncate(mut self, len: usize) -> Self {
         self.region.len = self.region.len.min(len);
         self

@@ -109,11 +109,17 @@ pub trait Communicator: Clone + Send + Sync + 'static {
 
     /// Replaces the root's `buffer` with the reduction of all. The others' are unchanged.
     #[track_caller]
-    fn reduce<B>(&self, buffer: &mut B, op: ReduceOp, root: usize) -> Result<CollectiveStats>
+    fn reduce_in_place<B>(
+        &self,
+        buffer: &mut B,
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<CollectiveStats>
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(Form::new("reduce", Collective::Reduce { root }).op(op), buffer)
+        Link::of(self)
+            .in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffer)
     }
 
     /// Replaces every rank's `buffer` with the reduction of all.
@@ -158,14 +164,14 @@ pub trait Communicator: Clone + Send + Sync + 'static {
 
     /// Writes the reduction of all inputs to the root's `output`. The others' are ignored.
     #[track_caller]
-    fn reduce_into<I: Buffer<Self::Device> + ?Sized>(
+    fn reduce<I: Buffer<Self::Device> + ?Sized>(
         &self,
         input: &I,
         output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
         op: ReduceOp,
         root: usize,
     ) -> Result<CollectiveStats> {
-        let form = Form::new("reduce_into", Collective::Reduce { root }).op(op);
+        let form = Form::new("reduce", Collective::Reduce { root }).op(op);
         Link::of(self).out_of_place(form, input, output)
     }
 

@@ -145,13 +145,13 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         self.in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
     }
 
-    /// Starts [`Communicator::reduce`].
+    /// Starts [`Communicator::reduce_in_place`].
     #[track_caller]
-    pub fn reduce<B>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<'a, B>
+    pub fn reduce_in_place<B>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<'a, B>
     where
         B: BufferMut<D> + Send + 'a,
     {
-        self.in_place(Form::new("reduce", Collective::Reduce { root }).op(op), buffer)
+        self.in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffer)
     }
 
     /// Starts [`Communicator::all_reduce`].
@@ -193,9 +193,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         )
     }
 
-    /// Starts [`Communicator::reduce_into`].
+    /// Starts [`Communicator::reduce`].
     #[track_caller]
-    pub fn reduce_into<I, O>(
+    pub fn reduce<I, O>(
         &self,
         input: I,
         output: O,
@@ -206,11 +206,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         I: Buffer<D> + Send + 'a,
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
-        self.out_of_place(
-            Form::new("reduce_into", Collective::Reduce { root }).op(op),
-            input,
-            output,
-        )
+        self.out_of_place(Form::new("reduce", Collective::Reduce { root }).op(op), input, output)
     }
 
     /// Starts [`Communicator::all_reduce_into`].

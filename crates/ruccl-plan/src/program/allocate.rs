@@ -23,6 +23,8 @@ pub(super) fn allocate(mut flow: Dataflow, layout: &Layout, in_place: bool) -> P
         operands: Vec::new(),
         scratch_slots: 0,
         widest_move: 0,
+        accesses_per_lane: 0,
+        splits_inputs: layout.len(Area::Input) > layout.chunks_per_share,
         crossing_steps: std::mem::take(&mut flow.crossing_steps),
         reduces: flow.folds.iter().any(|fold| fold.reads.len() > 1),
         can_average: !flow.folds.iter().any(|fold| fold.delivered && fold.added_to),
@@ -39,6 +41,7 @@ pub(super) fn allocate(mut flow: Dataflow, layout: &Layout, in_place: bool) -> P
         program.lanes[flow.folds[ids[0] as usize].lane as usize].moves =
             first_move..program.moves.len() as u32;
     }
+    program.accesses_per_lane = program.operands.len().div_ceil(program.lanes.len());
     program
 }
 

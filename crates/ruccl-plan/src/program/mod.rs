@@ -26,6 +26,8 @@ pub struct Program {
     operands: Vec<Operand>,
     scratch_slots: usize,
     widest_move: usize,
+    accesses_per_lane: usize,
+    splits_inputs: bool,
     /// For each step in which chunks cross ranks, the lanes that they belong to.
     crossing_steps: Vec<Vec<u32>>,
     reduces: bool,
@@ -163,6 +165,18 @@ impl Program {
     #[inline]
     pub fn widest_move(&self) -> usize {
         self.widest_move
+    }
+
+    /// The mean number of operands in a lane, rounded up.
+    #[inline]
+    pub fn accesses_per_lane(&self) -> usize {
+        self.accesses_per_lane
+    }
+
+    /// Whether an input has more than one share.
+    #[inline]
+    pub fn splits_inputs(&self) -> bool {
+        self.splits_inputs
     }
 
     /// Whether any move has more than one source, and so needs an operator.

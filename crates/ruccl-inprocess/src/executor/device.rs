@@ -1,0 +1,95 @@
+//! Handing a job to a device's engine.
+
+use std::collections::HashMap;
+
+use ruccl_core::backend::Call;
+use ruccl_core::engine::{self, Area, Fence, Member, Place, Transfer};
+use ruccl_core::{Error, ErrorKind, ReduceOp, Result};
+use ruccl_plan::program::Operand;
+
+use super::Job;
+
+/// Slots of scratch start at multiples of this many elements, so that they allow wide accesses.
+const SCRATCH_ALIGNMENT: usize = 16;
+
+impl Job {
+    /// # Safety
+    ///
+    /// As for [`bind`](Self::bind).
+    pub(super) unsafe fn launch<'a>(
+        &self,
+        calls: impl Fn(usize) -> &'a Call<'a>,
+        background: bool,
+    ) -> Result<Fence> {
+        let entered = |rank| {
+            calls(rank).entered.as_ref().ok_or_else(|| {
+                let problem =
+                    format!("rank {rank} of the group cannot reach the others' device memory");
+                Error::new(ErrorKind::WrongDevice, problem)
+            })
+        };
+        let mut job = engine::Job::new(self.element, self.op, background);
+        for (rank, &[input, output]) in self.regions.iter().enumerate() {
+            let entered = entered(rank)?.fence.clone();
+            job.members.push(Member { entered, input, output, scratch_len: 0 });
+        }
+        self.write_steps(&mut job);
+        // SAFETY: each call's regions were lent for the engine that it entered, and the caller
+        // keeps them lent. The program stays within the shares, and the scratch is counted here.
+        unsafe { entered(0)?.engine.launch(&job) }
+    }
+
+    fn write_steps(&self, job: &mut engine::Job) {
+        let (program, size) = (self.program(), self.element.size());
+        let lanes = program.lanes().iter().zip(&self.spans);
+        for (lane, span) in lanes.filter(|(_, span)| span.len > 0) {
+            let len = span.len / size;
+            let mut slots = HashMap::new();
+            for step in program.moves(lane) {
+                let mut place = |&operand: &Operand| {
+                    let (member, area) = (operand.rank(), operand.area());
+                    let offset = if area == Area::Scratch {
+                        *slots.entry(operand).or_insert_with(|| {
+                            let used = &mut job.members[member].scratch_len;
+                            std::mem::replace(used, *used + len.next_multiple_of(SCRATCH_ALIGNMENT))
+                        })
+                    } else {
+                        self.share_start(operand) + span.offset / size
+                    };
+                    Place { member, area, offset }
+                };
+                let (reads, writes) = program.operands(step);
+                let sources: Vec<Place> = reads.iter().map(&mut place).collect();
+                let mut destinations: Vec<Place> = writes.iter().map(&mut place).collect();
+                if let &[source] = &sources[..] {
+                    destinations.retain(|&destination| !self.is_same_memory(source, destination));
+                }
+                if destinations.is_empty() {
+                    continue;
+                }
+                let divisor = if self.op == ReduceOp::Mean { step.divisor() } else { 1 };
+                job.steps.resize_with(job.steps.len().max(step.step() + 1), Vec::new);
+                job.steps[step.step()].push(Transfer {
+                    member: step.rank(),
+                    len,
+                    divisor,
+                    sources,
+                    destinations,
+                });
+            }
+        }
+        job.steps.retain(|step| !step.is_empty());
+    }
+
+    /// Whether a copy would go from a rank's input onto itself, in a call that is in place.
+    fn is_same_memory(&self, from: Place, to: Place) -> bool {
+        let locate = |place: Place| {
+            let region = self.regions[place.member].get(place.area as usize)?;
+            Some((
+                region.on_device(),
+                region.address().wrapping_add(place.offset * self.element.size()),
+            ))
+        };
+        from.member == to.member && locate(from).is_some_and(|source| Some(source) == locate(to))
+    }
+}

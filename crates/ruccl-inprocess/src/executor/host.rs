@@ -1,0 +1,210 @@
+//! Running a job on the CPU.
+//!
+//! Every operation is element-wise, so steps need no barrier between them: a worker takes one
+//! window of one lane from its first move to its last, while it is in the cache.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use ruccl_core::engine::Area;
+use ruccl_core::kernel::{self, Operands};
+use ruccl_core::{CollectiveAlgorithm, ReduceOp};
+use ruccl_plan::program::{Move, Operand};
+
+use super::{Job, stack};
+use crate::settings::Settings;
+
+const CACHE_LINE: usize = 64;
+
+/// How a job is cut up. All sizes are in bytes, and whole numbers of elements.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tuning {
+    /// What a worker claims at a time.
+    item: usize,
+    items: usize,
+    /// What it takes through all the moves of a lane at a time.
+    window: usize,
+    /// Roughly how much memory the job reads and writes.
+    traffic: usize,
+    /// Whether outputs are written past the caches.
+    streams: bool,
+}
+
+impl Job {
+    /// The number of pieces of work for the host, which may run in any order or all at once.
+    #[inline]
+    pub(crate) fn items(&self) -> usize {
+        self.tuning.items
+    }
+
+    /// Roughly how many bytes the host reads and writes.
+    #[inline]
+    pub(crate) fn traffic(&self) -> usize {
+        self.tuning.traffic
+    }
+
+    #[inline]
+    pub(super) fn tune(&self, settings: &Settings, in_place: bool) -> Tuning {
+        let (program, machine) = (self.program(), settings.machine);
+        let total = self.spans.last().map_or(0, |span| span.end);
+        let traffic = total.saturating_mul(program.accesses_per_lane());
+        if let Some(bytes) = settings.window_bytes {
+            let window = bytes.min(stack::LARGE).next_multiple_of(self.element.size());
+            return Tuning {
+                item: window,
+                items: total.div_ceil(window),
+                window,
+                traffic,
+                streams: false,
+            };
+        }
+        if traffic <= machine.l1 {
+            let window = total.next_multiple_of(CACHE_LINE);
+            return Tuning {
+                item: window,
+                items: usize::from(total > 0),
+                window,
+                traffic,
+                streams: false,
+            };
+        }
+
+        let lines = |bytes: usize| bytes.max(CACHE_LINE) / CACHE_LINE * CACHE_LINE;
+        // Half of the first cache keeps a source there while it is copied to many places, and a
+        // window of every rank's memory should fit in the second.
+        let ranks_and_scratch = 2 * self.regions.len() + program.scratch_slots();
+        let window = (machine.l1 / 2)
+            .min((machine.l2 / ranks_and_scratch).max(machine.l1 / 8))
+            .min(stack::LARGE / 2 / (program.scratch_slots() + 1));
+        // Several items a core even out the finish; more would only add claims.
+        let item = lines((total / (8 * machine.cores)).clamp(machine.l1 / 8, machine.l2 / 2));
+
+        // Streaming pays only for outputs that are not read, now or while they could stay cached.
+        let direct = self.compiled().algorithm == CollectiveAlgorithm::Direct;
+        let streams = direct && !(in_place && program.reduces()) && traffic >= machine.l3;
+        Tuning { item, items: total.div_ceil(item), window: lines(window), traffic, streams }
+    }
+
+    /// Runs the items that `next` hands out.
+    ///
+    /// # Safety
+    ///
+    /// The regions that were bound are still lent, and no item is handed out twice.
+    #[inline]
+    pub(crate) unsafe fn run(&self, next: impl Iterator<Item = usize>) {
+        let program = self.program();
+        let Tuning { item, window, streams, .. } = self.tuning;
+        // A streamed fold goes through one more slot.
+        let scratch_bytes = (program.scratch_slots() + usize::from(streams)) * window;
+        let pointers = program.widest_move();
+        stack::with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
+            let (pointers, scratch) = space.split_at_mut(pointers);
+            let mut worker = Worker { job: self, pointers, scratch: scratch.as_mut_ptr().cast() };
+            for index in next {
+                // SAFETY: the caller's promise gives this thread these bytes of every lane.
+                unsafe { worker.run(index * item..(index + 1) * item) };
+            }
+        });
+    }
+}
+
+struct Worker<'a> {
+    job: &'a Job,
+    /// Room for the operands of one move.
+    pointers: &'a mut [MaybeUninit<*mut u8>],
+    /// A window for each slot.
+    scratch: *mut u8,
+}
+
+impl Worker<'_> {
+    /// Runs the bytes in `range` of the lanes laid end to end.
+    ///
+    /// # Safety
+    ///
+    /// The job's regions are lent, and no other thread runs these bytes.
+    #[inline]
+    unsafe fn run(&mut self, range: Range<usize>) {
+        let job = self.job;
+        let (program, window) = (job.program(), job.tuning.window);
+        let first = job.spans.partition_point(|span| span.end <= range.start);
+        for (lane, span) in program.lanes()[first..].iter().zip(&job.spans[first..]) {
+            let lane_start = span.end - span.len;
+            if lane_start >= range.end {
+                break;
+            }
+            let mut start = range.start.saturating_sub(lane_start);
+            let end = span.len.min(range.end - lane_start);
+            while start < end {
+                let bytes = window.min(end - start);
+                for step in program.moves(lane) {
+                    // SAFETY: the caller's promise, and the window lies within the lane's part.
+                    unsafe { self.run_move(step, span.offset + start, bytes) };
+                }
+                start += bytes;
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `offset..offset + bytes` is at most a window of the move's own lane, which this thread alone
+    /// runs, and the moves before this one have been run on it.
+    #[inline]
+    unsafe fn run_move(&mut self, step: &Move, offset: usize, bytes: usize) {
+        let (job, scratch) = (self.job, self.scratch);
+        let (program, window, size) = (job.program(), job.tuning.window, job.element.size());
+        let address = |operand: Operand| match operand.area() {
+            Area::Scratch => scratch.wrapping_add(operand.slot() * window),
+            area => job.regions[operand.rank()][area as usize]
+                .address()
+                .wrapping_add(job.share_start(operand) * size + offset),
+        };
+        let (reads, writes) = program.operands(step);
+        let pointers = &mut self.pointers[..reads.len() + writes.len()];
+        let (sources, destinations) = pointers.split_at_mut(reads.len());
+        for (pointers, operands) in [(&mut *sources, reads), (&mut *destinations, writes)] {
+            for (pointer, &operand) in pointers.iter_mut().zip(operands) {
+                pointer.write(address(operand));
+            }
+        }
+        // SAFETY: every element of both has just been written.
+        let (sources, destinations) = unsafe {
+            (
+                std::slice::from_raw_parts(sources.as_ptr().cast(), sources.len()),
+                std::slice::from_raw_parts(destinations.as_ptr().cast(), destinations.len()),
+            )
+        };
+        let divisor = if job.op == ReduceOp::Mean { step.divisor() } else { 1 };
+        let operands = Operands { sources, destinations, bytes, divisor };
+
+        // SAFETY: the regions are as long as their shares, so each operand is within its buffer or
+        // slot. The program reads only what has been written and writes no input, and chunks are
+        // either the same or apart.
+        unsafe {
+            if job.tuning.streams {
+                stream(job, &operands, scratch.wrapping_add(program.scratch_slots() * window));
+            } else {
+                job.kernel.run(&operands);
+            }
+        }
+    }
+}
+
+/// Runs a move with streaming stores, folding into `spare` first if it has several sources.
+///
+/// # Safety
+///
+/// As for [`kernel::Kernel::run`], with `spare` as one more destination.
+unsafe fn stream(job: &Job, operands: &Operands<'_>, spare: *mut u8) {
+    let result = if let &[only] = operands.sources {
+        only
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { job.kernel.run(&Operands { destinations: &[spare], ..*operands }) };
+        spare
+    };
+    for &destination in operands.destinations.iter().filter(|&&to| result != to) {
+        // SAFETY: the caller's promise; they differ, so they do not overlap.
+        unsafe { kernel::stream(result, destination, operands.bytes) };
+    }
+}

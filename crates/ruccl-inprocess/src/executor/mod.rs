@@ -1,0 +1,290 @@
+//! Binding a plan to the ranks' buffers, and running it on the host or handing it to a device.
+
+mod device;
+mod host;
+mod share_out;
+mod stack;
+
+use std::sync::Arc;
+
+use ruccl_core::backend::{Call, Operation, Region, Shares};
+use ruccl_core::engine::{Area, Fence};
+use ruccl_core::kernel::Kernel;
+use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, ReduceOp, Result};
+use ruccl_plan::program::{Operand, Program};
+use ruccl_plan::{Goal, Plan};
+pub(crate) use share_out::ShareOut;
+
+use crate::planner::{Choice, Compiled, Planner};
+
+/// What is known once a call has been bound.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Bound {
+    pub(crate) stats: CollectiveStats,
+    /// If a device took the job, the point at which it is complete. Otherwise the host runs it.
+    pub(crate) launched: Option<Fence>,
+}
+
+/// One call's plan and buffers. It is reused from call to call, so that repeats allocate nothing.
+#[derive(Debug)]
+pub(crate) struct Job {
+    /// The plans that it has run, the current one first. This spares repeats the planner's lock.
+    recent: Vec<((Choice, bool), Arc<Compiled>)>,
+    element: ElementType,
+    op: ReduceOp,
+    kernel: Kernel,
+    /// Each rank's input and output.
+    regions: Vec<[Region; 2]>,
+    shares: ShareTable,
+    /// Each lane's part of a share. Laid end to end, the parts number every byte of the job.
+    spans: Vec<Span>,
+    tuning: host::Tuning,
+}
+
+/// All in bytes.
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    /// Where the lane's part starts within its share.
+    offset: usize,
+    len: usize,
+    /// The total length of this lane and those before it.
+    end: usize,
+}
+
+/// Where the shares of each buffer start, in elements.
+#[derive(Debug, Default)]
+struct ShareTable {
+    even_len: usize,
+    /// For uneven shares, rows of running totals: one for all buffers, or one for each.
+    starts: Vec<usize>,
+    row_stride: usize,
+}
+
+impl ShareTable {
+    #[inline]
+    fn start(&self, rank: usize, area: Area, share: usize) -> usize {
+        if self.starts.is_empty() {
+            share * self.even_len
+        } else {
+            self.starts[(2 * rank + area as usize) * self.row_stride + share]
+        }
+    }
+
+    fn push_row(&mut self, counts: &[usize]) {
+        let mut total = 0;
+        self.starts.push(0);
+        self.starts.extend(counts.iter().map(|count| {
+            total += count;
+            total
+        }));
+    }
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        let (element, op) = (ElementType::U8, ReduceOp::Sum);
+        Self {
+            recent: Vec::new(),
+            element,
+            op,
+            kernel: Kernel::new(element, op),
+            regions: Vec::new(),
+            shares: ShareTable::default(),
+            spans: Vec::new(),
+            tuning: host::Tuning::default(),
+        }
+    }
+}
+
+impl Job {
+    /// Binds the calls of every rank of the planner's group, and launches them if they use device
+    /// memory. What is left for the host is [`items`](Self::items).
+    ///
+    /// # Safety
+    ///
+    /// The calls agree, and their regions stay lent until the job is complete and, if it was
+    /// launched, until each rank has exited its engine.
+    #[inline]
+    pub(crate) unsafe fn bind<'a>(
+        &mut self,
+        planner: &Planner,
+        calls: impl Fn(usize) -> &'a Call<'a>,
+        background: bool,
+    ) -> Result<Bound> {
+        let (in_place, on_device) = self.take_regions(planner.ranks(), &calls);
+        let first = calls(0);
+        let Some(choice) = planner.choose(first, on_device)? else {
+            return Ok(Bound::default());
+        };
+        self.select(planner, choice, in_place)?;
+        if matches!(first.form.operation, Operation::Custom(_)) {
+            self.shares.even_len = custom_share_len(&self.compiled().plan, &self.regions)?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.finish_binding(planner, calls, [in_place, on_device, background]) }
+    }
+
+    /// Like [`bind`](Self::bind), for a send and its receive, which members `from` and `to` made.
+    ///
+    /// # Safety
+    ///
+    /// As for [`bind`](Self::bind).
+    pub(crate) unsafe fn bind_message<'a>(
+        &mut self,
+        planner: &Planner,
+        calls: &'a [Call<'a>; 2],
+        [from, to]: [usize; 2],
+        background: bool,
+    ) -> Result<Bound> {
+        let calls = |side: usize| &calls[side];
+        let (_, on_device) = self.take_regions(2, &calls);
+        self.select(planner, planner.message(from, to), false)?;
+        // SAFETY: the caller's promise.
+        let mut bound =
+            unsafe { self.finish_binding(planner, calls, [false, on_device, background]) }?;
+        if from == to {
+            bound.stats = CollectiveStats::default();
+        }
+        Ok(bound)
+    }
+
+    /// Returns whether any call is in place, and whether any uses device memory.
+    #[inline]
+    fn take_regions<'a>(
+        &mut self,
+        ranks: usize,
+        calls: &impl Fn(usize) -> &'a Call<'a>,
+    ) -> (bool, bool) {
+        self.tuning = host::Tuning::default();
+        self.regions.clear();
+        self.shares.starts.clear();
+        (self.shares.even_len, self.shares.row_stride) = (calls(0).len, 0);
+        let (mut in_place, mut on_device) = (false, false);
+        for rank in 0..ranks {
+            let call = calls(rank);
+            in_place |= call.in_place;
+            on_device |= call.input.on_device() | call.output.on_device();
+            self.regions.push([call.input, call.output]);
+            match &call.form.shares {
+                Shares::Counts(counts) if rank == 0 => self.shares.push_row(counts),
+                Shares::Pairwise { send, recv } => {
+                    self.shares.row_stride = ranks + 1;
+                    self.shares.push_row(send);
+                    self.shares.push_row(recv);
+                }
+                _ => {}
+            }
+        }
+        (in_place, on_device)
+    }
+
+    #[inline]
+    fn select(&mut self, planner: &Planner, choice: Choice, in_place: bool) -> Result<()> {
+        let key = (choice, in_place);
+        match self.recent.iter().position(|(known, _)| *known == key) {
+            Some(0) => {}
+            Some(index) => self.recent.swap(0, index),
+            None => self.recent.insert(0, (key, planner.compile(choice, in_place)?)),
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`bind`](Self::bind).
+    #[inline]
+    unsafe fn finish_binding<'a>(
+        &mut self,
+        planner: &Planner,
+        calls: impl Fn(usize) -> &'a Call<'a>,
+        [in_place, on_device, background]: [bool; 3],
+    ) -> Result<Bound> {
+        let first = calls(0);
+        let (element, op) = (first.element, first.form.op.unwrap_or(ReduceOp::Sum));
+        if (element, op) != (self.element, self.op) {
+            (self.element, self.op, self.kernel) = (element, op, Kernel::new(element, op));
+        }
+        self.measure_lanes();
+
+        let Compiled { program, algorithm, .. } = self.compiled();
+        let mut stats = program.stats(|lane| self.spans[lane].len);
+        stats.algorithm = algorithm.clone();
+        if on_device {
+            // SAFETY: the caller's promise.
+            let done = unsafe { self.launch(calls, background) }?;
+            return Ok(Bound { stats, launched: Some(done) });
+        }
+        self.tuning = self.tune(&planner.settings, in_place);
+        Ok(Bound { stats, launched: None })
+    }
+
+    #[inline]
+    fn measure_lanes(&mut self) {
+        let (program, size) = (&self.recent[0].1.program, self.element.size());
+        let (shares, regions) = (&self.shares, &self.regions);
+        let mut end = 0;
+        self.spans.clear();
+        self.spans.extend(program.lanes().iter().map(|lane| {
+            let (rank, share) = lane.source();
+            let share_len = match regions[rank][0].len() {
+                _ if shares.starts.is_empty() => shares.even_len,
+                // An input of one share, as in a gather, has no row in the table.
+                whole if !program.splits_inputs() => whole,
+                _ => {
+                    shares.start(rank, Area::Input, share + 1)
+                        - shares.start(rank, Area::Input, share)
+                }
+            };
+            let part = program.part(lane, share_len);
+            end += part.len() * size;
+            Span { offset: part.start * size, len: part.len() * size, end }
+        }));
+    }
+
+    #[inline]
+    fn compiled(&self) -> &Compiled {
+        &self.recent[0].1
+    }
+
+    #[inline]
+    fn program(&self) -> &Program {
+        &self.compiled().program
+    }
+
+    /// The element at which the share that an operand names starts, in its input or output.
+    #[inline]
+    fn share_start(&self, operand: Operand) -> usize {
+        self.shares.start(operand.rank(), operand.area(), operand.slot())
+    }
+}
+
+/// The length of a share, when `plan` is called by name on these regions.
+fn custom_share_len(plan: &Plan, regions: &[[Region; 2]]) -> Result<usize> {
+    let (spec, ranks) = (plan.spec(), regions.len());
+    let shares = |rank| match &spec.goal {
+        Goal::Standard(collective) => {
+            let root = collective.root().unwrap_or(rank);
+            (collective.input_shares(root, ranks), collective.output_shares(rank, ranks))
+        }
+        Goal::Custom(custom) => (custom.input_shares, custom.output_shares),
+        _ => (1, usize::MAX),
+    };
+    // The ranks have agreed on the length of the input.
+    let len = regions[0][0].len() / shares(0).0;
+    for (rank, [input, output]) in regions.iter().enumerate() {
+        let (inputs, outputs) = shares(rank);
+        if input.len() != len * inputs
+            || outputs > 0 && len.checked_mul(outputs) != Some(output.len())
+        {
+            let problem = format!(
+                "plan {:?} needs an input of {inputs} equal shares and an output of {outputs}, \
+                 but rank {rank} of the group has {} and {} elements",
+                spec.name,
+                input.len(),
+                output.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidLength, problem));
+        }
+    }
+    Ok(len)
+}

@@ -1,0 +1,54 @@
+//! The facts about the processor from which thresholds are derived.
+
+use std::num::NonZero;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    /// The number of threads that can run at once.
+    pub(crate) cores: usize,
+    /// The size in bytes of one core's first-level data cache.
+    pub(crate) l1: usize,
+    /// The size of the largest cache that a core has to itself.
+    pub(crate) l2: usize,
+    /// The size of the last cache before memory.
+    pub(crate) l3: usize,
+}
+
+impl Machine {
+    pub(crate) fn detect() -> Self {
+        let [l1, l2, l3] = cache_sizes();
+        Self {
+            cores: std::thread::available_parallelism().map_or(1, NonZero::get),
+            l1: l1.unwrap_or(32 << 10),
+            l2: l2.unwrap_or(512 << 10),
+            l3: l3.unwrap_or(32 << 20),
+        }
+    }
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn cache_sizes() -> [Option<usize>; 3] {
+    use libc::{_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE};
+    [_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE].map(|name| {
+        // SAFETY: `sysconf` takes any name, and has no other precondition.
+        usize::try_from(unsafe { libc::sysconf(name) }).ok().filter(|&bytes| bytes >= 4096)
+    })
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn cache_sizes() -> [Option<usize>; 3] {
+    [None; 3]
+}
+
+/// The processor that this thread is on at the moment, where the system says so cheaply.
+#[cfg(all(target_os = "linux", not(ruccl_loom)))]
+#[inline]
+pub(crate) fn current_cpu() -> Option<usize> {
+    // SAFETY: it has no precondition.
+    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+#[cfg(not(all(target_os = "linux", not(ruccl_loom))))]
+pub(crate) fn current_cpu() -> Option<usize> {
+    None
+}

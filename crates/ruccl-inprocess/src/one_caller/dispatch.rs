@@ -1,0 +1,276 @@
+//! Making every rank's call on one thread, and running them.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use ruccl_core::backend::{Call, Form, Loans, Message, Seat, agree};
+use ruccl_core::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
+
+use super::{InProcessCollective, RootedBuffer};
+use crate::executor::{Bound, Job, ShareOut};
+use crate::planner::Planner;
+use crate::settings::Settings;
+use crate::sync::Mutex;
+
+/// The part of a group that does not depend on its type of device.
+#[derive(Debug)]
+pub(super) struct Runner {
+    planner: Planner,
+    members: Vec<usize>,
+    /// What is wrong with the settings, which is reported when they are used.
+    checked: Result<()>,
+    /// A call takes one out while it runs, so no lock is held across rayon.
+    #[expect(clippy::vec_box, reason = "taking one out moves only a pointer")]
+    idle: Mutex<Vec<Box<Workspace>>>,
+}
+
+/// The memory that a call needs, kept for the next.
+#[derive(Debug, Default)]
+struct Workspace {
+    /// Always empty between calls.
+    calls: Vec<Call<'static>>,
+    /// For an uneven all-to-all, what each rank receives from each.
+    recv_counts: Vec<usize>,
+    job: Job,
+    share_out: ShareOut,
+}
+
+/// An empty vector with the same allocation, for calls that borrow something else.
+fn recycle<'b>(mut calls: Vec<Call<'_>>) -> Vec<Call<'b>> {
+    calls.clear();
+    calls.into_iter().map(|_| unreachable!("it was cleared")).collect()
+}
+
+impl Runner {
+    pub(super) fn new(settings: Settings, ranks: usize) -> Self {
+        let members: Vec<usize> = (0..ranks).collect();
+        Self {
+            checked: settings.check(ranks),
+            planner: Planner::new(Arc::new(settings), &members, ranks),
+            members,
+            idle: Mutex::default(),
+        }
+    }
+
+    pub(super) fn settings(&self) -> &Settings {
+        &self.planner.settings
+    }
+
+    #[inline]
+    fn with_workspace<R>(&self, work: impl FnOnce(&mut Workspace) -> Result<R>) -> Result<R> {
+        self.checked.clone()?;
+        let mut workspace = self.idle.lock().pop().unwrap_or_default();
+        let result = work(&mut workspace);
+        self.idle.lock().push(workspace);
+        result
+    }
+
+    /// # Safety
+    ///
+    /// There is one call for each rank, and the loans that made them last until this returns.
+    unsafe fn run(
+        &self,
+        calls: &[Call<'_>],
+        job: &mut Job,
+        share_out: &mut ShareOut,
+    ) -> Result<CollectiveStats> {
+        agree(|rank| &calls[rank], &self.members, "this call")?;
+        // SAFETY: the calls agree, and the caller keeps them lent.
+        unsafe {
+            let bound = job.bind(&self.planner, |rank| &calls[rank], false)?;
+            self.complete(bound, calls, job, share_out)
+        }
+    }
+
+    /// Runs a send and its receive, which `ranks` made.
+    ///
+    /// # Safety
+    ///
+    /// The loans that made them last until this returns, and their regions do not overlap.
+    pub(super) unsafe fn run_message(
+        &self,
+        send: &Message,
+        recv: &Message,
+        ranks: [usize; 2],
+    ) -> Result<CollectiveStats> {
+        Message::check_pair(send, recv, ranks)?;
+        let calls = [send.to_call(), recv.to_call()];
+        // SAFETY: the halves agree, and the caller keeps them lent.
+        self.with_workspace(|Workspace { job, share_out, .. }| unsafe {
+            let bound = job.bind_message(&self.planner, &calls, ranks, false)?;
+            self.complete(bound, &calls, job, share_out)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `job` has just been bound to `calls`, which are still lent.
+    #[inline]
+    unsafe fn complete(
+        &self,
+        bound: Bound,
+        calls: &[Call<'_>],
+        job: &Job,
+        share_out: &mut ShareOut,
+    ) -> Result<CollectiveStats> {
+        if let Some(done) = &bound.launched {
+            let engines = calls.iter().filter_map(|call| call.entered.as_ref());
+            // Every engine is exited, even after one has failed.
+            engines.map(|entered| entered.engine.exit(done)).fold(Ok(()), Result::and)?;
+        }
+        let workers = self.workers_for(job);
+        if workers > 1 {
+            share_out.reset(job.items(), workers);
+            let share_out = &*share_out;
+            (0..workers).into_par_iter().with_max_len(1).for_each(|_| {
+                let home = rayon::current_thread_index().unwrap_or(0);
+                // SAFETY: the calls are lent until `for_each` returns, and each item is claimed once.
+                unsafe { job.run(share_out.claim(home)) };
+            });
+        } else if job.items() > 0 {
+            // SAFETY: the calls are lent, and this thread runs each item once.
+            unsafe { job.run(0..job.items()) };
+        }
+        Ok(bound.stats)
+    }
+
+    /// Waking rayon takes about as long as one core needs to go through its own cache twice.
+    #[inline]
+    fn workers_for(&self, job: &Job) -> usize {
+        let settings = self.settings();
+        let worthwhile = match settings.window_bytes {
+            Some(_) => job.items(),
+            None => job.items().min(job.traffic() / (2 * settings.machine.l2)),
+        };
+        if worthwhile > 1 { worthwhile.min(rayon::current_num_threads()) } else { 1 }
+    }
+}
+
+impl<D: InProcessDevice> InProcessCollective<D> {
+    #[inline]
+    pub(super) fn seat(&self, rank: usize) -> Seat<'_, D> {
+        Seat { rank, ranks: self.devices.len(), device: &self.devices[rank] }
+    }
+
+    /// Runs the call that `lend` makes for each rank, with the loans that it is given.
+    #[inline]
+    fn run_with<'a, 'f>(
+        &'a self,
+        (calls, job, share_out): (&mut Vec<Call<'static>>, &mut Job, &mut ShareOut),
+        mut lend: impl FnMut(&mut Loans<'a>, Seat<'a, D>) -> Call<'f>,
+    ) -> Result<CollectiveStats> {
+        let mut loans = Loans::default();
+        let mut lent = recycle(std::mem::take(calls));
+        lent.extend((0..self.world_size()).map(|rank| lend(&mut loans, self.seat(rank))));
+        // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
+        let result = unsafe { self.runner.run(&lent, job, share_out) };
+        *calls = recycle(lent);
+        result.and_then(|stats| loans.settle().map(|()| stats))
+    }
+
+    #[inline]
+    fn run<'a, 'f>(
+        &'a self,
+        lend: impl FnMut(&mut Loans<'a>, Seat<'a, D>) -> Call<'f>,
+    ) -> Result<CollectiveStats> {
+        self.runner.with_workspace(|Workspace { calls, job, share_out, .. }| {
+            self.run_with((calls, job, share_out), lend)
+        })
+    }
+
+    #[inline]
+    pub(super) fn in_place(
+        &self,
+        form: Form<'_>,
+        buffers: &mut [impl BufferMut<D>],
+    ) -> Result<CollectiveStats> {
+        self.check_count("buffers", buffers.len())?;
+        let mut buffers = buffers.iter_mut();
+        self.run(|loans, seat| loans.in_place(form.clone(), seat, next(&mut buffers)))
+    }
+
+    #[inline]
+    pub(super) fn out_of_place<I: Buffer<D>>(
+        &self,
+        form: Form<'_>,
+        inputs: &[I],
+        outputs: &mut [impl BufferMut<D, Element = I::Element>],
+    ) -> Result<CollectiveStats> {
+        self.check_count("inputs", inputs.len())?;
+        self.check_count("outputs", outputs.len())?;
+        let mut pairs = inputs.iter().zip(outputs);
+        self.run(|loans, seat| {
+            let (input, output) = next(&mut pairs);
+            loans.out_of_place(form.clone(), seat, input, output)
+        })
+    }
+
+    pub(super) fn towards_root<I: Buffer<D>>(
+        &self,
+        form: Form<'_>,
+        inputs: &[I],
+        output: &mut RootedBuffer<impl BufferMut<D, Element = I::Element>>,
+    ) -> Result<CollectiveStats> {
+        self.check_count("inputs", inputs.len())?;
+        let (root, mut output) = (output.root, Some(&mut output.buffer));
+        self.run(|loans, seat| {
+            let input = &inputs[seat.rank];
+            match output.take_if(|_| seat.rank == root) {
+                Some(output) => loans.out_of_place(form.clone(), seat, input, output),
+                None => loans.out_of_place(form.clone(), seat, input, &mut []),
+            }
+        })
+    }
+
+    pub(super) fn away_from_root<I: Buffer<D>>(
+        &self,
+        form: Form<'_>,
+        input: &RootedBuffer<I>,
+        outputs: &mut [impl BufferMut<D, Element = I::Element>],
+    ) -> Result<CollectiveStats> {
+        self.check_count("outputs", outputs.len())?;
+        let mut outputs = outputs.iter_mut();
+        self.run(|loans, seat| {
+            let output = next(&mut outputs);
+            if seat.rank == input.root {
+                loans.out_of_place(form.clone(), seat, &input.buffer, output)
+            } else {
+                loans.out_of_place::<D, [I::Element], _>(form.clone(), seat, &[], output)
+            }
+        })
+    }
+
+    /// Runs an all-to-all in which rank `from` sends `counts[from][to]` elements to rank `to`.
+    pub(super) fn pairwise<I: Buffer<D>>(
+        &self,
+        form: Form<'static>,
+        inputs: &[I],
+        outputs: &mut [impl BufferMut<D, Element = I::Element>],
+        counts: &[impl AsRef<[usize]>],
+    ) -> Result<CollectiveStats> {
+        self.check_count("inputs", inputs.len())?;
+        self.check_count("outputs", outputs.len())?;
+        self.check_matrix(counts)?;
+        let ranks = self.world_size();
+        self.runner.with_workspace(|Workspace { calls, recv_counts, job, share_out }| {
+            recv_counts.clear();
+            for to in 0..ranks {
+                recv_counts.extend(counts.iter().map(|row| row.as_ref()[to]));
+            }
+            let mut each = inputs.iter().zip(outputs).zip(counts).zip(recv_counts.chunks(ranks));
+            self.run_with((calls, job, share_out), |loans, seat| {
+                let (((input, output), send), recv) = next(&mut each);
+                loans.out_of_place(form.clone().pairwise(send.as_ref(), recv), seat, input, output)
+            })
+        })
+    }
+
+    pub(super) fn check_matrix(&self, counts: &[impl AsRef<[usize]>]) -> Result<()> {
+        self.check_count("rows of counts", counts.len())?;
+        counts.iter().try_for_each(|row| self.check_count("counts in a row", row.as_ref().len()))
+    }
+}
+
+fn next<T>(each: &mut impl Iterator<Item = T>) -> T {
+    each.next().expect("there is one for each rank")
+}

@@ -1,0 +1,163 @@
+//! The front door for one caller that holds every rank's buffer.
+
+mod allocating;
+mod buffers;
+mod dispatch;
+mod operations;
+mod point_to_point;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use buffers::{DistributedBuffer, RootedBuffer};
+use dispatch::Runner;
+pub use point_to_point::PointToPointTransfer;
+use ruccl_core::{CpuDevice, DeviceBuffer, Element, Error, ErrorKind, InProcessDevice, Result};
+
+use crate::settings::{Settings, check_size, setters};
+
+/// Collectives for one caller that holds every rank's buffer.
+///
+/// Calls take a slice with one buffer for each rank: a [`DistributedBuffer`], or your own. A call
+/// that returns new buffers has an `_into` form that fills yours, and a repeated call on your own
+/// host memory allocates nothing. Large calls run on the ambient rayon pool. After an error that is
+/// not a device's, no buffer has changed.
+///
+/// ```
+/// use ruccl_inprocess::{CpuDevice, InProcessCollective, ReduceOp};
+///
+/// let group = InProcessCollective::new(vec![CpuDevice::default(); 3])?;
+/// let mut gradients = [[1.0f32, 10.0], [2.0, 20.0], [6.0, 60.0]];
+/// group.all_reduce(&mut gradients, ReduceOp::Mean)?;
+/// assert_eq!(gradients, [[3.0, 30.0]; 3]);
+/// # Ok::<(), ruccl_inprocess::Error>(())
+/// ```
+///
+/// The operations are those of [`Communicator`](crate::Communicator), which defines them.
+#[derive(Clone)]
+pub struct InProcessCollective<D = CpuDevice> {
+    devices: Vec<D>,
+    runner: Arc<Runner>,
+}
+
+impl<D: InProcessDevice> InProcessCollective<D> {
+    /// A group with one rank on each of `devices`, of which there are 1 to
+    /// [`MAX_RANKS`](crate::MAX_RANKS). A device may be given several times.
+    pub fn new(devices: impl IntoIterator<Item = D>) -> Result<Self> {
+        let devices: Vec<D> = devices.into_iter().collect();
+        check_size(devices.len())?;
+        Ok(Self { runner: Arc::new(Runner::new(Settings::new(), devices.len())), devices })
+    }
+
+    fn configure(self, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = self.runner.settings().clone();
+        change(&mut settings);
+        Self { runner: Arc::new(Runner::new(settings, self.devices.len())), ..self }
+    }
+
+    setters!();
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.devices.len()
+    }
+
+    /// Each rank's device.
+    pub fn devices(&self) -> &[D] {
+        &self.devices
+    }
+
+    /// Copies one list of values to each rank's device. Their lengths may differ.
+    pub fn upload<T: Element>(
+        &self,
+        values: &[impl AsRef<[T]>],
+    ) -> Result<DistributedBuffer<T, D>> {
+        self.check_count("lists of values", values.len())?;
+        self.on_each(|rank, device| DeviceBuffer::upload(device, values[rank].as_ref()))
+    }
+
+    /// Copies `values` to the device of `root`.
+    pub fn upload_rooted<T: Element>(
+        &self,
+        values: &[T],
+        root: usize,
+    ) -> Result<RootedBuffer<DeviceBuffer<T, D>>> {
+        Ok(RootedBuffer::new(DeviceBuffer::upload(self.device("root", root)?, values)?, root))
+    }
+
+    /// Allocates `len` elements on each rank's device.
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<DistributedBuffer<T, D>> {
+        self.allocate_each(|_| len)
+    }
+
+    /// Allocates `len` elements on the device of `root`.
+    pub fn allocate_rooted<T: Element>(
+        &self,
+        len: usize,
+        root: usize,
+    ) -> Result<RootedBuffer<DeviceBuffer<T, D>>> {
+        Ok(RootedBuffer::new(DeviceBuffer::allocate(self.device("root", root)?, len)?, root))
+    }
+
+    /// Copies every rank's elements to the host.
+    pub fn download<T: Element>(&self, buffers: &[DeviceBuffer<T, D>]) -> Result<Vec<Vec<T>>> {
+        self.check_count("buffers", buffers.len())?;
+        buffers.iter().map(DeviceBuffer::download).collect()
+    }
+
+    /// Copies one rank's elements to the host.
+    pub fn download_rank<T: Element>(
+        &self,
+        buffers: &[DeviceBuffer<T, D>],
+        rank: usize,
+    ) -> Result<Vec<T>> {
+        self.check_count("buffers", buffers.len())?;
+        self.device("rank", rank)?;
+        buffers[rank].download()
+    }
+
+    fn allocate_each<T: Element>(
+        &self,
+        len: impl Fn(usize) -> usize,
+    ) -> Result<DistributedBuffer<T, D>> {
+        self.on_each(|rank, device| DeviceBuffer::allocate(device, len(rank)))
+    }
+
+    fn on_each<T>(
+        &self,
+        make: impl Fn(usize, &D) -> Result<DeviceBuffer<T, D>>,
+    ) -> Result<DistributedBuffer<T, D>> {
+        let buffers = self.devices.iter().enumerate().map(|(rank, device)| {
+            make(rank, device)
+                .map_err(|error| error.context(format!("rank {rank}")).with_ranks([rank]))
+        });
+        buffers.collect::<Result<_>>().map(DistributedBuffer)
+    }
+
+    fn device(&self, role: &str, rank: usize) -> Result<&D> {
+        self.devices.get(rank).ok_or_else(|| {
+            let problem = format!("{role} {rank} is not one of the {} ranks", self.world_size());
+            Error::new(ErrorKind::OutOfBounds, problem)
+        })
+    }
+
+    #[inline]
+    fn check_count(&self, what: &str, count: usize) -> Result<()> {
+        if count == self.world_size() {
+            return Ok(());
+        }
+        let problem = format!("there are {count} {what} for {} ranks", self.world_size());
+        Err(Error::new(ErrorKind::InvalidLength, problem))
+    }
+}
+
+impl<D> fmt::Debug for InProcessCollective<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Settings { strategy, ranks_per_node, .. } = self.runner.settings();
+        f.debug_struct("InProcessCollective")
+            .field("ranks", &self.devices.len())
+            .field("strategy", strategy)
+            .field("ranks_per_node", ranks_per_node)
+            .finish_non_exhaustive()
+    }
+}

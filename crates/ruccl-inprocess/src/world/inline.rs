@@ -1,0 +1,161 @@
+//! Small calls, whose inputs travel in the slots so that each member can compute its own output.
+
+use std::mem::MaybeUninit;
+
+use ruccl_core::backend::{Call, Operation, Outcome, Shares};
+use ruccl_core::kernel::{Kernel, Operands};
+use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp, Result};
+
+use super::seats::{Contents, SMALL_GROUP};
+use crate::planner::{Choice, Planner};
+
+/// The largest input that a slot holds. Beyond it, copying twice costs more than a second phase.
+pub(super) const CAPACITY: usize = 2048;
+
+/// All that the members of a small call must agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Signature {
+    /// None for a barrier.
+    collective: Option<Collective>,
+    len: u32,
+    element: ElementType,
+    op: Option<ReduceOp>,
+}
+
+impl Signature {
+    /// The signature of a call that is small, plain and direct. Any other needs a leader.
+    #[inline]
+    pub(super) fn of(call: &Call<'_>, planner: &Planner) -> Option<Self> {
+        let collective = match call.form.operation {
+            Operation::Barrier => None,
+            Operation::Standard(collective) => Some(collective),
+            _ => return None,
+        };
+        let size = call.element.size();
+        let is_plain = call.refusal.is_none()
+            && call.form.shares == Shares::Even
+            && call.shape().is_empty()
+            && !(call.input.on_device() || call.output.on_device())
+            && call.len.max(call.input.len()) * size <= CAPACITY
+            && planner.settings.window_bytes.is_none();
+        (is_plain && matches!(planner.choose(call, false), Ok(None | Some(Choice::Direct { .. }))))
+            .then_some(Self {
+                collective,
+                len: call.len as u32,
+                element: call.element,
+                op: call.form.op,
+            })
+    }
+}
+
+/// Copies the call's input into its slot.
+///
+/// # Safety
+///
+/// The call has a signature, and its input is lent.
+#[inline]
+pub(super) unsafe fn pack(call: &Call<'_>, slot: &mut Contents) {
+    let bytes = call.input.len() * call.element.size();
+    // SAFETY: the input is host memory of this length, which is within the capacity.
+    unsafe {
+        slot.payload.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(call.input.address(), bytes)
+    };
+}
+
+/// One member's part of each direct plan that it has used.
+#[derive(Default)]
+pub(super) struct Projections(Vec<Projection>);
+
+struct Projection {
+    collective: Collective,
+    folds: Vec<Fold>,
+    /// The whole plan's traffic for shares of one byte.
+    unit_stats: CollectiveStats,
+}
+
+/// How one share of the output is made.
+struct Fold {
+    /// Each a member, and a share of its input.
+    sources: Vec<(usize, usize)>,
+    share: usize,
+    divisor: usize,
+}
+
+impl Projections {
+    /// Computes the output of `member` from every member's payload.
+    ///
+    /// # Safety
+    ///
+    /// Every member has packed a call with this one's signature, and the output is lent.
+    #[inline]
+    pub(super) unsafe fn run<'a>(
+        &mut self,
+        planner: &Planner,
+        member: usize,
+        call: &Call<'_>,
+        slots: impl Fn(usize) -> &'a Contents,
+    ) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        let bytes = call.len * call.element.size();
+        let Some(collective) = call.form.collective().filter(|_| bytes > 0) else {
+            return Ok(outcome);
+        };
+        let Projection { folds, unit_stats, .. } = self.get(planner, member, collective)?;
+        let op = call.form.op.unwrap_or(ReduceOp::Sum);
+        let kernel = Kernel::new(call.element, op);
+        for fold in folds {
+            let mut sources = [const { MaybeUninit::<*const u8>::uninit() }; SMALL_GROUP];
+            let sources = &mut sources[..fold.sources.len()];
+            for (pointer, &(peer, share)) in sources.iter_mut().zip(&fold.sources) {
+                pointer.write(slots(peer).payload.as_ptr().wrapping_add(share * bytes).cast());
+            }
+            // SAFETY: each pointer has just been written. The plan reads only shares that the
+            // members packed, and writes only shares that this member's output has.
+            unsafe {
+                kernel.run(&Operands {
+                    sources: std::slice::from_raw_parts(sources.as_ptr().cast(), sources.len()),
+                    destinations: &[call.output.address().add(fold.share * bytes)],
+                    bytes,
+                    divisor: if op == ReduceOp::Mean { fold.divisor } else { 1 },
+                });
+            }
+        }
+        outcome.stats.steps = unit_stats.steps;
+        outcome.stats.transferred_bytes = unit_stats.transferred_bytes * bytes;
+        outcome.stats.inter_node_bytes = unit_stats.inter_node_bytes * bytes;
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn get(
+        &mut self,
+        planner: &Planner,
+        member: usize,
+        collective: Collective,
+    ) -> Result<&Projection> {
+        let known = self.0.iter().position(|projection| projection.collective == collective);
+        if known.is_none() {
+            self.0.push(Projection::new(planner, member, collective)?);
+        }
+        Ok(&self.0[known.unwrap_or(self.0.len() - 1)])
+    }
+}
+
+impl Projection {
+    /// Out of place and unsharded, a direct plan moves whole shares from inputs to outputs.
+    #[cold]
+    fn new(planner: &Planner, member: usize, collective: Collective) -> Result<Self> {
+        let compiled = planner.compile(Choice::Direct { collective, sharded: false }, false)?;
+        let program = &compiled.program;
+        let mut folds = Vec::new();
+        for step in program.lanes().iter().flat_map(|lane| program.moves(lane)) {
+            let (reads, writes) = program.operands(step);
+            folds.extend(writes.iter().filter(|write| write.rank() == member).map(|write| Fold {
+                sources: reads.iter().map(|read| (read.rank(), read.slot())).collect(),
+                share: write.slot(),
+                divisor: step.divisor(),
+            }));
+        }
+        Ok(Self { collective, folds, unit_stats: program.stats(|_| 1) })
+    }
+}

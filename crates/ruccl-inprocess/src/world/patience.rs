@@ -1,0 +1,120 @@
+//! How long to stay awake for something before sleeping on it.
+//!
+//! Sleeping costs microseconds, and tens of them where the core goes idle. Spinning is useless if the
+//! awaited rank needs this core. Yielding is the cheapest way to hand it over, but where another
+//! program competes for the core, each yield gives that a whole time slice.
+
+use std::hint::spin_loop;
+use std::time::{Duration, Instant};
+
+use crate::machine::{Machine, current_cpu};
+use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, thread};
+
+const SPINS_BETWEEN_LOOKS: usize = 64;
+const SPIN_FOR: Duration = Duration::from_micros(20);
+const YIELD_FOR: Duration = Duration::from_micros(500);
+
+/// A yield that takes this long has lost the core to someone who does not give it back.
+const SLOW_YIELD: Duration = Duration::from_micros(700);
+
+/// After a slow yield the whole world stops yielding for this many times as long, which bounds the
+/// share of its time that is lost in finding out.
+const BACK_OFF: u32 = 32;
+const LONGEST_BACK_OFF: Duration = Duration::from_millis(250);
+
+pub(super) struct Patience {
+    /// Whether there are more ranks than cores.
+    crowded: bool,
+    /// From this size on, a call keeps a core for too long for yielding to be of use.
+    large_bytes: usize,
+    /// Where each rank last waited. It is written only when it changes.
+    cpus: Box<[AtomicUsize]>,
+    start: Instant,
+    /// In microseconds from `start`.
+    no_yield_before: Padded<AtomicU64>,
+}
+
+impl Patience {
+    pub(super) fn new(ranks: usize, machine: Machine) -> Self {
+        Self {
+            crowded: ranks > machine.cores,
+            large_bytes: machine.l3 / 2 / ranks,
+            cpus: (0..ranks).map(|_| AtomicUsize::new(usize::MAX)).collect(),
+            start: Instant::now(),
+            no_yield_before: Padded::default(),
+        }
+    }
+
+    /// The part of a job that a member starts on: the same each time for the same core, whose cache
+    /// may still hold it.
+    #[inline]
+    pub(super) fn home(&self, member: usize) -> usize {
+        if self.crowded { current_cpu().unwrap_or(member) } else { member }
+    }
+
+    /// Stays awake for a while, in a call of `bytes` with `peers`. Returns whether it became `ready`.
+    #[inline]
+    pub(super) fn linger(
+        &self,
+        rank: usize,
+        peers: &[usize],
+        bytes: usize,
+        ready: &impl Fn() -> bool,
+    ) -> bool {
+        if cfg!(ruccl_loom) {
+            return false;
+        }
+        if self.crowded {
+            return bytes < self.large_bytes && self.yield_until(ready);
+        }
+        spin_briefly(ready)
+            || !self.shares_cpu(rank, peers) && spin_until(ready)
+            || self.yield_until(ready)
+    }
+
+    fn shares_cpu(&self, rank: usize, peers: &[usize]) -> bool {
+        let Some(cpu) = current_cpu() else { return false };
+        let is_here = |rank: usize| self.cpus[rank].load(Ordering::Relaxed) == cpu;
+        if !is_here(rank) {
+            self.cpus[rank].store(cpu, Ordering::Relaxed);
+        }
+        peers.iter().any(|&peer| peer != rank && is_here(peer))
+    }
+
+    fn yield_until(&self, ready: &impl Fn() -> bool) -> bool {
+        let micros = |time: Duration| time.as_micros() as u64;
+        let began = self.start.elapsed();
+        let mut now = began;
+        while now - began < YIELD_FOR && micros(now) >= self.no_yield_before.load(Ordering::Relaxed)
+        {
+            thread::yield_now();
+            let before = std::mem::replace(&mut now, self.start.elapsed());
+            if now - before > SLOW_YIELD {
+                let until = now + ((now - before) * BACK_OFF).min(LONGEST_BACK_OFF);
+                self.no_yield_before.fetch_max(micros(until), Ordering::Relaxed);
+            }
+            if ready() {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+#[inline]
+fn spin_briefly(ready: &impl Fn() -> bool) -> bool {
+    (0..SPINS_BETWEEN_LOOKS).any(|_| {
+        spin_loop();
+        ready()
+    })
+}
+
+fn spin_until(ready: &impl Fn() -> bool) -> bool {
+    let began = Instant::now();
+    while began.elapsed() < SPIN_FOR {
+        if spin_briefly(ready) {
+            return true;
+        }
+    }
+    false
+}

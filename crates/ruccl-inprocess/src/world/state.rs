@@ -1,0 +1,53 @@
+//! What all the groups of one running world share.
+
+use std::sync::{Arc, Weak};
+
+use ruccl_core::Error;
+
+use super::group::Group;
+use super::monitor::Monitor;
+use super::patience::Patience;
+use super::progress::Progress;
+use crate::settings::Settings;
+use crate::sync::Mutex;
+
+pub(super) struct WorldState {
+    pub(super) settings: Arc<Settings>,
+    pub(super) ranks: usize,
+    pub(super) monitor: Monitor,
+    pub(super) patience: Patience,
+    pub(super) progress: Progress,
+    groups: Mutex<Vec<Weak<Group>>>,
+}
+
+impl WorldState {
+    pub(super) fn new(settings: Settings, ranks: usize, supervised: bool) -> Self {
+        Self {
+            monitor: Monitor::new(ranks, supervised),
+            patience: Patience::new(ranks, settings.machine),
+            progress: Progress::default(),
+            groups: Mutex::default(),
+            settings: Arc::new(settings),
+            ranks,
+        }
+    }
+
+    pub(super) fn register(&self, group: &Arc<Group>) {
+        let mut groups = self.groups.lock();
+        // Pruning only when the list is about to grow keeps this constant on average.
+        if groups.len() == groups.capacity() {
+            groups.retain(|group| group.strong_count() > 0);
+        }
+        groups.push(Arc::downgrade(group));
+    }
+
+    /// Ends every wait in every group.
+    pub(super) fn abort(&self, error: &Error) {
+        let groups: Vec<_> = self.groups.lock().iter().filter_map(Weak::upgrade).collect();
+        for group in &groups {
+            group.close(error);
+            group.cancel_shrink(error);
+        }
+        self.monitor.wake(0..self.ranks);
+    }
+}

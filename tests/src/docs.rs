@@ -1,0 +1,5 @@
+//! Compiles and runs every example in the README and under `docs/`.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -1,0 +1,3 @@
+//! What the tests that span ruccl's crates share. The tests are in `tests/`.
+
+mod docs;

@@ -1,0 +1,3 @@
+//! One binary for the tests that need no process of their own, since linking is slow.
+
+mod front_doors;
