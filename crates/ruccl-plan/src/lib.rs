@@ -23,6 +23,7 @@ mod builder;
 mod cost;
 mod drawing;
 mod error;
+mod explain;
 #[cfg(feature = "formats")]
 pub mod formats;
 mod goal;
@@ -36,6 +37,8 @@ pub mod program;
 mod registry;
 mod schedule;
 mod spec;
+#[cfg(feature = "store")]
+mod store;
 #[cfg(feature = "synthesis")]
 pub mod synthesis;
 mod topology;
@@ -52,4 +55,6 @@ pub use ruccl_core::Collective;
 pub use ruccl_core::engine::Area;
 pub use schedule::{Chunk, Origin, Schedule, Transfer};
 pub use spec::{Protocol, Spec};
+#[cfg(feature = "store")]
+pub use store::PlanStore;
 pub use topology::{Link, Switch, Topology, TopologyError};

@@ -14,10 +14,16 @@ pub const MAX_ACCESSES: usize = 1 << 24;
 pub const MAX_STEPS: usize = 1 << 20;
 
 /// The most bytes in a plan file, before or after it is decompressed.
-pub const MAX_FILE_BYTES: usize = 1 << 29;
+pub const MAX_FILE_BYTES: usize = 1 << 28;
+
+/// The most elements, objects and arrays in a plan file.
+pub const MAX_ELEMENTS: usize = 1 << 23;
 
 /// The deepest nesting of elements, objects or arrays in a plan file.
 pub const MAX_NESTING: usize = 64;
+
+/// The most links of synchronisation that are followed to prove a file free of races.
+pub const MAX_ORDER_SEARCH: usize = 1 << 29;
 
 /// Passes `found` through unless it is above `limit`.
 pub(crate) fn within(what: &'static str, found: usize, limit: usize) -> Result<usize, PlanError> {

@@ -3,10 +3,15 @@
 mod compose;
 mod convert;
 mod draw;
+mod explain;
+mod generate;
+mod install;
 mod interconnect;
+mod list;
 mod shared;
 mod simulate;
 mod synthesize;
+mod verify;
 
 use std::io::Write;
 
@@ -16,6 +21,10 @@ use crate::exit::Outcome;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Prove plan files right, or say what is wrong with them.
+    Verify(verify::Args),
+    /// Tell what each chunk id means, and follow one chunk through the steps.
+    Explain(explain::Args),
     /// Verify a plan and write it in another format.
     Convert(convert::Args),
     /// Find the best algorithm for a topology.
@@ -26,16 +35,27 @@ pub(crate) enum Command {
     Simulate(simulate::Args),
     /// Draw a plan as SVG.
     Draw(draw::Args),
+    /// Write a built-in algorithm to a file.
+    Generate(generate::Args),
+    /// Verify plans and put them into RUCCL_CACHE_DIR, or else the user's cache folder.
+    Install(install::Args),
+    /// List the installed plans.
+    List,
 }
 
 impl Command {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         match self {
+            Self::Verify(args) => args.run(out),
+            Self::Explain(args) => args.run(out),
             Self::Convert(args) => args.run(out),
             Self::Synthesize(args) => args.run(out),
             Self::Compose(args) => args.run(out),
             Self::Simulate(args) => args.run(out),
             Self::Draw(args) => args.run(out),
+            Self::Generate(args) => args.run(out),
+            Self::Install(args) => args.run(out),
+            Self::List => list::run(out),
         }
     }
 }

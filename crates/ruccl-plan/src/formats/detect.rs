@@ -7,7 +7,6 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{FormatError, Result};
-use crate::limits::{MAX_NESTING, within};
 
 /// A format of plan files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,7 +63,6 @@ impl Format {
     }
 
     fn detect_json(text: &str) -> Result<Self> {
-        check_json_nesting(text)?;
         match serde_json::from_str(text)? {
             Marks { ruccl_plan: Some(_), .. } => Ok(Self::RucclJson),
             Marks { msccl_type: Some(_), .. } | Marks { sccl_type: Some(_), .. } => {
@@ -77,25 +75,6 @@ impl Format {
             )),
         }
     }
-}
-
-/// serde_json limits the depth of what it builds, but not of what it skips.
-fn check_json_nesting(text: &str) -> Result<()> {
-    let (mut depth, mut in_string) = (0usize, false);
-    let mut bytes = text.bytes().enumerate();
-    while let Some((offset, byte)) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'{' | b'[', false) => {
-                depth = within("levels of nesting", depth + 1, MAX_NESTING)
-                    .map_err(|error| FormatError::from(error).at(text, offset))?;
-            }
-            (b'}' | b']', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    Ok(())
 }
 
 impl fmt::Display for Format {

@@ -104,6 +104,11 @@ impl FormatError {
         Self::new(FormatErrorKind::Invalid, message)
     }
 
+    /// Adds a remark that helps to understand the fault.
+    pub(crate) fn noting(self, remark: impl fmt::Display) -> Self {
+        Self { message: format!("{} ({remark})", self.message), ..self }
+    }
+
     pub(crate) fn in_file(self, path: &Path) -> Self {
         Self { path: Some(path.to_owned()), ..self }
     }

@@ -3,12 +3,19 @@
 //! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
 //! byte-order mark. Reading succeeds only if the plan is right.
 
+mod check;
 mod detect;
 mod error;
-mod file;
+pub(crate) mod file;
+mod history;
+mod json;
+mod mscclpp;
+mod native;
 mod options;
+mod purpose;
 mod sccl;
 mod text;
+mod xml;
 
 use std::path::Path;
 
@@ -16,6 +23,7 @@ pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
 pub use options::{ReadOptions, Runtime, WriteOptions};
 
+use crate::limits::{MAX_FILE_BYTES, within};
 use crate::lockstep::{Algorithm, Conditions};
 use crate::{Plan, Topology};
 
@@ -84,12 +92,23 @@ impl Export {
 
 /// Reads and verifies the contents of a file.
 pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
-    let text = text::decode(bytes)?;
-    let format = Format::detect(&text)?;
-    if format == Format::MscclJson {
-        return sccl::read(&text, options);
+    let mut text = text::decode(bytes)?;
+    if text.trim_start().starts_with(['{', '/']) {
+        text = json::prepare(text)?;
     }
-    Err(FormatError::unsupported(format!("{format} cannot be read yet")))
+    let format = Format::detect(&text)?;
+    check_runtime_applies(format, options.runtime)?;
+    let of_plan = |(plan, warnings)| Report::new(format, Content::Plan(plan), warnings);
+    let mut report = match format {
+        Format::MscclXml => of_plan(xml::read(&text, options)?),
+        Format::MscclJson => sccl::read(&text, options)?,
+        Format::MscclppJson => of_plan(mscclpp::read(&text, options)?),
+        Format::RucclJson => of_plan((native::read(&text, options)?, Vec::new())),
+    };
+    if let Content::Plan(plan) = &report.content {
+        report.warnings.extend(purpose::unchecked(plan.spec()));
+    }
+    Ok(report)
 }
 
 /// Reads and verifies a file.
@@ -100,18 +119,33 @@ pub fn read_file(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Report
 
 /// Writes `plan` in `format`.
 pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Export> {
-    if format == Format::MscclJson {
-        return sccl::write(plan);
-    }
-    let _ = options;
-    Err(FormatError::unsupported(format!("{format} cannot be written yet")))
+    check_runtime_applies(format, options.runtime)?;
+    let export = match format {
+        Format::MscclXml => xml::write(plan, options.runtime)?,
+        Format::MscclJson => sccl::write(plan)?,
+        Format::MscclppJson => {
+            return Err(FormatError::unsupported(format!("{format} is read, but not written")));
+        }
+        Format::RucclJson => Export { text: native::write(plan)?, warnings: Vec::new() },
+    };
+    within("bytes in its file", export.text.len(), MAX_FILE_BYTES)?;
+    Ok(export)
 }
 
 /// Writes `plan` in the format that [`Format::for_path`] picks. The file appears whole or not at all.
 pub fn write_file(path: impl AsRef<Path>, plan: &Plan, options: &WriteOptions) -> Result<Export> {
     let path = path.as_ref();
     let export = Format::for_path(path).and_then(|format| write(plan, format, options));
-    export
-        .and_then(|export| file::replace(path, export.text.as_bytes()).map(|()| export))
-        .map_err(|error| error.in_file(path))
+    let export = export.map_err(|error| error.in_file(path))?;
+    export.save(path).map(|()| export)
+}
+
+fn check_runtime_applies(format: Format, runtime: Option<Runtime>) -> Result<()> {
+    match runtime {
+        Some(runtime) if format != Format::MscclXml => Err(FormatError::unsupported(format!(
+            "the runtime {runtime} loads {}, not {format}",
+            Format::MscclXml
+        ))),
+        _ => Ok(()),
+    }
 }

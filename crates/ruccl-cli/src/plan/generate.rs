@@ -1,0 +1,123 @@
+//! `ruccl plan generate`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use ruccl_plan::algorithms::{self, Channels};
+use ruccl_plan::formats::{Format, Runtime};
+use ruccl_plan::{Collective, Plan, Protocol};
+
+use super::shared::{save, with_root};
+use crate::exit::{Failure, Outcome};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    algorithm: Algorithm,
+    /// all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, reduce, gather, scatter or scan.
+    collective: Collective,
+    /// The number of nodes.
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    nodes: usize,
+    /// The number of ranks in each node.
+    #[arg(long, value_name = "G")]
+    ranks_per_node: usize,
+    /// The root of a rooted collective [default: 0].
+    #[arg(long)]
+    root: Option<usize>,
+    /// The number of copies that run side by side, each on its own channels.
+    #[arg(long, value_name = "K", default_value_t = 1)]
+    instances: usize,
+    /// Simple, LL or LL128.
+    #[arg(long, value_name = "P", default_value_t)]
+    protocol: Protocol,
+    /// How hierarchical all-reduce gets its channels.
+    #[arg(long, value_enum, default_value_t = Schedule::Auto)]
+    schedule: Schedule,
+    /// Make the input and the output one buffer. This is the default for all-reduce.
+    #[arg(long)]
+    in_place: bool,
+    /// Keep the input and the output apart. This is the default for the other collectives.
+    #[arg(long, conflicts_with = "in_place")]
+    out_of_place: bool,
+    /// The plan's name [default: the algorithm, the collective and the shape].
+    #[arg(long)]
+    name: Option<String>,
+    /// Write XML for this runtime, and fail if it passes its limits: msccl or rccl.
+    #[arg(long)]
+    runtime: Option<Runtime>,
+    /// The file to write. Its name picks the format: .xml, .msccl.json or .ruccl.json.
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Algorithm {
+    /// Every result straight from the inputs.
+    Direct,
+    /// Each rank sends only to the next.
+    Ring,
+    /// Inside nodes and across them in separate phases.
+    Hierarchical,
+    /// All-to-all with one message between each pair of peers.
+    TwoStep,
+    /// A binomial tree.
+    #[value(alias = "binomial-tree")]
+    Tree,
+    /// Recursive halving and doubling.
+    #[value(alias = "recursive-halving-doubling")]
+    HalvingDoubling,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Schedule {
+    /// As few channels as possible.
+    Auto,
+    /// A channel for each of the three phases.
+    Manual,
+}
+
+impl Args {
+    pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
+        Format::for_path(&self.output)?;
+        let mut schedule = self.built_in()?.into_schedule();
+        let spec = &mut schedule.spec;
+        let shaped = format!("{} {}x{}", spec.name, self.nodes, self.ranks_per_node);
+        spec.name = self.name.unwrap_or(shaped);
+        spec.protocol = self.protocol;
+        spec.in_place =
+            self.in_place || (self.collective == Collective::AllReduce && !self.out_of_place);
+        let plan = schedule.verify().map_err(|error| {
+            Failure::trouble(format!("this algorithm does not work in place: {error}"))
+        })?;
+        save(&self.output, &plan.replicate(self.instances)?, self.runtime, out)
+    }
+
+    fn built_in(&self) -> Result<Plan, Failure> {
+        let collective = with_root(self.collective, self.root)?;
+        let (nodes, size) = (self.nodes, self.ranks_per_node);
+        let ranks = nodes.saturating_mul(size);
+        let plan = match (self.algorithm, collective, self.schedule) {
+            (Algorithm::Hierarchical, Collective::AllReduce, Schedule::Manual) => {
+                algorithms::hierarchical_all_reduce(nodes, size, Channels::Manual)
+            }
+            (.., Schedule::Manual) => {
+                return Err(Failure::trouble("only hierarchical all-reduce has a manual schedule"));
+            }
+            (Algorithm::Direct, ..) => algorithms::direct(collective, ranks),
+            (Algorithm::Ring, ..) => algorithms::ring(collective, ranks),
+            (Algorithm::Hierarchical, ..) => algorithms::hierarchical(collective, nodes, size),
+            (Algorithm::TwoStep, Collective::AllToAll, _) => {
+                algorithms::two_step_all_to_all(nodes, size)
+            }
+            (Algorithm::TwoStep, ..) => {
+                return Err(Failure::trouble(format!(
+                    "there is no two-step algorithm for {collective}"
+                )));
+            }
+            (Algorithm::Tree, ..) => algorithms::binomial_tree(collective, ranks),
+            (Algorithm::HalvingDoubling, ..) => algorithms::halving_doubling(collective, ranks),
+        };
+        Ok(plan?)
+    }
+}

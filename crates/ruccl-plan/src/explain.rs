@@ -1,0 +1,186 @@
+//! A plan in words.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::{self, Display, Formatter};
+
+use ruccl_core::Collective;
+
+use crate::layout::Layout;
+use crate::{Area, Chunk, Goal, Plan, PlanError, Transfer};
+
+impl Plan {
+    /// Tells what each chunk id means, and follows the chunk with id `follow` through the steps.
+    ///
+    /// Input chunks that are summed together have one id. For the standard collectives the ids
+    /// are the addresses of MSCCL JSON.
+    ///
+    /// ```
+    /// use ruccl_plan::{Collective, algorithms};
+    ///
+    /// let text = algorithms::ring(Collective::AllGather, 4)?.explain(2)?.to_string();
+    /// assert!(text.contains("chunk 2 is input[0] of rank 2, and ends in output[2] of ranks 0 to 3"));
+    /// assert!(text.contains("step 1: rank 0 copies output[2] of rank 3 to output[2] of rank 0"));
+    /// # Ok::<(), ruccl_plan::PlanError>(())
+    /// ```
+    pub fn explain(&self, follow: usize) -> Result<impl Display + use<'_>, PlanError> {
+        let layout = self.layout();
+        let meanings = meanings(&layout);
+        if follow >= meanings.len() {
+            let last = meanings.len() - 1;
+            return Err(PlanError::Invalid(format!(
+                "there is no chunk {follow}; the ids are 0 to {last}"
+            )));
+        }
+        Ok(Explanation { plan: self, layout, meanings, follow })
+    }
+}
+
+struct Explanation<'a> {
+    plan: &'a Plan,
+    layout: Layout,
+    meanings: Vec<Meaning>,
+    follow: usize,
+}
+
+/// The inputs that have one id, and the outputs that they must reach.
+#[derive(Default)]
+struct Meaning {
+    inputs: Vec<Chunk>,
+    outputs: Vec<Chunk>,
+}
+
+/// What the inputs with one id have in common. Ids count these in order.
+fn identity(layout: &Layout, rank: usize, index: usize) -> (usize, usize, usize) {
+    let (share, part) = (index / layout.chunks_per_share, index % layout.chunks_per_share);
+    match layout.goal {
+        Goal::Standard(collective) if collective.reduces() => (share, 0, part),
+        Goal::Standard(_) => (share, rank, part),
+        Goal::Custom(_) => (rank, share, part),
+    }
+}
+
+fn meanings(layout: &Layout) -> Vec<Meaning> {
+    let mut meanings: BTreeMap<_, Meaning> = BTreeMap::new();
+    for input in layout.inputs() {
+        meanings.entry(identity(layout, input.rank, input.index)).or_default().inputs.push(input);
+    }
+    for output in layout.outputs() {
+        for inputs in layout.expected(output) {
+            let id = identity(layout, inputs.ranks.start, inputs.index);
+            meanings.entry(id).or_default().outputs.push(output);
+        }
+    }
+    let is_used = |meaning: &Meaning| !meaning.outputs.is_empty() || !layout.goal.has_result();
+    meanings.into_values().filter(is_used).collect()
+}
+
+impl Display for Explanation<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let [input, output, scratch] =
+            [Area::Input, Area::Output, Area::Scratch].map(|area| self.layout.len(area));
+        writeln!(
+            f,
+            "Counted in chunks, a rank's input is {input} long, its output {output} and its scratch {scratch}."
+        )?;
+        if self.layout.in_place {
+            writeln!(f, "The input and the output are one buffer.")?;
+        }
+        writeln!(f, "\nWhat the chunk ids mean:")?;
+        for (id, meaning) in self.meanings.iter().enumerate() {
+            writeln!(f, "  chunk {id} is {}", self.meaning(meaning))?;
+        }
+        writeln!(f, "\nChunk {}, step by step:", self.follow)?;
+        self.journey(f)
+    }
+}
+
+impl Explanation<'_> {
+    fn meaning(&self, Meaning { inputs, outputs }: &Meaning) -> String {
+        let sum = if inputs.len() > 1 { "the sum of " } else { "" };
+        let (inputs, ends) = (places(inputs), places(outputs));
+        match &self.layout.goal {
+            Goal::Standard(Collective::Scan) => {
+                format!("{sum}{inputs}, and ends in {ends}, each with the terms up to its own")
+            }
+            Goal::Custom(_) if outputs.is_empty() => {
+                format!("{inputs}; nothing says where it should end")
+            }
+            Goal::Custom(_) => format!("{inputs}, and goes into {ends}"),
+            Goal::Standard(_) => format!("{sum}{inputs}, and ends in {ends}"),
+        }
+    }
+
+    fn journey(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let inputs = &self.meanings[self.follow].inputs;
+        // For each cell that holds some of the chunk, the ranks whose terms it has.
+        let mut holders: HashMap<usize, BTreeSet<usize>> =
+            inputs.iter().map(|&input| (self.layout.cell(input), [input.rank].into())).collect();
+        let mut has_moved = false;
+        for (step, transfers) in self.plan.schedule().steps.iter().enumerate() {
+            let mut writes = Vec::new();
+            for (transfer, part) in
+                transfers.iter().flat_map(|it| (0..it.count).map(move |part| (it, part)))
+            {
+                let cell = |first: &Chunk| self.layout.cell(first.offset(part));
+                let held = transfer.sources.iter().filter_map(|source| holders.get(&cell(source)));
+                let terms: BTreeSet<usize> = held.flatten().copied().collect();
+                if !terms.is_empty() {
+                    has_moved = true;
+                    writeln!(
+                        f,
+                        "  step {step}: {}{}",
+                        action(transfer, part),
+                        progress(&terms, inputs.len())
+                    )?;
+                }
+                writes.extend(transfer.destinations.iter().map(|it| (cell(it), terms.clone())));
+            }
+            for (cell, terms) in writes {
+                _ = if terms.is_empty() {
+                    holders.remove(&cell)
+                } else {
+                    holders.insert(cell, terms)
+                };
+            }
+        }
+        if has_moved { Ok(()) } else { writeln!(f, "  no step moves it") }
+    }
+}
+
+fn action(transfer: &Transfer, part: usize) -> String {
+    let at =
+        |chunks: &[Chunk]| places(&chunks.iter().map(|it| it.offset(part)).collect::<Vec<_>>());
+    let (rank, from, to) = (transfer.rank, at(&transfer.sources), at(&transfer.destinations));
+    match transfer.sources.len() {
+        1 => format!("rank {rank} copies {from} to {to}"),
+        _ => format!("rank {rank} adds up {from} into {to}"),
+    }
+}
+
+fn progress(terms: &BTreeSet<usize>, all: usize) -> String {
+    match terms.len() {
+        _ if all == 1 => String::new(),
+        some if some == all => " (the whole sum)".to_owned(),
+        _ => format!(" (so far: {})", ranks(terms)),
+    }
+}
+
+/// As in `input[0] of ranks 0 to 3 and output[1] of rank 2`.
+fn places(chunks: &[Chunk]) -> String {
+    let mut holders: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+    for chunk in chunks {
+        holders.entry((chunk.area, chunk.index)).or_default().insert(chunk.rank);
+    }
+    let place = |((area, index), holders)| format!("{area}[{index}] of {}", ranks(&holders));
+    holders.into_iter().map(place).collect::<Vec<_>>().join(" and ")
+}
+
+/// As in `ranks 0, 2, 4 to 7`.
+fn ranks(set: &BTreeSet<usize>) -> String {
+    let all: Vec<usize> = set.iter().copied().collect();
+    let runs = all.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first} to {last}"),
+        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+    });
+    format!("rank{} {}", if all.len() == 1 { "" } else { "s" }, runs.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,137 @@
+//! What the ids in a block's operations stand for. They go through the block's lists to its rank's.
+
+use std::collections::HashMap;
+
+use super::model::{ChannelType, Gpu, Operand, Selection, ThreadBlock};
+use super::shapes::Reach;
+use crate::Area;
+
+/// One end of a pair of channels. A rank's `nth` channel to a peer pairs with that peer's `nth` to it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Link {
+    pub(super) kind: ChannelType,
+    pub(super) from: usize,
+    pub(super) to: usize,
+    pub(super) nth: usize,
+}
+
+impl Link {
+    pub(super) fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from, ..self }
+    }
+}
+
+/// A rank's channels, numbered by type.
+pub(super) struct RankScope<'a> {
+    pub(super) gpu: &'a Gpu,
+    links: HashMap<ChannelType, Vec<Link>>,
+    switches: Vec<(Option<Area>, &'a [usize])>,
+}
+
+impl<'a> RankScope<'a> {
+    pub(super) fn new(gpu: &'a Gpu) -> Self {
+        let mut scope = Self { gpu, links: HashMap::new(), switches: Vec::new() };
+        let mut seen = HashMap::new();
+        for channels in &gpu.channels {
+            let kind = channels.channel_type;
+            for &to in &channels.connected_to {
+                let nth = *seen.entry((kind, to)).and_modify(|nth| *nth += 1).or_insert(0);
+                scope.links.entry(kind).or_default().push(Link { kind, from: gpu.id, to, nth });
+            }
+            let area = channels.buffer_type.map(Area::from);
+            scope
+                .switches
+                .extend(channels.rank_groups.iter().map(|group| (area, &group.ranks[..])));
+        }
+        scope
+    }
+}
+
+/// The lists of one block.
+pub(super) struct Scope<'a> {
+    pub(super) rank: &'a RankScope<'a>,
+    channels: HashMap<ChannelType, Vec<usize>>,
+    remote_buffers: HashMap<ChannelType, Vec<usize>>,
+}
+
+impl<'a> Scope<'a> {
+    pub(super) fn new(rank: &'a RankScope<'a>, block: &ThreadBlock) -> Self {
+        let by_type = |selections: &[Selection]| {
+            let mut lists: HashMap<_, Vec<usize>> = HashMap::new();
+            for selection in selections {
+                lists.entry(selection.channel_type).or_default().extend(&selection.channel_ids);
+            }
+            lists
+        };
+        Self {
+            rank,
+            channels: by_type(&block.channels),
+            remote_buffers: by_type(&block.remote_buffer_refs),
+        }
+    }
+
+    pub(super) fn link(&self, kind: ChannelType, id: usize) -> Result<Link, String> {
+        let links = self.rank.links.get(&kind).map_or(&[][..], Vec::as_slice);
+        look_up(&self.channels, links, kind, "channel", id).copied()
+    }
+
+    /// The buffer that an operand names, and the ranks on which it does.
+    pub(super) fn buffers(
+        &self,
+        operand: &Operand,
+        reach: Reach,
+        kind: ChannelType,
+    ) -> Result<(Area, &'a [usize]), String> {
+        let gpu = self.rank.gpu;
+        let lacks = |key| format!("has an operand without the {key} that its place needs");
+        match reach {
+            Reach::Local => {
+                let buffer = operand.buffer.filter(|_| operand.buffer_id.is_none());
+                Ok((
+                    buffer.ok_or_else(|| lacks("local type"))?.into(),
+                    std::slice::from_ref(&gpu.id),
+                ))
+            }
+            Reach::Remote => {
+                let id = operand.buffer_id.ok_or_else(|| lacks("buffer_id"))?;
+                let remote =
+                    look_up(&self.remote_buffers, &gpu.remote_buffers, kind, "remote buffer", id)?;
+                Ok((remote.buffer.into(), std::slice::from_ref(&remote.rank)))
+            }
+            Reach::Switch => {
+                let id = operand.switch_channel_id.ok_or_else(|| lacks("switch_channel_id"))?;
+                match *look_up(
+                    &self.channels,
+                    &self.rank.switches,
+                    ChannelType::Switch,
+                    "channel",
+                    id,
+                )? {
+                    (Some(area), ranks @ [_, ..]) => Ok((area, ranks)),
+                    _ => {
+                        Err(format!("uses switch channel {id}, which lacks a buffer_type or ranks"))
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn look_up<'t, T>(
+    selected: &HashMap<ChannelType, Vec<usize>>,
+    all: &'t [T],
+    kind: ChannelType,
+    what: &str,
+    id: usize,
+) -> Result<&'t T, String> {
+    let selected = selected.get(&kind).map_or(&[][..], Vec::as_slice);
+    let Some(&index) = selected.get(id) else {
+        return Err(format!("uses {kind} {what} {id}, but its block lists {}", selected.len()));
+    };
+    all.get(index).ok_or_else(|| {
+        format!(
+            "uses {kind} {what} {id}, which is number {index} of its gpu, but that has {}",
+            all.len()
+        )
+    })
+}

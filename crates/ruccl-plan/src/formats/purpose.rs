@@ -1,0 +1,59 @@
+//! What a thread-block file should compute, and how its buffers divide into shares.
+
+use ruccl_core::Collective;
+
+use super::{FormatError, Result};
+use crate::{Area, CustomCollective, Goal, Plan, Schedule, Spec};
+
+/// The collective that the MSCCL family calls `name`, with root 0 if it has one.
+pub(super) fn collective_called(name: &str) -> Option<Collective> {
+    let bare = |name: &str| name.replace(['-', '_'], "").to_ascii_lowercase();
+    Collective::ALL.iter().copied().find(|collective| bare(&collective.to_string()) == bare(name))
+}
+
+/// A schedule without steps, for buffers of these many chunks. With no `collective`, any result
+/// will do.
+pub(super) fn frame(
+    name: &str,
+    collective: Option<Collective>,
+    ranks: usize,
+    [input, output]: [usize; 2],
+) -> Result<Schedule> {
+    let Some(collective) = collective else {
+        let unstated = CustomCollective::new("unstated", input.max(1), output);
+        return Ok(Schedule::new(Spec::new(name, unstated, ranks), 1));
+    };
+    let root = collective.root().unwrap_or(0);
+    let shares = collective.input_shares(root, ranks).max(collective.output_shares(root, ranks));
+    let chunks = input.max(output);
+    if chunks == 0 || !chunks.is_multiple_of(shares) {
+        return Err(FormatError::invalid(format!(
+            "{collective} on {ranks} ranks needs a positive multiple of {shares} chunks in its \
+             larger buffer, but the file has {chunks}"
+        )));
+    }
+    Ok(Schedule::new(Spec::new(name, collective, ranks), chunks / shares))
+}
+
+/// The warning for a plan whose result was not checked. Generators put the collective into the
+/// name, as in `Gather(n=8,root=3)`, which is a hint but no promise.
+pub(super) fn unchecked(spec: &Spec) -> Option<String> {
+    let guess = |name: &str| {
+        let (collective, rest) = name.split_once('(')?;
+        let root = rest.split([',', ')']).find_map(|it| it.strip_prefix("root=")?.parse().ok());
+        let goal = Goal::from(collective_called(collective)?.with_root(root.unwrap_or(0)));
+        Some(format!("; its name suggests {goal}"))
+    };
+    (!spec.goal.has_result()).then(|| {
+        let hint = guess(&spec.name).unwrap_or_default();
+        format!("the result was not checked: the file does not say what it should compute{hint}")
+    })
+}
+
+/// The warning for an out-of-place plan that a GPU runtime would let spoil its caller's input.
+pub(super) fn overwrites_input(plan: &Plan) -> Option<String> {
+    let mut written = plan.schedule().steps.iter().flatten().flat_map(|it| &it.destinations);
+    let chunk =
+        written.find(|chunk| chunk.area == Area::Input).filter(|_| !plan.spec().in_place)?;
+    Some(format!("it is out of place, yet writes to its input buffer on rank {}", chunk.rank))
+}

@@ -1,0 +1,282 @@
+//! From transfers to sends, receives and local steps, in an order in which they could run one by one.
+//!
+//! A step's reads see the state before it. So a result that would overwrite what another transfer
+//! of its step reads lands in scratch, and is copied into place when the step ends. After that no
+//! receive waits for a send of its own step, which is what lets any FIFO, however short, carry it.
+
+use std::ops::Range;
+
+use super::channels::{Channels, Connection};
+use crate::formats::xml::model::{Fifo, Kind};
+use crate::formats::xml::runtime::MAX_COUNT;
+use crate::layout::Layout;
+use crate::{Area, Chunk, Plan, Transfer};
+
+pub(super) struct Program {
+    pub(super) instructions: Vec<Instruction>,
+    pub(super) connections: Vec<Connection>,
+    pub(super) scratch_chunks: usize,
+}
+
+/// A step of the file. The ranges that its kind does not use are the peer's.
+#[derive(Clone, Copy)]
+pub(super) struct Instruction {
+    pub(super) kind: Kind,
+    pub(super) source: Chunk,
+    pub(super) destination: Chunk,
+    pub(super) count: usize,
+    pub(super) route: Route,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    Connection(usize),
+    Local { channel: u32 },
+}
+
+impl Instruction {
+    fn cells(&self, first: Chunk, layout: &Layout) -> Range<usize> {
+        layout.cell(first)..layout.cell(first) + self.count
+    }
+
+    pub(super) fn reads(&self, layout: &Layout) -> impl Iterator<Item = Range<usize>> + use<> {
+        let total = (self.kind == Kind::Reduce).then(|| self.cells(self.destination, layout));
+        total.into_iter().chain(self.kind.reads_source().then(|| self.cells(self.source, layout)))
+    }
+
+    pub(super) fn writes(&self, layout: &Layout) -> Option<Range<usize>> {
+        self.kind.stores().then(|| self.cells(self.destination, layout))
+    }
+}
+
+/// The parts of a step. Sends come before receives, so that no rank waits for another to receive.
+#[derive(Clone, Copy)]
+enum Phase {
+    SendSources,
+    Fold,
+    SendResults,
+    Store,
+    Commit,
+}
+
+pub(super) fn lower(plan: &Plan, load: usize) -> Program {
+    let (schedule, layout) = (plan.schedule(), plan.layout());
+    let mut lowering = Lowering {
+        channels: Channels::new(schedule, load),
+        phases: Default::default(),
+        readers: vec![Reader::Nobody; layout.cells()],
+        scratch_used: vec![0; layout.ranks],
+        scratch_chunks: schedule.scratch_chunks,
+        layout,
+        count: 0,
+        channel: 0,
+    };
+    let mut instructions = Vec::new();
+    for step in &schedule.steps {
+        lowering.add_step(step);
+        lowering.phases.iter_mut().for_each(|phase| instructions.append(phase));
+    }
+    let Lowering { channels, scratch_chunks, .. } = lowering;
+    Program { instructions, connections: channels.connections, scratch_chunks }
+}
+
+/// Who reads a cell in the current step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    Nobody,
+    /// One transfer, as this chunk of a range.
+    One {
+        transfer: u32,
+        part: u32,
+    },
+    Several,
+}
+
+struct Lowering {
+    layout: Layout,
+    channels: Channels,
+    phases: [Vec<Instruction>; 5],
+    readers: Vec<Reader>,
+    /// For each rank, the extra scratch that the current step has taken.
+    scratch_used: Vec<usize>,
+    scratch_chunks: usize,
+    // Of the piece that is being lowered.
+    count: usize,
+    channel: u32,
+}
+
+/// A destination, and whether it must be left as it is until the step ends.
+#[derive(Clone, Copy)]
+struct Target {
+    chunk: Chunk,
+    is_still_read: bool,
+}
+
+impl Lowering {
+    fn add_step(&mut self, step: &[Transfer]) {
+        self.mark_reads(step, |known, own| match known {
+            Reader::Nobody => own,
+            _ if known == own => own,
+            _ => Reader::Several,
+        });
+        for (index, transfer) in step.iter().enumerate() {
+            self.channel = transfer.channel.unwrap_or(0);
+            for start in (0..transfer.count).step_by(MAX_COUNT) {
+                self.count = MAX_COUNT.min(transfer.count - start);
+                let piece = transfer.with_chunks(|first| first.offset(start));
+                let targets = piece.destinations.iter().map(|&it| self.target(it, index, start));
+                let mut targets: Vec<_> = targets.collect();
+                targets.sort_by_key(|target| (target.chunk.rank, target.is_still_read));
+                self.add_piece(piece.rank, &piece.sources, &targets);
+            }
+        }
+        self.mark_reads(step, |_, _| Reader::Nobody);
+        let chunks = step
+            .iter()
+            .flat_map(|it| it.destinations.iter().map(|chunk| chunk.rank).chain([it.rank]));
+        chunks.for_each(|rank| self.scratch_used[rank] = 0);
+    }
+
+    fn mark_reads(&mut self, step: &[Transfer], mark: impl Fn(Reader, Reader) -> Reader) {
+        for (index, transfer) in step.iter().enumerate() {
+            for &first in &transfer.sources {
+                let cells = &mut self.readers[self.layout.cell(first)..][..transfer.count];
+                for (part, cell) in (0..).zip(cells) {
+                    *cell = mark(*cell, Reader::One { transfer: index as u32, part });
+                }
+            }
+        }
+    }
+
+    /// A transfer may overwrite its own source, chunk for chunk, but nothing else that is read.
+    fn target(&self, chunk: Chunk, transfer: usize, first_part: usize) -> Target {
+        let cells = &self.readers[self.layout.cell(chunk)..][..self.count];
+        let is_still_read = (first_part as u32..).zip(cells).any(|(part, &reader)| {
+            reader != Reader::Nobody && reader != Reader::One { transfer: transfer as u32, part }
+        });
+        Target { chunk, is_still_read }
+    }
+
+    /// `targets` are grouped by rank, and those that can be written at once come first.
+    fn add_piece(&mut self, rank: usize, sources: &[Chunk], targets: &[Target]) {
+        let own = targets.iter().find(|target| target.chunk.rank == rank).copied();
+        let result = match sources {
+            &[source] if source.rank == rank => source,
+            _ => {
+                let result = self.landing(rank, own);
+                self.fold(sources, result);
+                result
+            }
+        };
+        for group in targets.chunk_by(|a, b| a.chunk.rank == b.chunk.rank) {
+            let mut held = result;
+            if group[0].chunk.rank != rank {
+                held = self.landing(group[0].chunk.rank, Some(group[0]));
+                self.message([Phase::SendResults, Phase::Store], result, None, held);
+            }
+            group.iter().for_each(|&target| self.store(held, target));
+        }
+    }
+
+    /// Where a value first arrives on `rank`.
+    fn landing(&mut self, rank: usize, target: Option<Target>) -> Chunk {
+        match target {
+            Some(Target { chunk, is_still_read: false }) => chunk,
+            _ => self.extra_scratch(rank),
+        }
+    }
+
+    fn store(&mut self, mut held: Chunk, target: Target) {
+        if self.is_same(held, target.chunk) {
+            return;
+        }
+        if !target.is_still_read {
+            return self.local(Phase::Store, Kind::Copy, held, target.chunk);
+        }
+        // The plan's own chunks may be overwritten before the step ends.
+        if held.index < self.layout.len(held.area) {
+            let aside = self.extra_scratch(held.rank);
+            self.local(Phase::Store, Kind::Copy, held, aside);
+            held = aside;
+        }
+        self.local(Phase::Commit, Kind::Copy, held, target.chunk);
+    }
+
+    /// Folds `sources` in their order. Partial sums stay in scratch if `result` is a later source.
+    fn fold(&mut self, sources: &[Chunk], result: Chunk) {
+        let rank = result.rank;
+        let is_needed = sources.iter().skip(2).any(|&source| self.is_same(source, result));
+        let partial = if is_needed { self.extra_scratch(rank) } else { result };
+        let mut sources = sources.to_vec();
+        // The first two may change places without changing a bit of their sum.
+        if let [first, second, ..] = &mut sources[..]
+            && second.rank == rank
+            && (first.rank != rank || self.is_same(*second, partial))
+        {
+            std::mem::swap(first, second);
+        }
+        let mut total = sources[0];
+        if total.rank != rank {
+            self.message([Phase::SendSources, Phase::Fold], total, None, partial);
+            total = partial;
+        }
+        for &source in &sources[1..] {
+            if source.rank == rank {
+                self.local(Phase::Fold, Kind::Copy, total, partial);
+                self.local(Phase::Fold, Kind::Reduce, source, partial);
+            } else {
+                self.message([Phase::SendSources, Phase::Fold], source, Some(total), partial);
+            }
+            total = partial;
+        }
+        self.local(Phase::Fold, Kind::Copy, total, result);
+    }
+
+    /// Sends `from` to the rank of `to`, which stores it there, added to `addend` if there is one.
+    fn message(
+        &mut self,
+        [sent, received]: [Phase; 2],
+        from: Chunk,
+        addend: Option<Chunk>,
+        to: Chunk,
+    ) {
+        let fifo = Fifo { from: from.rank, to: to.rank, channel: self.channel };
+        let route = Route::Connection(self.channels.assign(fifo, self.count));
+        let send = Instruction {
+            kind: Kind::Send,
+            source: from,
+            destination: to,
+            count: self.count,
+            route,
+        };
+        self.phases[sent as usize].push(send);
+        self.phases[received as usize].push(match addend {
+            Some(source) => Instruction { kind: Kind::ReceiveReduceCopy, source, ..send },
+            None => Instruction { kind: Kind::Receive, ..send },
+        });
+    }
+
+    fn local(&mut self, phase: Phase, kind: Kind, source: Chunk, destination: Chunk) {
+        if kind != Kind::Copy || !self.is_same(source, destination) {
+            let (count, route) = (self.count, Route::Local { channel: self.channel });
+            self.phases[phase as usize].push(Instruction {
+                kind,
+                source,
+                destination,
+                count,
+                route,
+            });
+        }
+    }
+
+    fn is_same(&self, a: Chunk, b: Chunk) -> bool {
+        a.rank == b.rank && self.layout.local_cell(a) == self.layout.local_cell(b)
+    }
+
+    fn extra_scratch(&mut self, rank: usize) -> Chunk {
+        let start = self.layout.len(Area::Scratch) + self.scratch_used[rank];
+        self.scratch_used[rank] += self.count;
+        self.scratch_chunks = self.scratch_chunks.max(start + self.count);
+        Chunk::new(rank, Area::Scratch, start)
+    }
+}

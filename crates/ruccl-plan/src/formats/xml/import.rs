@@ -1,0 +1,261 @@
+//! From an [`Algo`] to a verified plan.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use ruccl_core::Collective;
+
+use super::model::{Algo, Fifo, Gpu, Kind, Slot, Step, ThreadBlock, letter};
+use crate::formats::check::{Block, Kernel, Op, OpId, Queue};
+use crate::formats::{FormatError, Result, purpose};
+use crate::layout::Layout;
+use crate::{Area, Chunk, Plan, Schedule};
+
+/// The `maxBytes` that means no limit to both runtimes, which hold it in 64 signed bits.
+pub(super) const UNLIMITED_BYTES: u64 = i64::MAX as u64;
+
+/// What MSCCL assumes where `maxBytes` is absent.
+const DEFAULT_MAX_BYTES: u64 = 1 << 27;
+
+pub(super) fn import(algo: &Algo, expected: Option<Collective>) -> Result<Plan> {
+    let mut frame = frame(algo, expected.or_else(|| stated_collective(algo)))?;
+    // A file that offers itself for both kinds of call must be right for both.
+    if frame.spec.in_place && algo.out_of_place == Some(true) {
+        prove(algo, frame.clone())?;
+        frame.spec.in_place = false;
+    }
+    prove(algo, frame)
+}
+
+fn prove(algo: &Algo, frame: Schedule) -> Result<Plan> {
+    let aliased = frame.spec.in_place;
+    let proof = Translator::new(algo, frame)?.translate()?.check().and_then(|it| Ok(it.verify()?));
+    proof.map_err(|error| match aliased && names_both_buffers(algo) {
+        true => error.noting("the file says inplace=\"1\", so input and output are one buffer"),
+        false => error,
+    })
+}
+
+fn slots(gpu: &Gpu) -> impl Iterator<Item = Slot> {
+    let steps = gpu.blocks.iter().flat_map(|block| &block.steps);
+    steps.flat_map(|step| step.reads().chain(step.writes()))
+}
+
+fn names_both_buffers(algo: &Algo) -> bool {
+    [Area::Input, Area::Output]
+        .iter()
+        .all(|&it| algo.gpus.iter().flat_map(slots).any(|slot| slot.area == it))
+}
+
+/// The collective, unless the file leaves it or its root open.
+fn stated_collective(algo: &Algo) -> Option<Collective> {
+    let named = algo.coll.as_deref().and_then(purpose::collective_called);
+    let collective = named.or(algo.extras.collective)?;
+    match collective.root() {
+        Some(_) => algo.extras.root.map(|root| collective.with_root(root)),
+        None => Some(collective),
+    }
+}
+
+fn frame(algo: &Algo, collective: Option<Collective>) -> Result<Schedule> {
+    let ranks = algo.gpus.len();
+    if let Some(stated) = algo.ranks.filter(|&stated| stated != ranks) {
+        return Err(FormatError::invalid(format!(
+            "ngpus is {stated}, but {ranks} gpus are listed"
+        )));
+    }
+    let most = |area| algo.gpus.iter().map(|gpu| gpu.chunks(area)).max().unwrap_or(0);
+    // A buffer that no step names is declared empty, so the counts are the last resort.
+    let chunks = match algo.chunks_per_loop.filter(|_| collective.is_some()) {
+        Some(larger) => [larger; 2],
+        None => [most(Area::Input), most(Area::Output)],
+    };
+    let mut frame = purpose::frame(&algo.name, collective, ranks, chunks)?;
+    frame.scratch_chunks = most(Area::Scratch);
+    let spec = &mut frame.spec;
+    spec.in_place = algo.in_place.unwrap_or(false);
+    spec.protocol = algo.protocol.unwrap_or_default();
+    spec.ranks_per_node = algo.extras.ranks_per_node;
+    spec.instances = algo.extras.instances.unwrap_or(1);
+    spec.bytes = sizes(algo);
+    Ok(frame)
+}
+
+/// RCCL, whose files have `outofplace`, includes the upper end. MSCCL excludes it.
+fn sizes(algo: &Algo) -> RangeInclusive<u64> {
+    let most = match (algo.max_bytes, algo.out_of_place) {
+        (Some(UNLIMITED_BYTES..), _) | (Some(0) | None, Some(_)) => u64::MAX,
+        (Some(most), Some(_)) => most,
+        (end, None) => end.unwrap_or(DEFAULT_MAX_BYTES).saturating_sub(1),
+    };
+    algo.min_bytes.unwrap_or(0)..=most
+}
+
+struct Translator<'a> {
+    algo: &'a Algo,
+    layout: Layout,
+    kernel: Kernel,
+    /// Each FIFO's queue, and the blocks that send on it and receive from it.
+    fifos: HashMap<Fifo, (usize, [Option<usize>; 2])>,
+}
+
+/// The gpu that is being translated.
+#[derive(Clone, Copy)]
+struct Host<'a> {
+    rank: usize,
+    gpu: &'a Gpu,
+    /// The kernel's number for its tb 0.
+    first_block: usize,
+    /// The operations that come before each block's step 0.
+    preamble: usize,
+    /// Early files could keep their scratch after the end of the output.
+    scratch_follows_output: bool,
+}
+
+impl<'a> Translator<'a> {
+    fn new(algo: &'a Algo, frame: Schedule) -> Result<Self> {
+        let layout = Layout::of(&frame)?;
+        Ok(Self { algo, layout, kernel: Kernel::new(frame, "step"), fifos: HashMap::new() })
+    }
+
+    fn translate(mut self) -> Result<Kernel> {
+        for (rank, gpu) in self.algo.gpus.iter().enumerate() {
+            let preamble = usize::from(!gpu.copies.is_empty());
+            let host = Host {
+                rank,
+                gpu,
+                first_block: self.kernel.blocks.len() + preamble,
+                preamble,
+                scratch_follows_output: self.algo.coll.is_none()
+                    && slots(gpu).all(|slot| slot.area != Area::Scratch),
+            };
+            let mut start = Vec::new();
+            if let Some(index) = gpu.copies.len().checked_sub(1) {
+                let after = Some(OpId { block: self.kernel.blocks.len(), index });
+                start.push(Op { after, ..Op::default() });
+                let copies = ThreadBlock { steps: gpu.copies.clone(), ..ThreadBlock::default() };
+                self.add_block(host, format!("gpu {rank} <copy>"), 0, &copies, Vec::new())?;
+            }
+            for (id, block) in gpu.blocks.iter().enumerate() {
+                self.add_block(host, ThreadBlock::name(rank, id), id, block, start.clone())?;
+            }
+        }
+        Ok(self.kernel)
+    }
+
+    fn add_block(
+        &mut self,
+        host: Host,
+        name: String,
+        id: usize,
+        block: &ThreadBlock,
+        mut ops: Vec<Op>,
+    ) -> Result<()> {
+        let invalid = |place: &str, problem| FormatError::invalid(format!("{place} {problem}"));
+        let queues =
+            self.connect(host.rank, id, block).map_err(|problem| invalid(&name, problem))?;
+        ops.reserve_exact(block.steps.len());
+        for (number, step) in block.steps.iter().enumerate() {
+            let label = step.label(number);
+            let op = self
+                .op(host, step, queues)
+                .map_err(|it| invalid(&label.within(&name, "step"), it))?;
+            ops.push(Op { label, ..op });
+        }
+        self.kernel.blocks.push(Block { rank: host.rank, name, channel: Some(block.channel), ops });
+        Ok(())
+    }
+
+    /// The queues that a block sends on and receives from.
+    fn connect(
+        &mut self,
+        rank: usize,
+        id: usize,
+        block: &ThreadBlock,
+    ) -> Result<[Option<usize>; 2], String> {
+        let ranks = self.layout.ranks;
+        if let Some(peer) =
+            block.send.into_iter().chain(block.recv).find(|&it| it == rank || it >= ranks)
+        {
+            return Err(format!(
+                "has gpu {peer} as a peer, which is not another of the {ranks} gpus"
+            ));
+        }
+        if let Some(channels) = self.algo.channels.filter(|&it| block.channel as usize >= it) {
+            return Err(format!("is on channel {}, but nchannels is {channels}", block.channel));
+        }
+        let mut queues = [None; 2];
+        for (end, fifo) in [block.outgoing(rank), block.incoming(rank)].into_iter().enumerate() {
+            let Some(fifo) = fifo else { continue };
+            let (queue, owners) = self.fifos.entry(fifo).or_insert_with(|| {
+                self.kernel.queues.push(Queue {
+                    name: fifo.to_string(),
+                    initial: 0,
+                    carries_data: true,
+                });
+                (self.kernel.queues.len() - 1, [None; 2])
+            });
+            if let Some(other) = owners[end].replace(id) {
+                return Err(format!("and tb {other} both use {fifo}; one block owns each end"));
+            }
+            queues[end] = Some(*queue);
+        }
+        Ok(queues)
+    }
+
+    fn op(
+        &self,
+        host: Host,
+        step: &Step,
+        [outgoing, incoming]: [Option<usize>; 2],
+    ) -> Result<Op, String> {
+        if step.count == 0 && step.kind != Kind::Nop {
+            return Err("has cnt 0".to_owned());
+        }
+        let queue = |used: bool, queue: Option<usize>, attribute| {
+            used.then(|| queue.ok_or_else(|| format!("is in a block with {attribute}=\"-1\"")))
+                .transpose()
+        };
+        let locate = |slot| self.locate(host, slot, step.count);
+        Ok(Op {
+            after: step.dependency.map(|it| dependency(host, it)).transpose()?,
+            take: queue(step.kind.receives(), incoming, "recv")?,
+            post: queue(step.kind.sends(), outgoing, "send")?,
+            count: step.count,
+            reads: step.reads().map(locate).collect::<Result<_, _>>()?,
+            writes: step.writes().into_iter().map(locate).collect::<Result<_, _>>()?,
+            ..Op::default()
+        })
+    }
+
+    fn locate(&self, host: Host, slot: Slot, count: usize) -> Result<Chunk, String> {
+        let len = |area| match area {
+            Area::Scratch => host.gpu.scratch_chunks,
+            _ => self.layout.len(area),
+        };
+        let (mut area, mut index) = (slot.area, usize::try_from(slot.offset).unwrap_or(usize::MAX));
+        if host.scratch_follows_output && area == Area::Output && index >= host.gpu.output_chunks {
+            (area, index) = (Area::Scratch, index - host.gpu.output_chunks);
+        }
+        if index.checked_add(count).is_some_and(|end| end <= len(area)) {
+            return Ok(Chunk::new(host.rank, area, index));
+        }
+        let (buffer, offset) = (letter(slot.area), slot.offset);
+        Err(format!(
+            "uses {buffer}[{offset}] with cnt {count}, but the {area} has {} chunks",
+            len(area)
+        ))
+    }
+}
+
+fn dependency(host: Host, (block, number): (usize, usize)) -> Result<OpId, String> {
+    let problem = match host.gpu.blocks.get(block).and_then(|it| it.steps.get(number)) {
+        None => "does not exist",
+        Some(Step { kind: Kind::Nop, .. }) => "is a nop, and so never announces itself",
+        Some(Step { announces: false, .. }) => "has hasdep=\"0\", and so never announces itself",
+        Some(_) => {
+            return Ok(OpId { block: host.first_block + block, index: host.preamble + number });
+        }
+    };
+    Err(format!("depends on tb {block} step {number}, which {problem}"))
+}
