@@ -1,5 +1,6 @@
 //! The `ruccl` program. It parses arguments and prints; the work is done by the libraries.
 
+mod devices;
 mod exit;
 mod output;
 mod plan;
@@ -21,6 +22,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the CPU and the GPUs, and test peer access between the GPUs.
+    Devices,
     /// Verify, run, explain, convert and make collective algorithms.
     #[command(subcommand)]
     Plan(plan::Command),
@@ -29,6 +32,7 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> Outcome {
         match self {
+            Self::Devices => devices::run(out),
             Self::Plan(command) => command.run(out),
         }
     }

@@ -1,0 +1,192 @@
+//! The device.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use cudarc::driver::sys::CUevent_flags;
+use cudarc::driver::{CudaContext, CudaStream};
+use ruccl_core::engine::{Access, Engine};
+use ruccl_core::{Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
+
+use crate::CudaMemory;
+use crate::driver::{self, KeepContext, StreamExt, call, failure};
+use crate::engine::CudaEngine;
+use crate::gpu::Gpu;
+
+/// A stream of an NVIDIA GPU, as the place where a rank's buffers live.
+///
+/// A call on device memory is queued like a kernel: it starts after the work already on each rank's
+/// stream, later work on those streams starts after it, and the host does not wait for it. Ranks
+/// may share a GPU, or even a stream.
+///
+/// Making a device loads the kernels, so keep it. Clones are cheap, and share the stream.
+///
+/// ```no_run
+/// use ruccl_core::DeviceBuffer;
+/// use ruccl_cuda::CudaDevice;
+///
+/// let device = CudaDevice::new(0)?;
+/// assert_eq!(DeviceBuffer::upload(&device, &[1.5f32, 2.5])?.download()?, [1.5, 2.5]);
+/// # Ok::<(), ruccl_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct CudaDevice {
+    pub(crate) engine: Arc<CudaEngine>,
+    /// The same engine, as ruccl sees it.
+    pub(crate) erased: Arc<dyn Engine>,
+    /// Holds the allocations of a device whose own stream differs from thread to thread.
+    shared_stream: Arc<OnceLock<Arc<CudaStream>>>,
+}
+
+impl CudaDevice {
+    /// A new stream in the primary context of GPU `ordinal`.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::on_new_stream(open_gpu(ordinal, driver::start()?.1)?)
+    }
+
+    /// One device for each of `ranks` ranks, each with a stream of its own.
+    ///
+    /// They are spread evenly over the visible GPUs. Where ranks outnumber GPUs, neighbouring ranks
+    /// share one.
+    pub fn for_ranks(ranks: usize) -> Result<Vec<Self>> {
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            let kind = if ranks == 0 { ErrorKind::InvalidArgument } else { ErrorKind::TooLarge };
+            return Err(Error::new(kind, format!("{ranks} ranks are not from 1 to {MAX_RANKS}")));
+        }
+        let (_, visible) = driver::start()?;
+        let gpus = (0..visible.min(ranks)).map(|ordinal| open_gpu(ordinal, visible));
+        let gpus = gpus.collect::<Result<Vec<_>>>()?;
+        (0..ranks)
+            .map(|rank| Self::on_new_stream(gpus[rank * gpus.len() / ranks].clone()))
+            .collect()
+    }
+
+    /// The caller's own stream: any stream of any context, the default and per-thread ones too.
+    ///
+    /// With a per-thread stream, each call is ordered on the stream of the thread that makes it.
+    pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        driver::start()?;
+        Ok(Self::with_engine(CudaEngine::new(Gpu::new(stream.context())?, stream)?))
+    }
+
+    /// Whether kernels may reach into other GPUs' memory, where a self-test shows that it works.
+    /// They may by default.
+    ///
+    /// If any rank of a call says no, the call changes no access rights, and copies between GPUs
+    /// through scratch memory. That is needed for memory from a pool other than the GPU's current
+    /// one.
+    #[must_use]
+    pub fn with_peer_access(self, allowed: bool) -> Self {
+        let mut engine = CudaEngine::clone(&self.engine);
+        engine.peer_access = allowed;
+        Self::with_engine(engine)
+    }
+
+    /// Whether this device's kernels use `other`'s memory directly.
+    ///
+    /// The first time that two GPUs meet, here or in a call, ruccl grants access and waits for a
+    /// self-test.
+    pub fn reaches(&self, other: &Self) -> bool {
+        let (mine, theirs) = (&self.engine, &other.engine);
+        mine.gpu.context == theirs.gpu.context
+            || (mine.peer_access && theirs.peer_access && mine.gpu.reaches(&theirs.gpu))
+    }
+
+    /// The stream that orders this device's calls.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.engine.stream
+    }
+
+    /// The number of the GPU.
+    pub fn ordinal(&self) -> usize {
+        self.stream().context().ordinal()
+    }
+
+    /// Waits for everything queued on the stream, and reports any kernel that has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream().drain()
+    }
+
+    /// Measures with events how long the stream takes over what `work` queues, and waits for it.
+    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let (stream, context) = (self.stream(), self.stream().context());
+        let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);
+        let now = || call(context, "record a timer", || stream.record_event(timed));
+        let _caller = KeepContext::new();
+        let start = now()?;
+        work()?;
+        let end = now()?;
+        self.synchronize()?;
+        Duration::try_from_secs_f32(driver::elapsed(&start, &end)? / 1e3).map_err(Error::device)
+    }
+
+    fn on_new_stream(gpu: Arc<Gpu>) -> Result<Self> {
+        let stream = call(&gpu.context, "create a stream", || gpu.context.new_stream())?;
+        Ok(Self::with_engine(CudaEngine::new(gpu, stream)?))
+    }
+
+    fn with_engine(engine: CudaEngine) -> Self {
+        let engine = Arc::new(engine);
+        Self { erased: engine.clone(), engine, shared_stream: Arc::default() }
+    }
+
+    /// The stream to allocate on, which is the same on every thread.
+    fn allocating_stream(&self) -> Result<&Arc<CudaStream>> {
+        let own = self.stream();
+        if !own.is_per_thread() {
+            return Ok(own);
+        }
+        if let Some(shared) = self.shared_stream.get() {
+            return Ok(shared);
+        }
+        let forked = call(own.context(), "create a stream", || own.fork())?;
+        Ok(self.shared_stream.get_or_init(|| forked))
+    }
+}
+
+fn open_gpu(ordinal: usize, visible: usize) -> Result<Arc<Gpu>> {
+    if ordinal >= visible {
+        return Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!(
+                "there is no GPU {ordinal}: the driver sees {visible}, numbered from 0; \
+                 see `ruccl devices` and CUDA_VISIBLE_DEVICES"
+            ),
+        ));
+    }
+    let _caller = KeepContext::new();
+    let context =
+        CudaContext::new(ordinal).map_err(|error| failure(format!("open GPU {ordinal}"), error))?;
+    Gpu::new(&context)
+}
+
+impl InProcessDevice for CudaDevice {
+    type Memory = CudaMemory;
+
+    fn allocate(&self, bytes: usize) -> Result<CudaMemory> {
+        CudaMemory::zeroed(self.allocating_stream()?, bytes)
+    }
+
+    fn copy_to_device(&self, to: &mut CudaMemory, offset: usize, from: &[u8]) -> Result<()> {
+        to.write(offset, from)
+    }
+
+    fn copy_from_device(&self, from: &CudaMemory, offset: usize, to: &mut [u8]) -> Result<()> {
+        from.read(offset, to)
+    }
+
+    fn owns(&self, memory: &CudaMemory) -> bool {
+        memory.stream().context() == self.stream().context()
+    }
+
+    fn access(&self) -> Access<'_, CudaMemory> {
+        Access::through(self)
+    }
+}
+
+impl fmt::Debug for CudaDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CudaDevice(GPU {})", self.ordinal())
+    }
+}

@@ -1,0 +1,122 @@
+//! Lending cudarc's slices and views to a call.
+//!
+//! A slice belongs to a stream, which need not be the device's. The loan hands it from its own
+//! stream to the device's, and back when the call is over, so it is safe with cudarc's event
+//! tracking or without.
+
+use std::sync::Arc;
+
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
+};
+use ruccl_core::engine::{Engine, EngineMemory, Resident};
+use ruccl_core::{Buffer, BufferMut, Element, Error, ErrorKind, Loan, LoanMut, Result};
+
+use crate::driver::{KeepContext, StreamExt, call};
+use crate::engine::CudaEngine;
+use crate::{CudaDevice, CudaMemory};
+
+/// Hands a slice back to its own stream when dropped.
+struct HandBack<'a> {
+    engine: &'a CudaEngine,
+    owner: &'a CudaStream,
+    /// Tells cudarc's tracking about the use, when dropped.
+    tracking: Option<SyncOnDrop<'a>>,
+}
+
+impl Drop for HandBack<'_> {
+    fn drop(&mut self) {
+        let _caller = KeepContext::new();
+        if self.engine.gpu.order(&self.engine.stream, self.owner).is_err() {
+            // Waiting here gives the same order. If that fails too, the GPU runs nothing more.
+            let _ = self.engine.stream.drain();
+        }
+        self.tracking = None;
+    }
+}
+
+impl CudaDevice {
+    fn borrow<'a, T>(&'a self, buffer: &'a impl DevicePtr<T>) -> Result<Resident<'a>> {
+        let owner = buffer.stream();
+        self.hand_over(owner, buffer.num_bytes(), false, || buffer.device_ptr(owner))
+    }
+
+    fn borrow_mut<'a, T>(&'a self, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Resident<'a>> {
+        // SAFETY: cudarc's slice holds the stream, in an `Arc` that it never replaces, and the
+        // slice is borrowed for `'a`.
+        let owner: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
+        self.hand_over(owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(owner))
+    }
+
+    fn hand_over<'a>(
+        &'a self,
+        owner: &'a CudaStream,
+        bytes: usize,
+        writable: bool,
+        take_pointer: impl FnOnce() -> (u64, SyncOnDrop<'a>),
+    ) -> Result<Resident<'a>> {
+        let (engine, context) = (&*self.engine, owner.context());
+        if *context != engine.gpu.context {
+            return Err(wrong_context(context.ordinal(), self.ordinal()));
+        }
+        let (address, tracking) = call(context, "use a slice", || {
+            let pointer = take_pointer();
+            context.check_err().map(|()| pointer)
+        })?;
+        let guard = HandBack { engine, owner, tracking: Some(tracking) };
+        engine.gpu.order(owner, &engine.stream)?;
+        // SAFETY: the slice is borrowed for `'a`, in this context. Its earlier uses are now ordered
+        // before the device's stream, and the guard orders its later ones after it.
+        Ok(unsafe { Resident::new(&self.erased, address as usize, bytes, writable, guard) })
+    }
+}
+
+fn wrong_context(buffer: usize, rank: usize) -> Error {
+    let place = if buffer == rank { "in another context of" } else { "on" };
+    Error::new(
+        ErrorKind::WrongDevice,
+        format!(
+            "the slice is {place} GPU {buffer}, and this rank is on GPU {rank}; \
+             allocate it on the rank's `device.stream()`"
+        ),
+    )
+}
+
+impl EngineMemory<CudaMemory> for CudaDevice {
+    fn engine(&self) -> &Arc<dyn Engine> {
+        &self.erased
+    }
+
+    fn lend<'a>(&'a self, memory: &'a CudaMemory) -> Result<Resident<'a>> {
+        self.borrow(&*memory.slice)
+    }
+
+    fn lend_mut<'a>(&'a self, memory: &'a mut CudaMemory) -> Result<Resident<'a>> {
+        self.borrow_mut(&mut *memory.slice)
+    }
+}
+
+macro_rules! readable {
+    ($($buffer:ty),*) => {$(
+        impl<T: Element> Buffer<CudaDevice> for $buffer {
+            type Element = T;
+
+            fn lend<'a>(&'a self, device: &'a CudaDevice) -> Result<Loan<'a, T>> {
+                device.borrow(self).map(Loan::resident)
+            }
+        }
+    )*};
+}
+
+macro_rules! writable {
+    ($($buffer:ty),*) => {$(
+        impl<T: Element> BufferMut<CudaDevice> for $buffer {
+            fn lend_mut<'a>(&'a mut self, device: &'a CudaDevice) -> Result<LoanMut<'a, T>> {
+                LoanMut::resident(device.borrow_mut(self)?)
+            }
+        }
+    )*};
+}
+
+readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+writable!(CudaSlice<T>, CudaViewMut<'_, T>);

@@ -1,0 +1,142 @@
+//! Streams and events, and the order that they create.
+
+use std::thread::{self, ThreadId};
+
+use crate::clock::{Clock, Moment};
+use crate::machine::{Failure, Handle, ILLEGAL_ADDRESS, Machine, Outcome, bad_handle};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Identity {
+    /// The default stream, which takes turns with the per-thread ones.
+    Legacy,
+    PerThread(ThreadId),
+    Created(Handle),
+    Destroyed,
+}
+
+pub(crate) struct Stream {
+    gpu: usize,
+    identity: Identity,
+    clock: Clock,
+}
+
+impl Stream {
+    pub(crate) fn needs_destroying(&self) -> bool {
+        matches!(self.identity, Identity::Created(_))
+    }
+
+    fn takes_turns_with(&self, other: &Self) -> bool {
+        use Identity::{Legacy, PerThread};
+        self.gpu == other.gpu
+            && matches!(
+                (self.identity, other.identity),
+                (Legacy, PerThread(_)) | (PerThread(_), Legacy)
+            )
+    }
+}
+
+pub(crate) struct Event {
+    pub(crate) gpu: usize,
+    pub(crate) timed: bool,
+    pub(crate) clock: Clock,
+}
+
+/// One piece of work on a stream.
+pub(crate) struct Operation {
+    pub(crate) name: &'static str,
+    pub(crate) gpu: usize,
+    pub(crate) moment: Moment,
+    /// What is complete before it starts.
+    pub(crate) clock: Clock,
+}
+
+impl Machine {
+    pub(crate) fn create_stream(&mut self) -> Outcome<Handle> {
+        let (gpu, handle) = (self.current()?, self.new_handle());
+        self.streams.push(Stream {
+            gpu,
+            identity: Identity::Created(handle),
+            clock: Clock::default(),
+        });
+        Ok(handle)
+    }
+
+    pub(crate) fn destroy_stream(&mut self, handle: Handle) -> Outcome {
+        let found = self.streams.iter_mut().find(|it| it.identity == Identity::Created(handle));
+        found.map_or_else(|| bad_handle("stream", handle), Ok)?.identity = Identity::Destroyed;
+        Ok(())
+    }
+
+    /// The number of a stream of the current context. Default streams come into being on first use.
+    fn find_stream(&mut self, handle: Handle) -> Outcome<usize> {
+        let gpu = self.current()?;
+        let identity = match handle {
+            0 | 1 => Identity::Legacy,
+            2 => Identity::PerThread(thread::current().id()),
+            _ => Identity::Created(handle),
+        };
+        match self.streams.iter().rposition(|it| it.gpu == gpu && it.identity == identity) {
+            Some(index) => Ok(index),
+            None if handle > 2 => bad_handle("stream", handle),
+            None => {
+                self.streams.push(Stream { gpu, identity, clock: Clock::default() });
+                Ok(self.streams.len() - 1)
+            }
+        }
+    }
+
+    /// Queues an operation that follows the stream's earlier work, and `after`.
+    fn queue_after(
+        &mut self,
+        name: &'static str,
+        stream: Handle,
+        after: Clock,
+    ) -> Outcome<Operation> {
+        let (index, mut clock) = (self.find_stream(stream)?, after);
+        let stream = &self.streams[index];
+        clock.follow(&self.host);
+        clock.follow(&stream.clock);
+        for other in self.streams.iter().filter(|other| stream.takes_turns_with(other)) {
+            clock.follow(&other.clock);
+        }
+        let (gpu, moment) = (stream.gpu, clock.tick(index));
+        self.streams[index].clock.clone_from(&clock);
+        Ok(Operation { name, gpu, moment, clock })
+    }
+
+    pub(crate) fn queue(&mut self, name: &'static str, stream: Handle) -> Outcome<Operation> {
+        self.queue_after(name, stream, Clock::default())
+    }
+
+    pub(crate) fn event(&mut self, handle: Handle) -> Outcome<&mut Event> {
+        self.events.get_mut(&handle).map_or_else(|| bad_handle("event", handle), Ok)
+    }
+
+    pub(crate) fn record(&mut self, handle: Handle, stream: Handle) -> Outcome {
+        let operation = self.queue("a record", stream)?;
+        let event = self.event(handle)?;
+        if event.gpu != operation.gpu {
+            return bad_handle("event", handle);
+        }
+        event.clock = operation.clock;
+        Ok(())
+    }
+
+    pub(crate) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Outcome {
+        let after = self.event(event)?.clock.clone();
+        self.queue_after("a wait", stream, after).map(drop)
+    }
+
+    /// Makes the host wait for `clock`, which belongs to `gpu`.
+    pub(crate) fn block(&mut self, gpu: usize, clock: &Clock) -> Outcome {
+        self.host_waits += 1;
+        self.host.follow(clock);
+        if self.gpus[gpu].broken { Err(Failure::Status(ILLEGAL_ADDRESS)) } else { Ok(()) }
+    }
+
+    pub(crate) fn block_on_context(&mut self) -> Outcome {
+        let (gpu, mut all) = (self.current()?, Clock::default());
+        self.streams.iter().filter(|it| it.gpu == gpu).for_each(|it| all.follow(&it.clock));
+        self.block(gpu, &all)
+    }
+}

@@ -1,0 +1,169 @@
+//! Whatever fails, the caller gets an error that says what to do, and nothing races or leaks.
+
+use std::fmt::Debug;
+
+use ruccl_cuda::{CudaDevice, Inventory};
+use ruccl_cuda_sim::{Setup, Simulator};
+use ruccl_inprocess::{
+    Communicator, DeviceBuffer, ErrorKind, InProcessDevice, ReduceOp, Result, Strategy, World,
+};
+
+use crate::ordering::acquainted;
+use crate::suite::{Outcome, group, ramp, ramp_sum};
+
+const OUT_OF_MEMORY: u32 = 2;
+const LAUNCH_FAILED: u32 = 719;
+
+#[track_caller]
+fn assert_fails(result: Result<impl Debug>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
+#[test]
+fn an_unusable_host_is_explained() {
+    let healthy = Setup::gpus(1);
+    for (host, words) in [
+        (Setup { version: 11040, ..healthy }, "CUDA 11.4, and ruccl needs 11.8; update it"),
+        (Setup { capability: (6, 1), ..healthy }, "capability 6.1, and ruccl needs 7.0"),
+        (Setup::gpus(0), "the driver sees no GPU; check nvidia-smi"),
+    ] {
+        let _simulator = Simulator::start(host);
+        assert_fails(CudaDevice::new(0), ErrorKind::Unsupported, words);
+        assert_fails(CudaDevice::for_ranks(2), ErrorKind::Unsupported, words);
+    }
+    for (call, code, words) in [
+        ("cuDriverGetVersion", 34, "take its `stubs` folder off the library path"),
+        ("cuInit", 803, "reboot or reinstall the driver"),
+        ("cuModuleLoadData", 222, "cannot load ruccl's kernels on GPU 0"),
+    ] {
+        let simulator = Simulator::start(healthy);
+        simulator.inject(call, 0, code);
+        assert_fails(CudaDevice::new(0), ErrorKind::Unsupported, words);
+    }
+}
+
+#[test]
+fn bad_arguments_are_named() -> Outcome {
+    let _simulator = Simulator::start(Setup::gpus(2));
+    assert_eq!(Inventory::take()?.gpus.len(), 2);
+    for ordinal in [2, 1 << 32, usize::MAX] {
+        let words = format!("there is no GPU {ordinal}: the driver sees 2");
+        assert_fails(CudaDevice::new(ordinal), ErrorKind::InvalidArgument, &words);
+    }
+    assert_fails(CudaDevice::for_ranks(0), ErrorKind::InvalidArgument, "0 ranks");
+    assert_fails(CudaDevice::for_ranks(usize::MAX), ErrorKind::TooLarge, "1 to 2048");
+
+    let device = CudaDevice::new(0)?;
+    let mut memory = device.allocate(4)?;
+    assert_fails(
+        device.copy_to_device(&mut memory, 3, &[0; 2]),
+        ErrorKind::OutOfBounds,
+        "offset 3",
+    );
+    assert_fails(device.copy_from_device(&memory, 5, &mut []), ErrorKind::OutOfBounds, "offset 5");
+    Ok(())
+}
+
+#[test]
+fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> Outcome {
+    let _simulator = Simulator::start(Setup::gpus(2));
+    let group = group(2)?;
+    let first = group.devices()[0].stream();
+    let mut slices = [first.alloc_zeros::<i32>(3)?, first.alloc_zeros(3)?];
+    let words = "the slice is on GPU 0, and this rank is on GPU 1";
+    assert_fails(group.all_reduce(&mut slices, ReduceOp::Sum), ErrorKind::WrongDevice, words);
+
+    let mut buffers = group.upload(&[ramp(0, 3), ramp(1, 3)])?;
+    buffers.reverse();
+    assert_fails(group.all_reduce(&mut buffers, ReduceOp::Sum), ErrorKind::WrongDevice, "another");
+    buffers.reverse();
+    group.all_reduce(&mut buffers, ReduceOp::Sum)?;
+    assert_eq!(group.download_rank(&buffers, 0)?, ramp_sum(2, 3));
+    Ok(())
+}
+
+#[test]
+fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> Outcome {
+    let small = Setup { memory_bytes: 5000, linked: |_, _| false, ..Setup::gpus(2) };
+    let _simulator = Simulator::start(small);
+    World::new(CudaDevice::for_ranks(2)?).run(|comm| {
+        let words = format!("cannot allocate 8000 bytes on GPU {}", comm.rank());
+        assert_fails(comm.allocate::<i32>(2000), ErrorKind::OutOfMemory, &words);
+
+        let mut large = comm.upload(&ramp(comm.rank(), 1000))?;
+        let refused = comm.all_reduce(&mut large, ReduceOp::Sum);
+        assert_fails(refused, ErrorKind::OutOfMemory, "the call needs scratch memory");
+        assert_eq!(large.download()?, ramp(comm.rank(), 1000));
+
+        let mut small = comm.upload(&ramp(comm.rank(), 10))?;
+        comm.all_reduce(&mut small, ReduceOp::Sum)?;
+        assert_eq!(small.download()?, ramp_sum(2, 10));
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_failed_launch_ends_the_call_on_every_rank() -> Outcome {
+    let simulator = Simulator::start(Setup::gpus(1));
+    let devices = CudaDevice::for_ranks(3)?;
+    simulator.inject("cuLaunchKernel", 1, LAUNCH_FAILED);
+    World::new(devices).with_strategy(Strategy::Ring).run(|comm| {
+        let failed = comm.all_reduce(&mut comm.upload(&[1.0f32; 9])?, ReduceOp::Sum);
+        let words =
+            "cannot launch sum_f32 on GPU 0 (CUDA_ERROR_LAUNCH_FAILED): a kernel has faulted";
+        assert_fails(failed, ErrorKind::Device, words);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+/// The call stages host memory, uses scratch, and both reaches and copies between GPUs.
+#[test]
+fn any_one_driver_call_may_fail() -> Outcome {
+    for (call, code) in [
+        ("cuMemAllocAsync", OUT_OF_MEMORY),
+        ("cuEventRecord", LAUNCH_FAILED),
+        ("cuStreamWaitEvent", LAUNCH_FAILED),
+        ("cuLaunchKernel", LAUNCH_FAILED),
+        ("cuMemcpyPeerAsync", LAUNCH_FAILED),
+        ("cuMemcpyDtoHAsync_v2", LAUNCH_FAILED),
+    ] {
+        for after in 0.. {
+            let simulator = Simulator::start(Setup { linked: |a, b| a + b == 1, ..Setup::gpus(3) });
+            let group = acquainted(4)?.with_strategy(Strategy::Ring);
+            let inputs = group.upload(&[0, 1, 2, 3].map(|rank| ramp(rank, 8)))?;
+            let mut outputs = vec![vec![-1; 8]; 4];
+            simulator.inject(call, after, code);
+            let result = group.all_reduce_into(&inputs, &mut outputs, ReduceOp::Sum);
+            let struck = simulator.injection_struck();
+            match result {
+                // cudarc keeps an error in a destructor for its context's next call.
+                Ok(_) => assert_eq!(outputs, vec![ramp_sum(4, 8); 4]),
+                Err(error) if error.kind().is_fatal() => assert!(struck, "{error}"),
+                Err(_) => assert_eq!(outputs, [[-1; 8]; 4]),
+            }
+            if !struck {
+                assert!(after > 0, "the call makes no {call}");
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn stray_bytes_in_device_memory_become_valid_bools_on_the_host() -> Outcome {
+    use ruccl_cuda::cudarc::driver::{DevicePtr, result};
+    let _simulator = Simulator::start(Setup::gpus(1));
+    let device = CudaDevice::new(0)?;
+    let flags = DeviceBuffer::<bool, _>::allocate(&device, 3)?;
+    let address = flags.memory().view().device_ptr(device.stream()).0;
+    // SAFETY: the range is the buffer's, and this is its stream.
+    unsafe { result::memset_d8_async(address, 0x40, 2, device.stream().cu_stream()) }?;
+    let mut received = [[false; 3]];
+    group(1)?.all_gather_into(&[flags], &mut received)?;
+    assert_eq!(bytemuck::cast_slice::<_, u8>(&received[0]), [1, 1, 0]);
+    Ok(())
+}
