@@ -36,6 +36,8 @@
 //!
 //! Both run the same verified [`Plan`]s, and give the same bits.
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod executor;
 mod machine;
 mod one_caller;

@@ -1,3 +1,4 @@
 //! One binary for the tests that need no process of their own, since linking is slow.
 
+mod conformance;
 mod front_doors;

@@ -1,0 +1,222 @@
+//! Checks a device or a back end against a naive reference.
+//!
+//! ```
+//! use ruccl_inprocess::conformance::Suite;
+//! use ruccl_inprocess::{CpuDevice, World};
+//!
+//! let suite = Suite::new().with_sample(500);
+//! suite.check_device(|ranks| Ok(vec![CpuDevice::default(); ranks]))?;
+//! World::cpu(3).run(|comm| suite.check_communicator(&comm))?;
+//! # Ok::<(), ruccl_inprocess::Error>(())
+//! ```
+//!
+//! The grid crosses every form of every operation with strategies, element types, operators,
+//! numbers of ranks and lengths. From case to case the root moves, and the buffers are host memory,
+//! resident on the device, or a mixture. The same suite always makes the same cases.
+//!
+//! Outputs must match the reference bit for bit, and inputs must not change; only a NaN that a
+//! reduction makes may be any NaN. Float sums, products and means run twice: on values that give
+//! the same result in any order, and on values that round at every step. The second kind binds
+//! the direct algorithm to the reference, and every algorithm to itself through the other door.
+
+mod arithmetic;
+mod case;
+mod doors;
+mod held;
+mod reference;
+mod values;
+mod verdict;
+
+use ruccl_core::{CollectiveAlgorithm, Communicator, ElementType, InProcessDevice, Result};
+
+use self::case::Case;
+use self::verdict::{Seen, failure};
+use crate::settings::invalid;
+use crate::{InProcessCollective, Strategy, World};
+
+/// A grid of cases. See the [module](self).
+#[derive(Clone, Debug)]
+pub struct Suite {
+    ranks: Vec<usize>,
+    lengths: Vec<usize>,
+    elements: Vec<ElementType>,
+    strategies: Vec<Strategy>,
+    window_bytes: Option<usize>,
+    one_in: usize,
+}
+
+impl Default for Suite {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Suite {
+    /// The whole grid, of some 130,000 cases for a device and 5,000 for a communicator.
+    pub fn new() -> Self {
+        Self {
+            ranks: vec![1, 2, 3, 5, 8],
+            lengths: vec![0, 1, 7, 73, 261],
+            elements: ElementType::ALL.to_vec(),
+            strategies: vec![Strategy::Direct, Strategy::Ring, Strategy::Hierarchical],
+            window_bytes: None,
+            one_in: 1,
+        }
+    }
+
+    /// Sets the numbers of ranks for a device. The default is 1, 2, 3, 5 and 8.
+    #[must_use]
+    pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self { ranks: ranks.into_iter().collect(), ..self }
+    }
+
+    /// Sets the lengths of one share, in elements. The default is 0, 1, 7, 73 and 261.
+    #[must_use]
+    pub fn with_lengths(self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        Self { lengths: lengths.into_iter().collect(), ..self }
+    }
+
+    /// Sets the element types. The default is all of them.
+    #[must_use]
+    pub fn with_elements(self, elements: impl IntoIterator<Item = ElementType>) -> Self {
+        Self { elements: elements.into_iter().collect(), ..self }
+    }
+
+    /// Sets the strategies for a device. The default is direct, ring and hierarchical, the last
+    /// with two sizes of node.
+    #[must_use]
+    pub fn with_strategies(self, strategies: impl IntoIterator<Item = Strategy>) -> Self {
+        Self { strategies: strategies.into_iter().collect(), ..self }
+    }
+
+    /// Gives a device's groups [this window](InProcessCollective::with_window_bytes).
+    #[must_use]
+    pub fn with_window_bytes(self, bytes: usize) -> Self {
+        Self { window_bytes: Some(bytes), ..self }
+    }
+
+    /// Keeps about one case in `one_in`, from all over the grid, for a device that is slow.
+    #[must_use]
+    pub fn with_sample(self, one_in: usize) -> Self {
+        Self { one_in, ..self }
+    }
+
+    /// Runs the grid through an [`InProcessCollective`] and a [`World`], which must agree on bits
+    /// and statistics. `devices` returns one device for each of that many ranks.
+    ///
+    /// It returns the number of cases, or an error that names the first to fail. A grid with no
+    /// cases is an error too.
+    pub fn check_device<D: InProcessDevice>(
+        &self,
+        mut devices: impl FnMut(usize) -> Result<Vec<D>>,
+    ) -> Result<usize> {
+        let mut count = 0;
+        for &ranks in &self.ranks {
+            let devices = devices(ranks)?;
+            if devices.len() != ranks {
+                return Err(invalid(format!("got {} devices for {ranks} ranks", devices.len())));
+            }
+            for &strategy in &self.strategies {
+                for node in node_sizes(strategy, ranks) {
+                    count += self.check_doors(&devices, strategy, node).map_err(|error| {
+                        error.context(format!("{strategy} on {ranks} ranks in nodes of {node}"))
+                    })?;
+                }
+            }
+        }
+        at_least_one(count)
+    }
+
+    /// Runs the grid on one rank of a group, whose every rank calls this with the same suite. The
+    /// number of ranks, the strategy and the window are the communicator's own.
+    ///
+    /// It returns the number of cases, or an error that names the first to fail on this rank. A
+    /// rank with a wrong result still goes on to the end, so that its peers do not wait for it.
+    pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
+        let mut cases = self.cases(comm.world_size(), 0);
+        cases.retain(Case::suits_communicator);
+        at_least_one(on_rank(comm, &cases)?.len())
+    }
+
+    fn check_doors<D: InProcessDevice>(
+        &self,
+        devices: &[D],
+        strategy: Strategy,
+        node: usize,
+    ) -> Result<usize> {
+        let mut group = InProcessCollective::new(devices.to_vec())?;
+        let mut world = World::new(devices.to_vec());
+        group = group.with_strategy(strategy).with_ranks_per_node(node);
+        world = world.with_strategy(strategy).with_ranks_per_node(node);
+        if let Some(bytes) = self.window_bytes {
+            (group, world) = (group.with_window_bytes(bytes), world.with_window_bytes(bytes));
+        }
+
+        let cases = self.cases(devices.len(), values::hash(strategy as u64, node));
+        let shared: Vec<Case> = cases.iter().copied().filter(Case::suits_communicator).collect();
+        let threads = world.run(|comm| on_rank(&comm, &shared));
+        let mut threads: Vec<_> =
+            threads.map_err(|e| e.context("World"))?.into_iter().map(Vec::into_iter).collect();
+        for case in &cases {
+            let threads: Option<Vec<Seen>> = case
+                .suits_communicator()
+                .then(|| threads.iter_mut().filter_map(Iterator::next).collect());
+            if case.suits_one_caller() {
+                let one_caller = on_group(&group, case, strategy)
+                    .map_err(|error| error.context(case).context("InProcessCollective"))?;
+                if let Some(threads) = threads {
+                    verdict::compare_doors(&one_caller, &threads).map_err(|e| e.context(case))?;
+                }
+            }
+        }
+        Ok(cases.len())
+    }
+
+    fn cases(&self, ranks: usize, seed: u64) -> Vec<Case> {
+        let mut cases = case::grid(ranks, &self.lengths, &self.elements, seed);
+        cases.retain(|case| case.is_sampled(self.one_in));
+        cases
+    }
+}
+
+fn on_group<D: InProcessDevice>(
+    group: &InProcessCollective<D>,
+    case: &Case,
+    strategy: Strategy,
+) -> Result<Vec<Seen>> {
+    let before: Vec<_> = (0..case.ranks).map(|rank| case.before(rank)).collect();
+    let (after, stats) = doors::one_caller(group, case, &before)?;
+    // Otherwise a wrong name would excuse a result from the comparison.
+    let promised = matches!(strategy, Strategy::Auto | Strategy::Direct);
+    if promised && stats.algorithm != CollectiveAlgorithm::Direct {
+        return Err(failure(format!("the {} algorithm ran", stats.algorithm)));
+    }
+    let each = before.iter().zip(&after).enumerate();
+    each.map(|(rank, (before, after))| case.judge(rank, before, after, stats.clone())).collect()
+}
+
+fn on_rank(comm: &impl Communicator, cases: &[Case]) -> Result<Vec<Seen>> {
+    let (comm, rank) = (comm.to_comm(), comm.rank());
+    let mut verdicts = Vec::new();
+    for case in cases {
+        let before = case.before(rank);
+        let (after, stats) = doors::rank(&comm, case, &before).map_err(|e| e.context(case))?;
+        verdicts.push(case.judge(rank, &before, &after, stats).map_err(|e| e.context(case)));
+    }
+    verdicts.into_iter().collect()
+}
+
+/// The smallest and largest nodes that leave work both inside and across them, if there are any.
+fn node_sizes(strategy: Strategy, ranks: usize) -> Vec<usize> {
+    let smallest = (2..ranks).find(|&size| ranks.is_multiple_of(size)).unwrap_or(1);
+    let mut sizes = match strategy {
+        Strategy::Hierarchical => vec![smallest, ranks / smallest],
+        _ => vec![smallest],
+    };
+    sizes.dedup();
+    sizes
+}
+
+fn at_least_one(cases: usize) -> Result<usize> {
+    if cases == 0 { Err(invalid("the suite has no cases".to_owned())) } else { Ok(cases) }
+}

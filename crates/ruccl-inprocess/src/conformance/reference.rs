@@ -1,0 +1,125 @@
+//! What each rank's buffers hold before a case, and what its output must hold after. Nothing here
+//! knows of plans, chunks or kernels.
+
+use std::ops::Range;
+
+use ruccl_core::Collective::{
+    AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scan, Scatter,
+};
+
+use super::arithmetic;
+use super::case::Operation::{CopyRange, Even, Shift, Uneven};
+use super::case::{Case, Draw, Form};
+use super::values::hash;
+
+/// A copied range starts here, and lands at [`RANGE_TO`], in buffers with [`RANGE_SLACK`] to spare.
+pub(super) const RANGE_FROM: usize = 1;
+pub(super) const RANGE_TO: usize = 2;
+const RANGE_SLACK: usize = 3;
+
+/// One rank's buffers. A call in place has only an output.
+#[derive(Debug, Hash)]
+pub(super) struct Contents {
+    pub(super) input: Vec<u64>,
+    pub(super) output: Vec<u64>,
+}
+
+impl Case {
+    pub(super) fn before(&self, rank: usize) -> Contents {
+        let brought = self.values(rank, 0..self.brought_len(rank)).collect();
+        match self.form {
+            Form::InPlace => Contents { input: Vec::new(), output: brought },
+            Form::Into => Contents { input: brought, output: self.litter(rank) },
+            Form::Allocating => Contents { input: brought, output: Vec::new() },
+        }
+    }
+
+    /// The output of `rank`, which held `before`.
+    pub(super) fn expected(&self, rank: usize, before: &[u64]) -> Vec<u64> {
+        let (root, len, in_place) = (self.root(), self.len, self.form == Form::InPlace);
+        let all = 0..self.ranks;
+        let collective = match self.operation {
+            Even(collective) | Uneven(collective) => collective,
+            Shift => return self.values((rank + self.ranks - 1) % self.ranks, 0..len).collect(),
+            CopyRange if rank != self.peer() => return before.to_vec(),
+            CopyRange => {
+                return patch(before, RANGE_TO, self.values(root, RANGE_FROM..RANGE_FROM + len));
+            }
+        };
+        match collective {
+            Reduce { .. } | Gather { .. } if rank != root => before.to_vec(),
+            Broadcast { .. } => self.values(root, 0..len).collect(),
+            Reduce { .. } | AllReduce => self.reduced(all, 0..len),
+            Scan => self.reduced(0..rank + 1, 0..len),
+            AllGather if in_place => all.flat_map(|q| self.values(q, self.share(q, q))).collect(),
+            Gather { .. } | AllGather => {
+                all.flat_map(|q| self.values(q, 0..self.count(q, rank))).collect()
+            }
+            Scatter { .. } => self.values(root, self.share(root, rank)).collect(),
+            ReduceScatter if in_place => {
+                patch(before, rank * len, self.reduced(all, self.share(rank, rank)))
+            }
+            ReduceScatter => self.reduced(all, self.share(rank, rank)),
+            AllToAll => all.flat_map(|q| self.values(q, self.share(q, rank))).collect(),
+            _ => unreachable!("the reference lacks {collective}"),
+        }
+    }
+
+    /// The length of the input of `rank`, or of its one buffer.
+    fn brought_len(&self, rank: usize) -> usize {
+        let all_shares = self.share(rank, self.ranks - 1).end;
+        match self.operation {
+            Even(it) | Uneven(it) => match it {
+                Scatter { .. } if rank != self.root() => 0,
+                AllGather if self.form == Form::InPlace => all_shares,
+                Scatter { .. } | ReduceScatter | AllToAll => all_shares,
+                _ => self.count(rank, rank),
+            },
+            CopyRange => self.len + RANGE_SLACK,
+            Shift => self.len,
+        }
+    }
+
+    /// What a separate output starts with, so that an element left unwritten shows.
+    fn litter(&self, rank: usize) -> Vec<u64> {
+        let len = match self.operation {
+            Even(it) | Uneven(it) => match it {
+                Reduce { .. } | Gather { .. } if rank != self.root() => 0,
+                Gather { .. } | AllGather | AllToAll => self.counts(|q| (q, rank)).iter().sum(),
+                _ => self.count(rank, rank),
+            },
+            CopyRange | Shift => self.brought_len(rank),
+        };
+        let seed = self.draw(Draw::Litter, rank);
+        (0..len).map(|index| arithmetic::truncate(self.element, hash(seed, index))).collect()
+    }
+
+    /// Where the share for `to` lies in the input of `from`.
+    fn share(&self, from: usize, to: usize) -> Range<usize> {
+        let start = (0..to).map(|earlier| self.count(from, earlier)).sum();
+        start..start + self.count(from, to)
+    }
+
+    fn values(&self, rank: usize, range: Range<usize>) -> impl Iterator<Item = u64> {
+        let seed = self.draw(Draw::Input, rank);
+        range.map(move |index| self.element_from(hash(seed, index)))
+    }
+
+    fn reduced(&self, ranks: Range<usize>, range: Range<usize>) -> Vec<u64> {
+        let op = self.op.expect("the grid gives every reduction an operator");
+        let mut inputs: Vec<_> = ranks.map(|rank| self.values(rank, range.clone())).collect();
+        let mut column = Vec::new();
+        let reduce_next = |_| {
+            column.clear();
+            column.extend(inputs.iter_mut().filter_map(Iterator::next));
+            arithmetic::reduce(self.element, op, &column)
+        };
+        range.map(reduce_next).collect()
+    }
+}
+
+fn patch(before: &[u64], offset: usize, values: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let mut after = before.to_vec();
+    after[offset..].iter_mut().zip(values).for_each(|(old, new)| *old = new);
+    after
+}

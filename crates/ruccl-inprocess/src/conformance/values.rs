@@ -1,0 +1,75 @@
+//! The elements that go into a case. Each is the low bits of a `u64`, whatever its type.
+
+use ruccl_core::{ElementType, ReduceOp};
+
+use super::arithmetic::{from_float, truncate};
+use super::case::Case;
+
+/// SplitMix64's output for this seed and position.
+pub(super) fn hash(seed: u64, index: usize) -> u64 {
+    let mut x =
+        seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+impl Case {
+    /// Turns noise into an element that tests this case's operator.
+    pub(super) fn element_from(&self, noise: u64) -> u64 {
+        let element = self.element;
+        match self.op {
+            None => truncate(element, noise),
+            Some(op) if !element.is_float() => truncate(element, self.integer(op, noise)),
+            Some(ReduceOp::Min | ReduceOp::Max) => self.awkward_float(noise),
+            Some(_) if self.rounds => self.awkward_float(noise),
+            Some(op) => from_float(element, self.exact_float(op, noise)),
+        }
+    }
+
+    /// Any bits, but leaning away from those that would make nearly every result the same.
+    fn integer(&self, op: ReduceOp, noise: u64) -> u64 {
+        let sparse = || noise & hash(noise, 0) & hash(noise, 1);
+        match op {
+            ReduceOp::Product => noise | u64::from(noise >> 61 != 0),
+            ReduceOp::BitAnd => !sparse(),
+            ReduceOp::BitOr => sparse(),
+            _ => noise,
+        }
+    }
+
+    /// Values whose partial results fit every float type, in any order.
+    fn exact_float(&self, op: ReduceOp, noise: u64) -> f64 {
+        let sign = if noise >> 63 == 0 { 1.0 } else { -1.0 };
+        // An `f16` has 14 powers of two on each side of 1, and a `bf16` counts to 256.
+        let magnitude = match op {
+            ReduceOp::Product if self.ranks > 14 => 1.0,
+            ReduceOp::Product => [0.5, 1.0, 2.0][(noise % 3) as usize],
+            _ => (noise % (256 / self.ranks as u64 + 1)) as f64,
+        };
+        sign * magnitude
+    }
+
+    /// Mostly full mantissas of several sizes, with zeros, subnormals, extremes and NaN among them.
+    fn awkward_float(&self, noise: u64) -> u64 {
+        let element = self.element;
+        let sign = (noise >> 63) << (8 * element.size() - 1);
+        let magnitude = match noise % 64 {
+            0 => from_float(element, f64::NAN),
+            1 => from_float(element, f64::INFINITY),
+            2 => from_float(element, f64::INFINITY) - 1,
+            3..=6 => 0,
+            7..=9 => (noise >> 8) % 100,
+            scale => from_float(element, mantissa(noise) * scales(element)[scale as usize % 4]),
+        };
+        sign | magnitude
+    }
+}
+
+fn mantissa(noise: u64) -> f64 {
+    1.0 + ((noise >> 8) % (1 << 52)) as f64 / (1u64 << 52) as f64
+}
+
+fn scales(element: ElementType) -> [f64; 4] {
+    if element == ElementType::F16 { [0.03, 0.5, 1.0, 40.0] } else { [1e-4, 0.5, 1.0, 1e4] }
+}

@@ -1,0 +1,77 @@
+//! Comparing what a call left with what it should have.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use ruccl_core::{CollectiveAlgorithm, CollectiveStats, Error, ErrorKind, Result};
+
+use super::arithmetic::{is_nan, show};
+use super::case::Case;
+use super::reference::Contents;
+
+/// What one rank got from one case, in brief.
+#[derive(Debug)]
+pub(super) struct Seen {
+    digest: u64,
+    stats: CollectiveStats,
+}
+
+impl Case {
+    pub(super) fn judge(
+        &self,
+        rank: usize,
+        before: &Contents,
+        after: &Contents,
+        stats: CollectiveStats,
+    ) -> Result<Seen> {
+        let blame = |problem| failure(format!("on rank {rank}, {problem}")).with_ranks([rank]);
+        self.compare("input", &after.input, &before.input, false).map_err(blame)?;
+        if !self.rounds || stats.algorithm == CollectiveAlgorithm::Direct {
+            let expected = self.expected(rank, &before.output);
+            self.compare("output", &after.output, &expected, self.op.is_some()).map_err(blame)?;
+        }
+        let mut hasher = DefaultHasher::new();
+        after.hash(&mut hasher);
+        Ok(Seen { digest: hasher.finish(), stats })
+    }
+
+    fn compare(
+        &self,
+        buffer: &str,
+        found: &[u64],
+        expected: &[u64],
+        any_nan: bool,
+    ) -> Result<(), String> {
+        let (element, len) = (self.element, found.len());
+        if len != expected.len() {
+            return Err(format!("the {buffer} has {len} elements, not {}", expected.len()));
+        }
+        let differ = |a, b| a != b && !(any_nan && is_nan(element, a) && is_nan(element, b));
+        let mut wrong = (0..len).filter(|&index| differ(found[index], expected[index]));
+        let Some(first) = wrong.next() else { return Ok(()) };
+        Err(format!(
+            "element {first} of the {buffer} is {}, not {}; {} of {len} are wrong",
+            show(element, found[first]),
+            show(element, expected[first]),
+            1 + wrong.count(),
+        ))
+    }
+}
+
+pub(super) fn compare_doors(one_caller: &[Seen], threads: &[Seen]) -> Result<()> {
+    for (rank, (one, other)) in one_caller.iter().zip(threads).enumerate() {
+        let problem = if one.digest != other.digest {
+            "different bits".to_owned()
+        } else if one.stats != other.stats {
+            format!("{:?} and {:?}", one.stats, other.stats)
+        } else {
+            continue;
+        };
+        let problem = format!("on rank {rank}, InProcessCollective and World give {problem}");
+        return Err(failure(problem).with_ranks([rank]));
+    }
+    Ok(())
+}
+
+pub(super) fn failure(message: String) -> Error {
+    Error::new(ErrorKind::Other, message)
+}
