@@ -95,6 +95,8 @@ impl Args {
         }
         if !is_complete {
             writeln!(out, "The frontier is not proved complete: there may be better algorithms.")?;
+        } else if self.chunks.is_none() && !self.pareto && solutions[0].bandwidth_gap() > 1.05 {
+            writeln!(out, "More chunks may come nearer to the bound: try --pareto.")?;
         }
         Ok(Status::Good)
     }

@@ -43,7 +43,7 @@ impl Numbering {
         match self.per_rank {
             Some(1) => "Chunk n is the input of rank n.".to_owned(),
             Some(count) => format!("Chunk {count}r + i is chunk i of the input of rank r."),
-            None => "Chunk n is chunk n of the input.".to_owned(),
+            None => "Chunks are numbered as in the input.".to_owned(),
         }
     }
 
@@ -107,11 +107,13 @@ impl Column {
     }
 }
 
-/// A tag for each run of consecutive chunks among one rank's sorted messages.
+/// A tag for each run of consecutive chunks among one rank's sorted messages. A few keep their
+/// colours apart; many are joined across colours.
 fn tags(messages: &[Message], numbering: Numbering) -> Vec<Tag> {
     let continues = |a: &Message, b: &Message| {
         a.is_added == b.is_added && b.label <= a.label.map(|label| label + 1)
     };
+    let matches = |a: &_, b: &_| continues(a, b) && numbering.colour(a) == numbering.colour(b);
     let tag = |run: &[Message]| {
         let (first, last) = (&run[0], &run[run.len() - 1]);
         let range = first.label.zip(last.label).map(|(first, last)| first..=last);
@@ -122,7 +124,10 @@ fn tags(messages: &[Message], numbering: Numbering) -> Vec<Tag> {
             is_added: first.is_added,
         }
     };
-    let mut tags: Vec<Tag> = messages.chunk_by(continues).map(tag).collect();
+    let mut tags: Vec<Tag> = messages.chunk_by(matches).map(tag).collect();
+    if tags.len() > MAX_TAGS / 2 {
+        tags = messages.chunk_by(continues).map(tag).collect();
+    }
     if tags.len() > MAX_TAGS {
         let text = format!("{} more", tags.drain(MAX_TAGS - 1..).len());
         tags.push(Tag { text, colour: None, is_added: false });

@@ -137,25 +137,20 @@ impl Picture<'_> {
 
     fn heading(&self, f: &mut Formatter<'_>, width: usize) -> fmt::Result {
         let spec = self.plan.spec();
-        let dashes = if self.has_nodes() { " Dashed arrows cross nodes." } else { "" };
-        let lines = [
-            (26, r#" font-size="16" font-weight="bold""#, 10, spec.name.clone()),
-            (
-                46,
-                "",
-                CHARACTER,
-                format!("{}, ranks: {}. {}", spec.goal, self.ranks, self.numbering.legend()),
-            ),
-            (64, "", 1, format!("A rank adds the chunks marked +, and stores the others.{dashes}")),
-        ];
+        let shape = format!("{}, {} ranks. {}", spec.goal, self.ranks, self.numbering.legend());
+        let mut key = "Each rank stores the chunks beside it, and adds those with a +.".to_owned();
+        if self.has_nodes() {
+            key += " Dashed arrows cross nodes.";
+        }
         writeln!(f, "<title>{}</title>", escape(&spec.name, usize::MAX))?;
-        lines.into_iter().try_for_each(|(y, style, character, text)| {
-            writeln!(
-                f,
-                r#"<text x="{MARGIN}" y="{y}"{style}>{}</text>"#,
-                escape(&text, width / character)
-            )
-        })
+        let bold = r#"font-size="16" font-weight="bold""#;
+        writeln!(
+            f,
+            r#"<text x="{MARGIN}" y="26" {bold}>{}</text>"#,
+            escape(&spec.name, width / 10)
+        )?;
+        writeln!(f, r#"<text x="{MARGIN}" y="46">{}</text>"#, escape(&shape, width / 6))?;
+        writeln!(f, r#"<text x="{MARGIN}" y="64">{key}</text>"#)
     }
 
     fn rows(&self, f: &mut Formatter<'_>, width: usize) -> fmt::Result {

@@ -34,12 +34,12 @@ use std::time::{Duration, Instant};
 
 use bounds::Ratio;
 pub use outcome::{Finding, Frontier, LowerBound, Optimality, Progress, Solution, SynthesisError};
-use phases::Phases;
+use phases::{Phases, best_combinations, total};
 use problem::Routing;
 use search::Search;
 
 use crate::limits::{MAX_ACCESSES, MAX_CHUNKS, MAX_STEPS, within};
-use crate::lockstep::{Algorithm, Conditions, Size, common_multiple};
+use crate::lockstep::{Algorithm, Conditions, Size};
 use crate::{Goal, PlanError, Topology};
 
 type Result<T, E = SynthesisError> = std::result::Result<T, E>;
@@ -268,12 +268,8 @@ impl<'a> Synthesizer<'a> {
             Goal::Standard(collective) => collective.to_string(),
             Goal::Custom(_) => self.conditions.name().to_owned(),
         };
-        let name = format!(
-            "{what} for {}, {} chunks in {} steps",
-            self.topology.name(),
-            sends.chunks,
-            sends.steps.len()
-        );
+        let (place, chunks, steps) = (self.topology.name(), sends.chunks, sends.steps.len());
+        let name = format!("{what} for {place}, chunks={chunks}, steps={steps}");
         let algorithm =
             Algorithm::new(&name, self.conditions.clone(), self.topology.clone(), sends)
                 .map_err(PlanError::from)?;
@@ -294,28 +290,4 @@ impl fmt::Debug for Synthesizer<'_> {
             .field("budget", &self.budget)
             .finish_non_exhaustive()
     }
-}
-
-/// The size of routings that run one after another, in the fewest chunks that suit them all.
-fn total(routings: &[&Routing]) -> Size {
-    let sizes = || routings.iter().map(|routing| routing.size);
-    let chunks = sizes().map(|size| size.chunks).fold(1, common_multiple);
-    let rounds = sizes().map(|size| size.rounds * (chunks / size.chunks)).sum();
-    Size::new(chunks, sizes().map(|size| size.steps).sum(), rounds)
-}
-
-/// The choices of one routing from each frontier that no other choice beats, by steps.
-fn best_combinations<'r>(
-    frontiers: impl Iterator<Item = Vec<&'r Routing>>,
-) -> Vec<Vec<&'r Routing>> {
-    let mut choices = vec![Vec::new()];
-    for frontier in frontiers {
-        let extend =
-            |choice: Vec<_>| frontier.iter().map(move |&next| [&choice[..], &[next]].concat());
-        choices = choices.into_iter().flat_map(extend).collect();
-    }
-    let ratio = |choice: &[&Routing]| Ratio::of(total(choice));
-    choices.sort_by_key(|choice| (total(choice).steps, ratio(choice), total(choice).chunks));
-    choices.dedup_by(|later, kept| ratio(later) >= ratio(kept));
-    choices
 }

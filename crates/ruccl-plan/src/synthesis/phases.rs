@@ -6,8 +6,9 @@
 use std::collections::HashSet;
 
 use super::SynthesisError;
-use super::problem::{Network, Parcel, Problem, UNREACHABLE};
-use crate::lockstep::{Conditions, Contribution, Hop, Sends};
+use super::bounds::Ratio;
+use super::problem::{Network, Parcel, Problem, Routing, UNREACHABLE};
+use crate::lockstep::{Conditions, Contribution, Hop, Sends, Size, common_multiple};
 use crate::topology::rank_set;
 use crate::{Link, PlanError, Switch, Topology, TopologyError};
 
@@ -118,6 +119,30 @@ fn contributors(
     Err(PlanError::Unsupported(format!(
         "cannot synthesize {goal}: at address {address}, {problem}"
     )))
+}
+
+/// The size of routings that run one after another, in the fewest chunks that suit them all.
+pub(super) fn total(routings: &[&Routing]) -> Size {
+    let sizes = || routings.iter().map(|routing| routing.size);
+    let chunks = sizes().map(|size| size.chunks).fold(1, common_multiple);
+    let rounds = sizes().map(|size| size.rounds * (chunks / size.chunks)).sum();
+    Size::new(chunks, sizes().map(|size| size.steps).sum(), rounds)
+}
+
+/// The choices of one routing from each frontier that no other choice beats, by steps.
+pub(super) fn best_combinations<'r>(
+    frontiers: impl Iterator<Item = Vec<&'r Routing>>,
+) -> Vec<Vec<&'r Routing>> {
+    let mut choices = vec![Vec::new()];
+    for frontier in frontiers {
+        let extend =
+            |choice: Vec<_>| frontier.iter().map(move |&next| [&choice[..], &[next]].concat());
+        choices = choices.into_iter().flat_map(extend).collect();
+    }
+    let ratio = |choice: &[&Routing]| Ratio::of(total(choice));
+    choices.sort_by_key(|choice| (total(choice).steps, ratio(choice), total(choice).chunks));
+    choices.dedup_by(|later, kept| ratio(later) >= ratio(kept));
+    choices
 }
 
 fn parcel(from: Vec<usize>, to: &[usize]) -> Option<Parcel> {

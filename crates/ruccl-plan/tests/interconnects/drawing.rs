@@ -6,7 +6,7 @@ fn there_is_an_arrow_for_each_message_and_a_dashed_one_between_nodes() {
     let (inside, between) = (2 * 7 * 16, 2 * 16);
     assert_eq!(picture.matches(r#"class="message""#).count(), inside + between);
     assert_eq!(picture.matches("stroke-dasharray").count(), between);
-    for label in [">node 1<", ">rank 15<", ">step 15<", ">+14–15<"] {
+    for label in [">node 1<", ">rank 15<", ">step 15<", ">+15<"] {
         assert!(picture.contains(label), "no {label}");
     }
 }
@@ -16,7 +16,7 @@ fn a_step_that_collects_and_then_delivers_has_two_columns() {
     let picture = algorithms::direct(Collective::AllReduce, 3).unwrap().to_svg().unwrap();
     let (collecting, delivering) = picture.split_once(">step 0b<").unwrap();
     assert!(collecting.contains(">step 0a<") && collecting.contains(">+2<"));
-    assert!(delivering.contains(">0–1<") && !delivering.contains(">+"));
+    assert!(delivering.contains(">1<") && !delivering.contains(">+"));
 }
 
 #[test]

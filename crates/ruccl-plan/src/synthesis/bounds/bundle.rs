@@ -7,7 +7,7 @@ use super::flow::{Graph, SINK, SOURCE, UNLIMITED};
 use crate::synthesis::problem::{Network, Problem};
 
 /// The links and parcels to visit for each kind of bundle. Leaving some out only weakens a bound.
-const WORK: usize = 1 << 20;
+const WORK: usize = 1 << 19;
 
 pub(super) struct Bundle {
     /// The number of parcels that start on each set of ranks.

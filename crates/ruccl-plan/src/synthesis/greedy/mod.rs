@@ -1,15 +1,19 @@
 //! Routing without looking ahead: in each round, every rank takes the best chunks that its
 //! neighbours can send it.
 
+mod matching;
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::iter;
+use std::ops::Range;
 use std::time::Instant;
 
 use fastrand::Rng;
 use fixedbitset::FixedBitSet;
+use matching::Room;
 
-use super::problem::{Network, Problem, Routing};
+use super::problem::{Problem, Routing};
 use crate::lockstep::Hop;
 
 /// Routes `chunks` chunks a parcel in steps of at most the given rounds. Gives up when the steps
@@ -45,6 +49,7 @@ struct State<'a> {
     problem: &'a Problem,
     chunks: usize,
     rng: Rng,
+    room: Room<'a>,
     /// By rank, the chunks that it had when the step began.
     holds: Vec<FixedBitSet>,
     /// By rank, the chunks that it has not been sent, less those found to be of no use to it.
@@ -52,9 +57,12 @@ struct State<'a> {
     /// By chunk and rank, the bandwidth into that rank from those that have or are getting it.
     supply: Vec<u16>,
     /// By chunk, the ranks that have it or are getting it.
-    copies: Vec<usize>,
-    /// By chunk and receiver, the hops from the nearest copy. Empty if every rank is a receiver.
-    nearest: Vec<Vec<usize>>,
+    copies: Vec<u16>,
+    /// For each chunk in turn, its receivers, each with the hops from the nearest copy. A chunk
+    /// that every rank needs lists none.
+    goals: Vec<(u16, u16)>,
+    /// Where each chunk's goals start, and where the last end.
+    goal_starts: Vec<usize>,
     undelivered: usize,
 }
 
@@ -71,13 +79,17 @@ impl<'a> State<'a> {
             wants: vec![everything; ranks],
             supply: vec![0; total * ranks],
             copies: vec![0; total],
-            nearest: Vec::new(),
+            goals: Vec::new(),
+            goal_starts: vec![0],
+            room: Room::new(&problem.network),
             undelivered: 0,
         };
         for chunk in 0..total {
             let parcel = &problem.parcels[chunk / chunks];
-            let has_bystanders = parcel.from.len() + parcel.to.len() < ranks;
-            state.nearest.push(vec![usize::MAX; if has_bystanders { parcel.to.len() } else { 0 }]);
+            if parcel.from.len() + parcel.to.len() < ranks {
+                state.goals.extend(parcel.to.iter().map(|&rank| (rank as u16, u16::MAX)));
+            }
+            state.goal_starts.push(state.goals.len());
             state.undelivered += parcel.to.len();
             for &rank in &parcel.from {
                 state.holds[rank].insert(chunk);
@@ -87,53 +99,56 @@ impl<'a> State<'a> {
         state
     }
 
-    fn receivers(&self, chunk: usize) -> &'a [usize] {
-        &self.problem.parcels[chunk / self.chunks].to
+    fn goals_of(&self, chunk: usize) -> Range<usize> {
+        self.goal_starts[chunk]..self.goal_starts[chunk + 1]
     }
 
     /// Notes that `rank` will have `chunk`.
     fn promise(&mut self, chunk: usize, rank: usize) {
-        let (network, receivers) = (&self.problem.network, self.receivers(chunk));
+        let (network, goals) = (&self.problem.network, self.goals_of(chunk));
+        let receivers = &self.problem.parcels[chunk / self.chunks].to;
         self.wants[rank].remove(chunk);
         self.copies[chunk] += 1;
         self.undelivered -= usize::from(receivers.binary_search(&rank).is_ok());
-        for (nearest, &receiver) in self.nearest[chunk].iter_mut().zip(receivers) {
-            *nearest = network.distance(rank, receiver).min(*nearest);
-        }
-        if receivers.len() > 1 {
+        if goals.len() != 1 {
             for link in network.outgoing[rank].iter().map(|&link| &network.links[link]) {
                 let supply = &mut self.supply[chunk * network.ranks() + link.to];
                 *supply = supply.saturating_add(link.bandwidth.try_into().unwrap_or(u16::MAX));
             }
         }
+        for (receiver, nearest) in &mut self.goals[goals] {
+            *nearest = (network.distance(rank, (*receiver).into()) as u16).min(*nearest);
+        }
     }
 
     /// The hops that `chunk` has to go on from `rank`, if sending it there is a step forward.
-    fn onward_hops(&self, chunk: usize, rank: usize) -> Option<usize> {
-        if self.nearest[chunk].is_empty() {
-            return Some(0);
+    fn onward_hops(&self, chunk: usize, rank: usize) -> Option<u16> {
+        let gain = |&(receiver, nearest): &(u16, u16)| {
+            Some(self.problem.network.distance(rank, receiver.into()) as u16)
+                .filter(|&it| it < nearest)
+        };
+        match &self.goals[self.goals_of(chunk)] {
+            [] => Some(0),
+            goals => goals.iter().filter_map(gain).max(),
         }
-        let hops = self.receivers(chunk).iter().map(|&to| self.problem.network.distance(rank, to));
-        hops.zip(&self.nearest[chunk]).filter(|(hops, nearest)| hops < nearest).map(|it| it.0).max()
     }
 
     fn run_round(&mut self, step: &mut Vec<Hop>, deadline: Instant) -> Option<()> {
         let network = &self.problem.network;
-        let mut room = Room::new(network);
         let mut ranks: Vec<usize> = (0..network.ranks()).collect();
+        ranks.retain(|&rank| !self.wants[rank].is_clear());
         self.rng.shuffle(&mut ranks);
+        self.room.refill();
         for to in ranks {
             if Instant::now() >= deadline {
                 return None;
             }
-            let mut open: Vec<usize> =
-                network.incoming[to].iter().copied().filter(|&link| room.is_open(link)).collect();
+            let mut open = network.incoming[to].clone();
+            open.retain(|&link| self.room.is_open(link));
             self.rng.shuffle(&mut open);
             open.sort_by_key(|&link| Reverse(network.links[link].bandwidth));
             let wishes = self.wishes(to, &open);
-            let matching =
-                Matching { room: &mut room, holds: &self.holds, open, picks: Vec::new() };
-            for Pick { chunk, link, .. } in matching.grant(wishes) {
+            for (chunk, link) in matching::grant(wishes, open, &self.holds, &mut self.room) {
                 step.push(Hop { address: chunk, from: network.links[link].from, to });
                 self.promise(chunk, to);
             }
@@ -154,96 +169,14 @@ impl<'a> State<'a> {
                 self.wants[rank].remove(chunk);
                 continue;
             };
-            let scarcity = match self.receivers(chunk) {
-                [_] => (0, 0),
-                _ => (self.supply[chunk * network.ranks() + rank], self.copies[chunk] as u16),
+            let scarcity = match self.goals_of(chunk).len() {
+                1 => (0, 0),
+                _ => (self.supply[chunk * network.ranks() + rank], self.copies[chunk]),
             };
-            wishes.push((hops as u16, Reverse(scarcity), self.rng.u16(..), chunk as u32));
+            wishes.push((hops, Reverse(scarcity), self.rng.u16(..), chunk as u32));
         }
         // Only the first few are usually granted, so they are not all sorted.
         let mut wishes = BinaryHeap::from(wishes);
         iter::from_fn(move || wishes.pop().map(|(.., chunk)| chunk as usize))
-    }
-}
-
-/// What each link and switch can still carry in this round.
-struct Room<'a> {
-    network: &'a Network,
-    links: Vec<u32>,
-    switches: Vec<u32>,
-}
-
-impl<'a> Room<'a> {
-    fn new(network: &'a Network) -> Self {
-        let links = network.links.iter().map(|link| link.bandwidth).collect();
-        let switches = network.topology.switches().iter().map(|it| it.bandwidth()).collect();
-        Self { network, links, switches }
-    }
-
-    fn is_open(&self, link: usize) -> bool {
-        self.links[link] > 0 && self.network.switches[link].iter().all(|&it| self.switches[it] > 0)
-    }
-
-    /// Takes one chunk's worth, and says whether that filled a switch.
-    fn take(&mut self, link: usize) -> bool {
-        self.links[link] -= 1;
-        let switches = &self.network.switches[link];
-        switches.iter().for_each(|&switch| self.switches[switch] -= 1);
-        switches.iter().any(|&switch| self.switches[switch] == 0)
-    }
-}
-
-/// Chunks matched to the links into one rank, by augmenting paths.
-struct Matching<'a, 'n> {
-    room: &'a mut Room<'n>,
-    holds: &'a [FixedBitSet],
-    open: Vec<usize>,
-    picks: Vec<Pick>,
-}
-
-struct Pick {
-    chunk: usize,
-    link: usize,
-    /// Whether moving its chunk to another link is being tried, or has failed.
-    is_stuck: bool,
-}
-
-impl Matching<'_, '_> {
-    fn grant(mut self, wishes: impl Iterator<Item = usize>) -> Vec<Pick> {
-        for chunk in wishes {
-            if self.open.is_empty() {
-                break;
-            }
-            if let Some(link) = self.find_link(chunk) {
-                self.picks.push(Pick { chunk, link, is_stuck: false });
-            }
-        }
-        self.picks
-    }
-
-    /// Claims a link that can bring `chunk`: an open one, or that of a pick that can move.
-    fn find_link(&mut self, chunk: usize) -> Option<usize> {
-        let (holds, network) = (self.holds, self.room.network);
-        let has_chunk = |link: usize| holds[network.links[link].from].contains(chunk);
-        if let Some(place) = self.open.iter().position(|&link| has_chunk(link)) {
-            let link = self.open[place];
-            if self.room.take(link) {
-                self.open.retain(|&link| self.room.is_open(link));
-            } else if !self.room.is_open(link) {
-                self.open.remove(place);
-            }
-            return Some(link);
-        }
-        for index in 0..self.picks.len() {
-            let Pick { chunk: other, link, is_stuck } = self.picks[index];
-            if !is_stuck && has_chunk(link) {
-                self.picks[index].is_stuck = true;
-                if let Some(instead) = self.find_link(other) {
-                    self.picks[index] = Pick { chunk: other, link: instead, is_stuck: false };
-                    return Some(link);
-                }
-            }
-        }
-        None
     }
 }
