@@ -1,0 +1,126 @@
+//! ruccl's two front doors as contenders.
+
+use std::hint::black_box;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use ruccl_inprocess::{
+    Collective, CollectiveStats, Comm, Communicator, CpuDevice, Element, InProcessCollective,
+    ReduceOp::Sum, RootedBuffer, World,
+};
+
+use crate::Result;
+use crate::cell::{Cell, Contender, warm_up};
+
+/// Every rank's input and output for one cell, on the ordinary heap. The contenders share them.
+pub(crate) struct Buffers<T> {
+    pub(crate) cell: Cell,
+    value: T,
+    ranks: Vec<Mutex<[Vec<T>; 2]>>,
+}
+
+impl<T: Element> Buffers<T> {
+    /// Buffers full of `value`, which should not be zero: some machines write zeros faster.
+    pub(crate) fn new(cell: Cell, value: T) -> Self {
+        let of_rank = |rank| {
+            let [inputs, outputs] = cell.shares(rank);
+            let shares = [if cell.is_in_place() { 0 } else { inputs }, outputs];
+            Mutex::new(shares.map(|shares| vec![value; shares * cell.share::<T>()]))
+        };
+        Self { cell, value, ranks: (0..cell.ranks).map(of_rank).collect() }
+    }
+
+    pub(crate) fn lock(&self, rank: usize) -> MutexGuard<'_, [Vec<T>; 2]> {
+        self.ranks[rank].lock().expect("no contender has panicked")
+    }
+
+    pub(crate) fn threads(&self, world: World) -> Contender<'_> {
+        Box::new(move |calls| {
+            let times = world.run(|comm| {
+                let [input, output] = &mut *self.lock(comm.rank());
+                let mut call = || {
+                    if self.cell.rewrite {
+                        black_box(&mut *output).fill(self.value);
+                    }
+                    call_on_thread(&comm, self.cell.collective, input, output).map(drop)
+                };
+                (0..warm_up(calls)).try_for_each(|_| call())?;
+                comm.barrier()?;
+                let start = Instant::now();
+                (0..calls).try_for_each(|_| call())?;
+                let time = start.elapsed();
+                comm.barrier().map(|_| time)
+            })?;
+            Ok(times.into_iter().max().unwrap_or_default())
+        })
+    }
+
+    pub(crate) fn one_caller(&self) -> Result<Contender<'_>> {
+        let group = InProcessCollective::new(vec![CpuDevice::default(); self.cell.ranks])?;
+        Ok(Box::new(move |calls| {
+            let mut ranks: Vec<_> = (0..self.cell.ranks).map(|rank| self.lock(rank)).collect();
+            let (inputs, mut outputs): (Vec<&[T]>, Vec<&mut [T]>) = ranks
+                .iter_mut()
+                .map(|rank| {
+                    let [input, output] = &mut **rank;
+                    (&input[..], &mut output[..])
+                })
+                .unzip();
+            let mut time = |calls| -> Result<Duration> {
+                let start = Instant::now();
+                for _ in 0..calls {
+                    call_for_all(&group, self.cell.collective, &inputs, &mut outputs)?;
+                }
+                Ok(start.elapsed())
+            };
+            time(warm_up(calls))?;
+            time(calls)
+        }))
+    }
+}
+
+fn call_on_thread<T: Element>(
+    comm: &Comm,
+    collective: Collective,
+    input: &[T],
+    output: &mut [T],
+) -> ruccl_inprocess::Result<CollectiveStats> {
+    match collective {
+        Collective::AllReduce => comm.all_reduce(output, Sum),
+        Collective::Broadcast { root } => comm.broadcast(output, root),
+        Collective::Reduce { root } => comm.reduce(input, output, Sum, root),
+        Collective::Gather { root } => comm.gather(input, output, root),
+        Collective::Scatter { root } => comm.scatter(input, output, root),
+        Collective::AllGather => comm.all_gather(input, output),
+        Collective::ReduceScatter => comm.reduce_scatter(input, output, Sum),
+        Collective::AllToAll => comm.all_to_all(input, output),
+        Collective::Scan => comm.scan_into(input, output, Sum),
+        _ => unreachable!("{collective} is not in the grid"),
+    }
+}
+
+fn call_for_all<T: Element>(
+    group: &InProcessCollective,
+    collective: Collective,
+    inputs: &[&[T]],
+    outputs: &mut [&mut [T]],
+) -> ruccl_inprocess::Result<CollectiveStats> {
+    match collective {
+        Collective::AllReduce => group.all_reduce(outputs, Sum),
+        Collective::Broadcast { root } => group.broadcast(outputs, root),
+        Collective::Reduce { root } => {
+            group.reduce_into(inputs, &mut RootedBuffer::new(&mut *outputs[root], root), Sum)
+        }
+        Collective::Gather { root } => {
+            group.gather_into(inputs, &mut RootedBuffer::new(&mut *outputs[root], root))
+        }
+        Collective::Scatter { root } => {
+            group.scatter_into(&RootedBuffer::new(inputs[root], root), outputs)
+        }
+        Collective::AllGather => group.all_gather_into(inputs, outputs),
+        Collective::ReduceScatter => group.reduce_scatter_into(inputs, outputs, Sum),
+        Collective::AllToAll => group.all_to_all_into(inputs, outputs),
+        Collective::Scan => group.scan_into(inputs, outputs, Sum),
+        _ => unreachable!("{collective} is not in the grid"),
+    }
+}

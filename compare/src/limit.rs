@@ -1,0 +1,93 @@
+//! The machine's limit: bare loops that read each input and write each output once, and compute
+//! nothing useful. Which loop is fastest depends on the cell, so all of them compete.
+
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::time::Instant;
+
+use ruccl_inprocess::{Collective, kernel};
+
+use crate::cell::{Contender, warm_up};
+use crate::doors::Buffers;
+
+/// One thread's slices, one for each share of each buffer.
+#[derive(Default)]
+struct Slices<'a> {
+    reads: Vec<&'a [f32]>,
+    writes: Vec<&'a mut [f32]>,
+}
+
+/// The elements that are taken from each slice in turn, and whether stores bypass the caches.
+const LOOPS: [(usize, bool); 4] = [(256, false), (4096, false), (4096, true), (65536, true)];
+
+pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contender<'_>> {
+    LOOPS.into_iter().map(move |(block, streams)| -> Contender<'_> {
+        Box::new(move |calls| {
+            let cell = buffers.cell;
+            let threads = cell.ranks.min(crate::cores());
+            let share = cell.share::<f32>();
+            let mut ranks: Vec<_> = (0..cell.ranks).map(|rank| buffers.lock(rank)).collect();
+            let mut slices: Vec<Slices<'_>> = (0..threads).map(|_| Slices::default()).collect();
+            for (rank, buffers) in ranks.iter_mut().enumerate() {
+                let [input, output] = &mut **buffers;
+                let is_source = cell.collective == Collective::Broadcast { root: rank };
+                let (input, output) = if is_source { (output, input) } else { (input, output) };
+                for share in input.chunks(share) {
+                    let parts = share.chunks(share.len().div_ceil(threads));
+                    slices.iter_mut().zip(parts).for_each(|(own, part)| own.reads.push(part));
+                }
+                for share in output.chunks_mut(share) {
+                    let parts = share.chunks_mut(share.len().div_ceil(threads));
+                    slices.iter_mut().zip(parts).for_each(|(own, part)| own.writes.push(part));
+                }
+            }
+
+            let barrier = Barrier::new(threads);
+            let time = |mut own: Slices<'_>| {
+                (0..warm_up(calls)).for_each(|_| own.pass(block, streams));
+                barrier.wait();
+                let start = Instant::now();
+                (0..calls).for_each(|_| own.pass(block, streams));
+                start.elapsed()
+            };
+            std::thread::scope(|scope| {
+                let threads: Vec<_> =
+                    slices.into_iter().map(|own| scope.spawn(|| time(own))).collect();
+                let times =
+                    threads.into_iter().map(|thread| thread.join().expect("the loop cannot panic"));
+                Ok(times.max().unwrap_or_default())
+            })
+        })
+    })
+}
+
+impl Slices<'_> {
+    fn pass(&mut self, block: usize, streams: bool) {
+        let len = self.writes.first().map_or(0, |write| write.len());
+        let (reads, writes) = (self.reads.len(), self.writes.len());
+        for start in (0..len).step_by(block) {
+            let range = start..len.min(start + block);
+            for (index, write) in self.writes.iter_mut().enumerate() {
+                let to = &mut write[range.clone()];
+                match self.reads.get(index * reads.min(writes) / writes) {
+                    Some(from) => copy(&from[range.clone()], to, streams),
+                    // In place, each output is also an input.
+                    None => to.iter_mut().for_each(|value| *value += 1.0),
+                }
+                black_box(to);
+            }
+            for read in self.reads.iter().skip(writes) {
+                black_box(read[range.clone()].iter().fold(0, |bits, value| bits | value.to_bits()));
+            }
+        }
+    }
+}
+
+fn copy(from: &[f32], to: &mut [f32], streams: bool) {
+    if streams && from.len() == to.len() {
+        // SAFETY: the slices have one length, and one is borrowed exclusively.
+        unsafe { kernel::stream(from.as_ptr().cast(), to.as_mut_ptr().cast(), size_of_val(from)) };
+    } else {
+        to.copy_from_slice(from);
+    }
+}
