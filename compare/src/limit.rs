@@ -5,7 +5,8 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
-use ruccl_inprocess::{Collective, kernel};
+use ruccl_inprocess::kernel::{self, Kernel, Operands};
+use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
 use crate::cell::{Contender, warm_up};
 use crate::doors::Buffers;
@@ -17,11 +18,26 @@ struct Slices<'a> {
     writes: Vec<&'a mut [f32]>,
 }
 
-/// The elements that are taken from each slice in turn, and whether stores bypass the caches.
-const LOOPS: [(usize, bool); 4] = [(256, false), (4096, false), (4096, true), (65536, true)];
+#[derive(Clone, Copy)]
+enum Loop {
+    /// Takes this many elements from each slice in turn.
+    Blocks(usize),
+    /// The same, with stores that bypass the caches.
+    Streamed(usize),
+    /// The vector loop that ruccl itself ends in, over whole slices.
+    Fused,
+}
+
+const LOOPS: [Loop; 5] = [
+    Loop::Blocks(256),
+    Loop::Blocks(4096),
+    Loop::Streamed(4096),
+    Loop::Streamed(65536),
+    Loop::Fused,
+];
 
 pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contender<'_>> {
-    LOOPS.into_iter().map(move |(block, streams)| -> Contender<'_> {
+    LOOPS.into_iter().map(move |style| -> Contender<'_> {
         Box::new(move |calls| {
             let cell = buffers.cell;
             let threads = cell.ranks.min(crate::cores());
@@ -44,10 +60,10 @@ pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contend
 
             let barrier = Barrier::new(threads);
             let time = |mut own: Slices<'_>| {
-                (0..warm_up(calls)).for_each(|_| own.pass(block, streams));
+                (0..warm_up(calls)).for_each(|_| own.pass(style));
                 barrier.wait();
                 let start = Instant::now();
-                (0..calls).for_each(|_| own.pass(block, streams));
+                (0..calls).for_each(|_| own.pass(style));
                 start.elapsed()
             };
             std::thread::scope(|scope| {
@@ -62,7 +78,35 @@ pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contend
 }
 
 impl Slices<'_> {
-    fn pass(&mut self, block: usize, streams: bool) {
+    fn pass(&mut self, style: Loop) {
+        match style {
+            Loop::Blocks(block) => self.in_blocks(block, false),
+            Loop::Streamed(block) => self.in_blocks(block, true),
+            Loop::Fused => self.fused(),
+        }
+    }
+
+    /// Divides the slices into as many like groups as there can be, and folds each in one loop.
+    fn fused(&mut self) {
+        let bytes = self.writes.first().map_or(0, |write| size_of_val(*write));
+        let writes: Vec<*mut u8> =
+            self.writes.iter_mut().map(|write| write.as_mut_ptr().cast()).collect();
+        let mut reads: Vec<*const u8> =
+            self.reads.iter().map(|read| read.as_ptr().cast()).collect();
+        if reads.is_empty() {
+            reads.extend(writes.iter().map(|write| write.cast_const()));
+        }
+        let groups = if self.reads.is_empty() { 1 } else { reads.len().min(writes.len()) };
+        let kernel = Kernel::new(ElementType::F32, ReduceOp::Sum);
+        for (sources, destinations) in
+            reads.chunks(reads.len() / groups).zip(writes.chunks(writes.len() / groups))
+        {
+            // SAFETY: the slices have one length, are this thread's alone, and are apart or the same.
+            unsafe { kernel.run(&Operands { sources, destinations, bytes, divisor: 1 }) };
+        }
+    }
+
+    fn in_blocks(&mut self, block: usize, streams: bool) {
         let len = self.writes.first().map_or(0, |write| write.len());
         let (reads, writes) = (self.reads.len(), self.writes.len());
         for start in (0..len).step_by(block) {

@@ -59,10 +59,15 @@ impl ReduceOp {
             _ if bitwise && element.is_float() => "sum, product, min, max or mean",
             _ => return Ok(()),
         };
-        Err(Error::new(
+        Err(self.unsupported(element, alternatives))
+    }
+
+    #[cold]
+    fn unsupported(self, element: ElementType, alternatives: &str) -> Error {
+        Error::new(
             ErrorKind::UnsupportedOperator,
             format!("{element} has no {self}; use {alternatives}"),
-        ))
+        )
     }
 }
 

@@ -17,11 +17,13 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn detect() -> Self {
         let [l1, l2, l3] = cache_sizes();
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
-            cores: std::thread::available_parallelism().map_or(1, NonZero::get),
+            cores,
             l1: l1.unwrap_or(32 << 10),
             l2: l2.unwrap_or(512 << 10),
-            l3: l3.unwrap_or(32 << 20),
+            // Some systems report the sum over a whole socket, of which a few cores reach only part.
+            l3: l3.unwrap_or(32 << 20).min((cores * (4 << 20)).max(32 << 20)),
         }
     }
 }

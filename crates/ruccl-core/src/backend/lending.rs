@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Call, Form, Loans, Region, Shares};
+use super::{Call, Loans, Region, Shares};
 use crate::buffer::Shape;
 use crate::engine::{Engine, Fence};
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
@@ -44,95 +44,107 @@ pub(super) fn enter(device: &impl InProcessDevice) -> Result<Option<Entered>> {
     device.access().engine().map(enter).transpose()
 }
 
+// These fill in a call where it lies, and are always inlined: for plain slices and a known
+// collective nearly all of their work then folds away.
 impl<'a> Loans<'a> {
-    /// Borrows one buffer as both input and output. Where the two differ in length, the smaller is
-    /// this rank's own share of it.
-    #[inline]
-    pub fn in_place<'f, D: InProcessDevice, B: BufferMut<D> + ?Sized>(
+    /// Gives a new `call` one buffer as both input and output. Where the two differ in length, the
+    /// smaller is this rank's own share of it.
+    #[inline(always)]
+    pub fn in_place<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
         &mut self,
-        form: Form<'f>,
+        call: &mut Call<'_>,
         seat: Seat<'a, D>,
         buffer: &'a mut B,
-    ) -> Call<'f> {
-        let mut call = Call { element: B::Element::TYPE, in_place: true, ..Call::new(form) };
-        let lent = self.write(buffer, seat.device);
-        let fitted = lent.and_then(|lent| call.fit_in_place(lent, seat.rank, seat.ranks));
+    ) {
+        (call.element, call.in_place) = (B::Element::TYPE, true);
+        let fitted = match self.write(buffer, seat.device) {
+            Ok((whole, shape)) => {
+                call.set_shape(shape);
+                call.fit_in_place(whole, seat.rank, seat.ranks)
+            }
+            Err(error) => Err(error),
+        };
         call.conclude(fitted, seat.device);
-        call
     }
 
-    /// Borrows an input and an output. Whichever the collective does not use on this rank is
-    /// ignored, whatever its length.
-    #[inline]
-    pub fn out_of_place<'f, D, I, O>(
+    /// Gives a new `call` an input and an output. Whichever the collective does not use on this
+    /// rank is ignored, whatever its length.
+    #[inline(always)]
+    pub fn out_of_place<D, I, O>(
         &mut self,
-        form: Form<'f>,
+        call: &mut Call<'_>,
         seat: Seat<'a, D>,
         input: &'a I,
         output: &'a mut O,
-    ) -> Call<'f>
-    where
+    ) where
         D: InProcessDevice,
         I: Buffer<D> + ?Sized,
         O: BufferMut<D, Element = I::Element> + ?Sized,
     {
-        let mut call = Call { element: I::Element::TYPE, ..Call::new(form) };
-        let fitted = self.read(input, seat.device).and_then(|input| {
-            call.fit(input, self.write(output, seat.device)?, seat.rank, seat.ranks)
-        });
+        call.element = I::Element::TYPE;
+        let fitted = self.lend_both(call, &seat, input, output);
         call.conclude(fitted, seat.device);
-        call
+    }
+
+    #[inline(always)]
+    fn lend_both<D: InProcessDevice>(
+        &mut self,
+        call: &mut Call<'_>,
+        seat: &Seat<'a, D>,
+        input: &'a (impl Buffer<D> + ?Sized),
+        output: &'a mut (impl BufferMut<D> + ?Sized),
+    ) -> Result<()> {
+        let (input, input_shape) = self.read(input, seat.device)?;
+        let (output, output_shape) = self.write(output, seat.device)?;
+        call.fit(input, output, seat.rank, seat.ranks)?;
+        if !(input_shape.is_empty() && output_shape.is_empty()) {
+            call.shape = call.common_shape(input_shape, output_shape)?;
+        }
+        Ok(())
     }
 }
 
 impl Call<'_> {
-    #[inline]
+    #[inline(always)]
     fn conclude(&mut self, fitted: Result<()>, device: &impl InProcessDevice) {
         match fitted.and_then(|()| enter(device)) {
+            Ok(None) => {}
             Ok(entered) => self.entered = entered,
             Err(error) => self.refusal = Some(error),
         }
     }
 
-    #[inline]
-    fn fit_in_place(
-        &mut self,
-        (whole, shape): (Region, Shape),
-        rank: usize,
-        ranks: usize,
-    ) -> Result<()> {
-        let (mut input, mut output) = (whole, whole);
-        let part = match self.form.collective() {
-            Some(Collective::AllGather) => Some(&mut input),
-            Some(Collective::ReduceScatter) => Some(&mut output),
-            Some(Collective::AllToAll | Collective::Gather { .. } | Collective::Scatter { .. })
-            | None => return Err(invalid_length("this operation cannot run in place".into())),
-            Some(_) => None,
-        };
-        if let Some(part) = part {
-            let len = self.share_of("buffer", whole.len(), ranks)?;
-            let own: Range<usize> = rank * len..(rank + 1) * len;
-            *part = whole.slice(own, self.element).ok_or_else(|| outside("rank", rank, ranks))?;
+    #[inline(always)]
+    fn set_shape(&mut self, shape: Shape) {
+        if !shape.is_empty() {
+            self.shape = shape;
         }
-        self.fit((input, Shape::new()), (output, Shape::new()), rank, ranks)?;
-        self.shape = shape;
-        Ok(())
     }
 
-    #[inline]
-    fn fit(
-        &mut self,
-        (input, input_shape): (Region, Shape),
-        (output, output_shape): (Region, Shape),
-        rank: usize,
-        ranks: usize,
-    ) -> Result<()> {
+    #[inline(always)]
+    fn fit_in_place(&mut self, whole: Region, rank: usize, ranks: usize) -> Result<()> {
+        let own_share = || {
+            let len = self.share_of("buffer", whole.len(), ranks)?;
+            let own: Range<usize> = rank * len..(rank + 1) * len;
+            whole.slice(own, self.element).ok_or_else(|| outside("rank", rank, ranks))
+        };
+        let (input, output) = match self.form.collective() {
+            Some(Collective::AllGather) => (own_share()?, whole),
+            Some(Collective::ReduceScatter) => (whole, own_share()?),
+            Some(Collective::AllToAll | Collective::Gather { .. } | Collective::Scatter { .. })
+            | None => return Err(invalid_length("this operation cannot run in place".into())),
+            Some(_) => (whole, whole),
+        };
+        self.fit(input, output, rank, ranks)
+    }
+
+    #[inline(always)]
+    fn fit(&mut self, input: Region, output: Region, rank: usize, ranks: usize) -> Result<()> {
         if let Some(op) = self.form.op {
             op.check(self.element)?;
         }
         let Some(collective) = self.form.collective() else {
             (self.len, self.input, self.output) = (input.len(), input, output);
-            self.shape = input_shape;
             return Ok(());
         };
         if let Some(root) = collective.root().filter(|&root| root >= ranks) {
@@ -142,7 +154,7 @@ impl Call<'_> {
         let outputs = collective.output_shares(rank, ranks);
         self.input = if inputs == 0 { Region::EMPTY } else { input };
         self.output = if outputs == 0 { Region::EMPTY } else { output };
-        if self.form.shares != Shares::Even {
+        if !matches!(self.form.shares, Shares::Even) {
             return self.check_counts([inputs, outputs], rank, ranks);
         }
 
@@ -154,10 +166,26 @@ impl Call<'_> {
         if self.len.checked_mul(outputs) != Some(self.output.len()) {
             return Err(self.wrong_output(outputs, ranks));
         }
-        if !(input_shape.is_empty() && output_shape.is_empty()) {
-            self.shape = common_shape(collective, input_shape, output_shape, outputs)?;
-        }
         Ok(())
+    }
+
+    /// Of the shapes of a call's input and output, the one that must be the same on every rank.
+    fn common_shape(&self, input: Shape, output: Shape) -> Result<Shape> {
+        let is_element_wise = match self.form.collective() {
+            _ if self.form.shares != Shares::Even => return Ok(Shape::new()),
+            // Only the root of these has an input.
+            Some(Collective::Scatter { .. } | Collective::Broadcast { .. }) => return Ok(output),
+            Some(Collective::Reduce { .. } | Collective::AllReduce | Collective::Scan) => {
+                !self.output.is_empty()
+            }
+            _ => false,
+        };
+        if is_element_wise && !input.is_empty() && !output.is_empty() && input != output {
+            return Err(invalid_length(format!(
+                "the input has shape {input:?}, but the output has shape {output:?}"
+            )));
+        }
+        Ok(input)
     }
 
     /// The length of each of the equal shares of a buffer of `len`.
@@ -218,24 +246,6 @@ impl Call<'_> {
         }
         Ok(())
     }
-}
-
-/// The shape that must be the same on every rank.
-fn common_shape(
-    collective: Collective,
-    input: Shape,
-    output: Shape,
-    outputs: usize,
-) -> Result<Shape> {
-    let element_wise = collective.reduces() && collective != Collective::ReduceScatter;
-    if element_wise && outputs > 0 && !input.is_empty() && !output.is_empty() && input != output {
-        return Err(invalid_length(format!(
-            "the input has shape {input:?}, but the output has shape {output:?}"
-        )));
-    }
-    // Only the root of these has an input.
-    let one_input = matches!(collective, Collective::Scatter { .. } | Collective::Broadcast { .. });
-    Ok(if one_input { output } else { input })
 }
 
 #[cold]

@@ -103,6 +103,7 @@ pub struct LoanMut<'a, T>(Loan<'a, T>, PhantomData<&'a mut [T]>);
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
 impl<'a, T: Element> Loan<'a, T> {
+    #[inline]
     fn new(address: *mut T, len: usize, terms: Terms<'a>) -> Self {
         Self {
             region: Region { address: address.cast(), len, on_device: terms.engine.is_some() },
@@ -113,6 +114,7 @@ impl<'a, T: Element> Loan<'a, T> {
     }
 
     /// Lends host memory where it lies.
+    #[inline]
     pub fn host(values: &'a [T]) -> Self {
         Self::new(values.as_ptr().cast_mut(), values.len(), Terms::default())
     }
@@ -154,6 +156,7 @@ impl<'a, T: Element> Loan<'a, T> {
 
 impl<'a, T: Element> LoanMut<'a, T> {
     /// Lends host memory where it lies.
+    #[inline]
     pub fn host(values: &'a mut [T]) -> Self {
         let loan = Loan::new(values.as_mut_ptr(), values.len(), Terms::default());
         Self(loan, PhantomData)
@@ -202,7 +205,7 @@ pub struct Loans<'a> {
 
 impl<'a> Loans<'a> {
     /// Borrows `buffer` for reading.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read<D: InProcessDevice, B: Buffer<D> + ?Sized>(
         &mut self,
         buffer: &'a B,
@@ -212,7 +215,7 @@ impl<'a> Loans<'a> {
     }
 
     /// Borrows `buffer` for reading and writing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
         &mut self,
         buffer: &'a mut B,
@@ -221,7 +224,7 @@ impl<'a> Loans<'a> {
         self.hold(buffer.lend_mut(device)?.0, device)
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold<T>(
         &mut self,
         loan: Loan<'a, T>,
@@ -238,8 +241,11 @@ impl<'a> Loans<'a> {
     }
 
     /// Ends the loans of a call that succeeded, writing staged copies back to their buffers.
-    #[inline]
+    #[inline(always)]
     pub fn settle(self) -> Result<()> {
+        if self.keepers.is_empty() {
+            return Ok(());
+        }
         self.keepers.into_iter().try_for_each(Keeper::settle)
     }
 }

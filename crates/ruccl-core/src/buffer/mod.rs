@@ -50,12 +50,14 @@ macro_rules! host_buffers {
         impl<D: InProcessDevice, T: Element, $($generics)*> Buffer<D> for $buffer {
             type Element = T;
 
+            #[inline]
             fn lend<'a>(&'a self, _: &'a D) -> Result<Loan<'a, T>> {
                 Ok(Loan::host(self))
             }
         }
 
         impl<D: InProcessDevice, T: Element, $($generics)*> BufferMut<D> for $buffer {
+            #[inline]
             fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
                 Ok(LoanMut::host(self))
             }
@@ -70,6 +72,7 @@ macro_rules! pointers {
         impl<D: InProcessDevice, B: Buffer<D> + ?Sized> Buffer<D> for $pointer {
             type Element = B::Element;
 
+            #[inline]
             fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, B::Element>> {
                 B::lend(self, device)
             }
@@ -80,12 +83,14 @@ macro_rules! pointers {
 pointers!(&B, &mut B, Box<B>, std::sync::Arc<B>);
 
 impl<D: InProcessDevice, B: BufferMut<D> + ?Sized> BufferMut<D> for &mut B {
+    #[inline]
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, B::Element>> {
         B::lend_mut(self, device)
     }
 }
 
 impl<D: InProcessDevice, B: BufferMut<D> + ?Sized> BufferMut<D> for Box<B> {
+    #[inline]
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, B::Element>> {
         B::lend_mut(self, device)
     }

@@ -25,31 +25,31 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.run(&Call::new(form), Loans::default())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn in_place(
         self,
         form: Form<'_>,
         buffer: &'a mut (impl BufferMut<D> + ?Sized),
     ) -> Result<CollectiveStats> {
-        let mut loans = Loans::default();
-        let call = loans.in_place(form, self.seat(), buffer);
+        let (mut call, mut loans) = (Call::new(form), Loans::default());
+        loans.in_place(&mut call, self.seat(), buffer);
         self.run(&call, loans)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn out_of_place<I: Buffer<D> + ?Sized>(
         self,
         form: Form<'_>,
         input: &'a I,
         output: &'a mut (impl BufferMut<D, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
-        let mut loans = Loans::default();
-        let call = loans.out_of_place(form, self.seat(), input, output);
+        let (mut call, mut loans) = (Call::new(form), Loans::default());
+        loans.out_of_place(&mut call, self.seat(), input, output);
         self.run(&call, loans)
     }
 
     /// `call` must have been made by `loans`.
-    #[inline]
+    #[inline(always)]
     fn run(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
         // SAFETY: the loans that made the call are alive until after it returns.
         let stats = unsafe { self.backend.run(call) }?;

@@ -91,7 +91,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
 
     fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
         self.start(buffer, |loans, seat, buffer| {
-            Start::Collective(loans.in_place(form, seat, buffer))
+            let mut call = Call::new(form);
+            loans.in_place(&mut call, seat, buffer);
+            Start::Collective(call)
         })
     }
 
@@ -101,7 +103,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
         self.start((input, output), |loans, seat, (input, output)| {
-            Start::Collective(loans.out_of_place(form, seat, input, output))
+            let mut call = Call::new(form);
+            loans.out_of_place(&mut call, seat, input, output);
+            Start::Collective(call)
         })
     }
 

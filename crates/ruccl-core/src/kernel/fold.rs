@@ -1,5 +1,7 @@
 //! The fold loop, and the table of its instances.
 
+use std::ops::Range;
+
 use super::formats::{Brain, Exact, Format, Half, Plain};
 use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
 use super::{Fold, Operands};
@@ -53,7 +55,7 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
                 ReduceOp::Min => instance!(Plain<$type>, Min, $type),
                 ReduceOp::Max => instance!(Plain<$type>, Max, $type),
                 // Division does not vectorise, so a wide block would only be more code.
-                ReduceOp::Mean => S::fold::<Exact<$type>, Mean, SHORT_BLOCK>,
+                ReduceOp::Mean => S::fold::<Exact<$type>, Mean, 8>,
                 _ => instance!(Plain<$unsigned>, Sum, $type),
             }
         };
@@ -77,8 +79,6 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
     }
 }
 
-const SHORT_BLOCK: usize = 8;
-
 /// Folds in blocks of `N` elements, and the rest in shorter ones.
 ///
 /// # Safety
@@ -88,26 +88,52 @@ const SHORT_BLOCK: usize = 8;
 pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
     operands: &Operands<'_>,
 ) {
-    // SAFETY: the caller's promise.
+    // Large heap buffers share one misalignment, with which every other vector would straddle two
+    // cache lines. So the wide blocks start on a line of the first destination.
+    let to_line = operands.destinations.first().map_or(0, |first| first.align_offset(64));
+    let is_worthwhile = operands.bytes >= 2048 && to_line.is_multiple_of(size_of::<F::Stored>());
+    let head = if is_worthwhile { to_line } else { 0 };
+    // SAFETY: the caller's promise, and the ranges are whole elements within the length.
     unsafe {
-        let done = fold_blocks::<F, O, N>(operands, 0);
-        let done = fold_blocks::<F, O, SHORT_BLOCK>(operands, done);
-        fold_blocks::<F, O, 1>(operands, done);
+        fold_short::<F, O>(operands, 0..head);
+        let done = fold_blocks::<F, O, N>(operands, head..operands.bytes);
+        fold_short::<F, O>(operands, done..operands.bytes);
     }
 }
 
-/// Folds as many whole blocks as there are from byte `offset` on, and returns where they end.
+/// Folds a range in blocks of about one small vector, and then singly.
 ///
 /// # Safety
 ///
-/// As for [`Kernel::run`](super::Kernel::run), with `offset` at most the length.
+/// As for [`fold_blocks`].
+#[inline(always)]
+unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
+    operands: &Operands<'_>,
+    range: Range<usize>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let done = match size_of::<F::Stored>() {
+            1 => fold_blocks::<F, O, 16>(operands, range.clone()),
+            2 => fold_blocks::<F, O, 8>(operands, range.clone()),
+            _ => fold_blocks::<F, O, 4>(operands, range.clone()),
+        };
+        fold_blocks::<F, O, 1>(operands, done..range.end);
+    }
+}
+
+/// Folds as many whole blocks as there are in a range of bytes, and returns where they end.
+///
+/// # Safety
+///
+/// As for [`Kernel::run`](super::Kernel::run), with the range within the length.
 #[inline(always)]
 unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, const N: usize>(
-    &Operands { sources, destinations, bytes, divisor }: &Operands<'_>,
-    mut offset: usize,
+    &Operands { sources, destinations, divisor, .. }: &Operands<'_>,
+    Range { start: mut offset, end }: Range<usize>,
 ) -> usize {
-    let Some((&first, rest)) = sources.split_first() else { return bytes };
-    while bytes - offset >= size_of::<[F::Stored; N]>() {
+    let Some((&first, rest)) = sources.split_first() else { return end };
+    while end - offset >= size_of::<[F::Stored; N]>() {
         // SAFETY: the block lies within the source, as the loop's condition shows.
         let mut totals = F::widen::<N>(unsafe { read(first, offset) });
         for &source in rest {

@@ -32,6 +32,7 @@ type Fold = unsafe fn(&Operands<'_>);
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     fold: Fold,
+    copy: Fold,
 }
 
 impl Kernel {
@@ -41,14 +42,23 @@ impl Kernel {
     pub fn new(element: ElementType, op: ReduceOp) -> Self {
         #[cfg(target_arch = "x86_64")]
         if x86::is_supported() {
-            return Self { fold: fold::select::<x86::Avx2>(element, op) };
+            return Self::of::<x86::Avx2>(element, op);
         }
         Self::portable(element, op)
     }
 
     /// The kernel that every processor runs.
     pub fn portable(element: ElementType, op: ReduceOp) -> Self {
-        Self { fold: fold::select::<fold::Portable>(element, op) }
+        Self::of::<fold::Portable>(element, op)
+    }
+
+    #[inline]
+    fn of<S: fold::InstructionSet>(element: ElementType, op: ReduceOp) -> Self {
+        // Or-ing one source is a copy, which reads each block once for all the destinations.
+        Self {
+            fold: fold::select::<S>(element, op),
+            copy: fold::select::<S>(ElementType::U8, ReduceOp::BitOr),
+        }
     }
 
     /// Folds the sources and writes the result to each destination. One source is copied bit for
@@ -61,14 +71,20 @@ impl Kernel {
     /// initialised. A destination is either exactly a source or overlaps none.
     #[inline]
     pub unsafe fn run(self, operands: &Operands<'_>) {
-        if let &[source] = operands.sources {
-            for &destination in operands.destinations.iter().filter(|&&to| source != to) {
-                // SAFETY: both are valid for this length, and they differ, so they do not overlap.
-                unsafe { destination.copy_from_nonoverlapping(source, operands.bytes) };
+        /// From about here the C library copies with a string instruction, which on some processors
+        /// is ten times slower when the buffers have nearly the same offset within their pages.
+        const SHORT_COPY: usize = 2048;
+        match *operands.sources {
+            [source] if operands.bytes <= SHORT_COPY => {
+                for &destination in operands.destinations.iter().filter(|&&to| source != to) {
+                    // SAFETY: both are valid for this length, and they differ, so they do not overlap.
+                    unsafe { destination.copy_from_nonoverlapping(source, operands.bytes) };
+                }
             }
-        } else {
-            // SAFETY: the caller's promise, and the processor was checked when `fold` was chosen.
-            unsafe { (self.fold)(operands) }
+            // SAFETY: the caller's promise, and the processor was checked when the loop was chosen.
+            [_] => unsafe { (self.copy)(operands) },
+            // SAFETY: as above.
+            _ => unsafe { (self.fold)(operands) },
         }
     }
 }

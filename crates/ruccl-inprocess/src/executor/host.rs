@@ -34,7 +34,7 @@ impl Job {
     /// The number of pieces of work for the host, which may run in any order or all at once.
     #[inline]
     pub(crate) fn items(&self) -> usize {
-        self.tuning.items
+        if self.is_idle { 0 } else { self.tuning.items }
     }
 
     /// Roughly how many bytes the host reads and writes.
@@ -160,20 +160,15 @@ impl Worker<'_> {
                 .wrapping_add(job.share_start(operand) * size + offset),
         };
         let (reads, writes) = program.operands(step);
-        let pointers = &mut self.pointers[..reads.len() + writes.len()];
-        let (sources, destinations) = pointers.split_at_mut(reads.len());
-        for (pointers, operands) in [(&mut *sources, reads), (&mut *destinations, writes)] {
-            for (pointer, &operand) in pointers.iter_mut().zip(operands) {
-                pointer.write(address(operand));
-            }
+        let (sources, destinations) = self.pointers.split_at_mut(reads.len());
+        let sources = fill(sources, reads.iter().map(|&read| address(read).cast_const()));
+        // In place, a copy may name its own source.
+        let is_needed = |&destination: &*mut u8| sources != [destination.cast_const()];
+        let destinations =
+            fill(destinations, writes.iter().map(|&write| address(write)).filter(is_needed));
+        if destinations.is_empty() {
+            return;
         }
-        // SAFETY: every element of both has just been written.
-        let (sources, destinations) = unsafe {
-            (
-                std::slice::from_raw_parts(sources.as_ptr().cast(), sources.len()),
-                std::slice::from_raw_parts(destinations.as_ptr().cast(), destinations.len()),
-            )
-        };
         let divisor = if job.op == ReduceOp::Mean { step.divisor() } else { 1 };
         let operands = Operands { sources, destinations, bytes, divisor };
 
@@ -190,6 +185,20 @@ impl Worker<'_> {
     }
 }
 
+/// Writes `pointers` to the start of `space`, and returns them.
+#[inline(always)]
+fn fill<P: Copy>(space: &mut [MaybeUninit<*mut u8>], pointers: impl Iterator<Item = P>) -> &[P] {
+    const { assert!(size_of::<P>() == size_of::<*mut u8>() && align_of::<P>() == align_of::<*mut u8>()) };
+    let mut len = 0;
+    for (slot, pointer) in space.iter_mut().zip(pointers) {
+        // SAFETY: the two types have one layout, and the slot may hold anything.
+        unsafe { slot.as_mut_ptr().cast::<P>().write(pointer) };
+        len += 1;
+    }
+    // SAFETY: that many have just been written.
+    unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), len) }
+}
+
 /// Runs a move with streaming stores, folding into `spare` first if it has several sources.
 ///
 /// # Safety
@@ -203,8 +212,8 @@ unsafe fn stream(job: &Job, operands: &Operands<'_>, spare: *mut u8) {
         unsafe { job.kernel.run(&Operands { destinations: &[spare], ..*operands }) };
         spare
     };
-    for &destination in operands.destinations.iter().filter(|&&to| result != to) {
-        // SAFETY: the caller's promise; they differ, so they do not overlap.
+    for &destination in operands.destinations {
+        // SAFETY: the caller's promise. A copy onto itself was left out, so they do not overlap.
         unsafe { kernel::stream(result, destination, operands.bytes) };
     }
 }

@@ -25,20 +25,46 @@ pub(crate) struct Bound {
     pub(crate) launched: Option<Fence>,
 }
 
-/// One call's plan and buffers. It is reused from call to call, so that repeats allocate nothing.
+/// One call's plan and buffers.
+///
+/// It is reused from call to call. A repeat allocates nothing, works nothing out again, and writes
+/// only what has changed, so that the job stays in every worker's cache.
 #[derive(Debug)]
 pub(crate) struct Job {
     /// The plans that it has run, the current one first. This spares repeats the planner's lock.
     recent: Vec<((Choice, bool), Arc<Compiled>)>,
+    /// Each rank's input and output.
+    regions: Vec<[Region; 2]>,
+    /// Whether the call leaves the host nothing to do.
+    is_idle: bool,
+    /// What the fields below were worked out for, unless its shares were uneven.
+    outline: Option<Outline>,
     element: ElementType,
     op: ReduceOp,
     kernel: Kernel,
-    /// Each rank's input and output.
-    regions: Vec<[Region; 2]>,
     shares: ShareTable,
     /// Each lane's part of a share. Laid end to end, the parts number every byte of the job.
     spans: Vec<Span>,
     tuning: host::Tuning,
+    stats: CollectiveStats,
+}
+
+/// A call, apart from the addresses of its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Outline {
+    choice: Choice,
+    in_place: bool,
+    element: ElementType,
+    op: ReduceOp,
+    share_len: usize,
+}
+
+/// Stores `value` only if that changes anything.
+#[inline]
+fn update<T: PartialEq>(place: &mut T, value: T) {
+    if *place != value {
+        *place = value;
+    }
 }
 
 /// All in bytes.
@@ -70,6 +96,20 @@ impl ShareTable {
         }
     }
 
+    fn fill<'a>(&mut self, even_len: usize, ranks: usize, calls: impl Fn(usize) -> &'a Call<'a>) {
+        self.starts.clear();
+        (self.even_len, self.row_stride) = (even_len, 0);
+        if let Shares::Counts(counts) = &calls(0).form.shares {
+            self.push_row(counts);
+        }
+        for rank in 0..ranks {
+            let Shares::Pairwise { send, recv } = &calls(rank).form.shares else { break };
+            self.row_stride = ranks + 1;
+            self.push_row(send);
+            self.push_row(recv);
+        }
+    }
+
     fn push_row(&mut self, counts: &[usize]) {
         let mut total = 0;
         self.starts.push(0);
@@ -85,6 +125,9 @@ impl Default for Job {
         let (element, op) = (ElementType::U8, ReduceOp::Sum);
         Self {
             recent: Vec::new(),
+            is_idle: true,
+            outline: None,
+            stats: CollectiveStats::default(),
             element,
             op,
             kernel: Kernel::new(element, op),
@@ -114,14 +157,18 @@ impl Job {
         let (in_place, on_device) = self.take_regions(planner.ranks(), &calls);
         let first = calls(0);
         let Some(choice) = planner.choose(first, on_device)? else {
+            update(&mut self.is_idle, true);
             return Ok(Bound::default());
         };
-        self.select(planner, choice, in_place)?;
-        if matches!(first.form.operation, Operation::Custom(_)) {
-            self.shares.even_len = custom_share_len(&self.compiled().plan, &self.regions)?;
-        }
+        let share_len = match first.form.operation {
+            Operation::Custom(_) => {
+                custom_share_len(&planner.compile(choice, in_place)?.plan, &self.regions)?
+            }
+            _ => first.len,
+        };
+        self.lay_out(planner, (choice, in_place), share_len, &calls)?;
         // SAFETY: the caller's promise.
-        unsafe { self.finish_binding(planner, calls, [in_place, on_device, background]) }
+        unsafe { self.place(calls, on_device, background) }
     }
 
     /// Like [`bind`](Self::bind), for a send and its receive, which members `from` and `to` made.
@@ -138,10 +185,9 @@ impl Job {
     ) -> Result<Bound> {
         let calls = |side: usize| &calls[side];
         let (_, on_device) = self.take_regions(2, &calls);
-        self.select(planner, planner.message(from, to), false)?;
+        self.lay_out(planner, (planner.message(from, to), false), calls(0).len, &calls)?;
         // SAFETY: the caller's promise.
-        let mut bound =
-            unsafe { self.finish_binding(planner, calls, [false, on_device, background]) }?;
+        let mut bound = unsafe { self.place(calls, on_device, background) }?;
         if from == to {
             bound.stats = CollectiveStats::default();
         }
@@ -155,70 +201,74 @@ impl Job {
         ranks: usize,
         calls: &impl Fn(usize) -> &'a Call<'a>,
     ) -> (bool, bool) {
-        self.tuning = host::Tuning::default();
-        self.regions.clear();
-        self.shares.starts.clear();
-        (self.shares.even_len, self.shares.row_stride) = (calls(0).len, 0);
+        if self.regions.len() != ranks {
+            self.regions.resize(ranks, [Region::EMPTY; 2]);
+        }
         let (mut in_place, mut on_device) = (false, false);
-        for rank in 0..ranks {
+        for (rank, regions) in self.regions.iter_mut().enumerate() {
             let call = calls(rank);
             in_place |= call.in_place;
             on_device |= call.input.on_device() | call.output.on_device();
-            self.regions.push([call.input, call.output]);
-            match &call.form.shares {
-                Shares::Counts(counts) if rank == 0 => self.shares.push_row(counts),
-                Shares::Pairwise { send, recv } => {
-                    self.shares.row_stride = ranks + 1;
-                    self.shares.push_row(send);
-                    self.shares.push_row(recv);
-                }
-                _ => {}
-            }
+            update(regions, [call.input, call.output]);
         }
         (in_place, on_device)
     }
 
+    /// Works out everything that does not depend on addresses, unless the last call did.
     #[inline]
-    fn select(&mut self, planner: &Planner, choice: Choice, in_place: bool) -> Result<()> {
+    fn lay_out<'a>(
+        &mut self,
+        planner: &Planner,
+        (choice, in_place): (Choice, bool),
+        share_len: usize,
+        calls: &impl Fn(usize) -> &'a Call<'a>,
+    ) -> Result<()> {
+        let first = calls(0);
+        let (element, op) = (first.element, first.form.op.unwrap_or(ReduceOp::Sum));
+        let outline = matches!(first.form.shares, Shares::Even).then_some(Outline {
+            choice,
+            in_place,
+            element,
+            op,
+            share_len,
+        });
+        if outline.is_some() && outline == self.outline {
+            return Ok(());
+        }
         let key = (choice, in_place);
         match self.recent.iter().position(|(known, _)| *known == key) {
-            Some(0) => {}
             Some(index) => self.recent.swap(0, index),
             None => self.recent.insert(0, (key, planner.compile(choice, in_place)?)),
         }
+        (self.outline, self.element, self.op) = (outline, element, op);
+        self.kernel = Kernel::new(element, op);
+        self.shares.fill(share_len, self.regions.len(), calls);
+        self.measure_lanes();
+        self.tuning = self.tune(&planner.settings, in_place);
+        self.stats = self.program().stats(|lane| self.spans[lane].len);
+        self.stats.algorithm = self.compiled().algorithm.clone();
         Ok(())
     }
 
+    /// Hands the job to the device, or leaves it for the host.
+    ///
     /// # Safety
     ///
     /// As for [`bind`](Self::bind).
     #[inline]
-    unsafe fn finish_binding<'a>(
+    unsafe fn place<'a>(
         &mut self,
-        planner: &Planner,
         calls: impl Fn(usize) -> &'a Call<'a>,
-        [in_place, on_device, background]: [bool; 3],
+        on_device: bool,
+        background: bool,
     ) -> Result<Bound> {
-        let first = calls(0);
-        let (element, op) = (first.element, first.form.op.unwrap_or(ReduceOp::Sum));
-        if (element, op) != (self.element, self.op) {
-            (self.element, self.op, self.kernel) = (element, op, Kernel::new(element, op));
-        }
-        self.measure_lanes();
-
-        let Compiled { program, algorithm, .. } = self.compiled();
-        let mut stats = program.stats(|lane| self.spans[lane].len);
-        stats.algorithm = algorithm.clone();
-        if on_device {
-            // SAFETY: the caller's promise.
-            let done = unsafe { self.launch(calls, background) }?;
-            return Ok(Bound { stats, launched: Some(done) });
-        }
-        self.tuning = self.tune(&planner.settings, in_place);
-        Ok(Bound { stats, launched: None })
+        update(&mut self.is_idle, on_device);
+        // SAFETY: the caller's promise.
+        let launched =
+            if on_device { Some(unsafe { self.launch(calls, background) }?) } else { None };
+        Ok(Bound { stats: self.stats.clone(), launched })
     }
 
-    #[inline]
     fn measure_lanes(&mut self) {
         let (program, size) = (&self.recent[0].1.program, self.element.size());
         let (shares, regions) = (&self.shares, &self.regions);

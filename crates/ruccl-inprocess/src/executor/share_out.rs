@@ -21,10 +21,12 @@ impl ShareOut {
     /// Divides `items` among `homes`.
     pub(crate) fn reset(&mut self, items: usize, homes: usize) {
         let start = |home: usize| items / homes * home + (items % homes).min(home);
-        self.homes.clear();
-        self.homes.extend((0..homes).map(|home| {
-            Padded(Home { next: AtomicUsize::new(start(home)), end: start(home + 1) })
-        }));
+        if self.homes.len() != homes {
+            self.homes.resize_with(homes, Padded::default);
+        }
+        for (index, home) in self.homes.iter_mut().enumerate() {
+            home.0 = Home { next: AtomicUsize::new(start(index)), end: start(index + 1) };
+        }
     }
 
     /// Claims items, each for one caller only, starting with those of home `worker`.

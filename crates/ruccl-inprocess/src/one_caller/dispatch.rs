@@ -36,6 +36,7 @@ struct Workspace {
 }
 
 /// An empty vector with the same allocation, for calls that borrow something else.
+#[inline]
 fn recycle<'b>(mut calls: Vec<Call<'_>>) -> Vec<Call<'b>> {
     calls.clear();
     calls.into_iter().map(|_| unreachable!("it was cleared")).collect()
@@ -56,7 +57,7 @@ impl Runner {
         &self.planner.settings
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_workspace<R>(&self, work: impl FnOnce(&mut Workspace) -> Result<R>) -> Result<R> {
         self.checked.clone()?;
         let mut workspace = self.idle.lock().pop().unwrap_or_default();
@@ -152,33 +153,38 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Seat { rank, ranks: self.devices.len(), device: &self.devices[rank] }
     }
 
-    /// Runs the call that `lend` makes for each rank, with the loans that it is given.
-    #[inline]
+    /// Runs `form` on every rank, each of whose calls `lend` fills in with the loans that it is given.
+    #[inline(always)]
     fn run_with<'a, 'f>(
         &'a self,
         (calls, job, share_out): (&mut Vec<Call<'static>>, &mut Job, &mut ShareOut),
-        mut lend: impl FnMut(&mut Loans<'a>, Seat<'a, D>) -> Call<'f>,
+        form: &Form<'f>,
+        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
         let mut loans = Loans::default();
         let mut lent = recycle(std::mem::take(calls));
-        lent.extend((0..self.world_size()).map(|rank| lend(&mut loans, self.seat(rank))));
+        lent.resize_with(self.world_size(), || Call::new(form.clone()));
+        for (rank, call) in lent.iter_mut().enumerate() {
+            lend(&mut loans, call, self.seat(rank));
+        }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
         let result = unsafe { self.runner.run(&lent, job, share_out) };
         *calls = recycle(lent);
         result.and_then(|stats| loans.settle().map(|()| stats))
     }
 
-    #[inline]
+    #[inline(always)]
     fn run<'a, 'f>(
         &'a self,
-        lend: impl FnMut(&mut Loans<'a>, Seat<'a, D>) -> Call<'f>,
+        form: &Form<'f>,
+        lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
         self.runner.with_workspace(|Workspace { calls, job, share_out, .. }| {
-            self.run_with((calls, job, share_out), lend)
+            self.run_with((calls, job, share_out), form, lend)
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn in_place(
         &self,
         form: Form<'_>,
@@ -186,10 +192,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("buffers", buffers.len())?;
         let mut buffers = buffers.iter_mut();
-        self.run(|loans, seat| loans.in_place(form.clone(), seat, next(&mut buffers)))
+        self.run(&form, |loans, call, seat| loans.in_place(call, seat, next(&mut buffers)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn out_of_place<I: Buffer<D>>(
         &self,
         form: Form<'_>,
@@ -199,9 +205,9 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.check_count("inputs", inputs.len())?;
         self.check_count("outputs", outputs.len())?;
         let mut pairs = inputs.iter().zip(outputs);
-        self.run(|loans, seat| {
+        self.run(&form, |loans, call, seat| {
             let (input, output) = next(&mut pairs);
-            loans.out_of_place(form.clone(), seat, input, output)
+            loans.out_of_place(call, seat, input, output);
         })
     }
 
@@ -213,11 +219,11 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("inputs", inputs.len())?;
         let (root, mut output) = (output.root, Some(&mut output.buffer));
-        self.run(|loans, seat| {
+        self.run(&form, |loans, call, seat| {
             let input = &inputs[seat.rank];
             match output.take_if(|_| seat.rank == root) {
-                Some(output) => loans.out_of_place(form.clone(), seat, input, output),
-                None => loans.out_of_place(form.clone(), seat, input, &mut []),
+                Some(output) => loans.out_of_place(call, seat, input, output),
+                None => loans.out_of_place(call, seat, input, &mut []),
             }
         })
     }
@@ -230,12 +236,12 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("outputs", outputs.len())?;
         let mut outputs = outputs.iter_mut();
-        self.run(|loans, seat| {
+        self.run(&form, |loans, call, seat| {
             let output = next(&mut outputs);
             if seat.rank == input.root {
-                loans.out_of_place(form.clone(), seat, &input.buffer, output)
+                loans.out_of_place(call, seat, &input.buffer, output);
             } else {
-                loans.out_of_place::<D, [I::Element], _>(form.clone(), seat, &[], output)
+                loans.out_of_place::<D, [I::Element], _>(call, seat, &[], output);
             }
         })
     }
@@ -258,9 +264,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
                 recv_counts.extend(counts.iter().map(|row| row.as_ref()[to]));
             }
             let mut each = inputs.iter().zip(outputs).zip(counts).zip(recv_counts.chunks(ranks));
-            self.run_with((calls, job, share_out), |loans, seat| {
+            self.run_with((calls, job, share_out), &form, |loans, call, seat| {
                 let (((input, output), send), recv) = next(&mut each);
-                loans.out_of_place(form.clone().pairwise(send.as_ref(), recv), seat, input, output)
+                call.form = form.clone().pairwise(send.as_ref(), recv);
+                loans.out_of_place(call, seat, input, output);
             })
         })
     }

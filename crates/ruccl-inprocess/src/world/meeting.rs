@@ -48,7 +48,8 @@ pub(super) struct Meeting {
 
 #[derive(Debug)]
 struct Contents {
-    verdict: Result<Verdict>,
+    /// The only part that every meeting rewrites.
+    verdict: Padded<Result<Verdict>>,
     job: Job,
     share_out: ShareOut,
 }
@@ -62,7 +63,7 @@ impl Meeting {
 
     pub(super) fn new() -> Self {
         let contents = Contents {
-            verdict: Ok(Verdict::default()),
+            verdict: Padded(Ok(Verdict::default())),
             job: Job::default(),
             share_out: ShareOut::default(),
         };
@@ -100,7 +101,7 @@ impl Meeting {
     ) -> Led {
         let led = self.contents.with_mut(|contents| {
             // SAFETY: nobody else looks at the contents before the stage is raised.
-            let Contents { verdict, job, share_out } = unsafe { &mut *contents };
+            let Contents { verdict: Padded(verdict), job, share_out } = unsafe { &mut *contents };
             // The members can neither leave nor be failed by now, so this must not unwind.
             *verdict = catch_unwind(AssertUnwindSafe(|| bind(job))).unwrap_or_else(|panic| {
                 let problem =
@@ -133,7 +134,7 @@ impl Meeting {
     /// The caller is its only leader.
     pub(super) unsafe fn conclude(&self, verdict: Result<Verdict>) {
         // SAFETY: nobody else looks at the contents before the stage is raised.
-        self.contents.with_mut(|contents| unsafe { (*contents).verdict = verdict });
+        self.contents.with_mut(|contents| unsafe { (*contents).verdict.0 = verdict });
         self.stage.store(2 * Self::ONCE, Ordering::Release);
     }
 
@@ -171,6 +172,6 @@ impl Meeting {
     #[inline]
     pub(super) unsafe fn verdict(&self) -> Result<Verdict> {
         // SAFETY: the leader has finished writing.
-        self.contents.with(|contents| unsafe { (*contents).verdict.clone() })
+        self.contents.with(|contents| unsafe { (*contents).verdict.0.clone() })
     }
 }

@@ -12,10 +12,11 @@ use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, thread};
 
 const SPINS_BETWEEN_LOOKS: usize = 64;
 const SPIN_FOR: Duration = Duration::from_micros(20);
-const YIELD_FOR: Duration = Duration::from_micros(500);
 
-/// A yield that takes this long has lost the core to someone who does not give it back.
+/// A yield that takes this long, and [`TURN`] more for each rank that shares the core, has lost the
+/// core to someone who does not give it back. A rank yields for about as long in all.
 const SLOW_YIELD: Duration = Duration::from_micros(700);
+const TURN: Duration = Duration::from_micros(20);
 
 /// After a slow yield the whole world stops yielding for this many times as long, which bounds the
 /// share of its time that is lost in finding out.
@@ -27,6 +28,7 @@ pub(super) struct Patience {
     crowded: bool,
     /// From this size on, a call keeps a core for too long for yielding to be of use.
     large_bytes: usize,
+    slow_yield: Duration,
     /// Where each rank last waited. It is written only when it changes.
     cpus: Box<[AtomicUsize]>,
     start: Instant,
@@ -39,6 +41,7 @@ impl Patience {
         Self {
             crowded: ranks > machine.cores,
             large_bytes: machine.l3 / 2 / ranks,
+            slow_yield: SLOW_YIELD + TURN * (ranks / machine.cores) as u32,
             cpus: (0..ranks).map(|_| AtomicUsize::new(usize::MAX)).collect(),
             start: Instant::now(),
             no_yield_before: Padded::default(),
@@ -85,11 +88,12 @@ impl Patience {
         let micros = |time: Duration| time.as_micros() as u64;
         let began = self.start.elapsed();
         let mut now = began;
-        while now - began < YIELD_FOR && micros(now) >= self.no_yield_before.load(Ordering::Relaxed)
+        while now - began < self.slow_yield
+            && micros(now) >= self.no_yield_before.load(Ordering::Relaxed)
         {
             thread::yield_now();
             let before = std::mem::replace(&mut now, self.start.elapsed());
-            if now - before > SLOW_YIELD {
+            if now - before > self.slow_yield {
                 let until = now + ((now - before) * BACK_OFF).min(LONGEST_BACK_OFF);
                 self.no_yield_before.fetch_max(micros(until), Ordering::Relaxed);
             }
