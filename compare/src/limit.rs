@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
-use ruccl_inprocess::kernel::{self, Kernel, Operands};
+use ruccl_inprocess::kernel::{Kernel, Operands};
 use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
 use crate::cell::{Contender, warm_up};
@@ -20,20 +20,17 @@ struct Slices<'a> {
 
 #[derive(Clone, Copy)]
 enum Loop {
-    /// Takes this many elements from each slice in turn.
+    /// Takes this many elements from each slice in turn, in plain Rust.
     Blocks(usize),
-    /// The same, with stores that bypass the caches.
-    Streamed(usize),
     /// The vector loop that ruccl itself ends in, over whole slices.
-    Fused,
+    Fused { streams: bool },
 }
 
-const LOOPS: [Loop; 5] = [
+const LOOPS: [Loop; 4] = [
     Loop::Blocks(256),
     Loop::Blocks(4096),
-    Loop::Streamed(4096),
-    Loop::Streamed(65536),
-    Loop::Fused,
+    Loop::Fused { streams: false },
+    Loop::Fused { streams: true },
 ];
 
 pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contender<'_>> {
@@ -80,14 +77,13 @@ pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contend
 impl Slices<'_> {
     fn pass(&mut self, style: Loop) {
         match style {
-            Loop::Blocks(block) => self.in_blocks(block, false),
-            Loop::Streamed(block) => self.in_blocks(block, true),
-            Loop::Fused => self.fused(),
+            Loop::Blocks(block) => self.in_blocks(block),
+            Loop::Fused { streams } => self.fused(streams),
         }
     }
 
     /// Divides the slices into as many like groups as there can be, and folds each in one loop.
-    fn fused(&mut self) {
+    fn fused(&mut self, streams: bool) {
         let bytes = self.writes.first().map_or(0, |write| size_of_val(*write));
         let writes: Vec<*mut u8> =
             self.writes.iter_mut().map(|write| write.as_mut_ptr().cast()).collect();
@@ -98,6 +94,7 @@ impl Slices<'_> {
         }
         let groups = if self.reads.is_empty() { 1 } else { reads.len().min(writes.len()) };
         let kernel = Kernel::new(ElementType::F32, ReduceOp::Sum);
+        let kernel = if streams { kernel.streaming() } else { kernel };
         for (sources, destinations) in
             reads.chunks(reads.len() / groups).zip(writes.chunks(writes.len() / groups))
         {
@@ -106,7 +103,7 @@ impl Slices<'_> {
         }
     }
 
-    fn in_blocks(&mut self, block: usize, streams: bool) {
+    fn in_blocks(&mut self, block: usize) {
         let len = self.writes.first().map_or(0, |write| write.len());
         let (reads, writes) = (self.reads.len(), self.writes.len());
         for start in (0..len).step_by(block) {
@@ -114,7 +111,7 @@ impl Slices<'_> {
             for (index, write) in self.writes.iter_mut().enumerate() {
                 let to = &mut write[range.clone()];
                 match self.reads.get(index * reads.min(writes) / writes) {
-                    Some(from) => copy(&from[range.clone()], to, streams),
+                    Some(from) => to.copy_from_slice(&from[range.clone()]),
                     // In place, each output is also an input.
                     None => to.iter_mut().for_each(|value| *value += 1.0),
                 }
@@ -124,14 +121,5 @@ impl Slices<'_> {
                 black_box(read[range.clone()].iter().fold(0, |bits, value| bits | value.to_bits()));
             }
         }
-    }
-}
-
-fn copy(from: &[f32], to: &mut [f32], streams: bool) {
-    if streams && from.len() == to.len() {
-        // SAFETY: the slices have one length, and one is borrowed exclusively.
-        unsafe { kernel::stream(from.as_ptr().cast(), to.as_mut_ptr().cast(), size_of_val(from)) };
-    } else {
-        to.copy_from_slice(from);
     }
 }

@@ -14,7 +14,28 @@ pub(super) trait InstructionSet {
     /// # Safety
     ///
     /// As for [`Kernel::run`](super::Kernel::run), on a processor with these features.
-    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(operands: &Operands<'_>);
+    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
+        operands: &Operands<'_>,
+        streams: bool,
+    );
+}
+
+/// A way to write a block.
+pub(super) trait Store {
+    /// # Safety
+    ///
+    /// `to` is valid for writing a `T`, though perhaps not aligned for one.
+    unsafe fn store<T: Copy>(to: *mut T, block: T);
+}
+
+pub(super) struct Cached;
+
+impl Store for Cached {
+    #[inline(always)]
+    unsafe fn store<T: Copy>(to: *mut T, block: T) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write_unaligned(block) }
+    }
 }
 
 pub(super) struct Portable;
@@ -22,9 +43,12 @@ pub(super) struct Portable;
 impl InstructionSet for Portable {
     type Half = Half;
 
-    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(operands: &Operands<'_>) {
+    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
+        operands: &Operands<'_>,
+        _: bool,
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { fold::<F, O, N>(operands) }
+        unsafe { fold::<F, O, Cached, N>(operands) }
     }
 }
 
@@ -85,7 +109,7 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
 ///
 /// As for [`Kernel::run`](super::Kernel::run).
 #[inline(always)]
-pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
+pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
     operands: &Operands<'_>,
 ) {
     // Large heap buffers share one misalignment, with which every other vector would straddle two
@@ -96,7 +120,7 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
     // SAFETY: the caller's promise, and the ranges are whole elements within the length.
     unsafe {
         fold_short::<F, O>(operands, 0..head);
-        let done = fold_blocks::<F, O, N>(operands, head..operands.bytes);
+        let done = fold_blocks::<F, O, S, N>(operands, head..operands.bytes);
         fold_short::<F, O>(operands, done..operands.bytes);
     }
 }
@@ -114,11 +138,11 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
     // SAFETY: the caller's promise.
     unsafe {
         let done = match size_of::<F::Stored>() {
-            1 => fold_blocks::<F, O, 16>(operands, range.clone()),
-            2 => fold_blocks::<F, O, 8>(operands, range.clone()),
-            _ => fold_blocks::<F, O, 4>(operands, range.clone()),
+            1 => fold_blocks::<F, O, Cached, 16>(operands, range.clone()),
+            2 => fold_blocks::<F, O, Cached, 8>(operands, range.clone()),
+            _ => fold_blocks::<F, O, Cached, 4>(operands, range.clone()),
         };
-        fold_blocks::<F, O, 1>(operands, done..range.end);
+        fold_blocks::<F, O, Cached, 1>(operands, done..range.end);
     }
 }
 
@@ -128,7 +152,7 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
 ///
 /// As for [`Kernel::run`](super::Kernel::run), with the range within the length.
 #[inline(always)]
-unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, const N: usize>(
+unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
     &Operands { sources, destinations, divisor, .. }: &Operands<'_>,
     Range { start: mut offset, end }: Range<usize>,
 ) -> usize {
@@ -149,7 +173,7 @@ unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, const N: usize>(
         let result = F::narrow(totals);
         for &destination in destinations {
             // SAFETY: the block lies within the destination, and every source of it has been read.
-            unsafe { destination.add(offset).cast::<[F::Stored; N]>().write_unaligned(result) };
+            unsafe { S::store(destination.add(offset).cast(), result) };
         }
         offset += size_of::<[F::Stored; N]>();
     }

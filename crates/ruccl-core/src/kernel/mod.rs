@@ -26,13 +26,15 @@ pub struct Operands<'a> {
     pub divisor: usize,
 }
 
-type Fold = unsafe fn(&Operands<'_>);
+/// The flag asks for streaming stores.
+type Fold = unsafe fn(&Operands<'_>, bool);
 
 /// Folds elements of one type with one operator.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     fold: Fold,
     copy: Fold,
+    streams: bool,
 }
 
 impl Kernel {
@@ -58,7 +60,15 @@ impl Kernel {
         Self {
             fold: fold::select::<S>(element, op),
             copy: fold::select::<S>(ElementType::U8, ReduceOp::BitOr),
+            streams: false,
         }
+    }
+
+    /// The same kernel, writing past the caches where the processor can. For outputs that are too
+    /// large to stay cached, this saves reading each line before it is overwritten.
+    #[must_use]
+    pub fn streaming(self) -> Self {
+        Self { streams: true, ..self }
     }
 
     /// Folds the sources and writes the result to each destination. One source is copied bit for
@@ -82,25 +92,9 @@ impl Kernel {
                 }
             }
             // SAFETY: the caller's promise, and the processor was checked when the loop was chosen.
-            [_] => unsafe { (self.copy)(operands) },
+            [_] => unsafe { (self.copy)(operands, self.streams) },
             // SAFETY: as above.
-            _ => unsafe { (self.fold)(operands) },
+            _ => unsafe { (self.fold)(operands, self.streams) },
         }
     }
-}
-
-/// Copies past the caches where the processor can, for outputs too large to stay in them. This
-/// saves reading each line before it is overwritten.
-///
-/// # Safety
-///
-/// As for [`std::ptr::copy_nonoverlapping`].
-pub unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if x86::is_supported() {
-        // SAFETY: the caller's promise, and the processor has just been checked.
-        return unsafe { x86::stream(source, destination, bytes) };
-    }
-    // SAFETY: the caller's promise.
-    unsafe { destination.copy_from_nonoverlapping(source, bytes) }
 }

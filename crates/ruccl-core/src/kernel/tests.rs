@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Kernel, Operands, stream};
+use super::{Kernel, Operands};
 use crate::{ElementType, ReduceOp};
 
 /// Bytes that cover NaNs, infinities and subnormals of every type.
@@ -40,7 +40,9 @@ fn every_kernel_and_block_size_gives_the_same_bits() {
                 .flat_map(|i| fold(portable, &inputs.map(|input| &input[i * size..][..size])))
                 .collect();
             assert_eq!(fold(portable, &inputs), singly, "portable {element} {op}");
-            assert_eq!(fold(Kernel::new(element, op), &inputs), singly, "native {element} {op}");
+            for native in [Kernel::new(element, op), Kernel::new(element, op).streaming()] {
+                assert_eq!(fold(native, &inputs), singly, "native {element} {op}");
+            }
         }
     }
 }
@@ -70,13 +72,25 @@ fn half_types_round_once_like_the_half_crate() {
 }
 
 #[test]
-fn streaming_copies_exactly_its_range_at_every_alignment() {
-    let source = noise(7, 300);
-    for (start, len) in (0..64).flat_map(|start| [0, 1, 63, 64, 200].map(|len| (start, len))) {
-        let (mut found, mut expected) = ([9; 300], [9; 300]);
-        expected[start..][..len].copy_from_slice(&source[..len]);
-        // SAFETY: both ranges are in bounds, in different buffers.
-        unsafe { stream(source.as_ptr(), found[start..].as_mut_ptr(), len) };
+fn long_copies_write_exactly_their_ranges_at_every_alignment() {
+    let source = noise(7, 3000);
+    let kernel = Kernel::new(ElementType::U8, ReduceOp::Sum);
+    for (start, kernel) in (0..64).flat_map(|start| [(start, kernel), (start, kernel.streaming())])
+    {
+        let (mut found, mut expected) = ([9; 6200], [9; 6200]);
+        let starts = [start, 3100];
+        starts.iter().for_each(|&start| expected[start..][..3000].copy_from_slice(&source));
+        let base = found.as_mut_ptr();
+        let destinations = &starts.map(|start| base.wrapping_add(start));
+        // SAFETY: the three ranges are in bounds, and apart.
+        unsafe {
+            kernel.run(&Operands {
+                sources: &[source.as_ptr()],
+                destinations,
+                bytes: 3000,
+                divisor: 1,
+            })
+        };
         assert_eq!(found, expected);
     }
 }

@@ -6,7 +6,7 @@ use std::arch::x86_64::{
 };
 
 use super::Operands;
-use super::fold::{InstructionSet, fold};
+use super::fold::{Cached, InstructionSet, Store, fold};
 use super::formats::Format;
 use super::operators::Operator;
 
@@ -21,9 +21,42 @@ impl InstructionSet for Avx2 {
     type Half = F16c;
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(operands: &Operands<'_>) {
+    unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
+        operands: &Operands<'_>,
+        streams: bool,
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { fold::<F, O, N>(operands) }
+        unsafe {
+            if streams {
+                fold::<F, O, Streamed, N>(operands);
+                // Orders the streamed stores before whatever tells another thread of them.
+                _mm_sfence();
+            } else {
+                fold::<F, O, Cached, N>(operands);
+            }
+        }
+    }
+}
+
+/// Writes whole cache lines past the caches. Only [`Avx2::fold`] uses it.
+struct Streamed;
+
+impl Store for Streamed {
+    #[inline(always)]
+    unsafe fn store<T: Copy>(to: *mut T, block: T) {
+        // Part of a line would have to be merged with the rest in memory, which is far slower.
+        let is_whole_lines = (to.addr() | size_of::<T>()).is_multiple_of(64);
+        let (from, vectors) = ((&raw const block).cast::<__m256i>(), to.cast::<__m256i>());
+        // SAFETY: the caller's promise. Whole lines are whole, aligned vectors, blocks are arrays of
+        // numbers with no padding, and `Avx2::fold` runs only where AVX2 is present.
+        unsafe {
+            if !is_whole_lines {
+                return to.write_unaligned(block);
+            }
+            for index in 0..size_of::<T>() / size_of::<__m256i>() {
+                _mm256_stream_si256(vectors.add(index), from.add(index).read_unaligned());
+            }
+        }
     }
 }
 
@@ -67,28 +100,4 @@ fn by_eights<A: Copy + Default, B: Copy + Default, const N: usize>(
         result[group * width..][..width].copy_from_slice(&convert(eight)[..width]);
     }
     result
-}
-
-/// # Safety
-///
-/// As for [`std::ptr::copy_nonoverlapping`], on a processor with AVX2.
-#[target_feature(enable = "avx2")]
-pub(super) unsafe fn stream(source: *const u8, destination: *mut u8, bytes: usize) {
-    // Only whole cache lines are streamed: a partial one would be read back from memory.
-    const LINE: usize = 64;
-    let head = destination.align_offset(LINE).min(bytes);
-    let tail = head + (bytes - head) / LINE * LINE;
-    // SAFETY: all three parts lie within both buffers, and the middle one is aligned. The fence
-    // orders the streamed stores before whatever tells another thread of them.
-    unsafe {
-        destination.copy_from_nonoverlapping(source, head);
-        for offset in (head..tail).step_by(LINE) {
-            let [low, high] = source.add(offset).cast::<[__m256i; 2]>().read_unaligned();
-            let line = destination.add(offset).cast::<__m256i>();
-            _mm256_stream_si256(line, low);
-            _mm256_stream_si256(line.add(1), high);
-        }
-        destination.add(tail).copy_from_nonoverlapping(source.add(tail), bytes - tail);
-        _mm_sfence();
-    }
 }

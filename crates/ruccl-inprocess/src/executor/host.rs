@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use ruccl_core::engine::Area;
-use ruccl_core::kernel::{self, Operands};
+use ruccl_core::kernel::Operands;
 use ruccl_core::{CollectiveAlgorithm, ReduceOp};
 use ruccl_plan::program::{Move, Operand};
 
@@ -27,7 +27,7 @@ pub(super) struct Tuning {
     /// Roughly how much memory the job reads and writes.
     traffic: usize,
     /// Whether outputs are written past the caches.
-    streams: bool,
+    pub(super) streams: bool,
 }
 
 impl Job {
@@ -70,19 +70,30 @@ impl Job {
         }
 
         let lines = |bytes: usize| bytes.max(CACHE_LINE) / CACHE_LINE * CACHE_LINE;
-        // Half of the first cache keeps a source there while it is copied to many places, and a
-        // window of every rank's memory should fit in the second.
-        let ranks_and_scratch = 2 * self.regions.len() + program.scratch_slots();
-        let window = (machine.l1 / 2)
-            .min((machine.l2 / ranks_and_scratch).max(machine.l1 / 8))
-            .min(stack::LARGE / 2 / (program.scratch_slots() + 1));
         // Several items a core even out the finish; more would only add claims.
-        let item = lines((total / (8 * machine.cores)).clamp(machine.l1 / 8, machine.l2 / 2));
+        let item = lines((total / (4 * machine.cores)).clamp(machine.l1 / 4, machine.l2 / 2));
+        // A lane of one move reads nothing twice. Otherwise a move's result should still be in the
+        // first cache for the next, and a window of every rank's memory should fit in the second.
+        let slots = program.scratch_slots();
+        let window = if program.accesses_per_lane() <= program.widest_move() && slots == 0 {
+            item
+        } else {
+            let in_second = machine.l2 / (2 * self.regions.len() + slots);
+            lines(
+                in_second
+                    .clamp(machine.l1 / 8, machine.l1 / 2)
+                    .min(stack::LARGE / 2 / slots.max(1)),
+            )
+        };
 
         // Streaming pays only for outputs that are not read, now or while they could stay cached.
         let direct = self.compiled().algorithm == CollectiveAlgorithm::Direct;
-        let streams = direct && !(in_place && program.reduces()) && traffic >= machine.l3;
-        Tuning { item, items: total.div_ceil(item), window: lines(window), traffic, streams }
+        let touched = self.regions.iter().map(|[input, output]| {
+            if in_place { input.len().max(output.len()) } else { input.len() + output.len() }
+        });
+        let touched = touched.fold(0, usize::saturating_add).saturating_mul(self.element.size());
+        let streams = direct && !(in_place && program.reduces()) && touched > machine.l3;
+        Tuning { item, items: total.div_ceil(item), window, traffic, streams }
     }
 
     /// Runs the items that `next` hands out.
@@ -93,9 +104,8 @@ impl Job {
     #[inline]
     pub(crate) unsafe fn run(&self, next: impl Iterator<Item = usize>) {
         let program = self.program();
-        let Tuning { item, window, streams, .. } = self.tuning;
-        // A streamed fold goes through one more slot.
-        let scratch_bytes = (program.scratch_slots() + usize::from(streams)) * window;
+        let Tuning { item, window, .. } = self.tuning;
+        let scratch_bytes = program.scratch_slots() * window;
         let pointers = program.widest_move();
         stack::with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
             let (pointers, scratch) = space.split_at_mut(pointers);
@@ -175,13 +185,7 @@ impl Worker<'_> {
         // SAFETY: the regions are as long as their shares, so each operand is within its buffer or
         // slot. The program reads only what has been written and writes no input, and chunks are
         // either the same or apart.
-        unsafe {
-            if job.tuning.streams {
-                stream(job, &operands, scratch.wrapping_add(program.scratch_slots() * window));
-            } else {
-                job.kernel.run(&operands);
-            }
-        }
+        unsafe { job.kernel.run(&operands) };
     }
 }
 
@@ -197,23 +201,4 @@ fn fill<P: Copy>(space: &mut [MaybeUninit<*mut u8>], pointers: impl Iterator<Ite
     }
     // SAFETY: that many have just been written.
     unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), len) }
-}
-
-/// Runs a move with streaming stores, folding into `spare` first if it has several sources.
-///
-/// # Safety
-///
-/// As for [`kernel::Kernel::run`], with `spare` as one more destination.
-unsafe fn stream(job: &Job, operands: &Operands<'_>, spare: *mut u8) {
-    let result = if let &[only] = operands.sources {
-        only
-    } else {
-        // SAFETY: the caller's promise.
-        unsafe { job.kernel.run(&Operands { destinations: &[spare], ..*operands }) };
-        spare
-    };
-    for &destination in operands.destinations {
-        // SAFETY: the caller's promise. A copy onto itself was left out, so they do not overlap.
-        unsafe { kernel::stream(result, destination, operands.bytes) };
-    }
 }

@@ -241,10 +241,11 @@ impl Job {
             None => self.recent.insert(0, (key, planner.compile(choice, in_place)?)),
         }
         (self.outline, self.element, self.op) = (outline, element, op);
-        self.kernel = Kernel::new(element, op);
         self.shares.fill(share_len, self.regions.len(), calls);
         self.measure_lanes();
         self.tuning = self.tune(&planner.settings, in_place);
+        let kernel = Kernel::new(element, op);
+        self.kernel = if self.tuning.streams { kernel.streaming() } else { kernel };
         self.stats = self.program().stats(|lane| self.spans[lane].len);
         self.stats.algorithm = self.compiled().algorithm.clone();
         Ok(())

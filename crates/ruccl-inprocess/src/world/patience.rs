@@ -70,9 +70,9 @@ impl Patience {
         if self.crowded {
             return bytes < self.large_bytes && self.yield_until(ready);
         }
+        // Two ranks that yield to each other stay on their one core. Waking moves one to an idle core.
         spin_briefly(ready)
-            || !self.shares_cpu(rank, peers) && spin_until(ready)
-            || self.yield_until(ready)
+            || !self.shares_cpu(rank, peers) && (spin_until(ready) || self.yield_until(ready))
     }
 
     fn shares_cpu(&self, rank: usize, peers: &[usize]) -> bool {
