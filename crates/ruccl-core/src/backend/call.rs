@@ -46,7 +46,7 @@ pub enum Shares<'a> {
 }
 
 /// The arguments of a call, apart from its buffers.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Form<'a> {
     /// The name of the method that the user called.
@@ -59,6 +59,20 @@ pub struct Form<'a> {
     pub op: Option<ReduceOp>,
     /// How its buffers are divided.
     pub shares: Shares<'a>,
+}
+
+impl Clone for Form<'_> {
+    // One caller clones a form for every rank. Inlined, a known form is only a few stores.
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        let operation = match self.operation {
+            Operation::Standard(collective) => Operation::Standard(collective),
+            ref other => other.clone(),
+        };
+        let shares =
+            if matches!(self.shares, Shares::Even) { Shares::Even } else { self.shares.clone() };
+        Self { operation, shares, ..*self }
+    }
 }
 
 impl<'a> Form<'a> {

@@ -163,9 +163,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         let mut loans = Loans::default();
         let mut lent = recycle(std::mem::take(calls));
-        lent.resize_with(self.world_size(), || Call::new(form.clone()));
-        for (rank, call) in lent.iter_mut().enumerate() {
-            lend(&mut loans, call, self.seat(rank));
+        lent.reserve(self.world_size());
+        for rank in 0..self.world_size() {
+            lent.extend(std::iter::once_with(|| Call::new(form.clone())));
+            lend(&mut loans, &mut lent[rank], self.seat(rank));
         }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
         let result = unsafe { self.runner.run(&lent, job, share_out) };

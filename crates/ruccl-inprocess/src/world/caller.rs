@@ -100,11 +100,12 @@ impl Caller {
     pub(super) fn wait_for_peers(
         &self,
         bytes: usize,
+        is_awaited: impl Fn(usize) -> bool,
         ready: impl Fn() -> bool,
         describe: impl FnOnce() -> (Target, Arc<str>),
     ) {
         let world = &self.group.world;
-        if !world.patience.linger(self.rank(), &self.group.members, bytes, &ready) {
+        if !world.patience.linger((self.rank(), &self.group.members), bytes, is_awaited, &ready) {
             let (target, doing) = describe();
             world.monitor.sleep(
                 self.rank(),
@@ -128,7 +129,9 @@ impl Caller {
     #[inline]
     fn wait_for_work(&self, bytes: usize, ready: impl Fn() -> bool) {
         let world = &self.group.world;
-        if !ready() && !world.patience.linger(self.rank(), &self.group.members, bytes, &ready) {
+        if !ready()
+            && !world.patience.linger((self.rank(), &self.group.members), bytes, |_| false, &ready)
+        {
             world.monitor.sleep(self.rank(), &ready, None);
         }
     }
@@ -191,7 +194,7 @@ impl Ticket {
         let Self { caller, meeting, bytes, .. } = self;
         if !meeting.is_led(Meeting::ONCE) {
             let describe = || (self.target.clone(), Arc::clone(&self.doing));
-            caller.wait_for_peers(*bytes, || meeting.is_led(Meeting::ONCE), describe);
+            caller.wait_for_peers(*bytes, |_| true, || meeting.is_led(Meeting::ONCE), describe);
         }
         let members = &caller.group.members;
         let ranks = match self.target {

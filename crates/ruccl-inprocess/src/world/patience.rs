@@ -7,6 +7,7 @@
 use std::hint::spin_loop;
 use std::time::{Duration, Instant};
 
+use super::seats::SMALL_GROUP;
 use crate::machine::{Machine, current_cpu};
 use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, thread};
 
@@ -55,33 +56,46 @@ impl Patience {
         if self.crowded { current_cpu().unwrap_or(member) } else { member }
     }
 
-    /// Stays awake for a while, in a call of `bytes` with `peers`. Returns whether it became `ready`.
+    /// Stays awake for a while, and returns whether it became `ready`. The rank is in a call of
+    /// `bytes` with the world's ranks `peers`, and `is_awaited` picks out by index those it needs.
     #[inline]
     pub(super) fn linger(
         &self,
-        rank: usize,
-        peers: &[usize],
+        (rank, peers): (usize, &[usize]),
         bytes: usize,
+        is_awaited: impl Fn(usize) -> bool,
         ready: &impl Fn() -> bool,
     ) -> bool {
         if cfg!(ruccl_loom) {
             return false;
         }
-        if self.crowded {
-            return bytes < self.large_bytes && self.yield_until(ready);
+        let is_in_the_way = || self.is_in_the_way(rank, peers, &is_awaited);
+        if !self.crowded {
+            // Two ranks that yield to each other stay on one core. Waking moves one to an idle core.
+            return spin_briefly(ready)
+                || !is_in_the_way() && (spin_until(ready) || self.yield_until(ready));
         }
-        // Two ranks that yield to each other stay on their one core. Waking moves one to an idle core.
-        spin_briefly(ready)
-            || !self.shares_cpu(rank, peers) && (spin_until(ready) || self.yield_until(ready))
+        // Of the ranks on each core the last to arrive keeps it, and starts the next call without a
+        // switch. Only in a call of the whole world is it sure that nobody else wants the core.
+        let may_spin = peers.len() == self.cpus.len() && peers.len() <= SMALL_GROUP;
+        may_spin && !is_in_the_way() && spin_until(ready)
+            || bytes < self.large_bytes && self.yield_until(ready)
     }
 
-    fn shares_cpu(&self, rank: usize, peers: &[usize]) -> bool {
-        let Some(cpu) = current_cpu() else { return false };
+    /// Whether an awaited rank was last seen on this thread's core.
+    fn is_in_the_way(
+        &self,
+        rank: usize,
+        peers: &[usize],
+        is_awaited: impl Fn(usize) -> bool,
+    ) -> bool {
+        let Some(cpu) = current_cpu() else { return self.crowded };
         let is_here = |rank: usize| self.cpus[rank].load(Ordering::Relaxed) == cpu;
         if !is_here(rank) {
             self.cpus[rank].store(cpu, Ordering::Relaxed);
         }
-        peers.iter().any(|&peer| peer != rank && is_here(peer))
+        (0..peers.len())
+            .any(|index| peers[index] != rank && is_here(peers[index]) && is_awaited(index))
     }
 
     fn yield_until(&self, ready: &impl Fn() -> bool) -> bool {

@@ -139,9 +139,12 @@ impl Caller {
             let ready = || {
                 shrink.is_decided() || !members.clone().any(|member| shrink.awaits(group, member))
             };
-            self.wait_for_peers(0, ready, || {
-                (Target::Shrink(Arc::clone(&shrink)), format!("{doing}, in {group}").into())
-            });
+            self.wait_for_peers(
+                0,
+                |_| true,
+                ready,
+                || (Target::Shrink(Arc::clone(&shrink)), format!("{doing}, in {group}").into()),
+            );
             let survivors = shrink.decide(|| {
                 let joined =
                     members.clone().filter(|&member| shrink.joined[member].load(Ordering::Acquire));

@@ -184,7 +184,8 @@ impl Caller {
         let bytes = call.input.len().max(call.output.len()) * call.element.size();
         if !is_full() {
             let ready = || is_full() || is_interrupted() || !small && group.meeting.is_led(number);
-            self.wait_for_peers(bytes, ready, || {
+            let is_awaited = |member| !seats.is_seated(member, number);
+            self.wait_for_peers(bytes, is_awaited, ready, || {
                 (Target::Seats(number), self.describe_call(call, number))
             });
         }
