@@ -44,6 +44,7 @@ mod one_caller;
 mod planner;
 mod settings;
 mod sync;
+pub mod testing;
 mod world;
 
 pub use one_caller::{DistributedBuffer, InProcessCollective, PointToPointTransfer, RootedBuffer};

@@ -243,7 +243,11 @@ impl Roll {
         let awaited: BTreeSet<usize> =
             stuck.iter().flat_map(|(_, absent)| absent.clone()).collect();
         let fate = |rank: usize| Some((rank, self.ranks[rank].fate.as_ref()?.describe()));
+        let named: BTreeSet<usize> =
+            lines.iter().map(|line| line.0).chain(awaited.clone()).collect();
+        let history = stuck.first().map(|(wait, _)| wait.group.world.history(named));
         table(lines.into_iter().chain(awaited.into_iter().filter_map(fate)))
+            + &history.unwrap_or_default()
     }
 }
 

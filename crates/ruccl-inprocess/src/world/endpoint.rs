@@ -11,6 +11,7 @@ use super::caller::{Caller, Line, Ticket};
 use super::group::Group;
 use super::monitor::LineId;
 use super::state::WorldState;
+use super::tools;
 
 /// What a handle holds.
 pub(super) struct Endpoint {
@@ -42,9 +43,13 @@ impl Endpoint {
         }
     }
 
+    pub(super) fn into_backend(self) -> Arc<dyn Backend> {
+        tools::watch(Arc::clone(&self.caller.group), self)
+    }
+
     /// The same line of control, as another caller.
     fn sibling(&self, caller: Caller) -> Arc<dyn Backend> {
-        Arc::new(Self { caller, presence: Arc::clone(&self.presence) })
+        Self { caller, presence: Arc::clone(&self.presence) }.into_backend()
     }
 
     fn pending(&self, ticket: Result<Ticket>) -> Box<dyn Pending> {
@@ -94,7 +99,7 @@ impl Backend for Endpoint {
     fn fork(&self) -> Arc<dyn Backend> {
         let mut fork = Self::new(Arc::clone(&self.caller.group), self.caller.member);
         fork.caller.time_limit = self.caller.time_limit;
-        Arc::new(fork)
+        fork.into_backend()
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {

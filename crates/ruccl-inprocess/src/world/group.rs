@@ -64,7 +64,10 @@ impl Group {
         background: bool,
     ) -> Result<Verdict> {
         let occasion = self.occasion(number);
-        agree(&calls, &self.members, &occasion)?;
+        if let Err(error) = agree(&calls, &self.members, &occasion) {
+            // SAFETY: the caller's promise.
+            return Err(unsafe { self.reject_calls(&calls, error) });
+        }
         // SAFETY: the calls agree, and the caller keeps them lent.
         let bound = unsafe { job.bind(&self.planner, &calls, background) };
         bound.map(Verdict::from).map_err(|error| error.context(calls(0)))

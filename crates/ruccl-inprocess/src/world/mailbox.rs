@@ -8,6 +8,7 @@ use ruccl_core::backend::{Direction, Message};
 
 use super::caller::{Caller, Ticket};
 use super::meeting::{Meeting, Verdict};
+use super::tools::Baton;
 use super::wait::Target;
 use crate::executor::Job;
 use crate::sync::Mutex;
@@ -73,9 +74,12 @@ impl Queues {
         }
     }
 
-    /// The position of the send that `recv` takes.
-    fn find_send(&self, recv: &Message) -> Option<usize> {
-        self.sends.iter().position(|send| accepts(recv, send.member, &send.message))
+    /// The position of the send that `recv` takes: the oldest, of the sender that a seed picks.
+    fn find_send(&self, recv: &Message, baton: Option<&Baton>) -> Option<usize> {
+        let fits = |send: &Half| accepts(recv, send.member, &send.message);
+        let senders = self.sends.iter().filter(|send| fits(send)).map(|send| send.member);
+        let chosen = baton.and_then(|baton| baton.pick_among(senders));
+        self.sends.iter().position(|send| fits(send) && chosen.is_none_or(|it| it == send.member))
     }
 }
 
@@ -107,13 +111,14 @@ impl Caller {
             bytes: message.region.len() * message.element.size(),
             entered: message.entered.clone(),
         };
+        let baton = group.world.monitor.baton.as_ref();
         let other = match message.direction {
             Direction::Send => queues.take_recv(self.member, &message),
             Direction::Recv => {
-                queues.find_send(&message).and_then(|index| queues.sends.remove(index))
+                queues.find_send(&message, baton).and_then(|index| queues.sends.remove(index))
             }
             Direction::Probe => {
-                match queues.find_send(&message).map(|index| &queues.sends[index]) {
+                match queues.find_send(&message, baton).map(|index| &queues.sends[index]) {
                     Some(send) => {
                         let meeting = Arc::new(Meeting::new());
                         // SAFETY: nobody else knows of this meeting.
@@ -153,7 +158,12 @@ impl Caller {
         let ranks = members.map(|member| group.members[member]);
         let background = send.message.background || recv.message.background;
         let bind = |job: &mut Job| {
-            Message::check_pair(&send.message, &recv.message, ranks)?;
+            if let Err(error) = Message::check_pair(&send.message, &recv.message, ranks) {
+                // SAFETY: the caller's promise.
+                return Err(unsafe {
+                    group.reject_pair([&send.message, &recv.message], members, error)
+                });
+            }
             let calls = [send.message.to_call(), recv.message.to_call()];
             // SAFETY: the halves agree, and stay lent.
             let bound = unsafe { job.bind_message(&group.planner, &calls, members, background) };

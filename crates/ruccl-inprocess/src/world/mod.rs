@@ -17,6 +17,7 @@ mod regroup;
 mod run;
 mod seats;
 mod state;
+mod tools;
 mod wait;
 
 use std::fmt::{self, Display};
@@ -26,7 +27,10 @@ use ruccl_core::{Comm, CpuDevice, Error, InProcessDevice, MAX_RANKS, Result};
 
 use self::endpoint::Endpoint;
 use self::group::Group;
+use self::monitor::Monitor;
+pub(crate) use self::run::message_of;
 use self::state::WorldState;
+use self::tools::Kit;
 use crate::settings::{Settings, check_size, setters};
 
 /// Ranks that run as threads of this process.
@@ -56,6 +60,7 @@ pub struct World<D = CpuDevice> {
     /// As asked for. Beyond the limit, `devices` is cut short.
     ranks: usize,
     settings: Settings,
+    kit: Kit<D>,
 }
 
 impl World {
@@ -70,7 +75,7 @@ impl<D: InProcessDevice> World<D> {
     /// may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Self {
         let devices: Vec<D> = devices.into_iter().collect();
-        Self { ranks: devices.len(), devices, settings: Settings::new() }
+        Self { ranks: devices.len(), devices, settings: Settings::new(), kit: Kit::empty() }
     }
 
     fn configure(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -135,12 +140,16 @@ impl<D: InProcessDevice> World<D> {
     fn start(&self, supervised: bool) -> Result<(Arc<WorldState>, Vec<Comm<D>>)> {
         check_size(self.ranks)?;
         self.settings.check(self.ranks)?;
-        let world = Arc::new(WorldState::new(self.settings.clone(), self.ranks, supervised));
+        let monitor = Monitor::new(self.ranks, supervised, self.kit.baton(self.ranks, supervised)?);
+        let tools = self.kit.tools(&self.settings, self.ranks)?;
+        let world = Arc::new(WorldState::new(self.settings.clone(), self.ranks, monitor, tools));
         let group = Group::new(&world, (0..self.ranks).collect(), true);
         let handles = self.devices.iter().enumerate().map(|(rank, device)| {
-            Comm::new(device.clone(), Arc::new(Endpoint::new(Arc::clone(&group), rank)))
+            let backend = Endpoint::new(Arc::clone(&group), rank).into_backend();
+            Comm::new(self.kit.device(device, &world, rank), backend)
         });
-        Ok((world, handles.collect()))
+        let handles = handles.collect();
+        Ok((world, handles))
     }
 }
 

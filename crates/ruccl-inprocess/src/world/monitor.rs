@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use ruccl_core::{Error, ErrorKind};
 
 use super::diagnosis::{self, Fate, Finding, GRACE, Rank, Roll};
+use super::tools::{Baton, Stopwatch};
 use super::wait::Wait;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence, thread};
 
@@ -42,6 +43,8 @@ pub(super) struct Monitor {
     has_departures: AtomicBool,
     /// Whether [`end`](Self::end) will be called for every rank.
     supervised: bool,
+    /// In a seeded world, sleeping is giving this to another rank.
+    pub(super) baton: Option<Baton>,
 }
 
 #[derive(Default)]
@@ -53,12 +56,13 @@ struct Bed {
 }
 
 impl Monitor {
-    pub(super) fn new(ranks: usize, supervised: bool) -> Self {
+    pub(super) fn new(ranks: usize, supervised: bool, baton: Option<Baton>) -> Self {
         Self {
             roll: Padded(Mutex::new(Roll::new(ranks))),
             beds: (0..ranks).map(|_| Padded::default()).collect(),
             has_departures: AtomicBool::new(false),
             supervised,
+            baton,
         }
     }
 
@@ -71,7 +75,8 @@ impl Monitor {
         wait: Option<(Wait, Option<Duration>)>,
     ) {
         let bed = &self.beds[rank];
-        let start = Instant::now();
+        let start = Stopwatch::start(self.baton.as_ref());
+        let mut has_acted = true;
         let mut roll = self.roll.lock();
         let ticket = roll.next_serial();
         if let Some((wait, _)) = &wait {
@@ -96,11 +101,19 @@ impl Monitor {
                     Finding::TooEarly(_) => Some(left.map_or(GRACE, |left| left.min(GRACE))),
                     Finding::Failures(_) => {
                         self.act_on(finding);
+                        has_acted = true;
                         continue;
                     }
                 };
             }
-            roll = bed.alarm.wait(roll, nap);
+            roll = match &self.baton {
+                None => bed.alarm.wait(roll, nap),
+                Some(baton) => {
+                    drop(roll);
+                    baton.block(rank, nap, std::mem::take(&mut has_acted));
+                    self.roll.lock()
+                }
+            };
         }
         roll.ranks[rank].sleepers.retain(|(sleeper, _)| *sleeper != ticket);
     }
@@ -188,16 +201,29 @@ impl Monitor {
             // An assertion that fails after an error is news, where unwrapping the error is not.
             _ => Origin::Own,
         };
-        *fate = Some(match (told.clone().filter(|_| origin == Origin::Echo), ending) {
+        let ended = match (told.clone().filter(|_| origin == Origin::Echo), ending) {
             (Some(error), _) => Fate::Echoed(error),
             (None, Ending::Returned) => Fate::Left("returned"),
             (None, Ending::Failed(error)) => Fate::crashed(rank, &format!("failed: {error}")),
             (None, Ending::Panicked(message)) => {
                 Fate::crashed(rank, &format!("panicked: {message}"))
             }
-        });
+        };
+        if !matches!(fate, Some(Fate::Crashed(_))) {
+            *fate = Some(ended);
+        }
         self.review(&mut roll, rank);
+        if let Some(baton) = &self.baton {
+            baton.retire(rank);
+        }
         Departure { origin, order }
+    }
+
+    /// Makes a rank gone while its program still runs, and however that ends.
+    pub(super) fn crash(&self, rank: usize, cause: Error) {
+        let mut roll = self.roll.lock();
+        roll.ranks[rank].fate.get_or_insert(Fate::Crashed(cause));
+        self.review(&mut roll, rank);
     }
 
     /// Looks at every sleeper again, after `rank` has lost a line or ended.

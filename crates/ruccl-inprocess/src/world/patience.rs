@@ -49,6 +49,11 @@ impl Patience {
         }
     }
 
+    /// Never lingers, for ranks that run one at a time.
+    pub(super) fn exhausted(self) -> Self {
+        Self { crowded: true, large_bytes: 0, ..self }
+    }
+
     /// The part of a job that a member starts on: the same each time for the same core, whose cache
     /// may still hold it.
     #[inline]

@@ -30,6 +30,10 @@ impl Progress {
         if led == Led::Done {
             return;
         }
+        if group.world.monitor.baton.is_some() {
+            // In a seeded world nothing runs out of turn.
+            return advance(group, &meeting);
+        }
         let mut state = self.0.state.lock();
         if !state.started {
             let inbox = Arc::clone(&self.0);

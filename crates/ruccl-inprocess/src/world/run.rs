@@ -24,6 +24,9 @@ impl<D: InProcessDevice> World<D> {
     ) -> Result<Vec<RankResult<T, E>>> {
         let (world, handles) = self.start(true)?;
         let run_rank = |rank, comm| {
+            if let Some(baton) = &world.monitor.baton {
+                baton.take(rank);
+            }
             let mut ending = Ending::Returned;
             // The error's `Display` is the user's code too, and may panic.
             let result = catch_unwind(AssertUnwindSafe(|| {
@@ -60,7 +63,7 @@ impl<D: InProcessDevice> World<D> {
     }
 }
 
-pub(super) fn message_of(panic: &(dyn Any + Send)) -> &str {
+pub(crate) fn message_of(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("(not a string)")
 }

@@ -8,6 +8,7 @@ use super::group::Group;
 use super::monitor::Monitor;
 use super::patience::Patience;
 use super::progress::Progress;
+use super::tools::Tools;
 use crate::settings::Settings;
 use crate::sync::Mutex;
 
@@ -17,14 +18,22 @@ pub(super) struct WorldState {
     pub(super) monitor: Monitor,
     pub(super) patience: Patience,
     pub(super) progress: Progress,
+    pub(super) tools: Option<Tools>,
     groups: Mutex<Vec<Weak<Group>>>,
 }
 
 impl WorldState {
-    pub(super) fn new(settings: Settings, ranks: usize, supervised: bool) -> Self {
+    pub(super) fn new(
+        settings: Settings,
+        ranks: usize,
+        monitor: Monitor,
+        tools: Option<Tools>,
+    ) -> Self {
+        let patience = Patience::new(ranks, settings.machine);
         Self {
-            monitor: Monitor::new(ranks, supervised),
-            patience: Patience::new(ranks, settings.machine),
+            patience: if monitor.baton.is_some() { patience.exhausted() } else { patience },
+            monitor,
+            tools,
             progress: Progress::default(),
             groups: Mutex::default(),
             settings: Arc::new(settings),

@@ -1,0 +1,39 @@
+//! Tools for testing distributed code on a [`World`](crate::World). They cost nothing when off.
+//!
+//! | To | Give the world | Or search with |
+//! |---|---|---|
+//! | lose a rank, delay it, or break its device | [`with_fault`](crate::World::with_fault) | [`try_every_fault`] |
+//! | fix the order in which ranks run | [`with_seed`](crate::World::with_seed) | [`explore`] |
+//! | see what a program communicates | [`with_recorder`](crate::World::with_recorder) | |
+//!
+//! ```
+//! use ruccl_inprocess::testing::{Fault, Recorder};
+//! use ruccl_inprocess::{Communicator, ErrorKind, World};
+//!
+//! let recorder = Recorder::new();
+//! let world = World::cpu(3).with_seed(7).with_recorder(&recorder);
+//! let world = world.with_fault(Fault::InsideCall { rank: 2, number: 1 });
+//!
+//! let error = world.run(|comm| comm.barrier()).unwrap_err();
+//! assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[2][..]));
+//! assert_eq!(recorder.record()?.calls().len(), 3);
+//! # Ok::<(), ruccl_inprocess::Error>(())
+//! ```
+
+mod device;
+mod fault;
+mod model;
+mod record;
+mod recorder;
+mod search;
+mod summary;
+mod trace;
+
+pub use device::FallibleDevice;
+pub use fault::Fault;
+pub(crate) use fault::{Event, Injector};
+pub use record::{Record, RecordedCall, Traffic};
+pub use recorder::Recorder;
+pub(crate) use recorder::{Entry, GroupId, Log};
+pub use ruccl_plan::Topology;
+pub use search::{Counterexample, explore, try_every_fault};

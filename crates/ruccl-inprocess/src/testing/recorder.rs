@@ -1,0 +1,188 @@
+//! Writing down calls while a world runs.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ruccl_core::Result;
+use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares, table};
+use ruccl_plan::Topology;
+
+use super::model::{self, Role};
+use super::{Record, RecordedCall};
+use crate::planner::Planner;
+use crate::settings::{Settings, invalid};
+use crate::sync::Mutex;
+
+/// How many of a rank's calls a report shows.
+const HISTORY: usize = 4;
+
+/// Collects the calls of the worlds that it is [given to](crate::World::with_recorder). It holds
+/// the run that started last, and clones share it.
+///
+/// ```
+/// use ruccl_inprocess::testing::Recorder;
+/// use ruccl_inprocess::{Communicator, ReduceOp, World};
+///
+/// let recorder = Recorder::new();
+/// let world = World::cpu(4).with_ranks_per_node(2).with_recorder(&recorder);
+/// world.run(|comm| comm.all_reduce(&mut [1f32; 1000], ReduceOp::Sum))?;
+///
+/// let record = recorder.record()?;
+/// assert!(record.calls_of(0).iter().map(|call| call.method).eq(["all_reduce"]));
+/// assert_eq!(record.inter_node_bytes(), 16_000);
+/// # Ok::<(), ruccl_inprocess::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Recorder {
+    topology: Option<Arc<Topology>>,
+    latest: Arc<Mutex<Option<Arc<Log>>>>,
+}
+
+impl Recorder {
+    /// A recorder that has seen no run.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Makes records carry the time that the [cost model](ruccl_plan::Cost) predicts when rank `r`
+    /// of the world is rank `r` of `topology`. The two must have the same size.
+    #[must_use]
+    pub fn with_topology(self, topology: Topology) -> Self {
+        Self { topology: Some(Arc::new(topology)), ..self }
+    }
+
+    /// What the latest run has called so far. It fails if there has been no run, or if the topology
+    /// has no path between two ranks that communicated.
+    pub fn record(&self) -> Result<Record> {
+        let log = self.latest.lock().clone().ok_or_else(|| {
+            invalid("nothing has been recorded; run a world made by `with_recorder`".to_owned())
+        })?;
+        let entries = log.ranks.iter().map(|entries| entries.lock().clone()).collect();
+        model::analyse(entries, &log.settings, log.topology.as_deref())
+    }
+
+    /// Forgets the last run, and returns the log of a new one.
+    pub(crate) fn begin(&self, settings: &Settings, ranks: usize) -> Result<Arc<Log>> {
+        if let Some(topology) = self.topology.as_ref().filter(|it| it.ranks() != ranks) {
+            let (name, size) = (topology.name(), topology.ranks());
+            let problem = format!("topology {name:?} has {size} ranks, but the world has {ranks}");
+            return Err(invalid(problem));
+        }
+        let log = Arc::new(Log {
+            settings: Arc::new(settings.clone()),
+            topology: self.topology.clone(),
+            start: Instant::now(),
+            ranks: (0..ranks).map(|_| Mutex::default()).collect(),
+        });
+        *self.latest.lock() = Some(Arc::clone(&log));
+        Ok(log)
+    }
+}
+
+impl fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recorder").field("topology", &self.topology).finish_non_exhaustive()
+    }
+}
+
+/// Tells apart the groups of one run, even those with the same members.
+pub(crate) type GroupId = usize;
+
+/// A call, and what is needed to work out its traffic later.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub(super) call: RecordedCall,
+    pub(super) role: Role,
+}
+
+/// The parts of an entry that depend on the kind of call.
+impl Entry {
+    pub(crate) fn of_collective(
+        mut entry: RecordedCall,
+        call: &Call<'_>,
+        group: GroupId,
+        planner: &Planner,
+    ) -> Self {
+        entry.collective = call.form.collective();
+        if !matches!(call.form.operation, Operation::Barrier) {
+            entry.hold(call.input.len().max(call.output.len()), call.element);
+        }
+        let shares = match &call.form.shares {
+            Shares::Counts(counts) | Shares::Pairwise { send: counts, .. } => {
+                Some(counts[..].into())
+            }
+            _ => None,
+        };
+        // Devices share an all-reduce out among the ranks, and they are what is being predicted.
+        let choose = || planner.choose(call, true).ok().flatten();
+        let choice = call.refusal.is_none().then(choose).flatten();
+        let (input_len, is_named) = (call.input.len(), entry.collective.is_none());
+        let even_len = (!is_named).then_some(call.len);
+        let role = choice.map_or(Role::Silent, |choice| {
+            Role::Member(model::Part { group, choice, even_len, input_len, shares })
+        });
+        Self { call: entry, role }
+    }
+
+    pub(crate) fn of_message(mut entry: RecordedCall, message: &Message) -> Self {
+        entry.hold(message.region.len(), message.element);
+        entry.peer = message.peer.and_then(|peer| entry.group.get(peer).copied());
+        entry.tag = Some(message.tag);
+        let role = match message.direction {
+            Direction::Send => Role::Sender,
+            Direction::Recv => Role::Receiver,
+            Direction::Probe => Role::Silent,
+        };
+        Self { call: entry, role }
+    }
+
+    /// A call that makes a group.
+    pub(crate) fn of_regrouping(call: RecordedCall) -> Self {
+        Self { call, role: Role::Silent }
+    }
+}
+
+/// The calls of one run.
+pub(crate) struct Log {
+    settings: Arc<Settings>,
+    topology: Option<Arc<Topology>>,
+    start: Instant,
+    ranks: Box<[Mutex<Vec<Entry>>]>,
+}
+
+impl Log {
+    /// Notes that a call has begun, and returns its place among its rank's.
+    pub(crate) fn begin(&self, mut entry: Entry) -> usize {
+        let mut entries = self.ranks[entry.call.rank].lock();
+        entry.call.start = self.start.elapsed();
+        entries.push(entry);
+        entries.len() - 1
+    }
+
+    pub(crate) fn end(&self, rank: usize, place: usize, result: Result<Outcome>) {
+        let call = &mut self.ranks[rank].lock()[place].call;
+        call.duration = Some(self.start.elapsed() - call.start);
+        match result {
+            Ok(outcome) => {
+                if call.tag.is_some() {
+                    call.peer.get_or_insert(call.group[outcome.sender]);
+                }
+                call.stats = Some(outcome.stats);
+            }
+            Err(error) => call.error = Some(error),
+        }
+    }
+
+    /// Lines for a report, with the last few calls of `ranks`.
+    pub(crate) fn history(&self, ranks: impl IntoIterator<Item = usize>) -> String {
+        table(ranks.into_iter().map(|rank| {
+            let entries = self.ranks[rank].lock();
+            let mut text = if entries.is_empty() { "no calls" } else { "last calls" }.to_owned();
+            for Entry { call, .. } in &entries[entries.len().saturating_sub(HISTORY)..] {
+                let _ = write!(text, "\n    {}. {call}", call.number);
+            }
+            (rank, text)
+        }))
+    }
+}

@@ -1,0 +1,130 @@
+//! Looking for a schedule or a fault that a program does not survive.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ruccl_core::{Comm, Error, InProcessDevice, Result};
+
+use super::Fault;
+use crate::world::{World, message_of};
+
+/// A run that failed, and what to give the world to see it again. `?` turns it into an [`Error`].
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counterexample {
+    /// The seed, if [`explore`] chose one.
+    pub seed: Option<u64>,
+    /// The fault, if [`try_every_fault`] chose one.
+    pub fault: Option<Fault>,
+    /// The error, or the message of the panic.
+    pub error: Error,
+}
+
+/// Runs `test` on `world` with each of `seeds`, until it fails or panics. It then prints the seed
+/// to standard error and returns it; [`World::with_seed`] replays that run exactly.
+///
+/// ```
+/// use ruccl_inprocess::testing::explore;
+/// use ruccl_inprocess::{Communicator, World};
+///
+/// let rank_1_is_heard_first = |world: &World| {
+///     world.run(|comm| {
+///         if comm.rank() > 0 {
+///             return comm.send(&[0u8], 0, 0).map(drop);
+///         }
+///         let (first, _) = comm.recv_any(&mut [0u8], 0)?;
+///         comm.recv_any(&mut [0u8], 0)?;
+///         assert_eq!(first, 1);
+///         Ok(())
+///     })
+/// };
+/// let found = explore(&World::cpu(3), 0..100, rank_1_is_heard_first).unwrap_err();
+/// assert!(found.to_string().contains(".with_seed("));
+/// ```
+pub fn explore<D: InProcessDevice, T>(
+    world: &World<D>,
+    seeds: impl IntoIterator<Item = u64>,
+    mut test: impl FnMut(&World<D>) -> Result<T>,
+) -> Result<(), Counterexample> {
+    seeds.into_iter().try_for_each(|seed| {
+        attempt(Some(seed), None, || test(&world.clone().with_seed(seed))).map(drop)
+    })
+}
+
+/// Runs `program` once for each way in which one rank can fail, and gives `check` the fault and
+/// every rank's result. It returns the number of faults, or prints and returns the first for which
+/// `check` fails or anything panics.
+///
+/// A first run counts what each rank does, and must succeed unless `world` has faults of its own.
+/// Each rank then fails before and inside each of its calls and, on
+/// [fallible devices](World::with_fallible_devices), at each allocation and copy. If the number of
+/// calls depends on timing, give the world a seed.
+///
+/// ```
+/// use ruccl_inprocess::testing::try_every_fault;
+/// use ruccl_inprocess::{Communicator, World};
+///
+/// let tried = try_every_fault(
+///     &World::cpu(3),
+///     |comm| comm.barrier(),
+///     |fault, results| {
+///         assert!(results.into_iter().all(|result| result.unwrap_err().ranks() == [fault.rank()]));
+///         Ok(())
+///     },
+/// )?;
+/// assert_eq!(tried, 6);
+/// # Ok::<(), ruccl_inprocess::Error>(())
+/// ```
+pub fn try_every_fault<D: InProcessDevice, T: Send>(
+    world: &World<D>,
+    program: impl Fn(Comm<D>) -> Result<T> + Sync,
+    mut check: impl FnMut(Fault, Vec<Result<T>>) -> Result<()>,
+) -> Result<usize, Counterexample> {
+    let counts = attempt(None, None, || world.count_events(&program))?;
+    counts.possible_failures().try_fold(0, |tried, fault| {
+        let run = || world.clone().with_fault(fault).run_each(&program);
+        attempt(None, Some(fault), || check(fault, run()?)).map(|()| tried + 1)
+    })
+}
+
+fn attempt<T>(
+    seed: Option<u64>,
+    fault: Option<Fault>,
+    run: impl FnOnce() -> Result<T>,
+) -> Result<T, Counterexample> {
+    catch_unwind(AssertUnwindSafe(run))
+        .unwrap_or_else(|panic| Err(Error::other(format!("panicked: {}", message_of(&*panic)))))
+        .map_err(|error| Counterexample { seed, fault, error })
+        .inspect_err(|found| eprintln!("{found}"))
+}
+
+impl Counterexample {
+    fn circumstances(&self) -> String {
+        match (self.seed, self.fault) {
+            (Some(seed), _) => format!("failed in a world `.with_seed({seed})`"),
+            (_, Some(fault)) => format!("failed in a world `.with_fault(Fault::{fault:?})`"),
+            _ => "failed before any fault was tried".to_owned(),
+        }
+    }
+}
+
+impl From<Counterexample> for Error {
+    fn from(found: Counterexample) -> Self {
+        let circumstances = found.circumstances();
+        found.error.context(circumstances)
+    }
+}
+
+impl fmt::Display for Counterexample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.circumstances(), self.error)
+    }
+}
+
+impl fmt::Debug for Counterexample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Counterexample {}
