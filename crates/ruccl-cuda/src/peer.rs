@@ -41,16 +41,17 @@ impl Gpu {
 
 fn grant_and_test(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
     let user = &gpu.context;
-    let grant = |work: &dyn Fn() -> _| call(user, "grant peer access", work);
     // Asked first, since a grant that the hardware cannot honour may succeed and break the pool.
-    if !grant(&|| can_access(user, owner))? {
+    if !call(user, "ask about peer access", || can_access(user, owner))? {
         return Ok(false);
     }
-    let opened_pool = grant(&|| enable_peer_access(owner).and_then(|()| open_pool(user, owner)))?;
+    let before = call(user, "grant peer access", || {
+        enable_peer_access(owner)?;
+        open_pool(user, owner)
+    })?;
     let verdict = pattern_arrives(gpu, owner);
-    if opened_pool && !matches!(verdict, Ok(true)) {
-        let none = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
-        call(user, "withdraw peer access", || set_pool_access(user, owner, none))?;
+    if let Some(before) = before.filter(|_| !matches!(verdict, Ok(true))) {
+        call(user, "withdraw peer access", || set_pool_access(user, owner, before))?;
     }
     verdict
 }
@@ -72,20 +73,23 @@ fn enable_peer_access(owner: &CudaContext) -> Result<(), DriverError> {
     }
 }
 
-/// Opens the pool that cudarc's slices come from, and says whether that was a change.
-fn open_pool(user: &CudaContext, owner: &CudaContext) -> Result<bool, DriverError> {
+/// Opens the pool that cudarc's slices come from. If that is a change, returns the old rights.
+fn open_pool(
+    user: &CudaContext,
+    owner: &CudaContext,
+) -> Result<Option<CUmemAccess_flags>, DriverError> {
     let read_write = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     if !owner.has_async_alloc() {
-        return Ok(false);
+        return Ok(None);
     }
     let mut before = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
     let mut who = access_for(user, before).location;
     // SAFETY: the pool is the driver's, and it writes one set of flags.
     unsafe { sys::cuMemPoolGetAccess(&mut before, pool_of(owner)?, &mut who) }.result()?;
-    if before != read_write {
-        set_pool_access(user, owner, read_write)?;
+    if before == read_write {
+        return Ok(None);
     }
-    Ok(before != read_write)
+    set_pool_access(user, owner, read_write).map(|()| Some(before))
 }
 
 fn set_pool_access(
