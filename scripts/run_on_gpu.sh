@@ -6,12 +6,12 @@ cd "$(dirname "$0")"
 ./ruccl devices
 ./hardware --ignored
 
-# Some driver calls fail by design, such as enabling peer access a second time, and the test of huge
-# buffers would take too long.
+# Some driver calls fail by design, such as enabling peer access a second time, and the two
+# largest tests would take too long.
 sanitizer=$(find sanitizer -type f -name compute-sanitizer | head -n 1)
 for tool in memcheck initcheck; do
     "$sanitizer" --tool "$tool" --error-exitcode 1 --report-api-errors no \
-        ./hardware --ignored --test-threads 1 --skip beyond_four_gibibytes
+        ./hardware --ignored --test-threads 1 --skip gibibytes --skip whole_conformance_grid
 done
 
 # Eight ranks on one GPU, and then on all of them.

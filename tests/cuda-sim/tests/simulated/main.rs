@@ -2,6 +2,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod conformance;
 mod failures;
 mod manual;
 mod ordering;

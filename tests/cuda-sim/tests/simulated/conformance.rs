@@ -1,0 +1,36 @@
+//! The public conformance suite, on one to eight GPUs. Each host takes a sample of the grid.
+
+use ruccl_cuda::CudaDevice;
+use ruccl_cuda_sim::{Setup, Simulator};
+use ruccl_inprocess::conformance::Suite;
+
+use crate::suite::Outcome;
+
+/// Runs one rank a GPU, and then enough ranks that some share one, on each size of host.
+fn check(host: Setup, configure: fn(CudaDevice) -> CudaDevice, one_in: usize) -> Outcome {
+    for gpus in 1..=8 {
+        let _simulator = Simulator::start(Setup { gpus, ..host });
+        let sharing = if gpus < 8 { 8 } else { 9 };
+        let suite = Suite::new().with_ranks([gpus, sharing]).with_lengths([0, 1, 7, 37]);
+        suite.with_sample(one_in + gpus).check_device(|ranks| {
+            Ok(CudaDevice::for_ranks(ranks)?.into_iter().map(configure).collect())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn passes_with_peer_access() -> Outcome {
+    check(Setup::gpus(0), |device| device, 50)
+}
+
+#[test]
+fn passes_with_peer_copies_on_request() -> Outcome {
+    check(Setup::gpus(0), |device| device.with_peer_access(false), 70)
+}
+
+#[test]
+fn passes_with_links_between_only_some_gpus_and_no_pools() -> Outcome {
+    let host = Setup { linked: |user, owner| user % 3 < owner % 3, pools: false, ..Setup::gpus(0) };
+    check(host, |device| device, 110)
+}
