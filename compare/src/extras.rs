@@ -77,7 +77,7 @@ pub(crate) enum Probe {
 
 impl Probe {
     /// Runs it in a new process, and returns its seconds and the MiB by which its peak resident
-    /// memory exceeded the caller's buffers.
+    /// memory exceeded the caller's buffers and the program's code.
     pub(crate) fn measure(self) -> Result<[f64; 2]> {
         let name = format!("{self:?}").to_lowercase();
         let output = Command::new(std::env::current_exe()?).args(["--probe", &name]).output()?;
@@ -90,7 +90,7 @@ impl Probe {
     pub(crate) fn run(self) -> Result<()> {
         let buffers = matches!(self, Self::Memory)
             .then(|| Buffers::new(Cell::new(Collective::AllReduce, 8, 64 << 20), 1.5f32));
-        let before = if buffers.is_some() { resident_kib("VmRSS:")? } else { 0.0 };
+        let before = if buffers.is_some() { resident_kib("RssAnon:")? } else { 0.0 };
         let start = Instant::now();
         match (self, &buffers) {
             (_, Some(buffers)) => drop(buffers.threads(World::cpu(8))(2)?),
@@ -103,7 +103,7 @@ impl Probe {
         println!(
             "{} {}",
             start.elapsed().as_secs_f64(),
-            (resident_kib("VmHWM:")? - before) / 1024.0
+            (resident_kib("VmHWM:")? - resident_kib("RssFile:")? - before) / 1024.0
         );
         Ok(())
     }

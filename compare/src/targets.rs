@@ -82,7 +82,10 @@ pub(crate) fn judge(rows: &[Row], options: &Options) -> Result<()> {
     report(
         "all-reduce of 8 B on 8 ranks, a busy process on each core, times quiet",
         AtMost(20.0),
-        plain(busy / quiet),
+        Some((
+            busy / quiet,
+            format!(" ({} against {} us)", three_digits(busy * 1e6), three_digits(quiet * 1e6)),
+        )),
     );
     let [_, extra] = Probe::Memory.measure()?;
     report("all-reduce of 64 MiB on 8 ranks, MiB beyond the buffers", AtMost(1.0), plain(extra));

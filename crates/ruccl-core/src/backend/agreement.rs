@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
+use std::mem::discriminant;
 
 use super::{Call, Operation, RankList, Shares};
 use crate::{Collective, Error, ErrorKind, Result};
@@ -73,7 +74,7 @@ pub fn agree<'a>(
         shape = if shape.is_empty() { &call.shape } else { shape };
         call.refusal.is_none()
             && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
-            && call.form.operation == first.form.operation
+            && is_same(&call.form.operation, &first.form.operation)
             && (call.shape.is_empty() || *call.shape == *shape)
             && match (&call.form.shares, &first.form.shares) {
                 (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
@@ -81,7 +82,8 @@ pub fn agree<'a>(
                         matches!(&calls(to).form.shares, Shares::Pairwise { recv, .. } if recv.get(rank) == Some(sent))
                     })
                 }
-                (own, first) => own == first,
+                (Shares::Even, Shares::Even) => true,
+(own, first) => own == first,
             }
     });
     if alike {
@@ -90,6 +92,17 @@ pub fn agree<'a>(
     let summaries: Vec<Summary> = ranks.map(|rank| calls(rank).into()).collect();
     Err(judge(&summaries, members, &occasion)
         .expect_err("calls that differ have summaries that differ"))
+}
+
+/// Equality, without the jump table that the derived one compiles to.
+#[inline(always)]
+fn is_same(a: &Operation<'_>, b: &Operation<'_>) -> bool {
+    match (a, b) {
+        (Operation::Standard(a), Operation::Standard(b)) => {
+            discriminant(a) == discriminant(b) && a.root() == b.root()
+        }
+        _ => a == b,
+    }
 }
 
 /// Like [`agree`], for calls that have been summarised.

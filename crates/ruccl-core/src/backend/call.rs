@@ -170,7 +170,7 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// A call with no buffers.
-    #[inline]
+    #[inline(always)]
     pub fn new(form: Form<'a>) -> Self {
         Self {
             form,

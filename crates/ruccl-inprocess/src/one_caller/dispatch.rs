@@ -165,7 +165,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         let mut lent = recycle(std::mem::take(calls));
         lent.reserve(self.world_size());
         for rank in 0..self.world_size() {
-            lent.extend(std::iter::once_with(|| Call::new(form.clone())));
+            // Written where it stays: `push` would build it elsewhere and copy it.
+            lent.spare_capacity_mut()[0].write(Call::new(form.clone()));
+            // SAFETY: the next element has just been written.
+            unsafe { lent.set_len(rank + 1) };
             lend(&mut loans, &mut lent[rank], self.seat(rank));
         }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
@@ -180,9 +183,12 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         form: &Form<'f>,
         lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
-        self.runner.with_workspace(|Workspace { calls, job, share_out, .. }| {
-            self.run_with((calls, job, share_out), form, lend)
-        })
+        self.runner.with_workspace(
+            #[inline(always)]
+            |Workspace { calls, job, share_out, .. }| {
+                self.run_with((calls, job, share_out), form, lend)
+            },
+        )
     }
 
     #[inline(always)]
@@ -193,7 +199,11 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("buffers", buffers.len())?;
         let mut buffers = buffers.iter_mut();
-        self.run(&form, |loans, call, seat| loans.in_place(call, seat, next(&mut buffers)))
+        self.run(
+            &form,
+            #[inline(always)]
+            |loans, call, seat| loans.in_place(call, seat, next(&mut buffers)),
+        )
     }
 
     #[inline(always)]
