@@ -9,7 +9,7 @@ use ruccl_core::{Error, ErrorKind, Result};
 use super::caller::Caller;
 use super::inline::{self, Projections, Signature};
 use super::wait::Target;
-use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell};
+use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
 
 /// In groups up to this size everyone watches everyone. Beyond it, that many reads cost more than a
 /// shared counter.
@@ -19,6 +19,8 @@ pub(super) struct Seats {
     seats: Box<[Seat]>,
     /// In a large group, how many members are seated.
     seated: Padded<AtomicUsize>,
+    /// For each side, whether a member may be asleep in it.
+    drowsy: Padded<[AtomicBool; 2]>,
 }
 
 struct Seat {
@@ -88,7 +90,11 @@ impl Seats {
             in_use: Padded::default(),
             own: UnsafeCell::new(Own::default()),
         };
-        Self { seats: (0..members).map(seat).collect(), seated: Padded::default() }
+        Self {
+            seats: (0..members).map(seat).collect(),
+            seated: Padded::default(),
+            drowsy: Padded::default(),
+        }
     }
 
     /// Gives `work` the state of `member`, unless another thread of that rank has it.
@@ -119,6 +125,15 @@ impl Seats {
     #[inline]
     fn are_full(&self, side: usize, number: u64) -> bool {
         self.seats.iter().all(|seat| seat.slots[side].stamp.load(Ordering::Acquire) == number)
+    }
+
+    /// Whether the caller must wake the members of a meeting that had no leader. Only one of them
+    /// does, since a second would rouse those who are already asleep in the next.
+    #[inline]
+    fn claim_sleepers(&self, side: usize) -> bool {
+        fence(Ordering::SeqCst);
+        self.drowsy[side].load(Ordering::Relaxed)
+            && self.drowsy[side].swap(false, Ordering::Relaxed)
     }
 
     #[inline]
@@ -186,6 +201,7 @@ impl Caller {
             let ready = || is_full() || is_interrupted() || !small && group.meeting.is_led(number);
             let is_awaited = |member| !seats.is_seated(member, number);
             self.wait_for_peers(bytes, is_awaited, ready, || {
+                seats.drowsy[side].store(true, Ordering::Relaxed);
                 (Target::Seats(number), self.describe_call(call, number))
             });
         }
@@ -200,7 +216,9 @@ impl Caller {
                 // SAFETY: every member has packed the same call, and the output is lent.
                 let stats =
                     unsafe { own.projections.run(&group.planner, self.member, call, contents) };
-                group.world.monitor.wake(group.members.iter().copied());
+                if seats.claim_sleepers(side) {
+                    group.world.monitor.wake(group.members.iter().copied());
+                }
                 return stats;
             }
             if group.gate.start(number) {
