@@ -41,6 +41,13 @@ impl Board {
         self.entries.lock().get(&number).map(|entry| look(&|member| entry.calls[member].is_none()))
     }
 
+    /// The members that have posted `number`, with their calls in words.
+    pub(super) fn posted(&self, number: u64) -> Vec<(usize, String)> {
+        let entries = self.entries.lock();
+        let calls = entries.get(&number).into_iter().flat_map(|entry| &entry.calls).enumerate();
+        calls.filter_map(|(member, call)| Some((member, call.as_ref()?.to_string()))).collect()
+    }
+
     pub(super) fn cancel(&self, cause: &Error) {
         for entry in std::mem::take(&mut *self.entries.lock()).into_values() {
             // SAFETY: this thread took the entry out.

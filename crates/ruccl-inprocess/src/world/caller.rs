@@ -10,7 +10,7 @@ use ruccl_core::{Error, ErrorKind, Result};
 use super::group::Group;
 use super::meeting::Meeting;
 use super::monitor::LineId;
-use super::wait::{Target, Wait};
+use super::wait::{Envelope, Target, Wait};
 use crate::sync::{AtomicBool, Ordering, Padded, thread};
 
 /// One line of control of a rank, across all of its clones and groups.
@@ -186,7 +186,7 @@ impl Ticket {
         let meeting = Arc::new(Meeting::new());
         // SAFETY: nobody else knows of this meeting.
         unsafe { meeting.conclude(Err(error)) };
-        let target = Target::Message(None, Arc::clone(&meeting));
+        let target = Target::Board(0, Arc::clone(&meeting));
         Self { caller, meeting, target, doing: "".into(), bytes: 0, entered: None }
     }
 
@@ -198,7 +198,9 @@ impl Ticket {
         }
         let members = &caller.group.members;
         let ranks = match self.target {
-            Target::Message(Some(peer), _) => &[caller.rank(), members[peer]],
+            Target::Message(Envelope { peer: Some(peer), .. }, _) => {
+                &[caller.rank(), members[peer]]
+            }
             _ => &members[..],
         };
         // SAFETY: the meeting is held only once.

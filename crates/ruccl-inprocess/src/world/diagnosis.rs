@@ -1,14 +1,15 @@
-//! Deciding whether a wait can ever end, and saying why not.
+//! Deciding whether a wait can ever end.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use ruccl_core::backend::{RankList, table};
 use ruccl_core::{Error, ErrorKind};
 
 use super::monitor::LineId;
+use super::report::{self, Stuck};
 use super::wait::{Target, Wait};
+use super::wait_graph::WaitGraph;
 
 /// A program drops its handle just before it returns, and its peers should hear how it ended. If it
 /// has not ended after this long, they hear only that the handle was dropped.
@@ -50,7 +51,7 @@ impl Fate {
         )
     }
 
-    fn describe(&self) -> String {
+    pub(super) fn describe(&self) -> String {
         match self {
             Self::Leaving(_) => "dropped its handle".to_owned(),
             Self::Left(how) => (*how).to_owned(),
@@ -77,9 +78,6 @@ impl Finding {
         }
     }
 }
-
-/// A wait that can never end, with the ranks that it waits for.
-type Stuck<'a> = (&'a Wait, Vec<usize>);
 
 impl Roll {
     pub(super) fn new(ranks: usize) -> Self {
@@ -129,7 +127,10 @@ impl Roll {
 
         let (mut known, mut hint) = (HashSet::new(), self.hint);
         let stuck = waits().filter(|wait| self.is_stuck(wait, &mut known, &mut hint));
-        let stuck: Vec<Stuck<'_>> = stuck.map(|wait| (wait, wait.absent())).collect();
+        // An abort, which takes no lock, may end a wait between the two looks.
+        let stuck =
+            stuck.map(|wait| (wait, wait.absent())).filter(|(_, absent)| !absent.is_empty());
+        let stuck: Vec<Stuck<'_>> = stuck.collect();
         let is_leaving = |&rank: &usize| matches!(self.ranks[rank].fate, Some(Fate::Leaving(since)) if since.elapsed() < GRACE);
         if !crashes.is_empty() {
             Finding::Failures(crashes)
@@ -139,7 +140,8 @@ impl Roll {
             Finding::TooEarly(stuck.iter().map(|(wait, _)| wait.rank()).collect())
         } else {
             let failures = self.lost(&stuck).or_else(|| left_behind(&stuck));
-            Finding::Failures(one_for_each_group(failures.unwrap_or_else(|| self.deadlock(&stuck))))
+            let failures = failures.or_else(|| self.deadlock(&stuck));
+            failures.map(one_for_each_group).map_or(Finding::Nothing, Finding::Failures)
         }
     }
 
@@ -154,13 +156,8 @@ impl Roll {
             Fate::Echoed(error) => Some((true, error)),
             _ => None,
         });
-        crashes.min_by_key(|(is_echo, _)| *is_echo).map(|(is_echo, error)| {
-            if is_echo {
-                return error.clone();
-            }
-            let report = format!("{error}\n  it never arrived at {}", wait.doing);
-            Error::new(error.kind(), report).with_ranks(error.ranks().iter().copied())
-        })
+        let (is_echo, error) = crashes.min_by_key(|(is_echo, _)| *is_echo)?;
+        Some(if is_echo { error.clone() } else { report::crash(error, wait) })
     }
 
     /// Whether every rank that `wait` depends on, directly or through others, is gone or is blocked
@@ -190,7 +187,7 @@ impl Roll {
             if let ControlFlow::Break(member) = search {
                 *hint = member;
             }
-            if search.is_break() || !any_absent {
+            if search.is_break() || !any_absent || self.has_restless_company(wait) {
                 return false;
             }
             next = unvisited.pop();
@@ -199,55 +196,49 @@ impl Roll {
         true
     }
 
+    /// Whether a member is seated for the same call, but still awake. It is about to fall asleep and
+    /// look for itself, and until then a report would leave it out.
+    fn has_restless_company(&self, wait: &Wait) -> bool {
+        let Target::Seats(number) = wait.target else { return false };
+        wait.group.members.iter().enumerate().any(|(member, &rank)| {
+            let mut sleepers = self.ranks[rank].sleepers.iter();
+            wait.group.seats.is_seated(member, number)
+                && !sleepers.any(|(_, other)| other.collective() == wait.collective())
+        })
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.ranks[rank].fate.is_some()
+    }
+
     /// Fails the waits that need ranks that have left. Those behind them may yet be served.
     fn lost(&self, stuck: &[Stuck<'_>]) -> Option<Vec<(Wait, Error)>> {
-        let is_gone = |rank: &usize| self.ranks[*rank].fate.is_some();
+        let is_gone = |rank: &usize| self.is_gone(*rank);
         let is_bereft = |(wait, absent): &&Stuck<'_>| {
             if wait.needs_any() { absent.iter().all(is_gone) } else { absent.iter().any(is_gone) }
         };
         let bereft: Vec<Stuck<'_>> = stuck.iter().filter(is_bereft).cloned().collect();
-        let gone: BTreeSet<usize> =
-            bereft.iter().flat_map(|(_, absent)| absent.clone()).filter(is_gone).collect();
-        let gone: Vec<usize> = gone.into_iter().collect();
-        let report = format!("{} never arrived{}", RankList(&gone), self.describe(&bereft));
-        let error = Error::new(ErrorKind::RankLost, report).with_ranks(gone);
-        (!bereft.is_empty()).then(|| fail_all(&bereft, &error))
+        (!bereft.is_empty()).then(|| fail_all(&bereft, &report::lost(self, &bereft)))
     }
 
-    fn deadlock(&self, stuck: &[Stuck<'_>]) -> Vec<(Wait, Error)> {
-        let is_here = |rank: &&usize| self.ranks[**rank].fate.is_none();
-        let next: BTreeMap<usize, usize> = stuck
-            .iter()
-            .filter_map(|(wait, absent)| Some((wait.rank(), *absent.iter().find(is_here)?)))
-            .collect();
-        let cycle: Vec<String> = find_cycle(&next).iter().map(usize::to_string).collect();
-        let mut report =
-            format!("deadlock in the cycle {}{}", cycle.join(" -> "), self.describe(stuck));
-        if stuck.iter().all(|(wait, _)| wait.doing.starts_with("send(")) {
-            report += "\n  a send waits for its receive at every size; use send_recv or a batch";
-        }
-        let ranks = stuck.iter().map(|(wait, _)| wait.rank());
-        fail_all(stuck, &Error::new(ErrorKind::Deadlock, report).with_ranks(ranks))
-    }
-
-    /// A line for what each rank waits for, and for how each that is waited for in vain ended.
-    fn describe(&self, stuck: &[Stuck<'_>]) -> String {
-        let mut lines = BTreeSet::new();
-        for (wait, absent) in stuck {
-            let any = if wait.needs_any() && absent.len() > 1 { "any of " } else { "" };
-            lines.insert((
-                wait.rank(),
-                format!("waiting for {any}{} in {}", RankList(absent), wait.doing),
-            ));
-        }
-        let awaited: BTreeSet<usize> =
-            stuck.iter().flat_map(|(_, absent)| absent.clone()).collect();
-        let fate = |rank: usize| Some((rank, self.ranks[rank].fate.as_ref()?.describe()));
-        let named: BTreeSet<usize> =
-            lines.iter().map(|line| line.0).chain(awaited.clone()).collect();
-        let history = stuck.first().map(|(wait, _)| wait.group.world.history(named));
-        table(lines.into_iter().chain(awaited.into_iter().filter_map(fate)))
-            + &history.unwrap_or_default()
+    /// Fails the waits that make up a deadlock. Ranks that merely wait behind it are left out, since
+    /// timing decides which of them are there yet.
+    fn deadlock(&self, stuck: &[Stuck<'_>]) -> Option<Vec<(Wait, Error)>> {
+        let edges = stuck.iter().flat_map(|(wait, absent)| {
+            absent.iter().filter(|&&rank| !self.is_gone(rank)).map(|&rank| (wait.rank(), rank))
+        });
+        let graph = WaitGraph::new(edges);
+        let knot = graph.knot()?;
+        let is_in_knot = |wait: &Wait| knot.contains(&wait.rank());
+        let waits = stuck.iter().map(|(wait, _)| wait);
+        let calls: HashSet<_> =
+            waits.filter(|wait| is_in_knot(wait)).filter_map(|wait| wait.collective()).collect();
+        let is_concerned = |(wait, _): &&Stuck<'_>| {
+            is_in_knot(wait) || wait.collective().is_some_and(|call| calls.contains(&call))
+        };
+        let concerned: Vec<Stuck<'_>> = stuck.iter().filter(is_concerned).cloned().collect();
+        let cycle = graph.cycle_from(*knot.first()?)?;
+        Some(fail_all(&concerned, &report::deadlock(self, &concerned, &cycle)))
     }
 }
 
@@ -258,18 +249,6 @@ fn left_behind(stuck: &[Stuck<'_>]) -> Option<Vec<(Wait, Error)>> {
         stuck.iter().cloned().partition(|(wait, _)| matches!(wait.target, Target::Shrink(_)));
     let cause = shrinking.first()?.0.group.gate.cause();
     (!others.is_empty()).then(|| fail_all(&others, &cause))
-}
-
-/// The failure of a wait that has passed its limit, unless it is over.
-pub(super) fn time_out(wait: &Wait, limit: Duration) -> Option<(Wait, Error)> {
-    let absent = Some(wait.absent()).filter(|absent| !absent.is_empty())?;
-    let report = format!(
-        "{} did not arrive within {limit:?}\n  rank {}: waiting in {}",
-        RankList(&absent),
-        wait.rank(),
-        wait.doing
-    );
-    Some((wait.clone(), Error::new(ErrorKind::TimedOut, report).with_ranks(absent)))
 }
 
 fn fail_all(stuck: &[Stuck<'_>], error: &Error) -> Vec<(Wait, Error)> {
@@ -283,23 +262,4 @@ fn one_for_each_group(failures: impl IntoIterator<Item = (Wait, Error)>) -> Vec<
         (std::sync::Arc::as_ptr(&wait.group), matches!(wait.target, Target::Shrink(_)))
     };
     failures.into_iter().filter(|(wait, _)| seen.insert(key(wait))).collect()
-}
-
-/// Follows `next` from the lowest rank until it comes round, and returns the round, with its
-/// lowest rank at both ends.
-fn find_cycle(next: &BTreeMap<usize, usize>) -> Vec<usize> {
-    let mut path: Vec<usize> = Vec::new();
-    let mut rank = next.keys().next();
-    while let Some(&current) = rank {
-        if let Some(start) = path.iter().position(|&earlier| earlier == current) {
-            path.drain(..start);
-            let lowest = (0..path.len()).min_by_key(|&index| path[index]).unwrap_or(0);
-            path.rotate_left(lowest);
-            path.push(path[0]);
-            break;
-        }
-        path.push(current);
-        rank = next.get(&current);
-    }
-    path
 }

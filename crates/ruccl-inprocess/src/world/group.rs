@@ -128,7 +128,9 @@ impl fmt::Display for Group {
         if self.is_world {
             f.write_str("the world")
         } else {
-            write!(f, "the group of {}", RankList(&self.members))
+            let mut ranks = self.members.to_vec();
+            ranks.sort_unstable();
+            write!(f, "the group of {}", RankList(&ranks))
         }
     }
 }

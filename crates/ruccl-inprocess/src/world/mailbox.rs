@@ -106,7 +106,7 @@ impl Caller {
         let ticket = |meeting: &Arc<Meeting>| Ticket {
             caller: self.clone(),
             meeting: Arc::clone(meeting),
-            target: Target::Message(message.peer, Arc::clone(meeting)),
+            target: Target::Message((&message).into(), Arc::clone(meeting)),
             doing,
             bytes: message.region.len() * message.element.size(),
             entered: message.entered.clone(),

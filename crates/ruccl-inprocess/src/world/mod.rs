@@ -14,11 +14,13 @@ mod monitor;
 mod patience;
 mod progress;
 mod regroup;
+mod report;
 mod run;
 mod seats;
 mod state;
 mod tools;
 mod wait;
+mod wait_graph;
 
 use std::fmt::{self, Display};
 use std::sync::Arc;

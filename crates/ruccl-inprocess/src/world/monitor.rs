@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use ruccl_core::{Error, ErrorKind};
 
-use super::diagnosis::{self, Fate, Finding, GRACE, Rank, Roll};
+use super::diagnosis::{Fate, Finding, GRACE, Rank, Roll};
+use super::report;
 use super::tools::{Baton, Stopwatch};
 use super::wait::Wait;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence, thread};
@@ -93,14 +94,14 @@ impl Monitor {
                 let mut finding = roll.examine(wait);
                 let left = limit.map(|limit| limit.saturating_sub(start.elapsed()));
                 if let (Some(limit), Some(Duration::ZERO)) = (limit, left) {
-                    finding = finding.or(|| diagnosis::time_out(wait, *limit));
+                    finding = finding.or(|| Some((wait.clone(), report::time_out(wait, *limit)?)));
                 }
                 let left = left.filter(|left| !left.is_zero());
                 nap = match finding {
                     Finding::Nothing => left,
                     Finding::TooEarly(_) => Some(left.map_or(GRACE, |left| left.min(GRACE))),
                     Finding::Failures(_) => {
-                        self.act_on(finding);
+                        self.act_on(&roll, finding);
                         has_acted = true;
                         continue;
                     }
@@ -122,23 +123,22 @@ impl Monitor {
     pub(super) fn poll(&self, wait: &Wait) {
         let mut roll = self.roll.lock();
         if let finding @ Finding::Failures(_) = roll.examine(wait) {
-            self.act_on(finding);
+            self.act_on(&roll, finding);
         }
     }
 
-    /// The roll must be locked, so that no sleeper is between its check and its sleep.
-    fn act_on(&self, finding: Finding) {
-        match finding {
-            Finding::Nothing => {}
-            Finding::TooEarly(ranks) => {
-                ranks.into_iter().for_each(|rank| self.beds[rank].alarm.notify_all())
+    /// Fails what has been found, and what is found behind it. The roll is locked, so no sleeper is
+    /// between its check and its sleep.
+    fn act_on(&self, roll: &Roll, mut finding: Finding) {
+        while let Finding::Failures(failures) = finding {
+            for (wait, error) in failures {
+                wait.fail(&error);
+                wait.group.members.iter().for_each(|&rank| self.beds[rank].alarm.notify_all());
             }
-            Finding::Failures(failures) => {
-                for (wait, error) in failures {
-                    wait.fail(&error);
-                    wait.group.members.iter().for_each(|&rank| self.beds[rank].alarm.notify_all());
-                }
-            }
+            finding = roll.examine_all(None);
+        }
+        if let Finding::TooEarly(ranks) = finding {
+            ranks.into_iter().for_each(|rank| self.beds[rank].alarm.notify_all());
         }
     }
 
@@ -235,7 +235,7 @@ impl Monitor {
         }
         // A shrink may have been waiting for just this.
         roll.shrinking().for_each(|rank| self.beds[rank].alarm.notify_all());
-        self.act_on(roll.examine_all(None));
+        self.act_on(roll, roll.examine_all(None));
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use ruccl_core::Error;
+use ruccl_core::backend::{Direction, Message};
 
 use super::group::Group;
 use super::meeting::Meeting;
@@ -24,9 +25,24 @@ pub(super) struct Wait {
 pub(super) enum Target {
     Seats(u64),
     Board(u64, Arc<Meeting>),
-    /// The other half of a message, from this member or from any.
-    Message(Option<usize>, Arc<Meeting>),
+    /// The other half of a message.
+    Message(Envelope, Arc<Meeting>),
     Shrink(Arc<Shrink>),
+}
+
+/// What decides which half a message meets.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    pub(super) is_send: bool,
+    /// None for a receive from any member.
+    pub(super) peer: Option<usize>,
+    pub(super) tag: u32,
+}
+
+impl From<&Message> for Envelope {
+    fn from(message: &Message) -> Self {
+        Self { is_send: message.direction == Direction::Send, peer: message.peer, tag: message.tag }
+    }
 }
 
 impl Wait {
@@ -37,7 +53,17 @@ impl Wait {
 
     /// Whether any one of the absent ranks would do.
     pub(super) fn needs_any(&self) -> bool {
-        matches!(self.target, Target::Message(None, _))
+        matches!(self.target, Target::Message(Envelope { peer: None, .. }, _))
+    }
+
+    /// What all the waits for one collective have in common, if it is for a collective.
+    pub(super) fn collective(&self) -> Option<(*const Group, u64)> {
+        match self.target {
+            Target::Seats(number) | Target::Board(number, _) => {
+                Some((Arc::as_ptr(&self.group), number))
+            }
+            Target::Message(..) | Target::Shrink(_) => None,
+        }
     }
 
     /// Visits the world's ranks that it still waits for, going round the group from member `from`.
@@ -61,8 +87,8 @@ impl Wait {
             Target::Shrink(shrink) => round(&|member| shrink.awaits(group, member)),
             &Target::Seats(number) => round(&|member| !group.seats.is_seated(member, number)),
             &Target::Board(number, _) => group.board.with_absent(number, round).unwrap_or(nobody),
-            &Target::Message(Some(peer), _) => visit(peer),
-            Target::Message(None, _) => round(&|_| true),
+            &Target::Message(Envelope { peer: Some(peer), .. }, _) => visit(peer),
+            Target::Message(..) => round(&|_| true),
         }
     }
 
