@@ -7,7 +7,7 @@ use ruccl_core::Error;
 use ruccl_core::backend::{Direction, Message};
 
 use super::caller::{Caller, Ticket};
-use super::meeting::{Meeting, Verdict};
+use super::meeting::{Led, Meeting, Verdict};
 use super::tools::Baton;
 use super::wait::Target;
 use crate::executor::Job;
@@ -173,6 +173,10 @@ impl Caller {
         };
         // SAFETY: the caller's promise.
         let led = unsafe { group.lead((&send.meeting, Meeting::ONCE), &ranks, bind) };
+        if led == Led::Open {
+            // The leader may go on to wait for another message, so its peer must not sleep on.
+            group.world.monitor.wake(ranks);
+        }
         if background {
             group.world.progress.adopt(led, group, send.meeting);
         }
