@@ -16,6 +16,14 @@ pub(super) struct Regroup {
     /// By the number of the call.
     splits: Mutex<HashMap<u64, Split>>,
     shrink: Mutex<Option<Arc<Shrink>>>,
+    /// The abort that ended the group, if one did. It also ends the groups still being split off.
+    abort: Mutex<Option<Error>>,
+}
+
+impl Regroup {
+    pub(super) fn note_abort(&self, error: &Error) {
+        self.abort.lock().get_or_insert_with(|| error.clone());
+    }
 }
 
 #[derive(Default)]
@@ -100,10 +108,8 @@ impl Caller {
             wishes.sort_unstable();
             let ranks = wishes.iter().map(|&(_, member)| group.members[member]);
             let new = Group::new(&group.world, ranks.collect(), false);
-            // An abort that came too early to see the new group has closed the old one.
-            if let Err(cause) = group.gate.check()
-                && cause.kind() == ErrorKind::Aborted
-            {
+            let abort = group.regroup.abort.lock().clone();
+            if let Some(cause) = abort {
                 new.close(&cause);
             }
             let places = wishes

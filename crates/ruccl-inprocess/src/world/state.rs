@@ -52,7 +52,11 @@ impl WorldState {
 
     /// Ends every wait in every group.
     pub(super) fn abort(&self, error: &Error) {
-        let groups: Vec<_> = self.groups.lock().iter().filter_map(Weak::upgrade).collect();
+        let registered = self.groups.lock();
+        let groups: Vec<_> = registered.iter().filter_map(Weak::upgrade).collect();
+        // A group that registers too late for this list finds the note in its parent.
+        groups.iter().for_each(|group| group.regroup.note_abort(error));
+        drop(registered);
         for group in &groups {
             group.close(error);
             group.cancel_shrink(error);
