@@ -86,6 +86,7 @@ impl Caller {
             doing: self.describe_call(&call, number),
             bytes: call.input.len().max(call.output.len()) * call.element.size(),
             entered: call.entered.clone(),
+            polled: false,
         };
         entry.calls[self.member] = Some(call);
         entry.missing -= 1;

@@ -178,6 +178,8 @@ pub(super) struct Ticket {
     pub(super) doing: Arc<str>,
     pub(super) bytes: usize,
     pub(super) entered: Option<Entered>,
+    /// Whether it has been tested.
+    pub(super) polled: bool,
 }
 
 impl Ticket {
@@ -187,7 +189,7 @@ impl Ticket {
         // SAFETY: nobody else knows of this meeting.
         unsafe { meeting.conclude(Err(error)) };
         let target = Target::Board(0, Arc::clone(&meeting));
-        Self { caller, meeting, target, doing: "".into(), bytes: 0, entered: None }
+        Self { caller, meeting, target, doing: "".into(), bytes: 0, entered: None, polled: false }
     }
 
     pub(super) fn finish(&self) -> Result<Outcome> {
@@ -211,7 +213,9 @@ impl Ticket {
 impl Pending for Ticket {
     fn test(&mut self) -> bool {
         let monitor = &self.caller.group.world.monitor;
-        if !self.meeting.is_led(Meeting::ONCE) && monitor.has_departures() {
+        // Its own arrival may have been the last that a deadlock among the others was lacking.
+        let is_first = !std::mem::replace(&mut self.polled, true);
+        if !self.meeting.is_led(Meeting::ONCE) && (is_first || monitor.has_departures()) {
             monitor.poll(&self.caller.wait(self.target.clone(), Arc::clone(&self.doing)));
         }
         self.meeting.is_done(Meeting::ONCE)

@@ -110,6 +110,7 @@ impl Caller {
             doing,
             bytes: message.region.len() * message.element.size(),
             entered: message.entered.clone(),
+            polled: false,
         };
         let baton = group.world.monitor.baton.as_ref();
         let other = match message.direction {
