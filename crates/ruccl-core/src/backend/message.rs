@@ -182,7 +182,10 @@ impl<'a> Loans<'a> {
 
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let buffer = describe_buffer(self.region.len(), &self.shape, self.element);
+        let buffer = match self.refusal {
+            Some(_) => self.element.to_string(),
+            None => describe_buffer(self.region.len(), &self.shape, self.element),
+        };
         let peer = self.peer.map_or("any".to_owned(), |peer| peer.to_string());
         match self.direction {
             Direction::Send => write!(f, "send({buffer}, to {peer}"),

@@ -5,10 +5,11 @@ use super::dispatch::Link;
 use crate::backend::Form;
 use crate::element::zeroed_vec;
 use crate::{
-    Buffer, BufferMut, Collective, Communicator, Element, InProcessDevice, Loan, LoanMut, Result,
+    Buffer, BufferMut, Collective, Communicator, Element, Error, ErrorKind, InProcessDevice, Loan,
+    LoanMut, Result,
 };
 
-/// A new output. If it could not be allocated, the call still meets its peers, and fails on all.
+/// A new buffer. If it could not be made, the call still meets its peers, and fails on all.
 struct Fresh<T>(Result<Vec<T>>);
 
 impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {
@@ -57,8 +58,14 @@ pub(super) fn all_gather<T: Element>(comm: &impl Communicator, input: &[T]) -> R
 
 #[track_caller]
 pub(super) fn exchange_counts(comm: &impl Communicator, counts: &[usize]) -> Result<Vec<usize>> {
-    let sent: Vec<u64> = counts.iter().map(|&count| count as u64).collect();
-    let mut received = vec![0; comm.world_size()];
+    let ranks = comm.world_size();
+    let sent = Fresh(if counts.len() == ranks {
+        Ok(counts.iter().map(|&count| count as u64).collect())
+    } else {
+        let problem = format!("there are {} counts for {ranks} ranks", counts.len());
+        Err(Error::new(ErrorKind::InvalidLength, problem))
+    });
+    let mut received = vec![0; ranks];
     let form = Form::new("exchange_counts", Collective::AllToAll);
     Link::of(comm).out_of_place(form, &sent, &mut received)?;
     Ok(received.into_iter().map(to_usize).collect())
