@@ -2,3 +2,4 @@
 
 mod conformance;
 mod front_doors;
+mod world;

@@ -1,0 +1,61 @@
+//! The front door with a thread for each rank.
+
+mod deadlock;
+mod groups;
+mod lost_ranks;
+mod messages;
+mod mismatch;
+mod nonblocking;
+mod recovery;
+mod running;
+mod threads;
+
+use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ruccl_inprocess::{Comm, Error, Result, World};
+
+/// An error as it prints, after its kind and ranks, with each `file:line` in these tests as `SITE`.
+fn report(error: &Error) -> String {
+    let text = error.to_string().replace('\\', "/");
+    let mut pieces = text.split("tests/tests/suite/world/");
+    let mut report = format!("{:?} {:?}\n", error.kind(), error.ranks());
+    report.extend(pieces.next());
+    for piece in pieces {
+        let (_, line) = piece.split_once(".rs:").expect("a site has a line");
+        report.extend(["SITE", line.trim_start_matches(|c: char| c.is_ascii_digit())]);
+    }
+    report
+}
+
+/// The error that `program` gives every one of `ranks` alike.
+#[track_caller]
+fn shared_error<T: Debug + Send>(
+    ranks: usize,
+    program: impl Fn(Comm) -> Result<T> + Sync,
+) -> Error {
+    let results = World::cpu(ranks).run_each(program).unwrap();
+    the_same(results.into_iter().map(Result::unwrap_err))
+}
+
+#[track_caller]
+fn the_same(errors: impl IntoIterator<Item = Error>) -> Error {
+    let mut errors: Vec<Error> = errors.into_iter().collect();
+    errors.dedup();
+    assert_eq!(errors.len(), 1, "{errors:#?}");
+    errors.remove(0)
+}
+
+/// The message with which `body` panics.
+#[track_caller]
+fn panic_message<T: Debug>(body: impl FnOnce() -> T) -> String {
+    match catch_unwind(AssertUnwindSafe(body)).unwrap_err().downcast::<String>() {
+        Ok(message) => *message,
+        Err(panic) => (*panic.downcast::<&str>().unwrap()).to_owned(),
+    }
+}
+
+/// Long enough for the other ranks to fall asleep, most times. No test needs them to.
+fn dawdle() {
+    std::thread::sleep(std::time::Duration::from_millis(10));
+}
