@@ -1,5 +1,6 @@
 //! The `ruccl` program. It parses arguments and prints; the work is done by the libraries.
 
+mod bench;
 mod devices;
 mod exit;
 mod output;
@@ -22,6 +23,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Time an operation over a range of sizes, and check its results.
+    Bench(bench::Args),
     /// List the CPU and the GPUs, and test peer access between the GPUs.
     Devices,
     /// Verify, run, explain, convert and make collective algorithms.
@@ -32,6 +35,7 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> Outcome {
         match self {
+            Self::Bench(args) => args.run(out),
             Self::Devices => devices::run(out),
             Self::Plan(command) => command.run(out),
         }

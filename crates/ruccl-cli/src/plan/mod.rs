@@ -8,7 +8,7 @@ mod generate;
 mod install;
 mod interconnect;
 mod list;
-mod shared;
+pub(crate) mod shared;
 mod simulate;
 mod synthesize;
 mod verify;
