@@ -1,5 +1,6 @@
 //! `ruccl bench`: the time of one operation over a range of sizes, with its results checked.
 
+mod cuda;
 mod measure;
 mod pattern;
 mod sizes;
@@ -10,6 +11,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use ruccl_cuda::CudaDevice;
 use ruccl_inprocess::{
     Collective, CpuDevice, ElementType, InProcessCollective, MAX_RANKS, Plan, ReduceOp, Strategy,
     World,
@@ -54,6 +56,9 @@ pub(crate) struct Args {
     /// Time the plan in this file instead of a strategy.
     #[arg(long, value_name = "FILE", conflicts_with = "strategy")]
     plan: Option<PathBuf>,
+    /// Where the buffers live.
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    device: Device,
     /// Who makes the calls.
     #[arg(long, value_enum, default_value_t = Mode::Single)]
     mode: Mode,
@@ -63,6 +68,14 @@ pub(crate) struct Args {
     /// Print one JSON object a row.
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    /// Host memory.
+    Cpu,
+    /// The visible GPUs, with the ranks spread over them.
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -77,7 +90,10 @@ impl Args {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         let plan = self.load_plan()?;
         let work = self.work(plan.as_ref())?;
-        self.run_on(vec![CpuDevice::default(); work.ranks], work, plan, out)
+        match self.device {
+            Device::Cpu => self.run_on(vec![CpuDevice::default(); work.ranks], work, plan, out),
+            Device::Cuda => self.run_on(CudaDevice::for_ranks(work.ranks)?, work, plan, out),
+        }
     }
 
     fn run_on<D: Timed>(
@@ -88,13 +104,13 @@ impl Args {
         out: &mut dyn Write,
     ) -> Outcome {
         let rows = self.sizes.rows(work)?;
-        let door = self.door(devices, plan)?;
+        let door = self.door(devices.clone(), plan)?;
         let mode = self.mode.to_possible_value().unwrap_or_default();
         let mut table = Table::new(out, self.json, D::NAME, mode.get_name());
         let mut status = Status::Good;
         for work in rows {
             let measured = door.measure(&work)?;
-            table.row(&work, &measured)?;
+            table.row(&work, &measured, D::copy_seconds(&devices, &work)?)?;
             status = status.max(if measured.wrong == 0 { Status::Good } else { Status::Wrong });
         }
         Ok(status)

@@ -59,6 +59,15 @@ impl Work {
         shares as u128 * (self.len * self.element.size()) as u128
     }
 
+    /// The bytes of its buffers that a call must read and write for `rank`.
+    pub(super) fn traffic(&self, rank: usize) -> usize {
+        let Self { collective, ranks, .. } = *self;
+        let shares = collective.input_shares(rank, ranks) + collective.output_shares(rank, ranks);
+        // The root of a broadcast already holds its output.
+        let kept = usize::from(collective == Collective::Broadcast { root: rank } && ranks > 1);
+        (shares - kept) * self.len * self.element.size()
+    }
+
     /// The shares in the input and the output of `rank`. A call in place has only an output.
     fn shares(&self, rank: usize) -> [usize; 2] {
         let inputs = if self.in_place { 0 } else { self.collective.input_shares(rank, self.ranks) };

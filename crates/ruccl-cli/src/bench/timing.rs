@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use ruccl_inprocess::{CpuDevice, InProcessDevice, Result};
 
+use super::pattern::Work;
+
 /// Calls are timed in batches at least this long.
 const BATCH: Duration = Duration::from_millis(4);
 const BATCHES: usize = 7;
@@ -14,6 +16,12 @@ pub(super) trait Timed: InProcessDevice {
 
     /// How long `devices` take to finish what `work` gives them: all of a group's, or one rank's.
     fn time(devices: &[Self], work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+
+    /// The seconds for a plain copy that reads and writes as many bytes as `work`, on a device for
+    /// which that is the yardstick.
+    fn copy_seconds(_devices: &[Self], _work: &Work) -> Result<Option<f64>> {
+        Ok(None)
+    }
 }
 
 impl Timed for CpuDevice {
