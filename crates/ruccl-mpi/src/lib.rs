@@ -1,0 +1,50 @@
+//! ruccl's [`Communicator`] across processes and machines, on MPI.
+//!
+//! [`MpiWorld`] hands out the same [`Comm`] as the threads of `ruccl-inprocess` do, so the code
+//! that passed its tests there runs under `mpirun` unchanged, and gives the same bits.
+//!
+//! ```
+//! use ruccl_mpi::{Communicator, MpiWorld, ReduceOp, Result};
+//!
+//! fn step(comm: &impl Communicator) -> Result<f32> {
+//!     let mut gradient = vec![1.0f32; 1024];
+//!     comm.all_reduce(&mut gradient, ReduceOp::Mean)?;
+//!     Ok(gradient[0])
+//! }
+//!
+//! let mine = MpiWorld::cpu().run(|comm| step(&comm))?; // this process's value
+//! assert_eq!(mine, 1.0);
+//! # Ok::<(), ruccl_mpi::Error>(())
+//! ```
+//!
+//! Building needs an MPI library and libclang. `docs/mpi.md` lists what differs from threads.
+
+// From the bottom up: `wire` calls MPI; `post` sorts its messages into letters; `hub` polls each
+// call, which is a future; `line` has the waits that those futures are made of; `meeting`,
+// `collectives`, `native`, `transfer` and `regroup` are the calls; and `backend` starts them.
+mod backend;
+mod codec;
+mod collectives;
+mod group;
+mod hub;
+mod line;
+mod meeting;
+mod native;
+mod post;
+mod regroup;
+mod span;
+mod staging;
+mod traffic;
+mod transfer;
+mod wire;
+mod world;
+
+pub use ruccl_core::{
+    Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator, CpuDevice, Error,
+    ErrorKind, ReduceOp, Result,
+};
+pub use world::MpiWorld;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/mpi.md")]
+struct Manual;

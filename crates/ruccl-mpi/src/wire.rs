@@ -1,0 +1,241 @@
+//! The calls into MPI.
+//!
+//! The `mpi` crate's safe requests borrow their buffers for a lexical scope, which a call that is
+//! polled from several threads cannot provide, so this uses its raw bindings. Every communicator
+//! here ends the job on an error, which is why no return code is looked at.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use mpi::ffi;
+use ruccl_core::{ElementType, ReduceOp};
+
+use crate::span::Span;
+
+/// Takes the value that an MPI call writes through its last pointer.
+///
+/// # Safety
+///
+/// `call` initialises the value.
+unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> T {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr());
+    // SAFETY: the caller's promise.
+    unsafe { value.assume_init() }
+}
+
+/// MPI counts in `int`. Callers cut their buffers into pieces, so nothing is ever truncated.
+fn count(len: usize) -> c_int {
+    c_int::try_from(len).expect("a piece is shorter than 2^31")
+}
+
+/// An MPI communicator of this crate's own.
+#[derive(Debug)]
+pub(crate) struct Wire(ffi::MPI_Comm);
+
+/// A send, receive or reduction in progress.
+#[must_use]
+pub(crate) struct Request(ffi::MPI_Request);
+
+/// A message that has been claimed, but whose bytes are still with its sender.
+#[must_use]
+pub(crate) struct Arrival {
+    handle: ffi::MPI_Message,
+    pub(crate) from: usize,
+    pub(crate) tag: c_int,
+    pub(crate) len: usize,
+}
+
+// SAFETY: MPI runs with `MPI_THREAD_MULTIPLE`, so any thread may use its handles.
+unsafe impl Send for Wire {}
+// SAFETY: as above.
+unsafe impl Sync for Wire {}
+// SAFETY: as above.
+unsafe impl Send for Request {}
+// SAFETY: as above.
+unsafe impl Send for Arrival {}
+
+impl Wire {
+    /// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet. Every process
+    /// calls it.
+    ///
+    /// # Safety
+    ///
+    /// MPI runs with `MPI_THREAD_MULTIPLE` whenever this, or anything made from it, is used.
+    pub(crate) unsafe fn world() -> Self {
+        // SAFETY: MPI is running, and writes the new handle.
+        unsafe {
+            let comm = output(|comm| ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm));
+            ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
+            Self(comm)
+        }
+    }
+
+    /// A communicator of these distinct ranks, each of which calls it.
+    pub(crate) fn subgroup(&self, ranks: &[usize]) -> Self {
+        let ranks: Vec<c_int> = ranks.iter().map(|&rank| count(rank)).collect();
+        // SAFETY: the handles are live, the list is as long as stated, and MPI writes each output.
+        unsafe {
+            let mut all = output(|all| ffi::MPI_Comm_group(self.0, all));
+            let mut some =
+                output(|some| ffi::MPI_Group_incl(all, count(ranks.len()), ranks.as_ptr(), some));
+            let comm = output(|comm| ffi::MPI_Comm_create_group(self.0, some, 0, comm));
+            ffi::MPI_Group_free(&raw mut all);
+            ffi::MPI_Group_free(&raw mut some);
+            ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
+            Self(comm)
+        }
+    }
+
+    pub(crate) fn free(mut self) {
+        // SAFETY: the handle is live, and is not used again.
+        unsafe { ffi::MPI_Comm_free(&raw mut self.0) };
+    }
+
+    pub(crate) fn send(&self, bytes: Span, to: usize, tag: c_int) -> Request {
+        let (address, len, to) = (bytes.address().cast(), count(bytes.len()), count(to));
+        // SAFETY: a span outlives the requests made on it.
+        Request(unsafe {
+            output(|out| ffi::MPI_Isend(address, len, ffi::RSMPI_UINT8_T, to, tag, self.0, out))
+        })
+    }
+
+    /// Claims the next message from anyone. Those of one sender come in order.
+    pub(crate) fn arrival(&self) -> Option<Arrival> {
+        let (mut handle, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
+        // SAFETY: MPI writes the flag, and if it is set the handle. Zeros are a valid status.
+        unsafe {
+            let (from, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let found = output(|found| {
+                ffi::MPI_Improbe(from, tag, self.0, found, handle.as_mut_ptr(), status.as_mut_ptr())
+            });
+            (found != 0).then(|| {
+                let status: ffi::MPI_Status = status.assume_init();
+                let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
+                let (from, tag, len) = (status.MPI_SOURCE as usize, status.MPI_TAG, len as usize);
+                Arrival { handle: handle.assume_init(), from, tag, len }
+            })
+        }
+    }
+
+    /// Starts one of MPI's own reductions, on an input and an output that do not overlap.
+    ///
+    /// # Safety
+    ///
+    /// Every rank starts the same ones in the same order, on inputs of one length. An output that
+    /// gets a result has that length too.
+    pub(crate) unsafe fn reduce(
+        &self,
+        reduction: Reduction,
+        operator: Operator,
+        (input, result): (Span, Span),
+    ) -> Request {
+        let ((datatype, op), comm) = (operator.handles(), self.0);
+        let len = count(input.len() / operator.element.size());
+        let (from, to) = (input.address().cast(), result.address().cast());
+        // SAFETY: spans outlive the requests made on them, and the ranks agree on the length.
+        Request(unsafe {
+            output(|out| match reduction {
+                Reduction::All => ffi::MPI_Iallreduce(from, to, len, datatype, op, comm, out),
+                Reduction::Scan => ffi::MPI_Iscan(from, to, len, datatype, op, comm, out),
+                Reduction::To(root) => {
+                    ffi::MPI_Ireduce(from, to, len, datatype, op, count(root), comm, out)
+                }
+            })
+        })
+    }
+}
+
+/// Ends every process of the job, with `reason` on standard error.
+pub(crate) fn end_job(reason: &str) -> ! {
+    eprintln!("ruccl-mpi: {reason}");
+    // SAFETY: it takes no memory, and is called only while a request is in progress.
+    unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
+    std::process::abort()
+}
+
+impl Request {
+    /// Whether it is complete. It may be asked again after that.
+    pub(crate) fn test(&mut self) -> bool {
+        // SAFETY: the handle is live or null, and MPI writes the flag.
+        unsafe {
+            output(|done| ffi::MPI_Test(&raw mut self.0, done, ffi::RSMPI_STATUS_IGNORE)) != 0
+        }
+    }
+}
+
+impl Arrival {
+    /// Starts to fetch it into a span of exactly its length.
+    pub(crate) fn receive(mut self, into: Span) -> Request {
+        assert_eq!(self.len, into.len());
+        let (address, len, handle) = (into.address().cast(), count(self.len), &raw mut self.handle);
+        // SAFETY: the handle is used once, and a span outlives the requests made on it.
+        Request(unsafe {
+            output(|out| ffi::MPI_Imrecv(address, len, ffi::RSMPI_UINT8_T, handle, out))
+        })
+    }
+
+    /// Fetches a short message, which has usually arrived whole.
+    pub(crate) fn read(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        // SAFETY: the vector is left alone until the request is complete.
+        let mut request = self.receive(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
+        while !request.test() {}
+        bytes
+    }
+}
+
+/// Who gets the result of one of MPI's reductions.
+#[derive(Clone, Copy)]
+pub(crate) enum Reduction {
+    All,
+    Scan,
+    To(usize),
+}
+
+/// A type and operator for which MPI keeps ruccl's rules, the order of the fold apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Operator {
+    element: ElementType,
+    op: ReduceOp,
+}
+
+impl Operator {
+    /// MPI has no 16-bit floats and no exact integer mean, does not say what the minimum of a NaN
+    /// is, and may saturate small integers where they should wrap. A mean is summed here.
+    pub(crate) fn new(element: ElementType, op: ReduceOp) -> Option<Self> {
+        use ElementType::{F32, F64, I32, I64, U32, U64};
+        let offered = match element {
+            F32 | F64 => matches!(op, ReduceOp::Sum | ReduceOp::Product | ReduceOp::Mean),
+            I32 | I64 | U32 | U64 => op != ReduceOp::Mean,
+            _ => false,
+        };
+        offered.then_some(Self { element, op })
+    }
+
+    fn handles(self) -> (ffi::MPI_Datatype, ffi::MPI_Op) {
+        // SAFETY: these statics are constants.
+        unsafe {
+            let datatype = match self.element {
+                ElementType::F32 => ffi::RSMPI_FLOAT,
+                ElementType::F64 => ffi::RSMPI_DOUBLE,
+                ElementType::I32 => ffi::RSMPI_INT32_T,
+                ElementType::I64 => ffi::RSMPI_INT64_T,
+                ElementType::U32 => ffi::RSMPI_UINT32_T,
+                ElementType::U64 => ffi::RSMPI_UINT64_T,
+                other => unreachable!("`new` refuses {other}"),
+            };
+            let op = match self.op {
+                ReduceOp::Sum | ReduceOp::Mean => ffi::RSMPI_SUM,
+                ReduceOp::Product => ffi::RSMPI_PROD,
+                ReduceOp::Min => ffi::RSMPI_MIN,
+                ReduceOp::Max => ffi::RSMPI_MAX,
+                ReduceOp::BitAnd => ffi::RSMPI_BAND,
+                ReduceOp::BitOr => ffi::RSMPI_BOR,
+                ReduceOp::BitXor => ffi::RSMPI_BXOR,
+                other => unreachable!("{other} is not an operator of MPI's"),
+            };
+            (datatype, op)
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Joining the job, and leaving it.
+
+use std::fmt::{self, Display};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::thread;
+
+use mpi::environment::{self, Threading, Universe};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator as _, CommunicatorCollectives as _, Root as _};
+use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
+
+use crate::backend::Mpi;
+use crate::group::{Group, Order};
+use crate::hub::Hub;
+use crate::line::GRACE;
+use crate::post::{GroupId, Post};
+use crate::traffic::Nodes;
+use crate::wire::Wire;
+
+/// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
+///
+/// ```
+/// use ruccl_mpi::{Communicator, MpiWorld};
+///
+/// let ranks = MpiWorld::cpu().run(|comm| comm.all_gather_vec(&[comm.rank() as u32]))?;
+/// assert_eq!(ranks[0], [0]);
+/// # Ok::<(), ruccl_mpi::Error>(())
+/// ```
+///
+/// Every process gives the same settings.
+#[must_use = "a world does nothing until it is run"]
+pub struct MpiWorld<D = CpuDevice> {
+    device: Box<dyn FnOnce(usize) -> Result<D>>,
+    settings: Settings,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Settings {
+    mismatch_check: bool,
+    native_reduction: bool,
+}
+
+impl MpiWorld {
+    /// Ranks that keep their buffers in host memory.
+    pub fn cpu() -> Self {
+        Self::new(|_| Ok(CpuDevice::default()))
+    }
+}
+
+impl<D: InProcessDevice> MpiWorld<D> {
+    /// Ranks on any device, whose buffers travel through the host.
+    ///
+    /// `device` is given this process's number among those on its machine, from 0, which is the
+    /// usual way to choose a GPU.
+    pub fn new(device: impl FnOnce(usize) -> Result<D> + 'static) -> Self {
+        let settings = Settings { mismatch_check: true, native_reduction: false };
+        Self { device: Box::new(device), settings }
+    }
+
+    /// Whether ranks compare their calls before each collective, as they do unless told otherwise.
+    ///
+    /// Turning it off saves a round of messages. A call that one rank refuses, or whose data does
+    /// not fit its receiver's call, then ends the group with [`ErrorKind::Aborted`]. Other
+    /// mismatches may go unnoticed or wait for ever, but never write outside a buffer.
+    pub fn with_mismatch_check(mut self, check: bool) -> Self {
+        self.settings.mismatch_check = check;
+        self
+    }
+
+    /// Whether MPI does the reducing, where it has the type and operator.
+    ///
+    /// It folds in an order of its own, so floats may then differ in their last bits from those of
+    /// threads. Such calls report [`Native`](crate::CollectiveAlgorithm::Native), and are always
+    /// checked for mismatches.
+    pub fn with_native_reduction(mut self, native: bool) -> Self {
+        self.settings.native_reduction = native;
+        self
+    }
+
+    /// Runs `body` as this process's rank, waits for the other ranks, and returns its value.
+    ///
+    /// It initialises MPI and finalises it, which a process can do only once. A program that wants
+    /// several runs, or MPI calls of its own, initialises MPI itself, with `Threading::Multiple`.
+    ///
+    /// # Errors
+    ///
+    /// Those of `body`. When it fails or panics, ranks that wait for this one get
+    /// [`ErrorKind::RankLost`]. If they have not all finished ten seconds later, this returns
+    /// without finalising MPI, and `mpirun` ends the job when the process exits.
+    pub fn run<R>(self, body: impl FnOnce(Comm<D>) -> Result<R>) -> Result<R> {
+        self.run_with(body)
+    }
+
+    /// Like [`run`](Self::run), with an error type of the caller's own.
+    pub fn run_with<R, E: From<Error> + Display>(
+        self,
+        body: impl FnOnce(Comm<D>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        let universe = initialize()?;
+        let (group, local_rank) = join(self.settings)?;
+        let hub = Arc::clone(&group.hub);
+        let backend = Arc::new(Mpi { group: Arc::new(group), limit: None });
+
+        let (result, all_left) = thread::scope(|scope| {
+            let result = catch_unwind(AssertUnwindSafe(|| {
+                let helper = thread::Builder::new().name("ruccl-mpi".into());
+                helper.spawn_scoped(scope, || hub.help()).map_err(Error::other)?;
+                body(Comm::new((self.device)(local_rank)?, backend))
+            }));
+            let all_left = match &result {
+                Ok(Ok(_)) => hub.close("returned", None),
+                Ok(Err(error)) => hub.close(&format!("failed: {error}"), Some(GRACE)),
+                Err(_) => hub.close("panicked", Some(GRACE)),
+            };
+            (result, all_left)
+        });
+        if !all_left {
+            // Finalising would wait for the others, and the error would never be seen.
+            std::mem::forget(universe);
+        }
+        result.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+/// Starts MPI, unless the program has.
+fn initialize() -> Result<Option<Universe>> {
+    let unsupported = |problem: String| Err(Error::new(ErrorKind::Unsupported, problem));
+    if environment::is_finalized() {
+        return unsupported(
+            "MPI has been finalised, and cannot start again; for several runs, call \
+             mpi::initialize_with_threading(Threading::Multiple) first and keep its result"
+                .into(),
+        );
+    }
+    let universe = mpi::initialize_with_threading(Threading::Multiple);
+    match environment::threading_support() {
+        Threading::Multiple => Ok(universe.map(|(universe, _)| universe)),
+        level => {
+            unsupported(format!("MPI runs with Threading::{level:?}, and ruccl needs Multiple"))
+        }
+    }
+}
+
+/// The group of all processes, and this one's number among those on its machine.
+fn join(settings: Settings) -> Result<(Group, usize)> {
+    let world = SimpleCommunicator::world();
+    let (rank, ranks) = (world.rank() as usize, world.size() as usize);
+    let machine = world.split_shared(0);
+    let mut node = rank;
+    machine.process_at_rank(0).broadcast_into(&mut node);
+
+    let own = [node, settings.mismatch_check.into(), settings.native_reduction.into()];
+    let mut all = vec![0; own.len() * ranks];
+    world.all_gather_into(&own[..], &mut all[..]);
+    let all: Vec<&[usize]> = all.chunks(own.len()).collect();
+    if let Some(other) = all.iter().position(|theirs| theirs[1..] != all[0][1..]) {
+        let problem = format!("ranks 0 and {other} gave their MpiWorld different settings");
+        return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([0, other]));
+    }
+
+    // SAFETY: MPI runs with `Threading::Multiple` until the hub, which guards every use, is closed.
+    let wire = || unsafe { Wire::world() };
+    let group = Group {
+        hub: Arc::new(Hub::new(Post::new(wire(), rank, ranks))),
+        id: GroupId::default(),
+        rank,
+        members: (0..ranks).collect(),
+        nodes: Nodes::new(all.iter().map(|theirs| theirs[0]).collect()),
+        checked: settings.mismatch_check,
+        native: settings.native_reduction.then(wire),
+        order: Order::default(),
+    };
+    Ok((group, machine.rank() as usize))
+}
+
+impl<D> fmt::Debug for MpiWorld<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MpiWorld").field(&self.settings).finish()
+    }
+}

@@ -1,0 +1,151 @@
+//! Buffers that only a device's engine can reach.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use ruccl_core::engine::{Access, Area, Engine, EngineMemory, Fence, Job, Region, Resident};
+use ruccl_core::{Error, ErrorKind, InProcessDevice, Result};
+use ruccl_mpi::{Communicator, MpiWorld, ReduceOp};
+
+use crate::collectives::{compare, float};
+use crate::launch::in_job;
+
+/// Added to the addresses that the device gives out, so that the host would fault on them.
+const FAR: usize = 1 << 62;
+
+/// An engine that can only copy.
+#[derive(Default)]
+struct Courier {
+    broken: AtomicBool,
+    not_exited: AtomicUsize,
+}
+
+// SAFETY: `launch` copies valid elements between the job's regions, and is done when it returns.
+unsafe impl Engine for Courier {
+    fn enter(&self) -> Result<Fence> {
+        Ok(Arc::new(()))
+    }
+
+    unsafe fn launch(&self, job: &Job) -> Result<Fence> {
+        if self.broken.load(Relaxed) {
+            return Err(Error::device("cable cut"));
+        }
+        let reach = |region: Region| match region.on_device() {
+            true => std::ptr::with_exposed_provenance_mut(region.address().addr() - FAR),
+            false => region.address(),
+        };
+        let (member, copy) = (&job.members[0], &job.steps[0][0]);
+        assert_eq!((copy.sources[0].area, copy.destinations[0].area), (Area::Input, Area::Output));
+        // SAFETY: the transfer lies within the regions, which are lent.
+        unsafe {
+            reach(member.output).copy_from(reach(member.input), copy.len * job.element.size())
+        };
+        self.not_exited.fetch_add(1, Relaxed);
+        Ok(Arc::new(()))
+    }
+
+    fn exit(&self, _: &Fence) -> Result<()> {
+        self.not_exited.fetch_sub(1, Relaxed);
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct Remote(Arc<Courier>, Arc<dyn Engine>);
+
+impl Remote {
+    fn world() -> MpiWorld<Self> {
+        let courier = Arc::new(Courier::default());
+        MpiWorld::new(|_| Ok(Self(Arc::clone(&courier), courier)))
+    }
+
+    fn resident(&self, address: *const u64, words: usize, writable: bool) -> Resident<'_> {
+        // SAFETY: the callers keep the words borrowed, and only the engine can use this address.
+        unsafe {
+            Resident::new(&self.1, address.expose_provenance() + FAR, 8 * words, writable, ())
+        }
+    }
+}
+
+impl EngineMemory<Vec<u64>> for Remote {
+    fn engine(&self) -> &Arc<dyn Engine> {
+        &self.1
+    }
+
+    fn lend<'a>(&'a self, memory: &'a Vec<u64>) -> Result<Resident<'a>> {
+        Ok(self.resident(memory.as_ptr(), memory.len(), false))
+    }
+
+    fn lend_mut<'a>(&'a self, memory: &'a mut Vec<u64>) -> Result<Resident<'a>> {
+        Ok(self.resident(memory.as_mut_ptr(), memory.len(), true))
+    }
+}
+
+impl InProcessDevice for Remote {
+    type Memory = Vec<u64>;
+
+    fn allocate(&self, bytes: usize) -> Result<Vec<u64>> {
+        Ok(vec![0; bytes.div_ceil(8)])
+    }
+
+    fn copy_to_device(&self, to: &mut Vec<u64>, offset: usize, from: &[u8]) -> Result<()> {
+        bytemuck::cast_slice_mut(to)[offset..][..from.len()].copy_from_slice(from);
+        Ok(())
+    }
+
+    fn copy_from_device(&self, from: &Vec<u64>, offset: usize, to: &mut [u8]) -> Result<()> {
+        to.copy_from_slice(&bytemuck::cast_slice(from)[offset..][..to.len()]);
+        Ok(())
+    }
+
+    fn access(&self) -> Access<'_, Vec<u64>> {
+        Access::through(self)
+    }
+}
+
+#[test]
+fn device_memory_travels_through_the_host() {
+    in_job(3, || {
+        let result = Remote::world().run(|comm| {
+            for len in [0, 5, 1001] {
+                compare(&comm, (len, ReduceOp::Sum), float)?;
+            }
+            let (to, from) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+            let received = comm.nonblocking().recv(comm.allocate::<u8>(3)?, from, 0);
+            comm.send(&comm.upload(&[comm.rank() as u8; 3])?, to, 0)?;
+            assert_eq!(received.wait()?.0.download()?, [from as u8; 3]);
+            Ok(comm.device().0.not_exited.load(Relaxed))
+        });
+        assert_eq!(result, Ok(0));
+    });
+}
+
+#[test]
+fn a_device_that_fails_before_or_after_the_exchange_ends_the_group() {
+    in_job(2, || {
+        for before in [true, false] {
+            let result = Remote::world().run(|comm| {
+                let mut buffer = comm.upload(&[1u8; 4])?;
+                comm.device().0.broken.store(comm.rank() == 1, Relaxed);
+                comm.broadcast(&mut buffer, usize::from(before))?;
+                comm.barrier()
+            });
+            let error = result.unwrap_err();
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Device, &[1][..]));
+            assert!(error.to_string().contains("cable cut"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn the_device_is_chosen_by_the_rank_on_its_machine() {
+    in_job(2, || {
+        let chosen = Arc::new(AtomicUsize::new(9));
+        let local = Arc::clone(&chosen);
+        let world = MpiWorld::new(move |local_rank| {
+            local.store(local_rank, Relaxed);
+            Ok(ruccl_mpi::CpuDevice::default())
+        });
+        assert_eq!(world.run(|comm| Ok(comm.rank())), Ok(chosen.load(Relaxed)));
+    });
+}

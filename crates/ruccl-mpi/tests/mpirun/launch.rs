@@ -1,0 +1,76 @@
+//! Running one test of this program as every rank of a job.
+
+use std::process::{Command, Output};
+
+use mpi::Threading;
+use ruccl_mpi::{Comm, MpiWorld, Result};
+
+/// Set for the processes of a job.
+const INSIDE: &str = "RUCCL_TEST_RANK";
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Transport {
+    SharedMemory,
+    Tcp,
+}
+
+pub(crate) fn is_rank() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
+/// Runs the test in which `closure` was written under Open MPI, on this machine alone.
+pub(crate) fn launch<F>(_closure: &F, ranks: usize, transport: Transport) -> Output {
+    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+    let (_, test) = path.split_once("::").unwrap();
+    let btl = match transport {
+        Transport::SharedMemory => "self,vader",
+        Transport::Tcp => "self,tcp",
+    };
+    let mut mpirun = Command::new("mpirun");
+    if is_root() {
+        mpirun.arg("--allow-run-as-root");
+    }
+    mpirun.args(["--oversubscribe", "--bind-to", "none", "--timeout", "300"]);
+    mpirun.args(["--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "mpi_yield_when_idle", "1"]);
+    mpirun.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+    mpirun.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().unwrap());
+    mpirun.args(["--exact", test, "--include-ignored", "--nocapture"]).env(INSIDE, "1");
+    mpirun.output().expect("these tests need Open MPI's mpirun")
+}
+
+fn is_root() -> bool {
+    Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout.trim_ascii() == b"0")
+}
+
+/// Runs `body` in every process of a job of each size, on each transport, with MPI initialised.
+pub(crate) fn in_jobs(sizes: &[usize], transports: &[Transport], body: impl Fn()) {
+    const DONE: &str = "[rank done]";
+    if is_rank() {
+        let universe = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+        // After a panic, finalising would wait for the other ranks.
+        let universe = std::mem::ManuallyDrop::new(universe);
+        body();
+        drop(std::mem::ManuallyDrop::into_inner(universe));
+        return println!("{DONE}");
+    }
+    for &ranks in sizes {
+        for &transport in transports {
+            let Output { status, stdout, stderr } = launch(&body, ranks, transport);
+            let said = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+            let passed = status.success() && said.matches(DONE).count() == ranks;
+            assert!(passed, "{ranks} ranks on {transport:?} ended with {status}:\n{said}");
+        }
+    }
+}
+
+pub(crate) const BOTH: &[Transport] = &[Transport::SharedMemory, Transport::Tcp];
+
+/// Like [`in_jobs`], for one size, on shared memory.
+pub(crate) fn in_job(ranks: usize, body: impl Fn()) {
+    in_jobs(&[ranks], &[Transport::SharedMemory], body);
+}
+
+/// Runs `body` in a world with the default settings.
+pub(crate) fn run<R>(body: impl FnOnce(Comm) -> Result<R>) -> R {
+    MpiWorld::cpu().run(body).unwrap()
+}

@@ -1,0 +1,8 @@
+//! The back end under a real `mpirun`, which each test starts on a copy of itself.
+
+mod collectives;
+mod devices;
+mod failures;
+mod launch;
+mod messages;
+mod training;
