@@ -1,0 +1,106 @@
+//! Sending a tensor to a rank that does not know its shape: a header goes first, then the elements.
+
+use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, Tensor};
+use ruccl_core::{Communicator, Error, ErrorKind, Result};
+
+use crate::operation::{make_lendable, start_of};
+use crate::storage::{DTYPES, Lendable, Step, check_dtype, working_device};
+use crate::to_candle_error;
+
+/// Starts a header, and is followed by the type and the dimensions. Alone, it is a refusal.
+const MAGIC: u64 = u64::from_le_bytes(*b"a tensor");
+
+/// Sends `tensor`, with its shape and type, and waits until `peer` has called [`recv`].
+///
+/// Gradients do not follow it: a pipeline sends them back as tensors of their own.
+#[track_caller]
+pub fn send(
+    comm: &impl Communicator,
+    tensor: &Tensor,
+    peer: usize,
+    tag: u32,
+) -> candle_core::Result<()> {
+    let lendable = check_dtype(tensor.dtype(), None).and_then(|()| make_lendable(comm, tensor));
+    let mut header = vec![MAGIC];
+    if lendable.is_ok() {
+        let dtype = DTYPES.iter().take_while(|&&dtype| dtype != tensor.dtype()).count();
+        header.extend([&dtype].into_iter().chain(tensor.dims()).map(|&word| word as u64));
+    }
+    comm.send(&header, peer, tag).map_err(to_candle_error)?;
+
+    let (tensor, step) = (lendable.map_err(to_candle_error)?, Step::Send(peer, tag));
+    let (storage, layout) = tensor.storage_and_layout();
+    match &*storage {
+        Storage::Cpu(storage) => send_elements(comm, step, storage, layout),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(storage) => send_elements(comm, step, storage, layout),
+        _ => unreachable!("it has been copied to the host"),
+    }
+    .map_err(to_candle_error)
+}
+
+fn send_elements<S: Lendable>(
+    comm: &impl Communicator,
+    step: Step<'_>,
+    input: &S,
+    layout: &Layout,
+) -> Result<()> {
+    let elements = start_of(layout)..start_of(layout) + layout.shape().elem_count();
+    S::lend(comm, step, (input, elements), (&mut input.zeros(0)?, 0..0))
+}
+
+/// Returns, on `device`, the next tensor that `peer` [`send`]s with this tag.
+#[track_caller]
+pub fn recv(
+    comm: &impl Communicator,
+    device: &Device,
+    peer: usize,
+    tag: u32,
+) -> candle_core::Result<Tensor> {
+    let header = comm.recv_vec(peer, tag).map_err(to_candle_error)?;
+    let (dtype, dims) = read_header(&header, comm.members()[peer]).map_err(to_candle_error)?;
+    let tensor = Tensor::zeros(dims, dtype, &working_device(comm, device))?;
+    // Nobody else has this storage yet, so its lock can be held while waiting.
+    tensor.inplace_op1(&Fill(comm, Step::Recv(peer, tag)))?;
+    tensor.to_device(device)
+}
+
+fn read_header(header: &[u64], sender: usize) -> Result<(DType, Vec<usize>)> {
+    let (kind, problem) = match *header {
+        [MAGIC, dtype, ref dims @ ..] if dtype < DTYPES.len() as u64 => {
+            return Ok((DTYPES[dtype as usize], dims.iter().map(|&dim| dim as usize).collect()));
+        }
+        [MAGIC] => (ErrorKind::Unsupported, "could not send its tensor"),
+        _ => (ErrorKind::Mismatch, "sent something other than a tensor"),
+    };
+    Err(Error::new(kind, format!("rank {sender} {problem}")).with_ranks([sender]))
+}
+
+struct Fill<'a, C>(&'a C, Step<'a>);
+
+impl<C: Communicator> Fill<'_, C> {
+    fn fill<S: Lendable>(&self, output: &mut S, layout: &Layout) -> candle_core::Result<()> {
+        let elements = 0..layout.shape().elem_count();
+        let nothing = output.zeros(0).map_err(to_candle_error)?;
+        S::lend(self.0, self.1, (&nothing, 0..0), (output, elements)).map_err(to_candle_error)
+    }
+}
+
+impl<C: Communicator> InplaceOp1 for Fill<'_, C> {
+    fn name(&self) -> &'static str {
+        "recv"
+    }
+
+    fn cpu_fwd(&self, output: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
+        self.fill(output, layout)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(
+        &self,
+        output: &mut candle_core::CudaStorage,
+        layout: &Layout,
+    ) -> candle_core::Result<()> {
+        self.fill(output, layout)
+    }
+}
