@@ -1,6 +1,7 @@
 //! The back end under a real `mpirun`, which each test starts on a copy of itself.
 
 mod collectives;
+mod conformance;
 mod devices;
 mod failures;
 mod launch;
