@@ -3,7 +3,7 @@
 use ndarray::{
     Array, Array2, Array3, ArrayD, ArrayRef2, Axis, IxDyn, ShapeBuilder, arr0, array, s,
 };
-use ruccl_inprocess::backend::{Form, Loans, Seat};
+use ruccl_inprocess::backend::{Call, Form, Loans, Seat};
 use ruccl_inprocess::{
     Collective, Comm, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Result,
     World,
@@ -25,7 +25,8 @@ fn a_view_in_standard_layout_is_lent_where_it_lies() {
     let addresses = [input.as_ptr(), output.as_ptr()];
     let form = Form::new("all_reduce_into", Collective::AllReduce).op(ReduceOp::Sum);
     let seat = Seat { rank: 0, ranks: 1, device: &CpuDevice::default() };
-    let call = Loans::default().out_of_place(form, seat, &input, &mut output);
+    let mut call = Call::new(form);
+    Loans::default().out_of_place(&mut call, seat, &input, &mut output);
     assert_eq!(
         [call.input, call.output].map(|region| region.address().cast_const().cast()),
         addresses
@@ -90,7 +91,7 @@ fn arrays_of_any_dimension_and_ownership_go_in() {
 fn views_can_be_sent_and_lent_to_non_blocking_calls() {
     on_two_ranks(|comm| {
         let (peer, own, mut other) =
-            (1 - comm.rank(), numbered(comm.rank()), Array2::zeros((4, 3)));
+            (1 - comm.rank(), numbered(comm.rank()), Array2::<i32>::zeros((4, 3)));
         comm.send_recv(&own, &mut other.view_mut().reversed_axes(), peer, peer, 0)?;
         assert_eq!(other.t(), numbered(peer));
         comm.scope(|scope| {
