@@ -84,7 +84,8 @@ impl Monitor {
             roll.ranks[rank].sleepers.push((ticket, wait.clone()));
         }
         loop {
-            bed.occupied.store(true, Ordering::Relaxed);
+            // A store would do, but loom cannot order one against a waker's swap.
+            bed.occupied.swap(true, Ordering::Relaxed);
             fence(Ordering::SeqCst);
             if ready() {
                 break;

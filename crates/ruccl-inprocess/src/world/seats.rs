@@ -12,8 +12,8 @@ use super::wait::Target;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
 
 /// In groups up to this size everyone watches everyone. Beyond it, that many reads cost more than a
-/// shared counter.
-pub(super) const SMALL_GROUP: usize = 16;
+/// shared counter. Loom can run only a few threads, so to it three ranks are a large group.
+pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
 
 pub(super) struct Seats {
     seats: Box<[Seat]>,

@@ -1,0 +1,242 @@
+//! The real rendezvous, in every interleaving that loom can reach within two preemptions.
+//! `.ci/loom` runs these.
+//!
+//! Loom reports a rank that is never woken, and a slot or meeting that is used without the ordering
+//! that protects it. It does not watch the ranks' own buffers, so the tests check their values.
+
+#![cfg(ruccl_loom)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use loom::thread::{Builder, JoinHandle};
+use ruccl_inprocess::ErrorKind::{Aborted, Deadlock, Mismatch, RankLost};
+use ruccl_inprocess::ReduceOp::Sum;
+use ruccl_inprocess::{Comm, Communicator, ErrorKind, Result, World};
+
+fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
+    // Loom's own stacks are too small to build a plan on.
+    Builder::new().stack_size(1 << 15).spawn(body).unwrap()
+}
+
+/// Runs `program` on every rank. `LOOM_MAX_PREEMPTIONS` raises the bound, for a deeper search.
+fn explore(world: World, program: fn(Comm)) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(2);
+    model.max_branches = 10_000;
+    model.check(move || {
+        let world = world.clone();
+        spawn(move || {
+            let mut handles = world.handles().unwrap();
+            let last = handles.pop().unwrap();
+            handles.into_iter().for_each(|comm| drop(spawn(move || program(comm))));
+            program(last);
+        });
+    });
+}
+
+/// Under loom, the smallest group that counts its arrivals.
+fn large_group() -> World {
+    World::cpu(3)
+}
+
+/// Two ranks that share out every element as an item of its own.
+fn sharing_pair() -> World {
+    World::cpu(2).with_window_bytes(1)
+}
+
+fn add_up(comm: &Comm, value: u8) -> Result<()> {
+    let mut values = [value; 2];
+    comm.all_reduce(&mut values, Sum)?;
+    assert_eq!(values, [value * comm.world_size() as u8; 2]);
+    Ok(())
+}
+
+fn add_up_later(comm: &Comm, value: u8, meanwhile: impl FnOnce()) {
+    let request = comm.nonblocking().all_reduce([value; 2], Sum);
+    meanwhile();
+    assert_eq!(request.wait().unwrap().0, [value * comm.world_size() as u8; 2]);
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, ranks: &[usize]) {
+    let error = result.unwrap_err();
+    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
+}
+
+#[test]
+fn inline_calls_reuse_their_slots() {
+    explore(World::cpu(2), |comm| (1..=3).for_each(|value| add_up(&comm, value).unwrap()));
+}
+
+#[test]
+fn led_calls_share_their_windows_and_reuse_their_meeting() {
+    explore(sharing_pair(), |comm| (1..=2).for_each(|value| add_up(&comm, value).unwrap()));
+}
+
+#[test]
+fn a_large_group_counts_its_arrivals() {
+    explore(large_group(), |comm| (1..=2).for_each(|value| add_up(&comm, value).unwrap()));
+}
+
+#[test]
+fn an_inline_call_works_after_a_mismatch() {
+    explore(World::cpu(2), |comm| {
+        assert_fails(comm.broadcast(&mut [0u8], comm.rank()), Mismatch, &[1]);
+        add_up(&comm, 1).unwrap();
+    });
+}
+
+fn rank_0_does_not_block(comm: Comm) {
+    if comm.rank() == 0 {
+        add_up_later(&comm, 1, || add_up(&comm, 2).unwrap());
+    } else {
+        (1..=2).for_each(|value| add_up(&comm, value).unwrap());
+    }
+}
+
+#[test]
+fn blocking_meets_non_blocking() {
+    explore(World::cpu(2), rank_0_does_not_block);
+}
+
+#[test]
+fn blocking_meets_non_blocking_in_a_large_group() {
+    explore(large_group(), rank_0_does_not_block);
+}
+
+#[test]
+fn the_progress_thread_shares_work_with_the_waiters() {
+    explore(sharing_pair(), |comm| add_up_later(&comm, 1, || ()));
+}
+
+#[test]
+fn a_batch_completes_against_separate_calls() {
+    explore(sharing_pair(), |comm| {
+        let mut values = [0u8; 2];
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            comm.batch().recv(&mut values, 1, 1).send(&[3u8, 4], 1, 0).run().unwrap();
+        } else {
+            comm.recv(&mut values, 0, 0).and_then(|_| comm.send(&values, 0, 1)).unwrap();
+        }
+        assert_eq!(values, [3, 4]);
+    });
+}
+
+#[test]
+fn a_receive_learns_the_length_from_any_sender() {
+    explore(World::cpu(2), |comm| match comm.rank() {
+        0 => assert_eq!(comm.recv_any_vec(0).unwrap(), (1, vec![7u8])),
+        _ => drop(comm.send(&[7u8], 0, 0).unwrap()),
+    });
+}
+
+#[test]
+fn a_deadlock_is_found_by_whoever_sleeps_last() {
+    explore(World::cpu(2), |comm| {
+        assert_fails(comm.send(&[0u8], 1 - comm.rank(), 0), Deadlock, &[0, 1]);
+    });
+}
+
+#[test]
+fn a_deadlock_lists_everyone_in_its_collective() {
+    explore(large_group(), |comm| {
+        let result = if comm.rank() == 1 { comm.recv(&mut [0u8], 0, 0) } else { comm.barrier() };
+        assert_fails(result, Deadlock, &[0, 1, 2]);
+    });
+}
+
+/// Rank 0 has a second thread that aborts at any moment, which ends `call` one way or the other.
+fn race_an_abort(comm: Comm, call: fn(&Comm) -> Result<()>) {
+    if comm.rank() == 0 {
+        let fork = comm.fork();
+        spawn(move || fork.abort("enough"));
+    }
+    let never_sent = |()| comm.recv(&mut [0u8], 0, 9);
+    assert_fails(call(&comm).and_then(never_sent), Aborted, &[0]);
+}
+
+#[test]
+fn an_abort_races_a_led_call() {
+    explore(sharing_pair(), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
+}
+
+#[test]
+fn an_abort_races_an_inline_call() {
+    explore(World::cpu(2), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
+}
+
+#[test]
+fn an_abort_races_messages() {
+    explore(World::cpu(2), |comm| {
+        race_an_abort(comm, |comm| match comm.rank() {
+            0 => comm.send(&[7u8], 1, 0).map(drop),
+            _ => comm.recv_vec::<u8>(0, 0).map(|values| assert_eq!(values, [7])),
+        });
+    });
+}
+
+#[test]
+fn an_abort_reaches_a_group_that_is_being_split_off() {
+    explore(World::cpu(2), |comm| {
+        let alone = comm.split(comm.rank(), 0).unwrap();
+        if comm.rank() == 0 {
+            comm.abort("enough");
+        }
+        // Both ranks shrink only after the abort.
+        comm.shrink().or_else(|_| comm.shrink()).unwrap();
+        assert_fails(alone.barrier(), Aborted, &[0]);
+    });
+}
+
+#[test]
+fn a_dropped_handle_is_noticed_and_the_rest_regroup() {
+    explore(large_group(), |comm| {
+        if comm.rank() != 1 {
+            assert_fails(add_up(&comm, 1), RankLost, &[1]);
+            assert_eq!(comm.shrink().unwrap().members(), [0, 2]);
+        }
+    });
+}
+
+/// Runs `body` as a destructor that a panic reaches. Loom's threads share one real thread, and a
+/// panic that began while another held a lock would poison it. So the last rank calls this first.
+fn while_unwinding(body: impl FnOnce()) {
+    struct OnDrop<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            self.0.take().unwrap()();
+        }
+    }
+    let unwind = || {
+        let _guard = OnDrop(Some(body));
+        resume_unwind(Box::new(()))
+    };
+    catch_unwind::<_, ()>(AssertUnwindSafe(unwind)).unwrap_err();
+}
+
+#[test]
+fn a_panic_is_noticed() {
+    explore(World::cpu(2), |comm| match comm.rank() {
+        0 => assert_fails(add_up(&comm, 1), RankLost, &[1]),
+        _ => while_unwinding(|| drop(comm)),
+    });
+}
+
+#[test]
+fn a_panic_takes_its_borrowed_buffer_back_untouched_or_finished() {
+    explore(sharing_pair(), |comm| {
+        let (mut values, mut result) = ([1u8; 2], Ok(()));
+        if comm.rank() == 0 {
+            result = comm.all_reduce(&mut values, Sum).map(drop);
+        } else {
+            while_unwinding(|| {
+                result = comm.scope(|scope| {
+                    scope.all_reduce(&mut values, Sum);
+                    Ok(())
+                });
+            });
+        }
+        assert_eq!(values, if result.is_ok() { [2; 2] } else { [1; 2] });
+    });
+}
