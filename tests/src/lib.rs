@@ -1,3 +1,5 @@
 //! What the tests that span ruccl's crates share. The tests are in `tests/`.
 
+#[cfg(doctest)]
+mod compile_fail;
 mod docs;
