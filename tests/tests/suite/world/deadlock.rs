@@ -4,7 +4,7 @@ use std::sync::Barrier;
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::{Comm, Communicator, ErrorKind, Result, World};
+use ruccl_inprocess::{CollectiveStats, Comm, Communicator, ErrorKind, Result, World};
 
 use super::{dawdle, report, shared_error, the_same};
 
@@ -122,19 +122,19 @@ fn collectives_of_two_groups_in_opposite_orders() {
 
 #[test]
 fn everyone_in_a_collective_is_listed_whenever_they_arrive() {
-    let against_a_receive = |barrier: fn(&Comm) -> Result<()>| {
+    let against_a_receive = |barrier: fn(&Comm) -> Result<CollectiveStats>| {
         deadlock(24, |comm| match comm.rank() {
-            1 => comm.recv(&mut [0u8], 0, 0).map(drop),
+            1 => comm.recv(&mut [0u8], 0, 0),
             _ => barrier(comm),
         })
     };
-    let blocking = against_a_receive(|comm| comm.barrier().map(drop));
+    let blocking = against_a_receive(|comm| comm.barrier());
     assert_snapshot!(blocking.split_once('\n').unwrap().1, @"
     deadlock in the cycle 0 -> 1 -> 0
       ranks 0, 2-23: waiting for rank 1 in barrier() at SITE, call 1 of the world
       rank 1: waiting for rank 0 in recv(1 x u8, from 0, tag 0) at SITE
     ");
-    assert_eq!(against_a_receive(|comm| Ok(comm.nonblocking().barrier().wait()?.0)), blocking);
+    assert_eq!(against_a_receive(|comm| Ok(comm.nonblocking().barrier().wait()?.1)), blocking);
 }
 
 #[test]

@@ -133,7 +133,10 @@ fn a_block_can_be_read_while_it_is_sent() {
 fn a_scope_reports_a_failure_unless_its_body_has_seen_it() {
     let results = World::cpu(2).run(|comm| {
         let uneven = || vec![0u8; comm.rank()];
-        let unseen = comm.scope(|scope| Ok(scope.all_reduce(uneven(), Sum)).map(drop));
+        let unseen = comm.scope(|scope| {
+            scope.all_reduce(uneven(), Sum);
+            Ok(())
+        });
         let seen = comm.scope(|scope| Ok(scope.all_reduce(uneven(), Sum).wait().is_err()));
         Ok((unseen.map_err(|error| error.kind()), seen))
     });

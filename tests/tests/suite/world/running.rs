@@ -54,8 +54,8 @@ fn the_callers_own_error_is_returned_and_not_its_echoes() {
 fn peers_that_unwrap_an_echo_do_not_hide_its_cause() {
     let unwrap_unless = |end: fn() -> Result<()>| {
         World::cpu(3).run(|comm| match comm.rank() {
-            1 => end(),
-            _ => Ok(comm.barrier().map(drop).expect("an echo")),
+            1 => end().map(|()| 0),
+            _ => Ok(comm.barrier().expect("an echo").steps),
         })
     };
     assert_eq!(unwrap_unless(|| Err(Error::other("no disk"))), Err(Error::other("no disk")));
