@@ -7,3 +7,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/world.md")]
 struct World;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/synthesis.md")]
+struct Synthesis;

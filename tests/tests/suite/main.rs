@@ -3,4 +3,5 @@
 mod arrays;
 mod conformance;
 mod front_doors;
+mod synthesis;
 mod world;

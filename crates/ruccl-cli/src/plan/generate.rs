@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use ruccl_plan::algorithms::{self, Channels};
 use ruccl_plan::formats::{Format, Runtime};
-use ruccl_plan::{Collective, Plan, Protocol};
+use ruccl_plan::{Collective, Plan, PlanError, Protocol};
 
 use super::shared::{save, with_root};
 use crate::exit::{Failure, Outcome};
@@ -52,7 +52,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Algorithm {
+pub(super) enum Algorithm {
     /// Every result straight from the inputs.
     Direct,
     /// Each rank sends only to the next.
@@ -67,6 +67,30 @@ enum Algorithm {
     /// Recursive halving and doubling.
     #[value(alias = "recursive-halving-doubling")]
     HalvingDoubling,
+}
+
+impl Algorithm {
+    pub(super) fn plan(
+        self,
+        collective: Collective,
+        nodes: usize,
+        size: usize,
+    ) -> Result<Plan, PlanError> {
+        let ranks = nodes.saturating_mul(size);
+        match self {
+            Self::Direct => algorithms::direct(collective, ranks),
+            Self::Ring => algorithms::ring(collective, ranks),
+            Self::Hierarchical => algorithms::hierarchical(collective, nodes, size),
+            Self::TwoStep if collective == Collective::AllToAll => {
+                algorithms::two_step_all_to_all(nodes, size)
+            }
+            Self::TwoStep => Err(PlanError::Unsupported(format!(
+                "there is no two-step algorithm for {collective}"
+            ))),
+            Self::Tree => algorithms::binomial_tree(collective, ranks),
+            Self::HalvingDoubling => algorithms::halving_doubling(collective, ranks),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -96,7 +120,6 @@ impl Args {
     fn built_in(&self) -> Result<Plan, Failure> {
         let collective = with_root(self.collective, self.root)?;
         let (nodes, size) = (self.nodes, self.ranks_per_node);
-        let ranks = nodes.saturating_mul(size);
         let plan = match (self.algorithm, collective, self.schedule) {
             (Algorithm::Hierarchical, Collective::AllReduce, Schedule::Manual) => {
                 algorithms::hierarchical_all_reduce(nodes, size, Channels::Manual)
@@ -104,19 +127,7 @@ impl Args {
             (.., Schedule::Manual) => {
                 return Err(Failure::trouble("only hierarchical all-reduce has a manual schedule"));
             }
-            (Algorithm::Direct, ..) => algorithms::direct(collective, ranks),
-            (Algorithm::Ring, ..) => algorithms::ring(collective, ranks),
-            (Algorithm::Hierarchical, ..) => algorithms::hierarchical(collective, nodes, size),
-            (Algorithm::TwoStep, Collective::AllToAll, _) => {
-                algorithms::two_step_all_to_all(nodes, size)
-            }
-            (Algorithm::TwoStep, ..) => {
-                return Err(Failure::trouble(format!(
-                    "there is no two-step algorithm for {collective}"
-                )));
-            }
-            (Algorithm::Tree, ..) => algorithms::binomial_tree(collective, ranks),
-            (Algorithm::HalvingDoubling, ..) => algorithms::halving_doubling(collective, ranks),
+            (algorithm, ..) => algorithm.plan(collective, nodes, size),
         };
         Ok(plan?)
     }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use ruccl_plan::formats::ReadOptions;
-use ruccl_plan::{Collective, Cost, Plan, PlanError, Topology, algorithms};
+use ruccl_plan::{Collective, Cost, Plan, PlanError, Topology};
 
+use super::generate::Algorithm;
 use super::interconnect::{TOPOLOGY_HELP, name_or_file, topology};
 use super::shared::{counted, load, with_root};
 use crate::exit::{Failure, Outcome, Status};
@@ -24,7 +25,7 @@ pub(crate) struct Args {
     plans: Vec<PathBuf>,
     /// The built-in algorithms to take [default: all that exist for the collective].
     #[arg(long = "algorithm", value_delimiter = ',', value_name = "NAME")]
-    algorithms: Vec<BuiltIn>,
+    algorithms: Vec<Algorithm>,
     /// The root of the built-in plans [default: 0].
     #[arg(long)]
     root: Option<usize>,
@@ -37,34 +38,6 @@ pub(crate) struct Args {
     /// The latency of every link, in microseconds [default: the topology's].
     #[arg(long, value_name = "US")]
     latency: Option<f64>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum BuiltIn {
-    Direct,
-    Ring,
-    Hierarchical,
-    BinomialTree,
-    HalvingDoubling,
-}
-
-impl BuiltIn {
-    fn plan(self, collective: Collective, topology: &Topology) -> Result<Plan, PlanError> {
-        let ranks = topology.ranks();
-        match (self, topology.ranks_per_node()) {
-            (Self::Direct, _) => algorithms::direct(collective, ranks),
-            (Self::Ring, _) => algorithms::ring(collective, ranks),
-            (Self::Hierarchical, Some(size)) => {
-                algorithms::hierarchical(collective, ranks / size, size)
-            }
-            (Self::Hierarchical, None) => Err(PlanError::Unsupported(format!(
-                "the hierarchical algorithm needs nodes, and topology {:?} has none",
-                topology.name()
-            ))),
-            (Self::BinomialTree, _) => algorithms::binomial_tree(collective, ranks),
-            (Self::HalvingDoubling, _) => algorithms::halving_doubling(collective, ranks),
-        }
-    }
 }
 
 /// A plan's name, what it computes, and its cost.
@@ -120,9 +93,17 @@ impl Args {
     fn built_in(&self, collective: Collective, topology: &Topology) -> Result<Vec<Row>, Failure> {
         let (collective, takes_any) =
             (with_root(collective, self.root)?, self.algorithms.is_empty());
-        let mut rows = Vec::new();
-        for algorithm in if takes_any { BuiltIn::value_variants() } else { &self.algorithms } {
-            match algorithm.plan(collective, topology) {
+        let size = topology.ranks_per_node().unwrap_or(topology.ranks());
+        let (nodes, mut rows) = (topology.ranks() / size, Vec::new());
+        for algorithm in if takes_any { Algorithm::value_variants() } else { &self.algorithms } {
+            // In one node these are the same as others.
+            if takes_any
+                && nodes == 1
+                && matches!(algorithm, Algorithm::Hierarchical | Algorithm::TwoStep)
+            {
+                continue;
+            }
+            match algorithm.plan(collective, nodes, size) {
                 Ok(plan) => rows.push(row(plan.spec().name.clone(), &plan, topology)?),
                 Err(PlanError::Unsupported(_)) if takes_any => {}
                 Err(error @ PlanError::TooLarge { .. }) if takes_any => {

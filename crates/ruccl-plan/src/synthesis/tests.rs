@@ -83,6 +83,18 @@ fn the_formula_agrees_with_trying_everything() {
 }
 
 #[test]
+fn putting_the_chunks_of_a_parcel_in_order_loses_no_solution() {
+    let mut rng = Rng::with_seed(3);
+    for case in 0..200 {
+        let mut problem = random_problem(&mut rng, 4, 2);
+        let rounds = [rng.usize(1..4), rng.usize(1..4)];
+        let in_chunks = is_satisfiable(&problem, 3, &rounds);
+        problem.parcels = [&problem.parcels[..]; 3].concat();
+        assert_eq!(in_chunks, is_satisfiable(&problem, 1, &rounds), "case {case}");
+    }
+}
+
+#[test]
 fn no_bound_refutes_what_can_be_done_and_no_greedy_routing_escapes_the_formula() {
     let (mut rng, mut refuted, mut routed) = (Rng::with_seed(2), 0, 0);
     for case in 0..200 {

@@ -90,6 +90,19 @@ impl Formula {
         self.any([!self.at_least(&sum, most.saturating_add(1))])
     }
 
+    /// Where the two first differ, requires the literal of `greater` to be the true one.
+    pub(super) fn order(&mut self, greater: &[Lit], less: &[Lit]) -> Result<(), Stopped> {
+        let mut tied = self.truth;
+        for (&a, &b) in greater.iter().zip(less) {
+            let still_tied = self.variable();
+            self.any([!tied, a, !b])?;
+            self.any([!tied, a, still_tied])?;
+            self.any([!tied, !b, still_tied])?;
+            tied = still_tied;
+        }
+        Ok(())
+    }
+
     fn at_least(&self, sum: &[Lit], count: usize) -> Lit {
         count
             .checked_sub(1)

@@ -30,7 +30,7 @@ pub(super) fn solve(
     let mut encoder = Encoder { problem, chunks, rounds, formula, choices: Vec::new() };
     for (index, parcel) in problem.parcels.iter().enumerate() {
         if symmetry.iter().all(|renaming| renaming.parcels[index] >= index) {
-            (0..chunks).try_for_each(|part| encoder.add_chunk(index * chunks + part, parcel))?;
+            encoder.add_parcel(index, parcel, symmetry.len() == 1)?;
         }
     }
     encoder.rename_choices(symmetry);
@@ -55,6 +55,29 @@ struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
+    /// The chunks of a parcel are interchangeable, so they can be put in order. That spares a proof
+    /// from refuting every permutation of them, but makes solutions harder to find.
+    fn add_parcel(
+        &mut self,
+        index: usize,
+        parcel: &Parcel,
+        is_for_proof: bool,
+    ) -> Result<(), Stopped> {
+        let mut previous = Vec::new();
+        for address in index * self.chunks..(index + 1) * self.chunks {
+            let start = self.choices.len();
+            self.add_chunk(address, parcel)?;
+            let own = &mut self.choices[start..];
+            own.sort_by_key(|choice| choice.step);
+            let own: Vec<Lit> = own.iter().map(|choice| choice.is_made).collect();
+            self.formula.order(&previous, &own)?;
+            if is_for_proof {
+                previous = own;
+            }
+        }
+        Ok(())
+    }
+
     fn add_chunk(&mut self, address: usize, parcel: &Parcel) -> Result<(), Stopped> {
         let (network, steps) = (&self.problem.network, self.rounds.len());
         let has: Vec<Vec<Lit>> =
