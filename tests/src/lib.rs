@@ -3,3 +3,6 @@
 #[cfg(doctest)]
 mod compile_fail;
 mod docs;
+mod trial;
+
+pub use trial::{Trial, cpu_group, sources};

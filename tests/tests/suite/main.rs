@@ -1,7 +1,14 @@
 //! One binary for the tests that need no process of their own, since linking is slow.
 
 mod arrays;
+mod bad_input;
 mod conformance;
 mod front_doors;
+mod numbers;
+mod own_plans;
+mod properties;
+mod random_plan;
+mod shapes;
+mod statistics;
 mod synthesis;
 mod world;
