@@ -11,3 +11,11 @@ struct World;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/synthesis.md")]
 struct Synthesis;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct Collectives;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/devices.md")]
+struct Devices;
