@@ -1,6 +1,6 @@
 //! Deciding whether a wait can ever end.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -79,6 +79,13 @@ impl Finding {
     }
 }
 
+/// What one look at the roll has learned so far.
+struct Search {
+    /// Whether a rank is stuck. Without this, each wait in a chain would walk the whole of it.
+    known: HashMap<usize, bool>,
+    hint: usize,
+}
+
 impl Roll {
     pub(super) fn new(ranks: usize) -> Self {
         Self {
@@ -111,10 +118,9 @@ impl Roll {
 
     /// Checks one wait, and if that can never end, finds all that cannot.
     pub(super) fn examine(&mut self, wait: &Wait) -> Finding {
-        let mut hint = self.hint;
-        let hopeless = self.awaited_crash(wait).is_some()
-            || self.is_stuck(wait, &mut HashSet::new(), &mut hint);
-        self.hint = hint;
+        let mut search = Search { known: HashMap::new(), hint: self.hint };
+        let hopeless = self.awaited_crash(wait).is_some() || self.is_stuck(wait, &mut search);
+        self.hint = search.hint;
         if hopeless { self.examine_all(Some(wait)) } else { Finding::Nothing }
     }
 
@@ -125,8 +131,8 @@ impl Roll {
         let crashes = waits().filter_map(|wait| Some((wait.clone(), self.awaited_crash(wait)?)));
         let crashes = one_for_each_group(crashes);
 
-        let (mut known, mut hint) = (HashSet::new(), self.hint);
-        let stuck = waits().filter(|wait| self.is_stuck(wait, &mut known, &mut hint));
+        let mut search = Search { known: HashMap::new(), hint: self.hint };
+        let stuck = waits().filter(|wait| self.is_stuck(wait, &mut search));
         // An abort, which takes no lock, may end a wait between the two looks.
         let stuck =
             stuck.map(|wait| (wait, wait.absent())).filter(|(_, absent)| !absent.is_empty());
@@ -161,39 +167,50 @@ impl Roll {
     }
 
     /// Whether every rank that `wait` depends on, directly or through others, is gone or is blocked
-    /// with absent peers. `known` holds ranks of which that is already known, and gains more.
-    fn is_stuck(&self, wait: &Wait, known: &mut HashSet<usize>, hint: &mut usize) -> bool {
-        let mut seen = HashSet::new();
+    /// with absent peers.
+    fn is_stuck(&self, wait: &Wait, search: &mut Search) -> bool {
+        // For each blocked rank, the one through which it was reached.
+        let mut reached = HashMap::new();
         let mut unvisited = Vec::new();
-        let mut next = Some(wait);
-        while let Some(wait) = next {
+        let mut next = Some((wait, None));
+        while let Some((wait, owner)) = next {
             let mut any_absent = false;
-            let search = wait.visit_absent(*hint, |absent| {
+            let visit = wait.visit_absent(search.hint, |absent| {
                 any_absent = true;
-                let Rank { lines, sleepers, fate, .. } = &self.ranks[absent];
-                if fate.is_some() || known.contains(&absent) {
-                    return ControlFlow::Continue(());
-                }
-                let asleep = |line: &LineId| sleepers.iter().find(|(_, wait)| wait.line == *line);
-                let is_blocked = |line| asleep(line).is_some_and(|(_, wait)| !wait.is_over());
-                if !lines.iter().all(is_blocked) {
-                    return ControlFlow::Break(());
-                }
-                if seen.insert(absent) {
-                    unvisited.extend(lines.iter().filter_map(asleep).map(|(_, wait)| wait));
+                match search.known.get(&absent) {
+                    Some(false) => return ControlFlow::Break(()),
+                    None if !self.is_gone(absent) && !reached.contains_key(&absent) => {
+                        let Some(waits) = self.blocking(absent) else {
+                            return ControlFlow::Break(());
+                        };
+                        reached.insert(absent, owner);
+                        unvisited.extend(waits.map(|wait| (wait, Some(absent))));
+                    }
+                    _ => {}
                 }
                 ControlFlow::Continue(())
             });
-            if let ControlFlow::Break(member) = search {
-                *hint = member;
+            if let ControlFlow::Break(member) = visit {
+                search.hint = member;
             }
-            if search.is_break() || !any_absent || self.has_restless_company(wait) {
+            if visit.is_break() || !any_absent || self.has_restless_company(wait) {
+                let path = std::iter::successors(owner, |rank| reached[rank]);
+                search.known.extend(path.map(|rank| (rank, false)));
                 return false;
             }
             next = unvisited.pop();
         }
-        known.extend(seen);
+        search.known.extend(reached.into_keys().map(|rank| (rank, true)));
         true
+    }
+
+    /// The waits of `rank`, if each of its lines is asleep in one that is not over.
+    fn blocking(&self, rank: usize) -> Option<impl Iterator<Item = &Wait>> {
+        let Rank { lines, sleepers, .. } = &self.ranks[rank];
+        let asleep =
+            |line: &LineId| sleepers.iter().map(|(_, wait)| wait).find(|w| w.line == *line);
+        let is_blocked = |line| asleep(line).is_some_and(|wait| !wait.is_over());
+        lines.iter().all(is_blocked).then(|| lines.iter().filter_map(asleep))
     }
 
     /// Whether a member is seated for the same call, but still awake. It is about to fall asleep and

@@ -193,6 +193,25 @@ fn a_slow_rank_is_never_a_deadlock() {
     assert_eq!(passed_on.unwrap(), [7; 5]);
 }
 
+#[test]
+fn a_long_chain_of_waiting_ranks_unwinds_in_either_direction() {
+    const RANKS: usize = 512;
+    for key in [|rank| rank, |rank| RANKS - rank] {
+        let hops = World::cpu(RANKS).run(|comm| {
+            let (chain, mut hops) = (comm.split(0, key(comm.rank()))?, [0u32]);
+            match chain.rank().checked_sub(1) {
+                Some(previous) => _ = chain.recv(&mut hops, previous, 0)?,
+                None => dawdle(),
+            }
+            if chain.rank() + 1 < RANKS {
+                chain.send(&[hops[0] + 1], chain.rank() + 1, 0)?;
+            }
+            Ok(hops[0] as usize == chain.rank())
+        });
+        assert!(hops.unwrap() == [true; RANKS]);
+    }
+}
+
 /// Two stages pass three micro-batches forward and back, the first stage running one ahead. Returns
 /// the gradients that reach the first.
 fn one_forward_one_backward(comm: &Comm, relies_on_buffering: bool) -> Result<Vec<u32>> {
