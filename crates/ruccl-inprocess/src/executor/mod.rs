@@ -265,8 +265,7 @@ impl Job {
     ) -> Result<Bound> {
         update(&mut self.is_idle, on_device);
         // SAFETY: the caller's promise.
-        let launched =
-            if on_device { Some(unsafe { self.launch(calls, background) }?) } else { None };
+        let launched = on_device.then(|| unsafe { self.launch(calls, background) }).transpose()?;
         Ok(Bound { stats: self.stats.clone(), launched })
     }
 

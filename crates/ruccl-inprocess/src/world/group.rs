@@ -1,6 +1,7 @@
 //! Ranks that call collectives together, and the ways in which they meet.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ruccl_core::backend::{Call, RankList, agree};
@@ -11,6 +12,7 @@ use super::gate::Gate;
 use super::mailbox::Mailbox;
 use super::meeting::{Led, Meeting, Verdict};
 use super::regroup::Regroup;
+use super::run::message_of;
 use super::seats::Seats;
 use super::state::WorldState;
 use crate::executor::Job;
@@ -78,7 +80,7 @@ impl Group {
     ///
     /// # Safety
     ///
-    /// As for [`Meeting::lead`].
+    /// As for [`Meeting::lead`], except that `bind` may panic.
     #[inline]
     pub(super) unsafe fn lead(
         &self,
@@ -89,7 +91,11 @@ impl Group {
         let world = &self.world;
         let cores = world.settings.machine.cores;
         let bind = |job: &mut Job| {
-            bind(job).inspect_err(|error| {
+            // The members can neither leave nor be failed by now, so this must not unwind.
+            let verdict = catch_unwind(AssertUnwindSafe(|| bind(job))).unwrap_or_else(|panic| {
+                Err(Error::device(format!("it panicked: {}", message_of(&*panic))))
+            });
+            verdict.inspect_err(|error| {
                 if error.kind().is_fatal() {
                     self.fail(error);
                 }

@@ -1,12 +1,9 @@
 //! The life of one call after its members have all arrived.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
+use ruccl_core::Result;
 use ruccl_core::backend::Outcome;
 use ruccl_core::engine::Fence;
-use ruccl_core::{Error, ErrorKind, Result};
 
-use super::run::message_of;
 use crate::executor::{Bound, Job, ShareOut};
 use crate::settings::Settings;
 use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell};
@@ -90,7 +87,7 @@ impl Meeting {
     /// # Safety
     ///
     /// The caller is the only leader of this number, and everyone has left the meeting before it.
-    /// What `bind` binds stays lent until the meeting is done.
+    /// What `bind` binds stays lent until the meeting is done, and `bind` does not unwind.
     #[inline]
     pub(super) unsafe fn lead(
         &self,
@@ -102,12 +99,7 @@ impl Meeting {
         let led = self.contents.with_mut(|contents| {
             // SAFETY: nobody else looks at the contents before the stage is raised.
             let Contents { verdict: Padded(verdict), job, share_out } = unsafe { &mut *contents };
-            // The members can neither leave nor be failed by now, so this must not unwind.
-            *verdict = catch_unwind(AssertUnwindSafe(|| bind(job))).unwrap_or_else(|panic| {
-                let problem =
-                    format!("a call panicked while it was bound: {}", message_of(&*panic));
-                Err(Error::new(ErrorKind::Device, problem))
-            });
+            *verdict = bind(job);
             let items = if verdict.is_ok() { job.items() } else { 0 };
             // Less than this is done before a second core has heard of it.
             let worth_sharing =
