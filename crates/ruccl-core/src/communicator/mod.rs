@@ -454,6 +454,14 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         &self,
         body: impl FnOnce(&Nonblocking<'a, Self::Device>) -> Result<R>,
     ) -> Result<R> {
+        self.scope_with(body)
+    }
+
+    /// Like [`scope`](Self::scope), with the caller's own error type.
+    fn scope_with<'a, R, E: From<Error>>(
+        &self,
+        body: impl FnOnce(&Nonblocking<'a, Self::Device>) -> Result<R, E>,
+    ) -> Result<R, E> {
         Nonblocking::scoped(self.to_comm(), body)
     }
 

@@ -9,7 +9,9 @@ use super::request::Landing;
 #[cfg(doc)]
 use crate::Communicator;
 use crate::backend::{Call, Form, Loans, Message, Operation, Seat, Site};
-use crate::{Buffer, BufferMut, Collective, Comm, InProcessDevice, ReduceOp, Request, Result};
+use crate::{
+    Buffer, BufferMut, Collective, Comm, Error, InProcessDevice, ReduceOp, Request, Result,
+};
 
 /// Starts calls without waiting for them. They advance while the rank computes.
 ///
@@ -68,11 +70,14 @@ impl<D> Drop for Nonblocking<'_, D> {
 }
 
 impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
-    pub(super) fn scoped<R>(comm: Comm<D>, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+    pub(super) fn scoped<R, E: From<Error>>(
+        comm: Comm<D>,
+        body: impl FnOnce(&Self) -> Result<R, E>,
+    ) -> Result<R, E> {
         let mut scope = Self { comm: Arc::new(comm), scope: Some(Mutex::default()) };
         let result = body(&scope);
         let landed = scope.land();
-        result.and_then(|value| landed.map(|()| value))
+        result.and_then(|value| Ok(landed.map(|()| value)?))
     }
 
     fn start<'f, B: Send + 'a>(

@@ -144,6 +144,17 @@ fn a_scope_reports_a_failure_unless_its_body_has_seen_it() {
 }
 
 #[test]
+fn a_scope_can_return_the_callers_own_error() {
+    let outcome = World::cpu(2).run_with(|comm| {
+        comm.scope_with(|scope| -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+            scope.barrier().wait()?;
+            Err("disk full".into())
+        })
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "disk full");
+}
+
+#[test]
 fn a_panic_in_a_scope_withdraws_the_borrowed_buffers() {
     let unwound = Barrier::new(2);
     let told = World::cpu(2).run(|comm| {
