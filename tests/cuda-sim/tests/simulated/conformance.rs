@@ -34,3 +34,11 @@ fn passes_with_links_between_only_some_gpus_and_no_pools() -> Outcome {
     let host = Setup { linked: |user, owner| user % 3 < owner % 3, pools: false, ..Setup::gpus(0) };
     check(host, |device| device, 110)
 }
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_whole_grid_passes() -> Outcome {
+    let _simulator = Simulator::start(Setup { linked: |a, b| a + b == 1, ..Setup::gpus(3) });
+    Suite::new().check_device(CudaDevice::for_ranks)?;
+    Ok(())
+}
