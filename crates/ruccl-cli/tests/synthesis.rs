@@ -116,10 +116,10 @@ fn two_halves_compose_into_an_all_reduce_that_can_be_explained_and_drawn() {
 fn a_simulation_calls_itself_a_model_and_takes_the_users_speeds() {
     let desk = Desk::new();
     let words =
-        "simulate ring:4 all-reduce --algorithm ring --sizes 0,4000 --bandwidth 1 --latency 10";
+        "simulate ring:4 all-reduce --algorithm ring --sizes 1,4000 --bandwidth 1 --latency 10";
     desk.run(words).ends(0, "model, not from a measurement").ends(0, "60.0µs     66.0µs");
     desk.run("simulate cluster:4x8 all-reduce").ends(0, "KiB   hierarchical all-reduce");
     desk.run("simulate ring:4 scan --algorithm ring").ends(2, "no ring algorithm for scan");
-    desk.run("simulate ring:4 all-reduce --sizes 1KB").ends(2, "KiB");
+    desk.run("simulate ring:4 all-reduce --sizes 1KB").ends(2, "expected a size");
     desk.run("simulate ring:4 all-reduce --latency=-1").ends(2, "--latency");
 }

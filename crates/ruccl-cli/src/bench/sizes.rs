@@ -50,7 +50,7 @@ impl Args {
     }
 }
 
-fn parse(text: &str) -> Result<usize, String> {
+pub(crate) fn parse(text: &str) -> Result<usize, String> {
     let (digits, suffix) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
     let unit = match suffix.to_ascii_uppercase().as_str() {
         "" | "B" => Some(1),

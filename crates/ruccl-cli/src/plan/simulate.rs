@@ -11,6 +11,7 @@ use ruccl_plan::{Collective, Cost, Plan, PlanError, Topology};
 use super::generate::Algorithm;
 use super::interconnect::{TOPOLOGY_HELP, name_or_file, topology};
 use super::shared::{counted, load, with_root};
+use crate::bench::sizes;
 use crate::exit::{Failure, Outcome, Status};
 use crate::output::complain;
 
@@ -30,8 +31,8 @@ pub(crate) struct Args {
     #[arg(long)]
     root: Option<usize>,
     /// Message sizes, in bytes of a rank's larger buffer.
-    #[arg(long, value_delimiter = ',', default_value = "1KiB,32KiB,1MiB,32MiB,1GiB", value_parser = parse_size)]
-    sizes: Vec<u64>,
+    #[arg(long, value_delimiter = ',', default_value = "1KiB,32KiB,1MiB,32MiB,1GiB", value_parser = sizes::parse)]
+    sizes: Vec<usize>,
     /// What a bandwidth of 1 stands for, in GB/s [default: the topology's].
     #[arg(long, value_name = "GB/S")]
     bandwidth: Option<f64>,
@@ -121,13 +122,13 @@ fn file(path: &Path, topology: &Topology) -> Result<Row, Failure> {
     row(path.display().to_string(), load(path, &ReadOptions::default())?.plan()?, topology)
 }
 
-fn print_times(rows: &[Row], sizes: &[u64], out: &mut dyn Write) -> io::Result<()> {
+fn print_times(rows: &[Row], sizes: &[usize], out: &mut dyn Write) -> io::Result<()> {
     let width = rows.iter().map(|row| row.0.chars().count()).fold(4, usize::max);
     write!(out, "{:width$}  steps", "plan")?;
-    sizes.iter().try_for_each(|&size| write!(out, " {:>10}", name_size(size)))?;
+    sizes.iter().try_for_each(|&size| write!(out, " {:>10}", name_size(size as u64)))?;
     for (name, _, cost) in rows {
         write!(out, "\n{name:width$}  {:5}", cost.steps())?;
-        sizes.iter().try_for_each(|&size| write!(out, " {:>10.1?}", cost.time(size)))?;
+        sizes.iter().try_for_each(|&size| write!(out, " {:>10.1?}", cost.time(size as u64)))?;
     }
     writeln!(out)
 }
@@ -149,17 +150,4 @@ fn name_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
     let amount = bytes as f64 / 1024f64.powi(power as i32);
     format!("{} {}", (amount * 10.0).round() / 10.0, UNITS[power])
-}
-
-fn parse_size(text: &str) -> Result<u64, String> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let power =
-        UNITS.iter().position(|name| name.to_lowercase().starts_with(&unit.trim().to_lowercase()));
-    let bytes = digits
-        .parse::<u64>()
-        .ok()
-        .zip(power)
-        .and_then(|(n, power)| n.checked_mul(1 << (10 * power)));
-    bytes.ok_or_else(|| format!("expected a whole number and one of {}", UNITS.join(", ")))
 }
