@@ -19,3 +19,11 @@ struct Collectives;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/devices.md")]
 struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/plans.md")]
+struct Plans;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/formats.md")]
+struct Formats;

@@ -35,6 +35,7 @@ pub mod lockstep;
 mod plan;
 pub mod program;
 mod registry;
+mod results;
 mod schedule;
 mod spec;
 #[cfg(feature = "store")]

@@ -6,6 +6,7 @@ mod conformance;
 mod front_doors;
 mod numbers;
 mod own_plans;
+mod plan_files;
 mod properties;
 mod random_plan;
 mod shapes;

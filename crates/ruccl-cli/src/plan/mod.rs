@@ -8,6 +8,7 @@ mod generate;
 mod install;
 mod interconnect;
 mod list;
+mod run;
 pub(crate) mod shared;
 mod simulate;
 mod synthesize;
@@ -23,6 +24,8 @@ use crate::exit::Outcome;
 pub(crate) enum Command {
     /// Prove plan files right, or say what is wrong with them.
     Verify(verify::Args),
+    /// Run a plan on real buffers, and compare with the expected result.
+    Run(run::Args),
     /// Tell what each chunk id means, and follow one chunk through the steps.
     Explain(explain::Args),
     /// Verify a plan and write it in another format.
@@ -47,6 +50,7 @@ impl Command {
     pub(crate) fn run(self, out: &mut dyn Write) -> Outcome {
         match self {
             Self::Verify(args) => args.run(out),
+            Self::Run(args) => args.run(out),
             Self::Explain(args) => args.run(out),
             Self::Convert(args) => args.run(out),
             Self::Synthesize(args) => args.run(out),

@@ -196,10 +196,12 @@ impl<'a> Run<'a> {
     fn perform(&mut self, id: OpId, op: &Op) -> Result<()> {
         let mut causes = std::mem::take(&mut self.blocks[id.block].causes);
         causes.extend(op.after.and_then(|other| self.effect(other)));
-        if let Some(queue) = op.take {
+        let strand = self.blocks[id.block].strand;
+        if let Some((queue, reached)) = op.take.zip(self.order.latest(strand)) {
+            // Judged before the take, since what it learns would hide that it could have been first.
+            self.note_contention(self.queues[queue].1.last().copied(), reached)?;
             self.learn_from(queue, id, &mut causes)?;
         }
-        let strand = self.blocks[id.block].strand;
         let mut event = self.order.push(strand, causes);
         if let Some(port) = op.port {
             event = self.hand_to_port(port, id.block, event)?;
@@ -213,7 +215,6 @@ impl<'a> Run<'a> {
         self.done.push((id, event));
 
         if let Some(queue) = op.take {
-            self.note_contention(self.queues[queue].1.last().copied(), event)?;
             self.queues[queue].1.push(event);
         }
         if let Some(queue) = op.post {

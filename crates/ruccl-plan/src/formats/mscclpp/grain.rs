@@ -51,7 +51,10 @@ impl Grain {
     }
 
     /// The cells of an operand that each pass of a pipeline works on.
-    pub(super) fn windows(self, pipeline: Iteration) -> impl Iterator<Item = Range<usize>> {
+    pub(super) fn windows(
+        self,
+        pipeline: Iteration,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> {
         let (passes, len) = match self.scale {
             None => (pipeline.num_chunks.min(1), usize::MAX),
             Some((bytes, cells)) => {

@@ -112,7 +112,9 @@ impl<'a> Translator<'a> {
                 })?;
                 continue;
             };
-            for window in self.grain.windows(pipeline).take_while(|_| !outer.ops.is_empty()) {
+            let windows = self.grain.windows(pipeline);
+            within("operations", windows.len().saturating_mul(outer.ops.len()), MAX_ELEMENTS)?;
+            for window in windows.take_while(|_| !outer.ops.is_empty()) {
                 for (inner, operation) in outer.ops.iter().enumerate() {
                     let window = if operation.uses_packets() { WHOLE } else { window.clone() };
                     self.add(Task {

@@ -1,0 +1,38 @@
+//! What a plan's buffers hold, for those who run it and check it.
+
+use crate::{Area, Chunk, Plan};
+
+impl Plan {
+    /// The number of shares in a rank's input. For a rooted collective it is the root's.
+    pub fn input_shares(&self) -> usize {
+        self.layout().len(Area::Input) / self.schedule().chunks_per_share
+    }
+
+    /// The number of shares in a rank's output. For a rooted collective it is the root's.
+    pub fn output_shares(&self) -> usize {
+        self.layout().len(Area::Output) / self.schedule().chunks_per_share
+    }
+
+    /// Each `(rank, share)` of the outputs that the goal defines, and the `(rank, share)`s of the
+    /// inputs whose reduction it must hold.
+    ///
+    /// ```
+    /// use ruccl_plan::{Collective, algorithms};
+    ///
+    /// let plan = algorithms::direct(Collective::Reduce { root: 1 }, 2)?;
+    /// assert_eq!(Vec::from_iter(plan.results()), [((1, 0), vec![(0, 0), (1, 0)])]);
+    /// # Ok::<(), ruccl_plan::PlanError>(())
+    /// ```
+    pub fn results(&self) -> impl Iterator<Item = ((usize, usize), Vec<(usize, usize)>)> + use<> {
+        let (layout, per_share) = (self.layout(), self.schedule().chunks_per_share);
+        layout.outputs().step_by(per_share).filter_map(
+            move |output @ Chunk { rank, index, .. }| {
+                let terms = layout.expected(output).flat_map(|inputs| {
+                    inputs.ranks.map(move |rank| (rank, inputs.index / per_share))
+                });
+                let terms: Vec<_> = terms.collect();
+                (!terms.is_empty()).then_some(((rank, index / per_share), terms))
+            },
+        )
+    }
+}
