@@ -33,6 +33,7 @@ pub mod limits;
 #[cfg(any(feature = "formats", feature = "synthesis"))]
 pub mod lockstep;
 mod plan;
+#[doc(hidden)]
 pub mod program;
 mod registry;
 mod results;

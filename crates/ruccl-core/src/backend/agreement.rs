@@ -179,6 +179,7 @@ fn group<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> Vec<(Str
 }
 
 /// Indented lines for a report, one for each set of ranks that have the same text.
+#[doc(hidden)]
 pub fn table<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> String {
     let lines =
         group(texts).into_iter().map(|(text, ranks)| format!("{}: {text}", RankList(&ranks)));

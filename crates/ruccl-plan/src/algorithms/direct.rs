@@ -21,7 +21,8 @@ pub fn direct(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
 /// Like [`direct`], but an all-reduce is shared out among only the first `shards` ranks.
 ///
 /// The results and bytes moved are the same, and the plan is smaller, which suits ranks that
-/// share one memory.
+/// share one memory. It is for ruccl's own executor, and may change in any release.
+#[doc(hidden)]
 pub fn direct_in_shards(
     collective: Collective,
     ranks: usize,

@@ -1,4 +1,5 @@
-//! For executors: a plan lowered to a form that is safe to run on a caller's buffers.
+//! A plan lowered to a form that is safe to run on a caller's buffers. It is for ruccl's own
+//! executor, and may change in any release.
 //!
 //! A program is a set of independent *lanes*. A lane holds every move that carries one chunk of
 //! the result, so all of its moves have one length, whatever the length of the call. Lowering also
