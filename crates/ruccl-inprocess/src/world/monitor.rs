@@ -259,6 +259,11 @@ impl Monitor {
         })
     }
 
+    /// The fatal error that a rank was last given, unless it has recovered.
+    pub(super) fn told(&self, rank: usize) -> Option<Error> {
+        self.roll.lock().ranks[rank].told.clone()
+    }
+
     /// Notes the fatal error that a rank was last given, or that it has recovered.
     pub(super) fn tell(&self, rank: usize, error: Option<&Error>) {
         self.roll.lock().ranks[rank].told = error.cloned();

@@ -131,7 +131,9 @@ impl Caller {
             let (group, rank) = (&self.group, self.rank());
             let members = 0..group.members.len();
             let problem = format!("rank {rank} ended {group} with {doing}");
-            group.close(&Error::new(ErrorKind::Aborted, problem).with_ranks([rank]));
+            let aborted = || Error::new(ErrorKind::Aborted, problem).with_ranks([rank]);
+            // The failure that this rank is recovering from may have struck another group.
+            group.close(&group.world.monitor.told(rank).unwrap_or_else(aborted));
             let shrink = Arc::clone(group.regroup.shrink.lock().get_or_insert_with(|| {
                 Arc::new(Shrink {
                     joined: members.clone().map(|_| AtomicBool::new(false)).collect(),
