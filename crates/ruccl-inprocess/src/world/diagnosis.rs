@@ -146,7 +146,8 @@ impl Roll {
             Finding::TooEarly(stuck.iter().map(|(wait, _)| wait.rank()).collect())
         } else {
             let failures = self.lost(&stuck).or_else(|| left_behind(&stuck));
-            let failures = failures.or_else(|| self.deadlock(&stuck));
+            let failures =
+                failures.or_else(|| self.starved(&stuck)).or_else(|| self.deadlock(&stuck));
             failures.map(one_for_each_group).map_or(Finding::Nothing, Finding::Failures)
         }
     }
@@ -154,8 +155,13 @@ impl Roll {
     /// The error for a wait that needs a rank that has crashed.
     fn awaited_crash(&self, wait: &Wait) -> Option<Error> {
         if self.crashed.is_empty() || wait.needs_any() {
-            return None;
+            None
+        } else {
+            self.crash_among_absent(wait)
         }
+    }
+
+    fn crash_among_absent(&self, wait: &Wait) -> Option<Error> {
         let fates = wait.absent().into_iter().filter_map(|rank| self.ranks[rank].fate.as_ref());
         let crashes = fates.filter_map(|fate| match fate {
             Fate::Crashed(error) => Some((false, error)),
@@ -236,6 +242,13 @@ impl Roll {
         };
         let bereft: Vec<Stuck<'_>> = stuck.iter().filter(is_bereft).cloned().collect();
         (!bereft.is_empty()).then(|| fail_all(&bereft, &report::lost(self, &bereft)))
+    }
+
+    /// Fails the receives from any that a crashed rank might have served. That the other ranks are
+    /// waiting by now is then no deadlock of theirs.
+    fn starved(&self, stuck: &[Stuck<'_>]) -> Option<Vec<(Wait, Error)>> {
+        let fail = |&(wait, _): &Stuck<'_>| Some((wait.clone(), self.crash_among_absent(wait)?));
+        Some(Vec::from_iter(stuck.iter().filter_map(fail))).filter(|failures| !failures.is_empty())
     }
 
     /// Fails the waits that make up a deadlock. Ranks that merely wait behind it are left out, since
