@@ -81,10 +81,12 @@ pub fn try_every_fault<D: InProcessDevice, T: Send>(
     mut check: impl FnMut(Fault, Vec<Result<T>>) -> Result<()>,
 ) -> Result<usize, Counterexample> {
     let counts = attempt(None, None, || world.count_events(&program))?;
-    counts.possible_failures().try_fold(0, |tried, fault| {
+    let faults: Vec<Fault> = counts.possible_failures().collect();
+    for &fault in &faults {
         let run = || world.clone().with_fault(fault).run_each(&program);
-        attempt(None, Some(fault), || check(fault, run()?)).map(|()| tried + 1)
-    })
+        attempt(None, Some(fault), || check(fault, run()?))?;
+    }
+    Ok(faults.len())
 }
 
 fn attempt<T>(

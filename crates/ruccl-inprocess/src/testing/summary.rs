@@ -43,7 +43,7 @@ impl Line {
             Vec::from_iter(self.algorithms).join(", "),
             size(self.transferred),
             size(self.inter_node),
-            format!("{longest:.1?}"),
+            if longest.is_zero() { "-".to_owned() } else { format!("{longest:.1?}") },
         ]
     }
 }

@@ -51,7 +51,7 @@ impl Patience {
 
     /// Never lingers, for ranks that run one at a time.
     pub(super) fn exhausted(self) -> Self {
-        Self { crowded: true, large_bytes: 0, ..self }
+        Self { crowded: true, large_bytes: 0, cpus: Box::default(), ..self }
     }
 
     /// The part of a job that a member starts on: the same each time for the same core, whose cache
