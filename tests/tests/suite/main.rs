@@ -3,12 +3,16 @@
 mod arrays;
 mod bad_input;
 mod conformance;
+mod faults;
 mod front_doors;
 mod numbers;
 mod own_plans;
 mod plan_files;
 mod properties;
 mod random_plan;
+mod random_programs;
+mod records;
+mod schedules;
 mod shapes;
 mod statistics;
 mod synthesis;
