@@ -27,3 +27,7 @@ struct Plans;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/formats.md")]
 struct Formats;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/testing.md")]
+struct Testing;
