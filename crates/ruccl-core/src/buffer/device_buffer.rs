@@ -9,14 +9,16 @@ use super::loan::wrong_device;
 use super::{Buffer, BufferMut, Loan, LoanMut};
 use crate::element::zeroed_vec;
 use crate::engine::Route;
-use crate::{CpuDevice, Element, ElementType, Error, InProcessDevice, Result};
+use crate::{CpuDevice, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
 /// Elements that live on a device.
 ///
 /// ```
 /// use ruccl_core::{CpuDevice, DeviceBuffer};
 ///
-/// let buffer = DeviceBuffer::upload(&CpuDevice::default(), &[1.5f32, 2.5])?;
+/// let mut buffer = DeviceBuffer::upload(&CpuDevice::default(), &[0.0f32; 2])?;
+/// buffer.overwrite(&[1.5, 2.5])?;
+/// assert!(buffer.overwrite(&[9.0]).is_err());
 /// assert_eq!(buffer.download()?, [1.5, 2.5]);
 /// # Ok::<(), ruccl_core::Error>(())
 /// ```
@@ -44,6 +46,15 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         let mut buffer = Self::allocate(device, values.len())?;
         buffer.overwrite(values)?;
         Ok(buffer)
+    }
+
+    /// Replaces the elements with `values`, which must be as many.
+    pub fn overwrite(&mut self, values: &[T]) -> Result<()> {
+        if values.len() != self.len {
+            let problem = format!("{} values cannot replace {} elements", values.len(), self.len);
+            return Err(Error::new(ErrorKind::InvalidLength, problem));
+        }
+        self.device.copy_to_device(&mut self.memory, 0, bytemuck::cast_slice(values))
     }
 
     /// Copies the elements to the host.
@@ -83,10 +94,6 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
     /// The device's own allocation, for its own kernels.
     pub fn memory(&self) -> &D::Memory {
         &self.memory
-    }
-
-    fn overwrite(&mut self, values: &[T]) -> Result<()> {
-        self.device.copy_to_device(&mut self.memory, 0, bytemuck::cast_slice(values))
     }
 
     fn check_owner(&self, device: &D) -> Result<()> {

@@ -24,9 +24,9 @@ use crate::settings::{Settings, check_size, setters};
 /// not a device's, no buffer has changed.
 ///
 /// ```
-/// use ruccl_inprocess::{CpuDevice, InProcessCollective, ReduceOp};
+/// use ruccl_inprocess::{InProcessCollective, ReduceOp};
 ///
-/// let group = InProcessCollective::new(vec![CpuDevice::default(); 3])?;
+/// let group = InProcessCollective::cpu(3)?;
 /// let mut gradients = [[1.0f32, 10.0], [2.0, 20.0], [6.0, 60.0]];
 /// group.all_reduce(&mut gradients, ReduceOp::Mean)?;
 /// assert_eq!(gradients, [[3.0, 30.0]; 3]);
@@ -38,6 +38,14 @@ use crate::settings::{Settings, check_size, setters};
 pub struct InProcessCollective<D = CpuDevice> {
     devices: Vec<D>,
     runner: Arc<Runner>,
+}
+
+impl InProcessCollective {
+    /// A group of 1 to [`MAX_RANKS`](crate::MAX_RANKS) ranks on host memory.
+    pub fn cpu(ranks: usize) -> Result<Self> {
+        check_size(ranks)?;
+        Self::new(vec![CpuDevice::default(); ranks])
+    }
 }
 
 impl<D: InProcessDevice> InProcessCollective<D> {
