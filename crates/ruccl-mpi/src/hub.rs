@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use crate::post::Post;
 
+/// A waiter keeps its core until nothing has happened for this long.
+const EAGERNESS: Duration = Duration::from_micros(10);
 /// A waiter polls without sleeping until nothing has happened for this long.
 const PATIENCE: Duration = Duration::from_millis(1);
 /// The sleep between passes while a call waits for a late peer.
@@ -117,10 +119,12 @@ impl Hub {
         while !done() {
             if self.pass() {
                 quiet_since = None;
-            } else if quiet_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
-                thread::yield_now();
-            } else {
-                thread::sleep(NAP);
+                continue;
+            }
+            match quiet_since.get_or_insert_with(Instant::now).elapsed() {
+                quiet if quiet < EAGERNESS => {}
+                quiet if quiet < PATIENCE => thread::yield_now(),
+                _ => thread::sleep(NAP),
             }
         }
         self.waiters.fetch_sub(1, Ordering::Relaxed);
