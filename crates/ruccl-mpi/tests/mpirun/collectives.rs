@@ -150,6 +150,7 @@ fn mpi_reduces_what_it_can_and_the_statistics_say_when() {
 }
 
 #[test]
+#[ignore = "needs 4 GiB, and minutes on a busy machine"]
 fn more_than_two_to_the_thirty_one_elements_arrive_whole() {
     const LEN: usize = (1 << 31) + 5;
     const MARKS: [usize; 4] = [0, (1 << 31) - 1, 1 << 31, LEN - 1];

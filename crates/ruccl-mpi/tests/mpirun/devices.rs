@@ -149,3 +149,18 @@ fn the_device_is_chosen_by_the_rank_on_its_machine() {
         assert_eq!(world.run(|comm| Ok(comm.rank())), Ok(chosen.load(Relaxed)));
     });
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn cuda_buffers_conform_on_a_simulated_driver() {
+    use ruccl_cuda_sim::{Setup, Simulator};
+
+    in_job(2, || {
+        let _simulator = Simulator::start(Setup::gpus(2));
+        let result = MpiWorld::new(ruccl_cuda::CudaDevice::new).run(|comm| {
+            assert_eq!(comm.device().ordinal(), comm.rank());
+            ruccl_inprocess::conformance::Suite::new().with_sample(10).check_communicator(&comm)
+        });
+        assert!(result.unwrap() > 100);
+    });
+}
