@@ -17,8 +17,9 @@ use rank::{Comm, PLANTED_EXIT, Rank};
 use ruccl_inprocess::testing::{Record, Recorder};
 use ruccl_inprocess::{Communicator, Error, ErrorKind, Result, World};
 
-/// A program takes milliseconds, so one that takes this long has hung.
-const HANG: Duration = Duration::from_secs(120);
+/// A program takes milliseconds, so one that takes this long has hung. The seconds are waited for
+/// one by one, so that suspending the process does not look like a hang.
+const HANG_SECONDS: usize = 120;
 
 #[test]
 fn hundreds_end_well_under_seeded_schedules() {
@@ -86,10 +87,11 @@ fn check_all(numbers: Range<u64>, schedule: Schedule) {
         }
         (tally, failed)
     });
-    let mut number = 0;
+    let (mut number, mut seconds) = (0, 0);
     loop {
-        match begun.recv_timeout(HANG) {
-            Ok(next) => number = next,
+        match begun.recv_timeout(Duration::from_secs(1)) {
+            Ok(next) => (number, seconds) = (next, 0),
+            Err(RecvTimeoutError::Timeout) if seconds < HANG_SECONDS => seconds += 1,
             Err(RecvTimeoutError::Timeout) => panic!("hung in {}", describe(number)),
             Err(RecvTimeoutError::Disconnected) => break,
         }
