@@ -12,7 +12,7 @@ const PANEL: [f64; 2] = [320.0, 220.0];
 const AREA: [f64; 4] = [44.0, 30.0, 246.0, 156.0];
 const LEGEND: f64 = 34.0;
 /// The vertical axis, in powers of two.
-const DOUBLINGS: std::ops::RangeInclusive<i32> = -3..=5;
+const DOUBLINGS: std::ops::RangeInclusive<i32> = -5..=4;
 const COLOURS: [&str; 4] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"];
 
 pub(crate) fn svg(rows: &[Row], options: &Options) -> Result<String, fmt::Error> {
@@ -61,12 +61,15 @@ fn panel(svg: &mut String, name: &str, rows: &[&Row], options: &Options) -> fmt:
         left + width * index as f64 / (options.bytes.len().max(2) - 1) as f64
     };
     writeln!(svg, r#"<text x="{left}" y="20" font-size="13" font-weight="bold">{name}</text>"#)?;
-    for ratio in DOUBLINGS.map(|doublings| 2f64.powi(doublings)) {
+    for doublings in DOUBLINGS {
+        let ratio = 2f64.powi(doublings);
+        let label =
+            if doublings < 0 { format!("1/{}", 1 << -doublings) } else { format!("{ratio}x") };
         let (y, stroke) = (y_of(ratio), if ratio == 1.0 { "#333" } else { "#ddd" });
         writeln!(svg, r#"<path d="M{left} {y}h{width}" stroke="{stroke}"/>"#)?;
         writeln!(
             svg,
-            r#"<text x="{}" y="{}" text-anchor="end">{ratio}x</text>"#,
+            r#"<text x="{}" y="{}" text-anchor="end">{label}</text>"#,
             left - 6.0,
             y + 4.0
         )?;

@@ -68,14 +68,13 @@ pub fn agree<'a>(
 ) -> Result<()> {
     let ranks = 0..members.len();
     let first = calls(0);
-    let mut shape: &[usize] = &[];
+    let mut shape = None;
     let alike = ranks.clone().all(|rank| {
         let call = calls(rank);
-        shape = if shape.is_empty() { &call.shape } else { shape };
         call.refusal.is_none()
             && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
             && is_same(&call.form.operation, &first.form.operation)
-            && (call.shape.is_empty() || *call.shape == *shape)
+            && (call.shape.is_empty() || **shape.get_or_insert(&call.shape) == call.shape)
             && match (&call.form.shares, &first.form.shares) {
                 (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
                     send.iter().enumerate().all(|(to, sent)| {

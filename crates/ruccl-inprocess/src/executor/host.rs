@@ -6,7 +6,6 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use ruccl_core::engine::Area;
 use ruccl_core::kernel::Operands;
 use ruccl_core::{CollectiveAlgorithm, ReduceOp};
 use ruccl_plan::program::{Move, Operand};
@@ -163,19 +162,22 @@ impl Worker<'_> {
     unsafe fn run_move(&mut self, step: &Move, offset: usize, bytes: usize) {
         let (job, scratch) = (self.job, self.scratch);
         let (program, window, size) = (job.program(), job.tuning.window, job.element.size());
-        let address = |operand: Operand| match operand.area() {
-            Area::Scratch => scratch.wrapping_add(operand.slot() * window),
-            area => job.regions[operand.rank()][area as usize]
-                .address()
-                .wrapping_add(job.share_start(operand) * size + offset),
+        let regions = &job.regions[..];
+        let address = |operand: Operand| {
+            let Some(region) = regions[operand.rank()].get(operand.area() as usize) else {
+                return scratch.wrapping_add(operand.slot() * window);
+            };
+            // The first share starts its buffer, and is the only one of most.
+            let share = if operand.slot() == 0 { 0 } else { job.share_start(operand) * size };
+            region.address().wrapping_add(share + offset)
         };
         let (reads, writes) = program.operands(step);
         let (sources, destinations) = self.pointers.split_at_mut(reads.len());
-        let sources = fill(sources, reads.iter().map(|&read| address(read).cast_const()));
+        let sources = fill(sources, reads, |read| Some(address(read).cast_const()));
         // In place, a copy may name its own source.
-        let is_needed = |&destination: &*mut u8| sources != [destination.cast_const()];
+        let copied = if let &[only] = sources { only } else { std::ptr::null() };
         let destinations =
-            fill(destinations, writes.iter().map(|&write| address(write)).filter(is_needed));
+            fill(destinations, writes, |write| Some(address(write)).filter(|&to| copied != to));
         if destinations.is_empty() {
             return;
         }
@@ -189,15 +191,21 @@ impl Worker<'_> {
     }
 }
 
-/// Writes `pointers` to the start of `space`, and returns them.
+/// Writes the operands' addresses to the start of `space`, and returns them.
 #[inline(always)]
-fn fill<P: Copy>(space: &mut [MaybeUninit<*mut u8>], pointers: impl Iterator<Item = P>) -> &[P] {
+fn fill<'a, P: Copy>(
+    space: &'a mut [MaybeUninit<*mut u8>],
+    operands: &[Operand],
+    address: impl Fn(Operand) -> Option<P>,
+) -> &'a [P] {
     const { assert!(size_of::<P>() == size_of::<*mut u8>() && align_of::<P>() == align_of::<*mut u8>()) };
     let mut len = 0;
-    for (slot, pointer) in space.iter_mut().zip(pointers) {
-        // SAFETY: the two types have one layout, and the slot may hold anything.
-        unsafe { slot.as_mut_ptr().cast::<P>().write(pointer) };
-        len += 1;
+    for &operand in operands {
+        if let Some(pointer) = address(operand) {
+            // SAFETY: the two types have one layout, and the slot may hold anything.
+            unsafe { space[len].as_mut_ptr().cast::<P>().write(pointer) };
+            len += 1;
+        }
     }
     // SAFETY: that many have just been written.
     unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), len) }
