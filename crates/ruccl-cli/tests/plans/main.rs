@@ -2,6 +2,7 @@
 
 mod commands;
 mod manifest;
+mod synthesis;
 
 use std::ffi::OsStr;
 use std::path::Path;

@@ -1,38 +1,8 @@
 //! `synthesize`, `compose`, `simulate` and `draw`.
 
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 
-struct Desk(tempfile::TempDir);
-
-/// The exit status of a run, and all that it printed.
-struct Ran(Option<i32>, String);
-
-impl Desk {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    fn run(&self, words: &str) -> Ran {
-        let mut ruccl = Command::new(env!("CARGO_BIN_EXE_ruccl"));
-        let ran =
-            ruccl.current_dir(self.path()).arg("plan").args(words.split(' ')).output().unwrap();
-        Ran(ran.status.code(), String::from_utf8([ran.stdout, ran.stderr].concat()).unwrap())
-    }
-}
-
-impl Ran {
-    #[track_caller]
-    fn ends(self, status: i32, words: &str) -> Self {
-        assert!(self.0 == Some(status) && self.1.contains(words), "{:?}: {}", self.0, self.1);
-        self
-    }
-}
+use super::Desk;
 
 fn files_in(desk: &Desk, folder: &str) -> Vec<String> {
     let entries = fs::read_dir(desk.path().join(folder)).unwrap();
