@@ -19,7 +19,7 @@ pub(super) struct Endpoint {
     presence: Arc<Presence>,
 }
 
-/// Keeps a line of control alive. Requests do not hold one, since they can make no further call.
+/// Keeps a line of control alive. Tickets do not hold one, since they can make no further call.
 struct Presence {
     world: Arc<WorldState>,
     rank: usize,

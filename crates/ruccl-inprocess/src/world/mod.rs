@@ -33,7 +33,7 @@ use self::monitor::Monitor;
 pub(crate) use self::run::message_of;
 use self::state::WorldState;
 use self::tools::Kit;
-use crate::settings::{Settings, check_size, setters};
+use crate::settings::{Settings, setters};
 
 /// Ranks that run as threads of this process.
 ///
@@ -140,7 +140,6 @@ impl<D: InProcessDevice> World<D> {
 
     /// `supervised` promises that the monitor will be told how each rank ends.
     fn start(&self, supervised: bool) -> Result<(Arc<WorldState>, Vec<Comm<D>>)> {
-        check_size(self.ranks)?;
         self.settings.check(self.ranks)?;
         let monitor = Monitor::new(self.ranks, supervised, self.kit.baton(self.ranks, supervised)?);
         let tools = self.kit.tools(&self.settings, self.ranks)?;
