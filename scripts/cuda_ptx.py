@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE = ROOT / "crates/ruccl-cuda/kernels/fold.cu"
+SOURCE = ROOT / "ruccl-cuda/kernels/fold.cu"
 PTX = SOURCE.with_suffix(".ptx")
 
 # A driver cannot compile PTX newer than itself, so this old release serves the most users.

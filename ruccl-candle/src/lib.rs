@@ -47,5 +47,5 @@ pub use gradients::average_gradients;
 pub use messages::{recv, send};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/frameworks.md")]
+#[doc = include_str!("../../docs/frameworks.md")]
 struct Manual;

@@ -46,5 +46,5 @@ pub use ruccl_core::{
 pub use world::MpiWorld;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/mpi.md")]
+#[doc = include_str!("../../docs/mpi.md")]
 struct Manual;

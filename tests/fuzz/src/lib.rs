@@ -1,6 +1,6 @@
 //! What every fuzz target does: read a file, and distrust it if it is accepted.
 
-#[path = "../../crates/ruccl-plan/tests/files/oracle.rs"]
+#[path = "../../../ruccl-plan/tests/files/oracle.rs"]
 mod oracle;
 
 use libfuzzer_sys::Corpus;
