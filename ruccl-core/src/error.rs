@@ -4,6 +4,8 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::backend::catch_panic;
+
 /// The result of anything in ruccl that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -26,13 +28,38 @@ struct Facts {
     kind: ErrorKind,
     ranks: Vec<usize>,
     message: String,
-    source: Option<Arc<dyn StdError + Send + Sync>>,
+    /// Lines that follow the message. They may depend on timing, so equality ignores them.
+    notes: String,
+    source: Option<Arc<Source>>,
 }
 
-/// The kinds of [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
+/// A user's or a device's own error. Whichever rank lets go of it last drops it, perhaps in the
+/// middle of a call, so a panic in its destructor must not unwind.
+struct Source(Option<Box<dyn StdError + Send + Sync>>);
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        let _ = catch_panic(|| drop(self.0.take()));
+    }
+}
+
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident,)*) => {
+        /// The kinds of [`Error`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        impl ErrorKind {
+            /// Every kind, at the position that it casts to.
+            pub(crate) const ALL: &[Self] = &[$(Self::$kind),*];
+        }
+    };
+}
+
+kinds! {
     /// A setting or name makes no sense: no ranks, or a node size that does not divide the world.
     InvalidArgument,
     /// A rank, root or range lies outside the group or buffer.
@@ -85,7 +112,8 @@ impl Error {
     /// An error whose message gives the offending values.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Facts { kind, ranks: Vec::new(), message: message.into(), source: None }))
+        let (message, notes) = (message.into(), String::new());
+        Self(Arc::new(Facts { kind, ranks: Vec::new(), message, notes, source: None }))
     }
 
     /// Wraps a device's own error, or a string.
@@ -99,7 +127,8 @@ impl Error {
     }
 
     fn wrap(kind: ErrorKind, source: Box<dyn StdError + Send + Sync>) -> Self {
-        Self::new(kind, source.to_string()).edit(|facts| facts.source = Some(source.into()))
+        let error = Self::new(kind, source.to_string());
+        error.edit(|facts| facts.source = Some(Arc::new(Source(Some(source)))))
     }
 
     pub(crate) fn out_of_memory(bytes: usize) -> Self {
@@ -120,6 +149,27 @@ impl Error {
     #[must_use]
     pub fn context(self, context: impl fmt::Display) -> Self {
         self.edit(|facts| facts.message = format!("{context}: {}", facts.message))
+    }
+
+    /// Sets the lines that follow the message, such as each rank's last calls.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_notes(self, notes: String) -> Self {
+        self.edit(|facts| facts.notes = notes)
+    }
+
+    /// The same error without its notes, and without its source, whose destructor is a user's.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn bare(&self) -> Self {
+        Self::new(self.kind(), &*self.0.message).with_ranks(self.ranks().iter().copied())
+    }
+
+    /// The same error without its source.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_source(&self) -> Self {
+        self.bare().with_notes(self.0.notes.clone())
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {
@@ -149,7 +199,7 @@ impl Eq for Error {}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        write!(f, "{}{}", self.0.message, self.0.notes)
     }
 }
 
@@ -161,7 +211,7 @@ impl fmt::Debug for Error {
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
+        self.0.source.as_ref()?.0.as_deref().map(|source| source as _)
     }
 }
 

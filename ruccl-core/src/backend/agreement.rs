@@ -4,59 +4,12 @@ use std::collections::HashMap;
 use std::fmt::{Display, Write};
 use std::mem::discriminant;
 
-use super::{Call, Operation, RankList, Shares};
-use crate::{Collective, Error, ErrorKind, Result};
-
-/// What ranks must agree on, in the order in which a report looks for a difference.
-const ASPECTS: [&str; 7] =
-    ["operation", "element type", "operator", "root", "length", "counts", "shape"];
+use super::summary::Aspect;
+use super::{Call, Operation, RankList, Shares, Summary};
+use crate::{Error, ErrorKind, Result};
 
 /// Reports list this many lines, and count the rest.
 const LINES_SHOWN: usize = 16;
-
-/// A call reduced to plain values, which can be sent to another process and judged there.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The call as it prints.
-    pub text: String,
-    /// What must be equal on all ranks. An empty string is equal to any.
-    pub aspects: Vec<String>,
-    /// In an uneven all-to-all, what the rank sends to each rank.
-    pub send: Vec<usize>,
-    /// In an uneven all-to-all, what the rank expects from each rank.
-    pub recv: Vec<usize>,
-    /// Why the rank's own arguments are unacceptable, if they are.
-    pub refusal: Option<Error>,
-}
-
-impl From<&Call<'_>> for Summary {
-    fn from(call: &Call<'_>) -> Self {
-        let form = &call.form;
-        let operation = match &form.operation {
-            Operation::Standard(collective) => collective.to_string(),
-            other => format!("{other:?}"),
-        };
-        let (evenness, counts, send, recv) = match &form.shares {
-            Shares::Even => ("even", String::new(), vec![], vec![]),
-            Shares::Counts(counts) => ("uneven", format!("{counts:?}"), vec![], vec![]),
-            Shares::Pairwise { send, recv } => {
-                ("uneven", String::new(), send.to_vec(), recv.to_vec())
-            }
-        };
-        let aspects: [String; ASPECTS.len()] = [
-            format!("{evenness} {operation}"),
-            call.element.to_string(),
-            format!("{:?}", form.op),
-            format!("{:?}", form.collective().and_then(Collective::root)),
-            call.len.to_string(),
-            counts,
-            if call.shape.is_empty() { String::new() } else { format!("{:?}", call.shape) },
-        ];
-        let refusal = call.refusal.clone();
-        Self { text: call.to_string(), aspects: aspects.into(), send, recv, refusal }
-    }
-}
 
 /// Checks that `calls`, one for each of `members`, are acceptable and agree. It allocates only to
 /// write the report, which begins with `occasion`.
@@ -82,7 +35,7 @@ pub fn agree<'a>(
                     })
                 }
                 (Shares::Even, Shares::Even) => true,
-(own, first) => own == first,
+                (own, first) => own == first,
             }
     });
     if alike {
@@ -117,17 +70,16 @@ pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -
         return Err(refusal.clone().context(context).with_ranks(refusals().map(|(rank, ..)| rank)));
     }
 
-    for (index, aspect) in ASPECTS.into_iter().enumerate() {
-        let values = calls().filter_map(|(rank, call)| {
-            Some((rank, call.aspects.get(index).filter(|value| !value.is_empty())?))
-        });
+    for &aspect in Aspect::OF_CALLS {
+        let values =
+            calls().filter_map(|(rank, call)| Some((rank, call.value(aspect, Aspect::OF_CALLS)?)));
         let mut parties = group(values);
         if parties.len() > 1 {
             // The sort is stable, so among equals the party of the lowest rank is the majority.
             parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
             let dissenters = parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks);
             let table = table(calls().map(|(rank, call)| (rank, &call.text)));
-            let report = format!("ranks disagree on the {aspect} in {occasion}{table}");
+            let report = format!("ranks disagree on the {} in {occasion}{table}", aspect.name());
             return Err(Error::new(ErrorKind::Mismatch, report).with_ranks(dissenters));
         }
     }

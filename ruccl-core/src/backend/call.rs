@@ -1,7 +1,6 @@
 //! One rank's collective call, with its types erased.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::panic::Location;
 
 use super::{Entered, Region, Site};
@@ -191,6 +190,12 @@ impl<'a> Call<'a> {
         &self.shape
     }
 
+    /// Whether it lends any memory.
+    #[inline]
+    pub(crate) fn lends(&self) -> bool {
+        !(self.input.is_empty() && self.output.is_empty())
+    }
+
     /// Copies the counts and the name that it borrows. The regions stay as they are.
     pub fn into_owned(self) -> Call<'static> {
         let Self { form, element, len, in_place, input, output, refusal, entered, shape } = self;
@@ -205,31 +210,5 @@ impl<'a> Call<'a> {
             entered,
             shape,
         }
-    }
-}
-
-/// Writes a buffer as `8 x f32` or `[2, 4] x f32`.
-pub(super) fn describe_buffer(len: usize, shape: &[usize], element: ElementType) -> String {
-    if shape.is_empty() { format!("{len} x {element}") } else { format!("{shape:?} x {element}") }
-}
-
-impl fmt::Display for Call<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { form, element, .. } = self;
-        let mut arguments = Vec::new();
-        if let Operation::Custom(name) = &form.operation {
-            arguments.push(format!("{name:?}"));
-        }
-        let len = if self.input.is_empty() { self.output.len() } else { self.input.len() };
-        match &form.shares {
-            _ if matches!(form.operation, Operation::Barrier | Operation::Split) => {}
-            _ if self.refusal.is_some() => arguments.push(element.to_string()),
-            Shares::Counts(counts) => arguments.push(format!("{element}, counts {counts:?}")),
-            _ => arguments.push(describe_buffer(len, &self.shape, *element)),
-        }
-        arguments.extend(form.op.map(|op| op.to_string()));
-        arguments.extend(form.collective().and_then(Collective::root).map(|r| format!("root {r}")));
-        let (file, line) = (form.site.file(), form.site.line());
-        write!(f, "{}({}) at {file}:{line}", form.method, arguments.join(", "))
     }
 }

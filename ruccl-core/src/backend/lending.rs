@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Call, Loans, Region, Shares};
-use crate::buffer::Shape;
+use crate::buffer::{Lender, Shape};
 use crate::engine::{Engine, Fence};
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
 
@@ -37,11 +37,11 @@ impl fmt::Debug for Entered {
 
 /// Enters the device's engine, if it has one. The buffers must have been lent already.
 #[inline]
-pub(super) fn enter(device: &impl InProcessDevice) -> Result<Option<Entered>> {
+pub(super) fn enter(engine: Option<&Arc<dyn Engine>>) -> Result<Option<Entered>> {
     let enter = |engine: &Arc<dyn Engine>| {
         Ok(Entered { fence: engine.enter()?, engine: Arc::clone(engine) })
     };
-    device.access().engine().map(enter).transpose()
+    engine.map(enter).transpose()
 }
 
 // These fill in a call where it lies, and are always inlined: for plain slices and a known
@@ -57,14 +57,15 @@ impl<'a> Loans<'a> {
         buffer: &'a mut B,
     ) {
         (call.element, call.in_place) = (B::Element::TYPE, true);
-        let fitted = match self.write(buffer, seat.device) {
+        let lender = Lender::of(seat.device);
+        let fitted = match self.write(buffer, lender) {
             Ok((whole, shape)) => {
                 call.set_shape(shape);
                 call.fit_in_place(whole, seat.rank, seat.ranks)
             }
             Err(error) => Err(error),
         };
-        call.conclude(fitted, seat.device);
+        call.conclude(fitted, lender.engine);
     }
 
     /// Gives a new `call` an input and an output. Whichever the collective does not use on this
@@ -82,8 +83,9 @@ impl<'a> Loans<'a> {
         O: BufferMut<D, Element = I::Element> + ?Sized,
     {
         call.element = I::Element::TYPE;
-        let fitted = self.lend_both(call, &seat, input, output);
-        call.conclude(fitted, seat.device);
+        let lender = Lender::of(seat.device);
+        let fitted = self.lend_both(call, &seat, lender, input, output);
+        call.conclude(fitted, lender.engine);
     }
 
     #[inline(always)]
@@ -91,11 +93,12 @@ impl<'a> Loans<'a> {
         &mut self,
         call: &mut Call<'_>,
         seat: &Seat<'a, D>,
+        lender: Lender<'a, D>,
         input: &'a (impl Buffer<D> + ?Sized),
         output: &'a mut (impl BufferMut<D> + ?Sized),
     ) -> Result<()> {
-        let (input, input_shape) = self.read(input, seat.device)?;
-        let (output, output_shape) = self.write(output, seat.device)?;
+        let (input, input_shape) = self.read(input, lender)?;
+        let (output, output_shape) = self.write(output, lender)?;
         call.fit(input, output, seat.rank, seat.ranks)?;
         if !(input_shape.is_empty() && output_shape.is_empty()) {
             call.shape = call.common_shape(input_shape, output_shape)?;
@@ -106,8 +109,8 @@ impl<'a> Loans<'a> {
 
 impl Call<'_> {
     #[inline(always)]
-    fn conclude(&mut self, fitted: Result<()>, device: &impl InProcessDevice) {
-        match fitted.and_then(|()| enter(device)) {
+    fn conclude(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
+        match fitted.and_then(|()| enter(engine)) {
             Ok(None) => {}
             Ok(entered) => self.entered = entered,
             Err(error) => self.refusal = Some(error),

@@ -1,17 +1,13 @@
 //! One rank's half of a point-to-point transfer, with its types erased.
 
-use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 
-use super::call::describe_buffer;
 use super::lending::{enter, outside};
+use super::summary::Aspect;
 use super::{Call, Entered, Form, Loans, Operation, Region, Seat, Site, Summary};
-use crate::buffer::Shape;
+use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
-
-/// What a send and its receive must agree on, in the order in which a report looks.
-const ASPECTS: [&str; 3] = ["element type", "length", "shape"];
 
 /// Which half of a transfer a [`Message`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +44,7 @@ pub struct Message {
     pub refusal: Option<Error>,
     /// The engine of this rank's device, if it has one.
     pub entered: Option<Entered>,
-    shape: Shape,
+    pub(super) shape: Shape,
 }
 
 impl Message {
@@ -114,11 +110,15 @@ impl Message {
 
     /// This half as plain values, which can be sent to another process and judged there.
     pub fn summary(&self) -> Summary {
-        let shape = if self.shape.is_empty() { String::new() } else { format!("{:?}", self.shape) };
-        let aspects: [String; ASPECTS.len()] =
-            [self.element.to_string(), self.region.len().to_string(), shape];
-        let (text, refusal) = (self.to_string(), self.refusal.clone());
-        Summary { text, aspects: aspects.into(), refusal, ..Summary::default() }
+        let summary = Summary {
+            text: self.to_string(),
+            element: Some(self.element.to_string()),
+            len: Some(self.region.len()),
+            shape: (!self.shape.is_empty()).then(|| self.shape.to_vec()),
+            refusal: self.refusal.clone(),
+            ..Summary::default()
+        };
+        summary.listing(Aspect::OF_MESSAGES)
     }
 
     /// Like [`check_pair`](Self::check_pair), for halves that have been summarised.
@@ -129,10 +129,12 @@ impl Message {
                 return Err(refusal.clone().context(context).with_ranks([rank]));
             }
         }
-        let differ = |(a, b): (&String, &String)| !a.is_empty() && !b.is_empty() && a != b;
-        let mut differences = send.aspects.iter().zip(&recv.aspects).map(differ).zip(ASPECTS);
-        let Some((_, aspect)) = differences.find(|&(differs, _)| differs) else { return Ok(()) };
-        let ([from, to], send, recv) = (ranks, &send.text, &recv.text);
+        let differs = |&&aspect: &&Aspect| {
+            let [sent, due] = [send, recv].map(|half| half.value(aspect, Aspect::OF_MESSAGES));
+            sent.zip(due).is_some_and(|(sent, due)| sent != due)
+        };
+        let Some(aspect) = Aspect::OF_MESSAGES.iter().find(differs) else { return Ok(()) };
+        let ([from, to], aspect, send, recv) = (ranks, aspect.name(), &send.text, &recv.text);
         let report = format!(
             "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
         );
@@ -162,7 +164,8 @@ impl<'a> Loans<'a> {
         peer: usize,
         tag: u32,
     ) -> Message {
-        let lent = self.read(input, seat.device).and_then(|lent| Ok((lent, enter(seat.device)?)));
+        let lender = Lender::of(seat.device);
+        let lent = self.read(input, lender).and_then(|lent| Ok((lent, enter(lender.engine)?)));
         Message::new::<I::Element>(Direction::Send, (Some(peer), tag), seat.ranks, lent)
     }
 
@@ -175,23 +178,8 @@ impl<'a> Loans<'a> {
         peer: Option<usize>,
         tag: u32,
     ) -> Message {
-        let lent = self.write(output, seat.device).and_then(|lent| Ok((lent, enter(seat.device)?)));
+        let lender = Lender::of(seat.device);
+        let lent = self.write(output, lender).and_then(|lent| Ok((lent, enter(lender.engine)?)));
         Message::new::<O::Element>(Direction::Recv, (peer, tag), seat.ranks, lent)
-    }
-}
-
-impl fmt::Display for Message {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let buffer = match self.refusal {
-            Some(_) => self.element.to_string(),
-            None => describe_buffer(self.region.len(), &self.shape, self.element),
-        };
-        let peer = self.peer.map_or("any".to_owned(), |peer| peer.to_string());
-        match self.direction {
-            Direction::Send => write!(f, "send({buffer}, to {peer}"),
-            Direction::Recv => write!(f, "recv({buffer}, from {peer}"),
-            Direction::Probe => write!(f, "recv_vec({}, from {peer}", self.element),
-        }?;
-        write!(f, ", tag {}) at {}:{}", self.tag, self.site.file(), self.site.line())
     }
 }

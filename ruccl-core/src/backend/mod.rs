@@ -7,21 +7,30 @@
 //! [`Communicator`]: crate::Communicator
 
 mod agreement;
+mod brief;
 mod call;
+mod encoding;
 mod lending;
 mod message;
 mod ranks;
+mod summary;
+mod unwind;
 
 use std::fmt::Debug;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use agreement::{Summary, agree, judge, table};
+pub use agreement::{agree, judge, table};
+pub use brief::Brief;
 pub use call::{Call, Form, Operation, Shares};
+pub use encoding::Encode;
 pub use lending::{Entered, Seat};
 pub use message::{Direction, Message};
 pub use ranks::RankList;
+pub use summary::Summary;
+pub(crate) use unwind::abort_on_unwind;
+pub use unwind::{catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
 use crate::{CollectiveStats, Error, Result};
@@ -32,7 +41,8 @@ pub type Site = &'static Location<'static>;
 /// One rank's connection to one group.
 ///
 /// A call or message with a `refusal` must still meet its peers where it can, and fail on all.
-/// No method may return or unwind while anything still uses regions that are about to expire.
+/// No method may return while anything still uses regions that are about to expire. If one that
+/// has been lent memory panics, or its [`Pending`] does, the process is aborted.
 pub trait Backend: Debug + Send + Sync + 'static {
     /// This rank's number in the group.
     fn rank(&self) -> usize;

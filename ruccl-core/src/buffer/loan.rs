@@ -197,6 +197,28 @@ impl<T> fmt::Debug for Loan<'_, T> {
     }
 }
 
+/// A rank's device and its engine. The engine is asked for once in a call, because a device may
+/// answer differently each time, and a region must reach only the engine that it was lent for.
+pub(crate) struct Lender<'a, D> {
+    device: &'a D,
+    pub(crate) engine: Option<&'a Arc<dyn Engine>>,
+}
+
+impl<'a, D: InProcessDevice> Lender<'a, D> {
+    #[inline(always)]
+    pub(crate) fn of(device: &'a D) -> Self {
+        Self { device, engine: device.access().engine() }
+    }
+}
+
+impl<D> Clone for Lender<'_, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D> Copy for Lender<'_, D> {}
+
 /// The loans of one call. The regions that it hands out are valid for as long as it lives.
 #[derive(Default)]
 pub struct Loans<'a> {
@@ -209,9 +231,9 @@ impl<'a> Loans<'a> {
     pub(crate) fn read<D: InProcessDevice, B: Buffer<D> + ?Sized>(
         &mut self,
         buffer: &'a B,
-        device: &'a D,
+        lender: Lender<'a, D>,
     ) -> Result<(Region, Shape)> {
-        self.hold(buffer.lend(device)?, device)
+        self.hold(buffer.lend(lender.device)?, lender.engine)
     }
 
     /// Borrows `buffer` for reading and writing.
@@ -219,19 +241,19 @@ impl<'a> Loans<'a> {
     pub(crate) fn write<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
         &mut self,
         buffer: &'a mut B,
-        device: &'a D,
+        lender: Lender<'a, D>,
     ) -> Result<(Region, Shape)> {
-        self.hold(buffer.lend_mut(device)?.0, device)
+        self.hold(buffer.lend_mut(lender.device)?.0, lender.engine)
     }
 
     #[inline(always)]
     fn hold<T>(
         &mut self,
         loan: Loan<'a, T>,
-        device: &impl InProcessDevice,
+        own_engine: Option<&Arc<dyn Engine>>,
     ) -> Result<(Region, Shape)> {
         let Terms { engine, keeper } = loan.terms;
-        if engine.is_some() && engine != engine_id(device.access().engine()) {
+        if engine.is_some() && engine != engine_id(own_engine) {
             return Err(wrong_device());
         }
         if let Some(keeper) = keeper {

@@ -7,7 +7,7 @@ mod loan;
 mod region;
 
 pub use device_buffer::DeviceBuffer;
-pub(crate) use loan::Shape;
+pub(crate) use loan::{Lender, Shape};
 pub use loan::{Loan, LoanMut, Loans, Resident};
 pub use region::Region;
 

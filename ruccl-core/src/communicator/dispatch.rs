@@ -1,7 +1,11 @@
 //! Handing borrowed buffers to a back end, for exactly as long as it uses them.
 
-use crate::backend::{Backend, Call, Form, Loans, Message, Outcome, Pending, Seat};
-use crate::{Buffer, BufferMut, CollectiveStats, Communicator, InProcessDevice, Result};
+use smallvec::SmallVec;
+
+use crate::backend::{
+    Backend, Call, Form, Loans, Message, Outcome, Pending, Seat, abort_on_unwind,
+};
+use crate::{Buffer, BufferMut, CollectiveStats, Communicator, Element, InProcessDevice, Result};
 
 /// What a call needs of its communicator.
 pub(super) struct Link<'a, D> {
@@ -48,11 +52,53 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.run(&call, loans)
     }
 
+    #[track_caller]
+    pub(super) fn send(
+        &self,
+        input: &'a (impl Buffer<D> + ?Sized),
+        peer: usize,
+        tag: u32,
+    ) -> Lent<'a> {
+        let mut loans = Loans::default();
+        Lent(loans.send(self.seat(), input, peer, tag), loans)
+    }
+
+    #[track_caller]
+    pub(super) fn recv(
+        &self,
+        output: &'a mut (impl BufferMut<D> + ?Sized),
+        peer: Option<usize>,
+        tag: u32,
+    ) -> Lent<'a> {
+        let mut loans = Loans::default();
+        Lent(loans.recv(self.seat(), output, peer, tag), loans)
+    }
+
+    #[track_caller]
+    pub(super) fn probe<T: Element>(&self, peer: Option<usize>, tag: u32) -> Lent<'a> {
+        Lent(Message::probe::<T>(peer, tag, self.seat().ranks), Loans::default())
+    }
+
+    /// Posts every message, and then waits for them all. It returns the total traffic, with what
+    /// else the last one reports.
+    pub(super) fn exchange(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
+        let post = |Lent(message, loans)| {
+            // SAFETY: the loans made the message, and it is finished or dropped in this function.
+            unsafe { InFlight::new(self.backend, Start::Message(message), loans) }
+        };
+        let in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
+        in_flight.into_iter().try_fold(Outcome::default(), |total, message| {
+            let mut outcome = message.finish()?;
+            outcome.stats.include(&total.stats);
+            Ok(outcome)
+        })
+    }
+
     /// `call` must have been made by `loans`.
     #[inline(always)]
     fn run(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
         // SAFETY: the loans that made the call are alive until after it returns.
-        let stats = unsafe { self.backend.run(call) }?;
+        let stats = abort_on_unwind(call.lends(), || unsafe { self.backend.run(call) })?;
         settle(self.backend, loans)?;
         Ok(stats)
     }
@@ -68,6 +114,15 @@ fn settle(backend: &dyn Backend, loans: Loans<'_>) -> Result<()> {
     })
 }
 
+/// A message, and the loans that made it.
+pub(super) struct Lent<'a>(Message, Loans<'a>);
+
+impl Lent<'_> {
+    pub(super) fn message(&self) -> &Message {
+        &self.0
+    }
+}
+
 /// What a non-blocking call hands to the back end.
 pub(super) enum Start<'f> {
     Collective(Call<'f>),
@@ -77,6 +132,7 @@ pub(super) enum Start<'f> {
 /// Something started, with the loans that it uses. Dropping it waits.
 pub(super) struct InFlight<'a> {
     pending: Option<Box<dyn Pending>>,
+    is_lending: bool,
     loans: Loans<'a>,
     backend: &'a dyn Backend,
 }
@@ -87,16 +143,21 @@ impl<'a> InFlight<'a> {
     /// `loans` made `start`. The result is finished or dropped within `'a`, or else all that it
     /// borrows is leaked with it.
     pub(super) unsafe fn new(backend: &'a dyn Backend, start: Start<'_>, loans: Loans<'a>) -> Self {
-        // SAFETY: the loans are kept until the wait has returned, as the caller lets them be.
-        let pending = unsafe {
+        let is_lending = match &start {
+            Start::Collective(call) => call.lends(),
+            Start::Message(message) => !message.region.is_empty(),
+        };
+        // SAFETY: the result keeps the loans until its wait has returned, which is within `'a`.
+        let pending = abort_on_unwind(is_lending, || unsafe {
             match start {
                 Start::Collective(call) => backend.start(call.into_owned()),
                 Start::Message(message) => backend.post(message),
             }
-        };
-        Self { pending: Some(pending), loans, backend }
+        });
+        Self { pending: Some(pending), is_lending, loans, backend }
     }
 
+    /// A panic here leaves the call to be waited for, so it may unwind.
     pub(super) fn test(&mut self) -> bool {
         self.pending.as_mut().is_none_or(|pending| pending.test())
     }
@@ -106,7 +167,8 @@ impl<'a> InFlight<'a> {
     }
 
     fn wait(&mut self) -> Result<Outcome> {
-        let outcome = self.pending.take().map_or(Ok(Outcome::default()), Pending::wait)?;
+        let Some(pending) = self.pending.take() else { return Ok(Outcome::default()) };
+        let outcome = abort_on_unwind(self.is_lending, || pending.wait())?;
         settle(self.backend, std::mem::take(&mut self.loans))?;
         Ok(outcome)
     }
@@ -117,23 +179,4 @@ impl Drop for InFlight<'_> {
         // Nobody is left to hear of a failure.
         let _ = self.wait();
     }
-}
-
-/// Posts every message, each made by the loans beside it, and then waits for them all.
-pub(super) fn exchange<'a>(
-    backend: &'a dyn Backend,
-    messages: Vec<(Message, Loans<'a>)>,
-) -> Result<Outcome> {
-    let post = |(message, loans)| {
-        // SAFETY: every flight is finished, or dropped, before this function returns.
-        unsafe { InFlight::new(backend, Start::Message(message), loans) }
-    };
-    let flights: Vec<_> = messages.into_iter().map(post).collect();
-    let mut total = Outcome::default();
-    for flight in flights {
-        let Outcome { stats, sender, len } = flight.finish()?;
-        total.stats.include(&stats);
-        (total.sender, total.len) = (sender, len);
-    }
-    Ok(total)
 }

@@ -363,7 +363,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         I: Buffer<Self::Device> + ?Sized,
     {
-        self.batch().send(input, peer, tag).run()
+        let link = Link::of(self);
+        Ok(link.exchange([link.send(input, peer, tag)])?.stats)
     }
 
     /// Fills `output` with the next message from `peer` with this tag, which must be as long.
@@ -372,7 +373,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        self.batch().recv(output, peer, tag).run()
+        let link = Link::of(self);
+        Ok(link.exchange([link.recv(output, Some(peer), tag)])?.stats)
     }
 
     /// Like [`recv`](Self::recv), from whichever rank sends. It returns that rank.
@@ -381,7 +383,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let outcome = self.batch().recv_from(output, None, tag).outcome()?;
+        let link = Link::of(self);
+        let outcome = link.exchange([link.recv(output, None, tag)])?;
         Ok((outcome.sender, outcome.stats))
     }
 
@@ -408,7 +411,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         from: usize,
         tag: u32,
     ) -> Result<CollectiveStats> {
-        self.batch().send(input, to, tag).recv(output, from, tag).run()
+        let link = Link::of(self);
+        Ok(link.exchange([link.send(input, to, tag), link.recv(output, Some(from), tag)])?.stats)
     }
 
     /// Begins a list of sends and receives that complete whatever order they are listed in.

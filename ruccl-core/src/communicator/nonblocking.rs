@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::dispatch::Start;
-use super::request::Landing;
+use super::request::ScopedCall;
 #[cfg(doc)]
 use crate::Communicator;
 use crate::backend::{Call, Form, Loans, Message, Operation, Seat, Site};
@@ -30,24 +30,24 @@ use crate::{
 ///
 /// A collective takes its place in the group's order when it starts.
 pub struct Nonblocking<'a, D> {
-    comm: Arc<Comm<D>>,
+    comm: Comm<D>,
     // The mutex also makes `'a` invariant, so that it cannot shrink to admit a shorter borrow.
-    scope: Option<Mutex<Vec<Arc<dyn Landing + 'a>>>>,
+    scope: Option<Mutex<Vec<Arc<dyn ScopedCall + 'a>>>>,
 }
 
 impl<D: InProcessDevice> Nonblocking<'static, D> {
     pub(super) fn unscoped(comm: Comm<D>) -> Self {
-        Self { comm: Arc::new(comm), scope: None }
+        Self { comm, scope: None }
     }
 }
 
 impl<D> Nonblocking<'_, D> {
     /// Waits for every call of the scope, and returns the first error.
-    fn land(&mut self) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
         let Some(calls) = &mut self.scope else { return Ok(()) };
         let calls = calls.get_mut().unwrap_or_else(PoisonError::into_inner);
-        // Each stays listed until it has landed, in case a buffer's own code panics.
-        let result = calls.iter().map(|call| call.land()).fold(Ok(()), Result::and);
+        // All stay listed until all have ended, in case a buffer's own code panics.
+        let result = calls.iter().map(|call| call.finish()).fold(Ok(()), Result::and);
         calls.clear();
         result
     }
@@ -55,17 +55,9 @@ impl<D> Nonblocking<'_, D> {
 
 impl<D> Drop for Nonblocking<'_, D> {
     fn drop(&mut self) {
-        /// A call that outlived its scope would use memory whose borrow has ended.
-        struct AbortOnUnwind;
-        impl Drop for AbortOnUnwind {
-            fn drop(&mut self) {
-                std::process::abort();
-            }
-        }
-        let guard = AbortOnUnwind;
-        // Calls are left only while a panic is unwinding, and that is the news.
-        let _ = self.land();
-        std::mem::forget(guard);
+        // Calls remain only during a panic, which matters more than their errors. A second panic
+        // here aborts the process, so no call outlives the borrows of its scope.
+        let _ = self.finish();
     }
 }
 
@@ -74,10 +66,10 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         comm: Comm<D>,
         body: impl FnOnce(&Self) -> Result<R, E>,
     ) -> Result<R, E> {
-        let mut scope = Self { comm: Arc::new(comm), scope: Some(Mutex::default()) };
+        let mut scope = Self { comm, scope: Some(Mutex::default()) };
         let result = body(&scope);
-        let landed = scope.land();
-        result.and_then(|value| Ok(landed.map(|()| value)?))
+        let finished = scope.finish();
+        result.and_then(|value| Ok(finished.map(|()| value)?))
     }
 
     fn start<'f, B: Send + 'a>(
@@ -86,10 +78,18 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> Start<'f>,
     ) -> Request<'a, B> {
         // SAFETY: without a scope `'a` is `'static`. A scope is owned by `scoped`, which runs
-        // within `'a` and lands every call. The closures of this file return what the loans make.
-        let (request, landing) = unsafe { Request::start(&self.comm, buffers, lend) };
+        // within `'a` and finishes every call. The closures of this file return what the loans make.
+        let (request, call) =
+            unsafe { Request::start(&self.comm, self.scope.is_some(), buffers, lend) };
         if let Some(calls) = &self.scope {
-            calls.lock().unwrap_or_else(PoisonError::into_inner).push(landing);
+            let mut calls = calls.lock().unwrap_or_else(PoisonError::into_inner);
+            calls.push(call);
+            // Pruning only when the list is about to grow keeps this constant on average.
+            if calls.len() == calls.capacity() {
+                calls.retain(|call| !call.is_taken());
+                let live = calls.len();
+                calls.reserve(live);
+            }
         }
         request
     }
@@ -407,3 +407,6 @@ impl<D> fmt::Debug for Nonblocking<'_, D> {
         f.debug_tuple("Nonblocking").field(&self.comm).finish()
     }
 }
+
+// The device is never pinned.
+impl<D> Unpin for Nonblocking<'_, D> {}

@@ -4,8 +4,9 @@
 //! Forgetting a request therefore leaks them, which is sound for buffers that are owned. Borrowed
 //! ones are accepted only by a scope, which keeps its own reference to the call and ends it.
 
+use std::cell::UnsafeCell;
 use std::fmt;
-use std::ptr::NonNull;
+use std::panic::RefUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::dispatch::{InFlight, Link, Start};
@@ -16,7 +17,10 @@ use crate::{CollectiveStats, Comm, Error, InProcessDevice, Result};
 ///
 /// Outside a scope, dropping it waits for the call and discards the result. Inside one, dropping
 /// it leaves the waiting to the scope.
-pub struct Request<'a, B>(Arc<Flight<'a, B>>);
+pub struct Request<'a, B> {
+    call: Arc<Started<'a, B, dyn Send + Sync>>,
+    is_scoped: bool,
+}
 
 /// A non-blocking call's error, with its buffers. `?` turns it into the [`Error`].
 #[non_exhaustive]
@@ -28,40 +32,31 @@ pub struct Failed<B> {
 }
 
 /// A call as its scope sees it.
-pub(super) trait Landing: Send + Sync {
+pub(super) trait ScopedCall: Send + Sync {
     /// Waits for the call, and returns its error unless `Request::wait` has reported it.
-    fn land(&self) -> Result<()>;
+    fn finish(&self) -> Result<()>;
+
+    /// Whether `Request::wait` has ended it, which leaves the scope nothing to do.
+    fn is_taken(&self) -> bool;
 }
 
-struct Flight<'a, B>(Mutex<State<'a, B>>);
-
-struct State<'a, B> {
-    // Borrows from the two fields below, so it comes first and is dropped first.
-    in_flight: Option<InFlight<'a>>,
-    buffers: Option<Lent<B>>,
-    _comm: Arc<dyn Send + Sync>,
-    result: Result<CollectiveStats>,
+/// All that a call needs until it has ended, in one allocation.
+struct Started<'a, B, C: ?Sized> {
+    state: Mutex<State<'a>>,
+    /// Lent while the call is in flight, and used only under the lock afterwards.
+    buffers: UnsafeCell<Option<B>>,
+    comm: C,
 }
 
-/// A box that may be moved while its contents are borrowed, which a `Box` may not.
-struct Lent<B>(NonNull<B>);
+// SAFETY: the buffers are reached by one thread at a time, as if they were inside the mutex.
+unsafe impl<B: Send, C: Sync + ?Sized> Sync for Started<'_, B, C> {}
+impl<B, C: ?Sized> RefUnwindSafe for Started<'_, B, C> {}
 
-// SAFETY: it owns its contents, as a `Box` does.
-unsafe impl<B: Send> Send for Lent<B> {}
-
-impl<B> Lent<B> {
-    fn into_inner(self) -> B {
-        let address = std::mem::ManuallyDrop::new(self).0;
-        // SAFETY: it came from a box, and the destructor that would also free it will not run.
-        *unsafe { Box::from_raw(address.as_ptr()) }
-    }
-}
-
-impl<B> Drop for Lent<B> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and nothing else frees it.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
+enum State<'a> {
+    /// It borrows the other two fields of its `Started`.
+    InFlight(InFlight<'a>),
+    Ended(Result<CollectiveStats>),
+    Taken,
 }
 
 impl<'a, B: Send + 'a> Request<'a, B> {
@@ -69,26 +64,29 @@ impl<'a, B: Send + 'a> Request<'a, B> {
     ///
     /// # Safety
     ///
-    /// Either `'a` is `'static`, or the returned `Landing` is landed before `'a` ends. `lend`
-    /// returns what the loans made, and keeps none of the references that it is given.
+    /// Either `is_scoped` and the returned call is finished before `'a` ends, or `'a` is `'static`.
+    /// `lend` returns what the loans made, and keeps none of the references that it is given.
     pub(super) unsafe fn start<'f, D: InProcessDevice>(
-        comm: &Arc<Comm<D>>,
+        comm: &Comm<D>,
+        is_scoped: bool,
         buffers: B,
         lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> Start<'f>,
-    ) -> (Self, Arc<dyn Landing + 'a>) {
-        let mut buffers = Lent(NonNull::from(Box::leak(Box::new(buffers))));
-        // SAFETY: both live on the heap until after `in_flight`, their only user, is gone.
-        let (link, lent) = unsafe { (Link::of(&*Arc::as_ptr(comm)), buffers.0.as_mut()) };
+    ) -> (Self, Arc<dyn ScopedCall + 'a>) {
+        let call = Arc::new(Started {
+            state: Mutex::new(State::Taken),
+            buffers: UnsafeCell::new(Some(buffers)),
+            comm: comm.clone(),
+        });
+        // SAFETY: the allocation outlives the state that borrows from it, because the request or its
+        // scope ends the call before letting go. Nothing else uses the buffers until then.
+        let (link, lent) =
+            unsafe { (Link::of(&(*Arc::as_ptr(&call)).comm), &mut *call.buffers.get()) };
         let mut loans = Loans::default();
-        let start = lend(&mut loans, link.seat(), lent);
-        let flight = Arc::new(Flight(Mutex::new(State {
-            // SAFETY: it is landed in time, or else it borrows only what leaks with this state.
-            in_flight: Some(unsafe { InFlight::new(link.backend, start, loans) }),
-            buffers: Some(buffers),
-            _comm: Arc::clone(comm) as _,
-            result: Ok(CollectiveStats::default()),
-        })));
-        (Self(Arc::clone(&flight)), flight)
+        let start = lend(&mut loans, link.seat(), lent.as_mut().expect("they were just stored"));
+        // SAFETY: `loans` made `start`. A scope finishes it within `'a`, and without one it borrows
+        // only what would leak with it.
+        *call.lock() = State::InFlight(unsafe { InFlight::new(link.backend, start, loans) });
+        (Self { call: Arc::clone(&call) as _, is_scoped }, call)
     }
 }
 
@@ -97,40 +95,61 @@ impl<B> Request<'_, B> {
     ///
     /// A rank that polls counts as running, so a loop on this is never reported as a deadlock.
     pub fn test(&self) -> bool {
-        self.0.lock().in_flight.as_mut().is_none_or(InFlight::test)
+        match &mut *self.call.lock() {
+            State::InFlight(in_flight) => in_flight.test(),
+            _ => true,
+        }
     }
 
     /// Waits for the call, helping with its work, and gives the buffers back.
     pub fn wait(self) -> Result<(B, CollectiveStats), Failed<B>> {
-        let mut state = self.0.lock();
-        state.finish();
-        let buffers = state.buffers.take().expect("a request is waited for once").into_inner();
-        match std::mem::replace(&mut state.result, Ok(CollectiveStats::default())) {
+        let mut state = self.call.lock();
+        let result = state.take();
+        // SAFETY: the call and its loans have ended, and this thread holds the lock.
+        let buffers = unsafe { (*self.call.buffers.get()).take() };
+        let buffers = buffers.expect("a request is waited for once");
+        match result {
             Ok(stats) => Ok((buffers, stats)),
             Err(error) => Err(Failed { error, buffers }),
         }
     }
 }
 
-impl<'a, B> Flight<'a, B> {
-    fn lock(&self) -> MutexGuard<'_, State<'a, B>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl<B> State<'_, B> {
-    fn finish(&mut self) {
-        if let Some(in_flight) = self.in_flight.take() {
-            self.result = in_flight.finish().map(|outcome| outcome.stats);
+impl<B> Drop for Request<'_, B> {
+    fn drop(&mut self) {
+        if !self.is_scoped {
+            let _ = self.call.lock().take();
         }
     }
 }
 
-impl<B: Send> Landing for Flight<'_, B> {
-    fn land(&self) -> Result<()> {
+impl<'a, B, C: ?Sized> Started<'a, B, C> {
+    fn lock(&self) -> MutexGuard<'_, State<'a>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State<'_> {
+    /// Waits for the call, unless it has ended, and takes its result.
+    fn take(&mut self) -> Result<CollectiveStats> {
+        match std::mem::replace(self, Self::Taken) {
+            Self::InFlight(in_flight) => in_flight.finish().map(|outcome| outcome.stats),
+            Self::Ended(result) => result,
+            Self::Taken => Ok(CollectiveStats::default()),
+        }
+    }
+}
+
+impl<B: Send, C: Send + Sync> ScopedCall for Started<'_, B, C> {
+    fn finish(&self) -> Result<()> {
         let mut state = self.lock();
-        state.finish();
-        state.result.clone().map(drop)
+        let result = state.take();
+        *state = State::Ended(result.clone());
+        result.map(drop)
+    }
+
+    fn is_taken(&self) -> bool {
+        self.state.try_lock().is_ok_and(|state| matches!(*state, State::Taken))
     }
 }
 

@@ -1,6 +1,5 @@
 //! Calls for receivers who do not know how much is coming: the sizes go first, then the data.
 
-use super::Batch;
 use super::dispatch::Link;
 use crate::backend::Form;
 use crate::element::zeroed_vec;
@@ -50,10 +49,18 @@ pub(super) fn all_gather<T: Element>(comm: &impl Communicator, input: &[T]) -> R
     let mut lens = vec![0; comm.world_size()];
     Link::of(comm).out_of_place(form.clone(), &[input.len() as u64], &mut lens)?;
     let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
-    let mut output = Fresh(zeroed_vec(counts.iter().copied().fold(0, usize::saturating_add)));
-    Link::of(comm).out_of_place(form.counts(&counts), input, &mut output)?;
-    let mut values = output.0?.into_iter();
-    Ok(counts.iter().map(|&count| values.by_ref().take(count).collect()).collect())
+    // Everything is allocated first, so that a rank without the memory refuses the call for all.
+    let parts: Result<Vec<Vec<T>>> = counts.iter().map(|&count| zeroed_vec(count)).collect();
+    let total = counts.iter().copied().fold(0, usize::saturating_add);
+    let mut joined = Fresh(parts.as_ref().map_err(Error::clone).and_then(|_| zeroed_vec(total)));
+    Link::of(comm).out_of_place(form.counts(&counts), input, &mut joined)?;
+    let (mut parts, mut rest) = (parts?, &joined.0?[..]);
+    for part in &mut parts {
+        let own;
+        (own, rest) = rest.split_at(part.len());
+        part.copy_from_slice(own);
+    }
+    Ok(parts)
 }
 
 #[track_caller]
@@ -77,7 +84,8 @@ pub(super) fn recv<T: Element>(
     peer: Option<usize>,
     tag: u32,
 ) -> Result<(usize, Vec<T>)> {
-    let offer = Batch::new(Link::of(comm)).probe::<T>(peer, tag).outcome()?;
+    let link = Link::of(comm);
+    let offer = link.exchange([link.probe::<T>(peer, tag)])?;
     let mut output = Fresh(zeroed_vec(offer.len));
     comm.recv(&mut output, offer.sender, tag)?;
     Ok((offer.sender, output.0?))
