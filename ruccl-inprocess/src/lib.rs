@@ -1,6 +1,6 @@
 //! Collective communication among ranks that live in one process.
 //!
-//! There are two front doors. A [`World`] gives each rank a thread, for code written the way
+//! There are two interfaces. A [`World`] gives each rank a thread, for code written the way
 //! distributed programs are:
 //!
 //! ```

@@ -1,4 +1,4 @@
-//! What both front doors can be told.
+//! What both interfaces can be told.
 
 use std::fmt;
 use std::str::FromStr;

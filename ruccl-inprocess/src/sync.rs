@@ -4,24 +4,39 @@ use std::{ops::Deref, sync::PoisonError, time::Duration};
 #[cfg(not(ruccl_loom))]
 pub(crate) use std::{sync as flavour, thread};
 
-pub(crate) use flavour::MutexGuard;
 pub(crate) use flavour::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
+pub(crate) use flavour::{Arc, MutexGuard};
 #[cfg(ruccl_loom)]
 pub(crate) use loom::{cell::UnsafeCell, sync as flavour, thread};
 
-/// A mutex that ignores poisoning: ruccl runs none of the user's code under its locks.
-#[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(flavour::Mutex<T>);
+macro_rules! mutex {
+    ($flavour:ident) => {
+        /// A mutex that ignores poisoning: ruccl runs none of the user's code under its locks.
+        #[derive(Debug, Default)]
+        pub(crate) struct Mutex<T>($flavour::Mutex<T>);
+
+        impl<T> Mutex<T> {
+            #[inline]
+            pub(crate) fn lock(&self) -> $flavour::MutexGuard<'_, T> {
+                self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+            }
+        }
+    };
+}
+
+mutex!(flavour);
 
 impl<T> Mutex<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(flavour::Mutex::new(value))
     }
+}
 
-    #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+/// For data that plays no part in the protocol, whose locks would only lengthen loom's search.
+pub(crate) mod plain {
+    use std::sync;
+
+    mutex!(sync);
 }
 
 #[derive(Debug, Default)]
@@ -67,6 +82,46 @@ impl<T> UnsafeCell<T> {
     #[inline(always)]
     pub(crate) fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
         write(self.0.get())
+    }
+}
+
+/// A value that one thread sets and others then read. Unlike `OnceLock`, it never blocks, and loom
+/// can see it.
+pub(crate) struct SetOnce<T> {
+    is_claimed: std::sync::atomic::AtomicBool,
+    is_set: AtomicBool,
+    value: UnsafeCell<Option<T>>,
+}
+
+// SAFETY: one thread writes the value, and others read it only after they have seen `is_set`.
+unsafe impl<T: Send + Sync> Sync for SetOnce<T> {}
+
+impl<T> SetOnce<T> {
+    /// Sets it, unless it has been set.
+    #[inline]
+    pub(crate) fn set(&self, value: T) {
+        if !self.is_claimed.swap(true, Ordering::Relaxed) {
+            // SAFETY: only this thread has claimed it, and nobody reads it before `is_set`.
+            self.value.with_mut(|place| unsafe { *place = Some(value) });
+            self.is_set.store(true, Ordering::Release);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Option<&T> {
+        // SAFETY: it is never written again once `is_set`.
+        let read = || self.value.with(|value| unsafe { (*value).as_ref() });
+        self.is_set.load(Ordering::Acquire).then(read).flatten()
+    }
+}
+
+impl<T> Default for SetOnce<T> {
+    fn default() -> Self {
+        Self {
+            is_claimed: false.into(),
+            is_set: AtomicBool::new(false),
+            value: UnsafeCell::new(None),
+        }
     }
 }
 

@@ -139,10 +139,10 @@ fn a_deadlock_is_found_by_whoever_sleeps_last() {
 }
 
 #[test]
-fn a_deadlock_lists_everyone_in_its_collective() {
+fn a_deadlock_reaches_everyone_in_its_collective() {
     explore(large_group(), |comm| {
         let result = if comm.rank() == 1 { comm.recv(&mut [0u8], 0, 0) } else { comm.barrier() };
-        assert_fails(result, Deadlock, &[0, 1, 2]);
+        assert_fails(result, Deadlock, &[0, 1]);
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ruccl_core::backend::Call;
+use ruccl_core::backend::{Call, Entered, catch_panic};
 use ruccl_core::engine::{self, Area, Fence, Member, Place, Transfer};
 use ruccl_core::{Error, ErrorKind, ReduceOp, Result};
 use ruccl_plan::program::Operand;
@@ -11,6 +11,12 @@ use super::Job;
 
 /// Slots of scratch start at multiples of this many elements, so that they allow wide accesses.
 const SCRATCH_ALIGNMENT: usize = 16;
+
+/// Exits the engine that a rank entered. Its panic is an error, since other ranks have yet to exit.
+pub(crate) fn exit_engine(entered: &Entered, done: &Fence) -> Result<()> {
+    let exited = catch_panic(|| entered.engine.exit(done));
+    exited.unwrap_or_else(|panic| Err(Error::device(format!("it panicked: {panic}"))))
+}
 
 impl Job {
     /// # Safety

@@ -10,7 +10,7 @@ use ruccl_core::kernel::Operands;
 use ruccl_core::{CollectiveAlgorithm, ReduceOp};
 use ruccl_plan::program::{Move, Operand};
 
-use super::{Job, stack};
+use super::{Job, scratch};
 use crate::settings::Settings;
 
 const CACHE_LINE: usize = 64;
@@ -48,7 +48,7 @@ impl Job {
         let total = self.spans.last().map_or(0, |span| span.end);
         let traffic = total.saturating_mul(program.accesses_per_lane());
         if let Some(bytes) = settings.window_bytes {
-            let window = bytes.min(stack::LARGE).next_multiple_of(self.element.size());
+            let window = bytes.min(scratch::BUDGET).next_multiple_of(self.element.size());
             return Tuning {
                 item: window,
                 items: total.div_ceil(window),
@@ -81,7 +81,7 @@ impl Job {
             lines(
                 in_second
                     .clamp(machine.l1 / 8, machine.l1 / 2)
-                    .min(stack::LARGE / 2 / slots.max(1)),
+                    .min(scratch::BUDGET / 2 / slots.max(1)),
             )
         };
 
@@ -106,11 +106,11 @@ impl Job {
         let Tuning { item, window, .. } = self.tuning;
         let scratch_bytes = program.scratch_slots() * window;
         let pointers = program.widest_move();
-        stack::with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
+        self.scratch.with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
             let (pointers, scratch) = space.split_at_mut(pointers);
             let mut worker = Worker { job: self, pointers, scratch: scratch.as_mut_ptr().cast() };
             for index in next {
-                // SAFETY: the caller's promise gives this thread these bytes of every lane.
+                // SAFETY: the regions are lent, and this item was handed to no other thread.
                 unsafe { worker.run(index * item..(index + 1) * item) };
             }
         });
@@ -120,7 +120,7 @@ impl Job {
 struct Worker<'a> {
     job: &'a Job,
     /// Room for the operands of one move.
-    pointers: &'a mut [MaybeUninit<*mut u8>],
+    pointers: &'a mut [MaybeUninit<usize>],
     /// A window for each slot.
     scratch: *mut u8,
 }
@@ -146,7 +146,7 @@ impl Worker<'_> {
             while start < end {
                 let bytes = window.min(end - start);
                 for step in program.moves(lane) {
-                    // SAFETY: the caller's promise, and the window lies within the lane's part.
+                    // SAFETY: the window lies within the lane's part of `range`, which is this thread's.
                     unsafe { self.run_move(step, span.offset + start, bytes) };
                 }
                 start += bytes;
@@ -194,11 +194,11 @@ impl Worker<'_> {
 /// Writes the operands' addresses to the start of `space`, and returns them.
 #[inline(always)]
 fn fill<'a, P: Copy>(
-    space: &'a mut [MaybeUninit<*mut u8>],
+    space: &'a mut [MaybeUninit<usize>],
     operands: &[Operand],
     address: impl Fn(Operand) -> Option<P>,
 ) -> &'a [P] {
-    const { assert!(size_of::<P>() == size_of::<*mut u8>() && align_of::<P>() == align_of::<*mut u8>()) };
+    const { assert!(size_of::<P>() == size_of::<usize>() && align_of::<P>() == align_of::<usize>()) };
     let mut len = 0;
     for &operand in operands {
         if let Some(pointer) = address(operand) {

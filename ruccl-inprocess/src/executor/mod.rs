@@ -2,18 +2,19 @@
 
 mod device;
 mod host;
-mod share_out;
-mod stack;
+mod scratch;
+mod work_queue;
 
 use std::sync::Arc;
 
+pub(crate) use device::exit_engine;
 use ruccl_core::backend::{Call, Operation, Region, Shares};
 use ruccl_core::engine::{Area, Fence};
 use ruccl_core::kernel::Kernel;
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, ReduceOp, Result};
 use ruccl_plan::program::{Operand, Program};
 use ruccl_plan::{Goal, Plan};
-pub(crate) use share_out::ShareOut;
+pub(crate) use work_queue::WorkQueue;
 
 use crate::planner::{Choice, Compiled, Planner};
 
@@ -47,6 +48,7 @@ pub(crate) struct Job {
     spans: Vec<Span>,
     tuning: host::Tuning,
     stats: CollectiveStats,
+    scratch: scratch::Pool,
 }
 
 /// A call, apart from the addresses of its buffers.
@@ -135,6 +137,7 @@ impl Default for Job {
             shares: ShareTable::default(),
             spans: Vec::new(),
             tuning: host::Tuning::default(),
+            scratch: scratch::Pool::default(),
         }
     }
 }
@@ -167,7 +170,7 @@ impl Job {
             _ => first.len,
         };
         self.lay_out(planner, (choice, in_place), share_len, &calls)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the calls agree and stay lent, and the job has been laid out for them.
         unsafe { self.place(calls, on_device, background) }
     }
 
@@ -186,7 +189,7 @@ impl Job {
         let calls = |side: usize| &calls[side];
         let (_, on_device) = self.take_regions(2, &calls);
         self.lay_out(planner, (planner.message(from, to), false), calls(0).len, &calls)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the halves agree and stay lent, and the job has been laid out for them.
         let mut bound = unsafe { self.place(calls, on_device, background) }?;
         if from == to {
             bound.stats = CollectiveStats::default();
@@ -264,7 +267,7 @@ impl Job {
         background: bool,
     ) -> Result<Bound> {
         update(&mut self.is_idle, on_device);
-        // SAFETY: the caller's promise.
+        // SAFETY: the regions stay lent until each rank has exited its engine.
         let launched = on_device.then(|| unsafe { self.launch(calls, background) }).transpose()?;
         Ok(Bound { stats: self.stats.clone(), launched })
     }

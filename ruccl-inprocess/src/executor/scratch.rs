@@ -1,28 +1,31 @@
-//! Working space for one worker, without the allocator.
+//! Working space for a job's workers, which a repeated call does not allocate again.
 
 use std::mem::MaybeUninit;
 
-/// The most bytes that are taken from the stack.
-pub(super) const LARGE: usize = 128 << 10;
+use crate::sync::plain::Mutex;
 
-type Word = MaybeUninit<*mut u8>;
+/// The most bytes that a worker's scratch should take, so that it stays in the cache.
+pub(super) const BUDGET: usize = 128 << 10;
 
-/// Calls `work` with `words` words of space. Reserving stack touches each of its pages, so small
-/// needs get a small frame.
-#[inline]
-pub(super) fn with_space(words: usize, work: impl FnOnce(&mut [Word])) {
-    const SMALL_WORDS: usize = 256;
-    const LARGE_WORDS: usize = LARGE / size_of::<Word>();
-    if words <= SMALL_WORDS {
-        on_stack::<SMALL_WORDS>(work);
-    } else if words <= LARGE_WORDS {
-        on_stack::<LARGE_WORDS>(work);
-    } else {
-        work(&mut Box::new_uninit_slice(words));
+/// Up to this many words come from the stack, which may be small.
+const STACK_WORDS: usize = 256;
+
+type Word = MaybeUninit<usize>;
+
+/// The space of the workers that are not using theirs.
+#[derive(Debug, Default)]
+pub(super) struct Pool(Mutex<Vec<Box<[Word]>>>);
+
+impl Pool {
+    /// Calls `work` with at least `words` words of space.
+    #[inline]
+    pub(super) fn with_space(&self, words: usize, work: impl FnOnce(&mut [Word])) {
+        if words <= STACK_WORDS {
+            return work(&mut [const { Word::uninit() }; STACK_WORDS]);
+        }
+        let spare = self.0.lock().pop().filter(|space| space.len() >= words);
+        let mut space = spare.unwrap_or_else(|| Box::new_uninit_slice(words));
+        work(&mut space);
+        self.0.lock().push(space);
     }
-}
-
-#[inline(never)]
-fn on_stack<const WORDS: usize>(work: impl FnOnce(&mut [Word])) {
-    work(&mut [const { Word::uninit() }; WORDS]);
 }

@@ -7,7 +7,7 @@
 use crate::sync::{AtomicUsize, Ordering, Padded};
 
 #[derive(Debug, Default)]
-pub(crate) struct ShareOut {
+pub(crate) struct WorkQueue {
     homes: Vec<Padded<Home>>,
 }
 
@@ -17,7 +17,7 @@ struct Home {
     end: usize,
 }
 
-impl ShareOut {
+impl WorkQueue {
     /// Divides `items` among `homes`.
     pub(crate) fn reset(&mut self, items: usize, homes: usize) {
         let start = |home: usize| items / homes * home + (items % homes).min(home);

@@ -1,13 +1,14 @@
 //! Making every rank's call on one thread, and running them.
 
-use std::sync::Arc;
+use std::error::Error as _;
+use std::sync::{Arc, LazyLock};
 
 use rayon::prelude::*;
-use ruccl_core::backend::{Call, Form, Loans, Message, Seat, agree};
+use ruccl_core::backend::{Call, Form, Loans, Message, Seat, agree, catch_panic};
 use ruccl_core::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
 
 use super::{InProcessCollective, RootedBuffer};
-use crate::executor::{Bound, Job, ShareOut};
+use crate::executor::{Bound, Job, WorkQueue, exit_engine};
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::Mutex;
@@ -32,7 +33,7 @@ struct Workspace {
     /// For an uneven all-to-all, what each rank receives from each.
     recv_counts: Vec<usize>,
     job: Job,
-    share_out: ShareOut,
+    queue: WorkQueue,
 }
 
 /// An empty vector with the same allocation, for calls that borrow something else.
@@ -73,13 +74,13 @@ impl Runner {
         &self,
         calls: &[Call<'_>],
         job: &mut Job,
-        share_out: &mut ShareOut,
+        queue: &mut WorkQueue,
     ) -> Result<CollectiveStats> {
         agree(|rank| &calls[rank], &self.members, "this call")?;
         // SAFETY: the calls agree, and the caller keeps them lent.
         unsafe {
             let bound = job.bind(&self.planner, |rank| &calls[rank], false)?;
-            self.complete(bound, calls, job, share_out)
+            self.complete(bound, calls, job, queue)
         }
     }
 
@@ -97,9 +98,9 @@ impl Runner {
         Message::check_pair(send, recv, ranks)?;
         let calls = [send.to_call(), recv.to_call()];
         // SAFETY: the halves agree, and the caller keeps them lent.
-        self.with_workspace(|Workspace { job, share_out, .. }| unsafe {
+        self.with_workspace(|Workspace { job, queue, .. }| unsafe {
             let bound = job.bind_message(&self.planner, &calls, ranks, false)?;
-            self.complete(bound, &calls, job, share_out)
+            self.complete(bound, &calls, job, queue)
         })
     }
 
@@ -112,21 +113,21 @@ impl Runner {
         bound: Bound,
         calls: &[Call<'_>],
         job: &Job,
-        share_out: &mut ShareOut,
+        queue: &mut WorkQueue,
     ) -> Result<CollectiveStats> {
         if let Some(done) = &bound.launched {
             let engines = calls.iter().filter_map(|call| call.entered.as_ref());
-            // Every engine is exited, even after one has failed.
-            engines.map(|entered| entered.engine.exit(done)).fold(Ok(()), Result::and)?;
+            // Every engine is exited, even after one has failed or panicked.
+            engines.map(|entered| exit_engine(entered, done)).fold(Ok(()), Result::and)?;
         }
         let workers = self.workers_for(job);
         if workers > 1 {
-            share_out.reset(job.items(), workers);
-            let share_out = &*share_out;
+            queue.reset(job.items(), workers);
+            let queue = &*queue;
             (0..workers).into_par_iter().with_max_len(1).for_each(|_| {
                 let home = rayon::current_thread_index().unwrap_or(0);
                 // SAFETY: the calls are lent until `for_each` returns, and each item is claimed once.
-                unsafe { job.run(share_out.claim(home)) };
+                unsafe { job.run(queue.claim(home)) };
             });
         } else if job.items() > 0 {
             // SAFETY: the calls are lent, and this thread runs each item once.
@@ -143,8 +144,21 @@ impl Runner {
             Some(_) => job.items(),
             None => job.items().min(job.traffic() / (2 * settings.machine.l2)),
         };
-        if worthwhile > 1 { worthwhile.min(rayon::current_num_threads()) } else { 1 }
+        if worthwhile > 1 { worthwhile.min(pool_size()) } else { 1 }
     }
+}
+
+/// The size of the ambient rayon pool, or 1 if the system would not give it threads.
+fn pool_size() -> usize {
+    // rayon tries to start its global pool once, and panics on every use if that failed.
+    static HAS_GLOBAL_POOL: LazyLock<bool> = LazyLock::new(|| {
+        // The only failure with a source is the system's. The other is a pool that exists already.
+        let refused =
+            rayon::ThreadPoolBuilder::new().build_global().is_err_and(|it| it.source().is_some());
+        !refused && catch_panic(rayon::current_num_threads).is_ok()
+    });
+    let has_pool = rayon::current_thread_index().is_some() || *HAS_GLOBAL_POOL;
+    if has_pool { rayon::current_num_threads() } else { 1 }
 }
 
 impl<D: InProcessDevice> InProcessCollective<D> {
@@ -157,7 +171,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     #[inline(always)]
     fn run_with<'a, 'f>(
         &'a self,
-        (calls, job, share_out): (&mut Vec<Call<'static>>, &mut Job, &mut ShareOut),
+        (calls, job, queue): (&mut Vec<Call<'static>>, &mut Job, &mut WorkQueue),
         form: &Form<'f>,
         mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
@@ -172,7 +186,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
             lend(&mut loans, &mut lent[rank], self.seat(rank));
         }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
-        let result = unsafe { self.runner.run(&lent, job, share_out) };
+        let result = unsafe { self.runner.run(&lent, job, queue) };
         *calls = recycle(lent);
         result.and_then(|stats| loans.settle().map(|()| stats))
     }
@@ -185,9 +199,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.runner.with_workspace(
             #[inline(always)]
-            |Workspace { calls, job, share_out, .. }| {
-                self.run_with((calls, job, share_out), form, lend)
-            },
+            |Workspace { calls, job, queue, .. }| self.run_with((calls, job, queue), form, lend),
         )
     }
 
@@ -269,13 +281,13 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.check_count("outputs", outputs.len())?;
         self.check_matrix(counts)?;
         let ranks = self.world_size();
-        self.runner.with_workspace(|Workspace { calls, recv_counts, job, share_out }| {
+        self.runner.with_workspace(|Workspace { calls, recv_counts, job, queue }| {
             recv_counts.clear();
             for to in 0..ranks {
                 recv_counts.extend(counts.iter().map(|row| row.as_ref()[to]));
             }
             let mut each = inputs.iter().zip(outputs).zip(counts).zip(recv_counts.chunks(ranks));
-            self.run_with((calls, job, share_out), &form, |loans, call, seat| {
+            self.run_with((calls, job, queue), &form, |loans, call, seat| {
                 let (((input, output), send), recv) = next(&mut each);
                 call.form = form.clone().pairwise(send.as_ref(), recv);
                 loans.out_of_place(call, seat, input, output);

@@ -1,4 +1,4 @@
-//! The front door for one caller that holds every rank's buffer.
+//! The interface for one caller that holds every rank's buffer.
 
 mod allocating;
 mod buffers;

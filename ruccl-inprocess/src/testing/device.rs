@@ -15,17 +15,17 @@ use super::{Event, Injector};
 pub struct FallibleDevice<D = CpuDevice> {
     inner: D,
     /// The run and the rank that it serves, once it serves one.
-    post: Option<(Arc<Injector>, usize)>,
+    injector: Option<(Arc<Injector>, usize)>,
 }
 
 impl<D: InProcessDevice> FallibleDevice<D> {
     pub(crate) fn new(inner: D) -> Self {
-        Self { inner, post: None }
+        Self { inner, injector: None }
     }
 
     /// This device, for one rank of one run.
-    pub(crate) fn armed(&self, injector: &Arc<Injector>, rank: usize) -> Self {
-        Self { inner: self.inner.clone(), post: Some((Arc::clone(injector), rank)) }
+    pub(crate) fn with_injector(&self, injector: &Arc<Injector>, rank: usize) -> Self {
+        Self { inner: self.inner.clone(), injector: Some((Arc::clone(injector), rank)) }
     }
 
     /// The device that holds the memory.
@@ -34,8 +34,10 @@ impl<D: InProcessDevice> FallibleDevice<D> {
     }
 
     fn attempt(&self, event: Event) -> Result<()> {
-        let due =
-            self.post.as_ref().and_then(|(injector, rank)| injector.count(*rank, event).1.next());
+        let due = self
+            .injector
+            .as_ref()
+            .and_then(|(injector, rank)| injector.count(*rank, event).1.next());
         due.map_or(Ok(()), |fault| Err(fault.error()))
     }
 }

@@ -35,7 +35,7 @@ pub(super) struct Part {
 }
 
 /// The members' calls in one collective: for each rank of the world, a place among all calls.
-type Meeting = BTreeMap<usize, (usize, Part)>;
+type Participants = BTreeMap<usize, (usize, Part)>;
 
 pub(super) fn analyse(
     ranks: Vec<Vec<Entry>>,
@@ -50,7 +50,7 @@ pub(super) fn analyse(
         messages: HashMap::new(),
     };
     let mut calls = Vec::new();
-    let mut meetings: BTreeMap<(GroupId, usize), Meeting> = BTreeMap::new();
+    let mut meetings: BTreeMap<(GroupId, usize), Participants> = BTreeMap::new();
     for entries in ranks {
         let mut met: HashMap<GroupId, usize> = HashMap::new();
         for Entry { mut call, role } in entries {
@@ -99,7 +99,7 @@ impl Model<'_> {
         Ok(Some(cost.time(bytes as u64)))
     }
 
-    fn collective(&mut self, meeting: &Meeting, calls: &mut [RecordedCall]) -> Result<()> {
+    fn collective(&mut self, meeting: &Participants, calls: &mut [RecordedCall]) -> Result<()> {
         let succeeded = meeting.values().find(|(place, _)| calls[*place].stats.is_some());
         let Some((first, part)) = succeeded else { return Ok(()) };
         calls[*first].is_counted = true;

@@ -1,11 +1,11 @@
 //! Writing down calls while a world runs.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ruccl_core::Result;
-use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares, table};
+use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares};
 use ruccl_plan::Topology;
 
 use super::model::{self, Role};
@@ -13,9 +13,6 @@ use super::{Record, RecordedCall};
 use crate::planner::Planner;
 use crate::settings::{Settings, invalid};
 use crate::sync::Mutex;
-
-/// How many of a rank's calls a report shows.
-const HISTORY: usize = 4;
 
 /// Collects the calls of the worlds that it is [given to](crate::World::with_recorder). It holds
 /// the run that started last, and clones share it.
@@ -172,17 +169,5 @@ impl Log {
             }
             Err(error) => call.error = Some(error),
         }
-    }
-
-    /// Lines for a report, with the last few calls of `ranks`.
-    pub(crate) fn history(&self, ranks: impl IntoIterator<Item = usize>) -> String {
-        table(ranks.into_iter().map(|rank| {
-            let entries = self.ranks[rank].lock();
-            let mut text = if entries.is_empty() { "no calls" } else { "last calls" }.to_owned();
-            for Entry { call, .. } in &entries[entries.len().saturating_sub(HISTORY)..] {
-                let _ = write!(text, "\n    {}. {call}", call.number);
-            }
-            (rank, text)
-        }))
     }
 }

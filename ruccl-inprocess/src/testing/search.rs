@@ -1,12 +1,12 @@
 //! Looking for a schedule or a fault that a program does not survive.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use ruccl_core::backend::catch_panic;
 use ruccl_core::{Comm, Error, InProcessDevice, Result};
 
 use super::Fault;
-use crate::world::{World, message_of};
+use crate::World;
 
 /// A run that failed, and what to give the world to see it again. `?` turns it into an [`Error`].
 #[derive(Clone, PartialEq, Eq)]
@@ -80,7 +80,14 @@ pub fn try_every_fault<D: InProcessDevice, T: Send>(
     program: impl Fn(Comm<D>) -> Result<T> + Sync,
     mut check: impl FnMut(Fault, Vec<Result<T>>) -> Result<()>,
 ) -> Result<usize, Counterexample> {
-    let counts = attempt(None, None, || world.count_events(&program))?;
+    let (counting, counts, has_faults) = world.clone().with_counters();
+    attempt(None, None, || {
+        if has_faults {
+            counting.run_each(&program).map(drop)
+        } else {
+            counting.run(&program).map(drop)
+        }
+    })?;
     let faults: Vec<Fault> = counts.possible_failures().collect();
     for &fault in &faults {
         let run = || world.clone().with_fault(fault).run_each(&program);
@@ -94,8 +101,8 @@ fn attempt<T>(
     fault: Option<Fault>,
     run: impl FnOnce() -> Result<T>,
 ) -> Result<T, Counterexample> {
-    catch_unwind(AssertUnwindSafe(run))
-        .unwrap_or_else(|panic| Err(Error::other(format!("panicked: {}", message_of(&*panic)))))
+    catch_panic(run)
+        .unwrap_or_else(|panic| Err(Error::other(format!("panicked: {panic}"))))
         .map_err(|error| Counterexample { seed, fault, error })
         .inspect_err(|found| eprintln!("{found}"))
 }

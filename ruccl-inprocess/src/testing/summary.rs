@@ -11,7 +11,7 @@ const MOST_ROWS: usize = 16;
 
 /// The calls of one method at one site.
 #[derive(Default)]
-struct Line {
+struct Row {
     /// For each rank, the number of its calls and their predicted time.
     ranks: BTreeMap<usize, (usize, Duration)>,
     algorithms: BTreeSet<String>,
@@ -20,7 +20,7 @@ struct Line {
     inter_node: usize,
 }
 
-impl Line {
+impl Row {
     fn add(&mut self, call: &RecordedCall) {
         let (count, time) = self.ranks.entry(call.rank).or_default();
         *count += 1;
@@ -61,7 +61,7 @@ impl fmt::Display for Record {
             failed => write!(f, "; {failed} failed")?,
         }
 
-        let mut lines: BTreeMap<_, Line> = BTreeMap::new();
+        let mut lines: BTreeMap<_, Row> = BTreeMap::new();
         for call in &self.calls {
             lines.entry((call.site.file(), call.site.line(), call.method)).or_default().add(call);
         }

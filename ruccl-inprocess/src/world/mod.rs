@@ -1,39 +1,25 @@
-//! The front door with a thread for each rank. `PROTOCOL.md`, beside this file, explains how the
-//! parts fit.
+//! The interface with a thread for each rank.
+//!
+//! Below this file and `run.rs` are four layers, each of which uses only those after it: [`hooks`],
+//! [`matching`], [`diagnosis`] and [`waiting`]. `PROTOCOL.md`, beside this file, explains how ranks
+//! meet.
 
-mod board;
-mod caller;
 mod diagnosis;
-mod endpoint;
-mod gate;
-mod group;
-mod inline;
-mod mailbox;
-mod meeting;
-mod monitor;
-mod patience;
-mod progress;
-mod regroup;
-mod report;
+mod hooks;
+mod matching;
 mod run;
-mod seats;
-mod state;
-mod tools;
-mod wait;
-mod wait_graph;
+mod waiting;
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use ruccl_core::{Comm, CpuDevice, Error, InProcessDevice, MAX_RANKS, Result};
+use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
 
-use self::endpoint::Endpoint;
-use self::group::Group;
-use self::monitor::Monitor;
-pub(crate) use self::run::message_of;
-use self::state::WorldState;
-use self::tools::Kit;
+use self::hooks::{Hooks, Tools};
+use self::matching::{Endpoint, Shared};
+use self::waiting::Scheduler;
 use crate::settings::{Settings, setters};
+use crate::testing::{FallibleDevice, Fault, Injector, Recorder};
 
 /// Ranks that run as threads of this process.
 ///
@@ -62,8 +48,12 @@ pub struct World<D = CpuDevice> {
     /// As asked for. Beyond the limit, `devices` is cut short.
     ranks: usize,
     settings: Settings,
-    kit: Kit<D>,
+    tools: Tools,
+    /// Makes the device that one rank uses in one run, if faults can strike devices.
+    fallible: Option<WithInjector<D>>,
 }
+
+type WithInjector<D> = fn(&D, &Arc<Injector>, usize) -> D;
 
 impl World {
     /// A world of 1 to [`MAX_RANKS`] ranks on host memory.
@@ -77,7 +67,8 @@ impl<D: InProcessDevice> World<D> {
     /// may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Self {
         let devices: Vec<D> = devices.into_iter().collect();
-        Self { ranks: devices.len(), devices, settings: Settings::new(), kit: Kit::empty() }
+        let (settings, tools) = (Settings::new(), Tools::default());
+        Self { ranks: devices.len(), devices, settings, tools, fallible: None }
     }
 
     fn configure(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -86,6 +77,54 @@ impl<D: InProcessDevice> World<D> {
     }
 
     setters!();
+
+    /// Adds a fault to every run. One whose number the rank never reaches does nothing.
+    #[must_use]
+    pub fn with_fault(mut self, fault: Fault) -> Self {
+        self.tools.faults.push(fault);
+        self
+    }
+
+    /// Wraps each device in one whose allocations and copies a [`Fault`] can fail.
+    pub fn with_fallible_devices(self) -> World<FallibleDevice<D>> {
+        World {
+            devices: self.devices.into_iter().map(FallibleDevice::new).collect(),
+            ranks: self.ranks,
+            settings: self.settings,
+            tools: self.tools,
+            fallible: Some(FallibleDevice::with_injector),
+        }
+    }
+
+    /// Runs one rank at a time, and lets `seed` decide every choice: who runs next, which sender a
+    /// receive from any gets, and when `test` first succeeds. The same seed, program and version of
+    /// ruccl give the same run. Delays and time limits use a simulated clock.
+    ///
+    /// Ranks take turns only inside ruccl's calls, so a rank must not wait for another in any other
+    /// way, such as on a channel. Threads that ruccl does not start cannot be scheduled:
+    /// [`handles`](Self::handles) is refused, and a rank that calls
+    /// [`fork`](crate::Communicator::fork) fails, both with [`ErrorKind::Unsupported`].
+    #[must_use]
+    pub fn with_seed(mut self, seed: u64) -> Self {
+        self.tools.seed = Some(seed);
+        self
+    }
+
+    /// Writes every call to `recorder`.
+    #[must_use]
+    pub fn with_recorder(mut self, recorder: &Recorder) -> Self {
+        self.tools.recorder = Some(recorder.clone());
+        self
+    }
+
+    /// Makes runs count their events in `injector`, which it returns with whether there are faults.
+    pub(crate) fn with_counters(mut self) -> (Self, Arc<Injector>, bool) {
+        let (faults, ranks) = (self.tools.faults.clone(), self.ranks.min(MAX_RANKS));
+        let has_faults = !faults.is_empty();
+        let injector =
+            Arc::clone(self.tools.injector.insert(Arc::new(Injector::new(faults, ranks))));
+        (self, injector, has_faults)
+    }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
@@ -97,7 +136,7 @@ impl<D: InProcessDevice> World<D> {
     /// If ranks fail, the error is the first cause, and not what the others were told about it. A
     /// rank's panic resumes here, with its own message, once all ranks have ended.
     pub fn run<T: Send>(&self, program: impl Fn(Comm<D>) -> Result<T> + Sync) -> Result<Vec<T>> {
-        self.run_with(program)
+        run::first_cause(self.run_threads(program, Error::eq)?)
     }
 
     /// Like [`run`](Self::run), with the caller's own error type.
@@ -109,7 +148,7 @@ impl<D: InProcessDevice> World<D> {
         T: Send,
         E: From<Error> + Display + Send,
     {
-        run::first_cause(self.run_threads(program)?)
+        run::first_cause(self.run_threads(program, |_, _| false)?)
     }
 
     /// Like [`run`](Self::run), but returns every rank's own result, for programs that outlive a
@@ -118,7 +157,7 @@ impl<D: InProcessDevice> World<D> {
         &self,
         program: impl Fn(Comm<D>) -> Result<T> + Sync,
     ) -> Result<Vec<Result<T>>> {
-        Ok(run::each_result(self.run_threads(program)?))
+        Ok(run::each_result(self.run_threads(program, Error::eq)?))
     }
 
     /// Each rank's handle, for callers who own their threads. A rank is gone once all of its
@@ -138,19 +177,38 @@ impl<D: InProcessDevice> World<D> {
         Ok(self.start(false)?.1)
     }
 
-    /// `supervised` promises that the monitor will be told how each rank ends.
-    fn start(&self, supervised: bool) -> Result<(Arc<WorldState>, Vec<Comm<D>>)> {
-        self.settings.check(self.ranks)?;
-        let monitor = Monitor::new(self.ranks, supervised, self.kit.baton(self.ranks, supervised)?);
-        let tools = self.kit.tools(&self.settings, self.ranks)?;
-        let world = Arc::new(WorldState::new(self.settings.clone(), self.ranks, monitor, tools));
-        let group = Group::new(&world, (0..self.ranks).collect(), true);
-        let handles = self.devices.iter().enumerate().map(|(rank, device)| {
-            let backend = Endpoint::new(Arc::clone(&group), rank).into_backend();
-            Comm::new(self.kit.device(device, &world, rank), backend)
-        });
-        let handles = handles.collect();
-        Ok((world, handles))
+    fn run_threads<T: Send, E: Display + Send>(
+        &self,
+        program: impl Fn(Comm<D>) -> Result<T, E> + Sync,
+        is_same: fn(&E, &Error) -> bool,
+    ) -> Result<Vec<run::Ended<T, E>>> {
+        let (shared, handles) = self.start(true)?;
+        run::threads(&shared, handles, program, is_same)
+    }
+
+    /// `is_supervised` promises that the monitor will be told how each rank ends.
+    fn start(&self, is_supervised: bool) -> Result<(Arc<Shared>, Vec<Comm<D>>)> {
+        let Self { ranks, settings, tools, .. } = self;
+        settings.check(*ranks)?;
+        if tools.seed.is_some() && !is_supervised {
+            let problem =
+                "a seeded world cannot schedule the caller's threads; use `run`, not `handles`";
+            return Err(Error::new(ErrorKind::Unsupported, problem));
+        }
+        tools.faults.iter().try_for_each(|fault| fault.check(*ranks, self.fallible.is_some()))?;
+        let scheduler = tools.seed.map(|seed| Scheduler::new(seed, *ranks));
+        let shared = Arc::new(Shared::new(settings.clone(), *ranks, scheduler, is_supervised));
+        let hooks = Hooks::new(tools, &shared, settings, *ranks)?;
+        let handle = |(rank, (device, endpoint)): (usize, (&D, Endpoint))| {
+            let Some(hooks) = &hooks else { return Comm::new(device.clone(), Arc::new(endpoint)) };
+            let device = self
+                .fallible
+                .map_or_else(|| device.clone(), |it| it(device, &hooks.injector, rank));
+            Comm::new(device, hooks::wrap(hooks, endpoint))
+        };
+        let handles =
+            self.devices.iter().zip(Endpoint::of_world(&shared)).enumerate().map(handle).collect();
+        Ok((shared, handles))
     }
 }
 

@@ -210,7 +210,7 @@ fn a_mismatch_shows_the_last_calls_of_each_rank() {
 }
 
 #[test]
-fn a_deadlock_shows_the_last_calls_of_each_rank_only_when_recorded() {
+fn a_deadlock_shows_the_last_calls_of_each_rank_recorded_or_not() {
     let program = |comm: Comm| {
         comm.barrier()?;
         comm.send(&[0u8], 1 - comm.rank(), 0)
@@ -222,7 +222,7 @@ fn a_deadlock_shows_the_last_calls_of_each_rank_only_when_recorded() {
         );
         assert!(without_sites(&error).contains(&history), "{error}");
     }
-    assert!(!World::cpu(2).run(program).unwrap_err().to_string().contains("last calls"));
+    assert!(World::cpu(2).run(program).unwrap_err().to_string().contains("last calls"));
 }
 
 #[test]

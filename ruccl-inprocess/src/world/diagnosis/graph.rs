@@ -1,45 +1,76 @@
 //! Who waits for whom.
 
-use std::collections::{BTreeMap, BTreeSet};
+use super::{Snapshot, Status};
 
-type Edges = BTreeMap<usize, Vec<usize>>;
-
-#[derive(Default)]
-pub(super) struct WaitGraph {
-    awaits: Edges,
-    awaited_by: Edges,
+/// The nodes are the ranks and then the calls. A rank points to the calls that it waits in, and a
+/// call to the ranks that it lacks, so a collective of many ranks adds few edges.
+pub(super) struct Graph<'a> {
+    snapshot: &'a Snapshot,
+    forward: Vec<Vec<usize>>,
+    backward: Vec<Vec<usize>>,
 }
 
-impl WaitGraph {
-    /// Each edge is a rank, and one that it waits for.
-    pub(super) fn new(edges: impl Iterator<Item = (usize, usize)>) -> Self {
-        let mut graph = Self::default();
-        for (from, to) in edges {
-            graph.awaits.entry(from).or_default().push(to);
-            graph.awaited_by.entry(to).or_default().push(from);
-        }
-        graph
-    }
+/// Ranks that all wait for each other, directly or not, and for nobody else.
+pub(super) struct Knot {
+    pub(super) ranks: Vec<usize>,
+    pub(super) calls: Vec<usize>,
+    /// One cycle within it, with its lowest rank at both ends.
+    pub(super) cycle: Vec<usize>,
+}
 
-    /// Ranks that all wait for each other, directly or not, and for nobody else.
-    pub(super) fn knot(&self) -> Option<BTreeSet<usize>> {
-        let mut rank = *self.awaits.keys().next()?;
-        loop {
-            let ahead = reach(&self.awaits, rank);
-            match ahead.difference(&reach(&self.awaited_by, rank)).next() {
-                Some(&further) => rank = further,
-                None => return Some(ahead),
+impl<'a> Graph<'a> {
+    /// Ranks that are gone are left out.
+    pub(super) fn new(snapshot: &'a Snapshot) -> Self {
+        let nodes = snapshot.ranks.len() + snapshot.calls.len();
+        let (mut forward, mut backward) = (vec![Vec::new(); nodes], vec![Vec::new(); nodes]);
+        let is_there = |&&rank: &&usize| snapshot.fate(rank).is_none();
+        for (node, call) in (snapshot.ranks.len()..).zip(&snapshot.calls) {
+            let waits = call.waiters.iter().filter(is_there).map(|&rank| (rank, node));
+            let awaited = call.awaited();
+            for (from, to) in waits.chain(awaited.iter().filter(is_there).map(|&rank| (node, rank)))
+            {
+                forward[from].push(to);
+                backward[to].push(from);
             }
         }
+        Self { snapshot, forward, backward }
     }
 
-    /// Follows the lowest awaited rank until the path comes round, and returns the round, with its
-    /// lowest rank at both ends.
-    pub(super) fn cycle_from(&self, mut rank: usize) -> Option<Vec<usize>> {
+    /// The calls from which nothing that is still moving can be reached.
+    pub(super) fn stuck_calls(&self) -> Vec<usize> {
+        let Snapshot { ranks, calls } = self.snapshot;
+        let is_running = |&rank: &usize| ranks[rank] == Status::Running;
+        // A receive from any may also be served by another thread of its own rank.
+        let is_moving =
+            |&call: &usize| calls[call].has_stragglers || calls[call].absent.iter().any(is_running);
+        let moving = (0..calls.len()).filter(is_moving).map(|call| ranks.len() + call);
+        let may_end = reach(&self.backward, moving);
+        (0..calls.len()).filter(|call| !may_end[ranks.len() + call]).collect()
+    }
+
+    /// The knot that the stuck `call` leads to.
+    pub(super) fn knot(&self, call: usize) -> Knot {
+        let first_call = self.snapshot.ranks.len();
+        let mut node = first_call + call;
+        let members = loop {
+            let (ahead, behind) = (reach(&self.forward, [node]), reach(&self.backward, [node]));
+            match (0..ahead.len()).find(|&other| ahead[other] && !behind[other]) {
+                Some(further) => node = further,
+                None => break ahead,
+            }
+        };
+        let ranks: Vec<usize> = (0..first_call).filter(|&rank| members[rank]).collect();
+        let calls = (first_call..members.len()).filter(|&node| members[node]);
+        let cycle = ranks.first().and_then(|&rank| self.cycle_from(rank)).unwrap_or_default();
+        Knot { ranks, calls: calls.map(|node| node - first_call).collect(), cycle }
+    }
+
+    /// Follows the lowest awaited rank until the path comes round.
+    fn cycle_from(&self, mut rank: usize) -> Option<Vec<usize>> {
         let mut path = Vec::new();
         while !path.contains(&rank) {
             path.push(rank);
-            rank = *self.awaits.get(&rank)?.iter().min()?;
+            rank = *self.forward[rank].iter().flat_map(|&call| &self.forward[call]).min()?;
         }
         let mut cycle: Vec<usize> = path.into_iter().skip_while(|&step| step != rank).collect();
         let lowest = (0..cycle.len()).min_by_key(|&index| cycle[index])?;
@@ -49,12 +80,13 @@ impl WaitGraph {
     }
 }
 
-/// `start`, and every rank that `edges` lead to from there.
-fn reach(edges: &Edges, start: usize) -> BTreeSet<usize> {
-    let (mut reached, mut unvisited) = (BTreeSet::from([start]), vec![start]);
-    while let Some(rank) = unvisited.pop() {
-        let next = edges.get(&rank).into_iter().flatten();
-        unvisited.extend(next.filter(|&&next| reached.insert(next)));
+/// For each node, whether it is one of `starts` or `edges` lead to it from there.
+fn reach(edges: &[Vec<usize>], starts: impl IntoIterator<Item = usize>) -> Vec<bool> {
+    let (mut reached, mut unvisited) = (vec![false; edges.len()], Vec::from_iter(starts));
+    while let Some(node) = unvisited.pop() {
+        if !std::mem::replace(&mut reached[node], true) {
+            unvisited.extend(&edges[node]);
+        }
     }
     reached
 }

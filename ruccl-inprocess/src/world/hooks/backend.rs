@@ -2,38 +2,33 @@
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ruccl_core::backend::{Backend, Call, Direction, Message, Outcome, Pending, Site};
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
-use super::failing::looks_injected;
-use super::{Baton, Tools};
-use crate::testing::{Entry, Event, Fault, GroupId, RecordedCall};
-use crate::world::endpoint::Endpoint;
-use crate::world::group::Group;
+use super::Hooks;
+use crate::testing::{Entry, Event, Fault, RecordedCall};
+use crate::world::diagnosis::Fate;
+use crate::world::matching::{Endpoint, Ticket};
+use crate::world::waiting::{Scheduler, ThreadId};
 
-/// `endpoint`, which is in `group`, as a back end: itself, unless the world has tools.
-pub(in crate::world) fn watch(group: Arc<Group>, endpoint: Endpoint) -> Arc<dyn Backend> {
-    let Some(tools) = &group.world.tools else { return Arc::new(endpoint) };
-    let (rank, id) = (group.members[endpoint.rank()], tools.name(&group));
-    let members = group.members[..].into();
-    Arc::new(Watched { endpoint, watcher: Watcher { group, rank }, id, members })
+pub(crate) fn wrap(hooks: &Arc<Hooks>, endpoint: Endpoint) -> Arc<dyn Backend> {
+    let (rank, thread) = (endpoint.members()[endpoint.rank()], endpoint.thread());
+    Arc::new(Hooked { endpoint, tools: ThreadTools { hooks: Arc::clone(hooks), rank, thread } })
 }
 
-struct Watched {
+struct Hooked {
     endpoint: Endpoint,
-    watcher: Watcher,
-    id: GroupId,
-    members: Arc<[usize]>,
+    tools: ThreadTools,
 }
 
-/// One rank's view of the tools.
+/// The tools as one thread of one rank uses them.
 #[derive(Clone)]
-struct Watcher {
-    group: Arc<Group>,
+struct ThreadTools {
+    hooks: Arc<Hooks>,
     rank: usize,
+    thread: ThreadId,
 }
 
 /// A call that has begun.
@@ -44,31 +39,28 @@ struct Begun {
     doom: Option<Error>,
 }
 
-impl Watcher {
-    fn tools(&self) -> &Tools {
-        self.group.world.tools.as_ref().expect("only a world with tools is watched")
+impl ThreadTools {
+    fn scheduler(&self) -> Option<&Scheduler> {
+        self.hooks.shared.waiting.scheduler.as_ref()
     }
 
-    fn baton(&self) -> Option<&Baton> {
-        self.group.world.monitor.baton.as_ref()
-    }
-
-    fn pass(&self) {
-        if let Some(baton) = self.baton() {
-            baton.pass(self.rank);
-        }
+    fn yield_now(&self) {
+        self.scheduler().inspect(|scheduler| scheduler.yield_now(self.thread));
     }
 
     fn pause(&self, duration: Duration) {
-        match self.baton() {
-            Some(baton) => baton.rest(self.rank, duration),
+        match self.scheduler() {
+            Some(scheduler) => scheduler.pause(self.thread, duration),
             None => std::thread::sleep(duration),
         }
     }
 
-    /// From now on the endpoints refuse this rank's calls with `cause`.
-    fn crash(&self, cause: Error) {
-        self.group.world.monitor.crash(self.rank, cause);
+    /// From now on this rank's calls are refused with `cause`.
+    fn crash(&self, cause: &Error) {
+        let monitor = &self.hooks.shared.monitor;
+        if !monitor.is_gone(self.rank) {
+            monitor.end(self.rank, Fate::Crashed(cause.clone()));
+        }
     }
 
     /// Records how a call ended, and lets others run before the caller hears of it.
@@ -79,15 +71,19 @@ impl Watcher {
         outcome: impl FnOnce(&T) -> Outcome,
     ) -> Result<T> {
         let result = begun.doom.map_or(result, Err);
-        if let (Some(log), Some(place)) = (&self.tools().log, begun.place) {
+        if let (Some(log), Some(place)) = (&self.hooks.log, begun.place) {
             log.end(self.rank, place, result.as_ref().map(outcome).map_err(Error::clone));
         }
-        self.pass();
+        self.yield_now();
         result
     }
 }
 
-impl Watched {
+impl Hooked {
+    fn wrap(&self, endpoint: Endpoint) -> Arc<dyn Backend> {
+        wrap(&self.tools.hooks, endpoint)
+    }
+
     /// Counts and records a call, after whatever is due before it.
     fn begin(
         &self,
@@ -95,56 +91,35 @@ impl Watched {
         text: &dyn Display,
         entry: impl FnOnce(RecordedCall) -> Entry,
     ) -> Begun {
-        let Self { watcher, members, .. } = self;
-        let tools = watcher.tools();
-        watcher.pass();
-        let (number, faults) = tools.injector.count(watcher.rank, Event::Call);
+        let tools @ ThreadTools { hooks, rank, .. } = &self.tools;
+        tools.yield_now();
+        let (number, faults) = hooks.injector.count(*rank, Event::Call);
         let mut doom = None;
         for fault in faults {
             match fault {
-                Fault::Delay { duration, .. } => watcher.pause(duration),
+                Fault::Delay { duration, .. } => tools.pause(duration),
                 Fault::InsideCall { .. } => doom = Some(fault.error()),
-                _ => watcher.crash(fault.error()),
+                _ => tools.crash(&fault.error()),
             }
         }
-        let place = tools.log.as_ref().map(|log| {
-            let who = (watcher.rank, number);
-            log.begin(entry(RecordedCall::new(who, Arc::clone(members), name, text.to_string())))
+        let place = hooks.log.as_ref().map(|log| {
+            let members = Arc::clone(self.endpoint.group().1);
+            log.begin(entry(RecordedCall::new((*rank, number), members, name, text.to_string())))
         });
         Begun { place, doom }
     }
 
     fn begin_collective(&self, call: &Call<'_>) -> Begun {
-        self.note_refusal(&call.refusal);
-        let planner = &self.watcher.group.planner;
-        self.begin((call.form.method, call.form.site), call, |entry| {
-            Entry::of_collective(entry, call, self.id, planner)
-        })
+        let (group, _, planner) = self.endpoint.group();
+        let entry = |entry| Entry::of_collective(entry, call, group, planner);
+        self.begin((call.form.method, call.form.site), call, entry)
     }
 
-    fn note_refusal(&self, refusal: &Option<Error>) {
-        if refusal.as_ref().is_some_and(looks_injected) {
-            // Posting the call publishes this to its leader.
-            self.watcher.tools().has_impostor.store(true, Ordering::Relaxed);
-        }
-    }
-
-    /// Starts a call that has begun. If it is doomed, its peers still find it, but the rank is lost.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Backend::start`].
-    unsafe fn start_begun(&self, begun: Begun, mut call: Call<'static>) -> Box<dyn Pending> {
-        call.refusal = call.refusal.or_else(|| begun.doom.clone());
-        // SAFETY: the caller's promise.
-        self.follow(begun, unsafe { self.endpoint.start(call) })
-    }
-
-    fn follow(&self, begun: Begun, pending: Box<dyn Pending>) -> Box<dyn Pending> {
-        if let Some(cause) = &begun.doom {
-            self.watcher.crash(cause.clone());
-        }
-        Box::new(Followed { pending, begun, watcher: self.watcher.clone(), has_succeeded: false })
+    /// Follows a call that has been posted. If it is doomed its peers still find it, but the rank is
+    /// lost.
+    fn follow(&self, begun: Begun, ticket: Box<Ticket>) -> Box<dyn Pending> {
+        begun.doom.iter().for_each(|cause| self.tools.crash(cause));
+        Box::new(HookedTicket { ticket, begun, tools: self.tools.clone(), has_succeeded: false })
     }
 
     /// Makes a call that has no data, and so no inside to fail in.
@@ -153,33 +128,32 @@ impl Watched {
         (method, site): (&'static str, Site),
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let text = format!("{method}() at {}:{}", site.file(), site.line());
+        let text = format_args!("{method}() at {}:{}", site.file(), site.line()).to_string();
         let begun = self.begin((method, site), &text, Entry::of_regrouping);
-        if let Some(cause) = &begun.doom {
-            self.watcher.crash(cause.clone());
-        }
-        self.watcher.end(begun, call(), |_| Outcome::default())
+        begun.doom.iter().for_each(|cause| self.tools.crash(cause));
+        self.tools.end(begun, call(), |_| Outcome::default())
     }
 }
 
-impl Backend for Watched {
+impl Backend for Hooked {
     fn rank(&self) -> usize {
         self.endpoint.rank()
     }
 
     fn members(&self) -> &[usize] {
-        &self.members
+        self.endpoint.members()
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
         let begun = self.begin_collective(call);
         if begun.doom.is_some() {
-            // SAFETY: the caller's promise, and the call is waited for here.
-            let pending = unsafe { self.start_begun(begun, call.clone().into_owned()) };
-            return pending.wait().map(|outcome| outcome.stats);
+            // SAFETY: the call is lent until this returns, and it is waited for here.
+            let ticket =
+                unsafe { self.endpoint.start_with(call.clone().into_owned(), begun.doom.clone()) };
+            return Ok(self.follow(begun, ticket).wait()?.stats);
         }
-        // SAFETY: the caller's promise.
-        self.watcher.end(begun, unsafe { self.endpoint.run(call) }, |stats| {
+        // SAFETY: the endpoint has this rank and group, and the call is passed on as it came.
+        self.tools.end(begun, unsafe { self.endpoint.run(call) }, |stats| {
             let mut outcome = Outcome::default();
             outcome.stats = stats.clone();
             outcome
@@ -187,22 +161,28 @@ impl Backend for Watched {
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start_begun(self.begin_collective(&call), call) }
+        let begun = self.begin_collective(&call);
+        // SAFETY: waiting for the result waits for the ticket.
+        let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
+        self.follow(begun, ticket)
     }
 
-    unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
-        self.note_refusal(&message.refusal);
+    unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
         let method = match message.direction {
             Direction::Send => "send",
             Direction::Recv => "recv",
             Direction::Probe => "probe",
         };
-        let begun = self
-            .begin((method, message.site), &message, |entry| Entry::of_message(entry, &message));
-        message.refusal = message.refusal.or_else(|| begun.doom.clone());
-        // SAFETY: the caller's promise.
-        self.follow(begun, unsafe { self.endpoint.post(message) })
+        let begun =
+            self.begin((method, message.site), &message, |it| Entry::of_message(it, &message));
+        let sender =
+            self.tools.scheduler().filter(|_| message.peer.is_none()).and_then(|scheduler| {
+                let senders = self.endpoint.senders(message.tag);
+                senders.get(scheduler.pick(senders.len().max(1))).copied()
+            });
+        // SAFETY: waiting for the result waits for the ticket.
+        let ticket = unsafe { self.endpoint.post_with(message, begun.doom.clone(), sender) };
+        self.follow(begun, ticket)
     }
 
     fn split(
@@ -211,32 +191,33 @@ impl Backend for Watched {
         key: usize,
         site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        self.regroup(("split", site), || self.endpoint.split(color, key, site))
+        let joined = self.regroup(("split", site), || self.endpoint.split(color, key, site))?;
+        Ok(joined.map(|endpoint| self.wrap(endpoint)))
     }
 
     fn fork(&self) -> Arc<dyn Backend> {
-        if self.watcher.baton().is_some() {
-            let rank = self.watcher.rank;
+        if self.tools.scheduler().is_some() {
+            let rank = self.tools.rank;
             let problem = format!("rank {rank} forked, and a seeded world cannot schedule a fork");
-            self.watcher.crash(Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
+            self.tools.crash(&Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
         }
-        self.endpoint.fork()
+        self.wrap(self.endpoint.fork())
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
-        self.endpoint.with_time_limit(limit)
+        self.wrap(self.endpoint.with_time_limit(limit))
     }
 
     fn abort(&self, reason: &str, site: Site) {
-        self.watcher.pass();
+        self.tools.yield_now();
         // A rank that has been lost can do nothing to the survivors.
-        if !self.watcher.group.world.monitor.is_gone(self.watcher.rank) {
+        if !self.tools.hooks.shared.monitor.is_gone(self.tools.rank) {
             self.endpoint.abort(reason, site);
         }
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        self.regroup(("shrink", site), || self.endpoint.shrink(site))
+        Ok(self.wrap(self.regroup(("shrink", site), || self.endpoint.shrink(site))?))
     }
 
     fn device_failed(&self, error: &Error) {
@@ -244,29 +225,28 @@ impl Backend for Watched {
     }
 }
 
-impl fmt::Debug for Watched {
+impl fmt::Debug for Hooked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.endpoint.fmt(f)
     }
 }
 
-/// A watched call that is under way.
-struct Followed {
-    pending: Box<dyn Pending>,
+struct HookedTicket {
+    ticket: Box<Ticket>,
     begun: Begun,
-    watcher: Watcher,
+    tools: ThreadTools,
     has_succeeded: bool,
 }
 
-impl Pending for Followed {
+impl Pending for HookedTicket {
     fn test(&mut self) -> bool {
-        self.watcher.pass();
-        let is_noticed = || self.watcher.baton().is_none_or(|baton| baton.pick(2) == 0);
-        self.has_succeeded = self.has_succeeded || self.pending.test() && is_noticed();
+        self.tools.yield_now();
+        let is_noticed = || self.tools.scheduler().is_none_or(|scheduler| scheduler.pick(2) == 0);
+        self.has_succeeded = self.has_succeeded || self.ticket.test() && is_noticed();
         self.has_succeeded
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.watcher.end(self.begun, self.pending.wait(), Outcome::clone)
+        self.tools.end(self.begun, self.ticket.wait(), Outcome::clone)
     }
 }

@@ -1,28 +1,45 @@
 //! Where non-blocking collectives queue.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ruccl_core::Error;
-use ruccl_core::backend::Call;
+use ruccl_core::Result;
 
-use super::caller::{Caller, Ticket};
-use super::meeting::Meeting;
-use super::wait::Target;
+use super::gate::Gate;
+use super::posting::Posting;
 use crate::sync::{AtomicU64, Mutex, Ordering};
+
+/// For each member, its posting for one call, if it has made it.
+pub(super) type Row = Vec<Option<Arc<Posting>>>;
+
+/// A few emptied rows are kept, so that a repeated call allocates nothing.
+const SPARE_ROWS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Board {
     /// The highest number that has been posted.
     latest: AtomicU64,
-    /// Whoever takes an entry out leads its meeting.
-    entries: Mutex<BTreeMap<u64, Entry>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// In the order of their numbers, which is also the order in which they fill.
+    entries: VecDeque<Entry>,
+    spare: Vec<Row>,
 }
 
 struct Entry {
-    calls: Vec<Option<Call<'static>>>,
+    number: u64,
+    row: Row,
     missing: usize,
-    meeting: Arc<Meeting>,
+}
+
+pub(super) enum Arrival {
+    First,
+    Middle,
+    /// The row is full, and has been taken off the board for the caller to lead.
+    Last(Row),
 }
 
 impl Board {
@@ -32,83 +49,49 @@ impl Board {
         self.latest.load(Ordering::Acquire) >= number
     }
 
-    /// Gives `look` a test for whether a member has yet to post `number`, unless all have.
-    pub(super) fn with_absent<R>(
+    /// Adds `posting` to call `number` of a group of `size`, unless its `gate` is closed.
+    pub(super) fn post(
         &self,
+        gate: &Gate,
+        size: usize,
         number: u64,
-        look: impl FnOnce(&dyn Fn(usize) -> bool) -> R,
-    ) -> Option<R> {
-        self.entries.lock().get(&number).map(|entry| look(&|member| entry.calls[member].is_none()))
-    }
-
-    /// The members that have posted `number`, with their calls in words.
-    pub(super) fn posted(&self, number: u64) -> Vec<(usize, String)> {
-        let entries = self.entries.lock();
-        let calls = entries.get(&number).into_iter().flat_map(|entry| &entry.calls).enumerate();
-        calls.filter_map(|(member, call)| Some((member, call.as_ref()?.to_string()))).collect()
-    }
-
-    pub(super) fn cancel(&self, cause: &Error) {
-        for entry in std::mem::take(&mut *self.entries.lock()).into_values() {
-            // SAFETY: this thread took the entry out.
-            unsafe { entry.meeting.conclude(Err(cause.clone())) };
+        posting: &Arc<Posting>,
+    ) -> Result<Arrival> {
+        let State { entries, spare } = &mut *self.state.lock();
+        gate.check()?;
+        let index = entries.partition_point(|entry| entry.number < number);
+        let is_first = entries.get(index).is_none_or(|entry| entry.number != number);
+        if is_first {
+            let row = spare.pop().unwrap_or_else(|| vec![None; size]);
+            entries.insert(index, Entry { number, row, missing: size });
+            self.latest.fetch_max(number, Ordering::AcqRel);
         }
-    }
-}
-
-impl Caller {
-    /// Posts this member's call `number`, and leads it if it is the last.
-    ///
-    /// # Safety
-    ///
-    /// The call stays lent until the ticket is finished. Each number is posted once.
-    pub(super) unsafe fn post_on_board(
-        &self,
-        number: u64,
-        call: Call<'static>,
-        background: bool,
-    ) -> Ticket {
-        let (group, board) = (&self.group, &self.group.board);
-        let mut entries = board.entries.lock();
-        if let Err(cause) = group.gate.check() {
-            return Ticket::failed(self.clone(), cause);
-        }
-        let entry = entries.entry(number).or_insert_with(|| Entry {
-            calls: vec![None; group.members.len()],
-            missing: group.members.len(),
-            meeting: Arc::new(Meeting::new()),
-        });
-        let is_first = entry.missing == group.members.len();
-        let ticket = Ticket {
-            caller: self.clone(),
-            meeting: Arc::clone(&entry.meeting),
-            target: Target::Board(number, Arc::clone(&entry.meeting)),
-            doing: self.describe_call(&call, number),
-            bytes: call.input.len().max(call.output.len()) * call.element.size(),
-            entered: call.entered.clone(),
-            polled: false,
-        };
-        entry.calls[self.member] = Some(call);
+        let entry = &mut entries[index];
+        entry.row[posting.member] = Some(Arc::clone(posting));
         entry.missing -= 1;
-        let complete = if entry.missing == 0 { entries.remove(&number) } else { None };
-        board.latest.fetch_max(number, Ordering::AcqRel);
-        drop(entries);
+        let full = (entry.missing == 0).then(|| entries.remove(index)).flatten();
+        let arrival = if is_first { Arrival::First } else { Arrival::Middle };
+        Ok(full.map_or(arrival, |entry| Arrival::Last(entry.row)))
+    }
 
-        if let Some(Entry { calls, meeting, .. }) = complete {
-            let calls = |member: usize| calls[member].as_ref().expect("every member has posted");
-            // SAFETY: this thread took the entry out, and each member keeps its call lent.
-            let led = unsafe {
-                group.lead((&meeting, Meeting::ONCE), &group.members, |job| {
-                    group.bind(job, number, calls, true)
-                })
-            };
-            if background {
-                group.world.progress.adopt(led, group, meeting);
-            }
-        } else if is_first {
-            // Members that are seated for this number must move here.
-            group.world.monitor.wake(group.members.iter().copied());
+    /// Takes back a row whose postings have been taken out.
+    pub(super) fn recycle(&self, row: Row) {
+        let spare = &mut self.state.lock().spare;
+        if spare.len() < SPARE_ROWS {
+            spare.push(row);
         }
-        ticket
+    }
+
+    /// Shows `look` the row of call `number`, unless it has left the board.
+    pub(super) fn with_row<R>(&self, number: u64, look: impl FnOnce(&Row) -> R) -> Option<R> {
+        let entries = &self.state.lock().entries;
+        let index = entries.binary_search_by_key(&number, |entry| entry.number).ok()?;
+        Some(look(&entries[index].row))
+    }
+
+    /// Takes every posting out.
+    pub(super) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
+        let entries = std::mem::take(&mut self.state.lock().entries);
+        entries.into_iter().flat_map(|entry| entry.row).flatten()
     }
 }

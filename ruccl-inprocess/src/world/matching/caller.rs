@@ -4,140 +4,115 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::backend::{Call, Entered, Message, Outcome, Pending};
+use ruccl_core::backend::{Brief, Entered, Outcome, catch_panic};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::group::Group;
-use super::meeting::Meeting;
-use super::monitor::LineId;
-use super::wait::{Envelope, Target, Wait};
-use crate::sync::{AtomicBool, Ordering, Padded, thread};
+use super::meeting::{Meeting, Success};
+use super::posting::{Posting, Resolution};
+use super::shared::Shared;
+use super::wait::{Target, Wait};
+use crate::executor::exit_engine;
+use crate::sync::{self, AtomicBool, Mutex, Ordering, Padded};
+use crate::world::waiting::{ThreadId, Waiter};
 
-/// One line of control of a rank, across all of its clones and groups.
-pub(super) struct Line {
-    pub(super) id: LineId,
-    /// Whether a thread is in a call. It only explains a mistake, so it need not be exact.
-    busy: Padded<AtomicBool>,
+/// One thread of a rank, across all of its handles' clones and groups.
+pub(super) struct RankThread {
+    pub(super) id: ThreadId,
+    /// Whether it is waiting for a peer. This only explains a mistake, so it need not be exact.
+    is_busy: Padded<AtomicBool>,
 }
 
-impl Line {
-    pub(super) fn new(id: LineId) -> Arc<Self> {
-        Arc::new(Self { id, busy: Padded::default() })
+impl RankThread {
+    pub(super) fn new(id: ThreadId) -> Arc<Self> {
+        Arc::new(Self { id, is_busy: Padded::default() })
     }
 }
 
-#[derive(Clone)]
 pub(super) struct Caller {
+    pub(super) shared: Arc<Shared>,
     pub(super) group: Arc<Group>,
     /// Its rank in the group.
     pub(super) member: usize,
-    pub(super) line: Arc<Line>,
+    /// Its rank in the world.
+    pub(super) rank: usize,
+    pub(super) thread: Arc<RankThread>,
     pub(super) time_limit: Option<Duration>,
+    /// Meetings that it has led for postings of this group, to be used again.
+    pub(super) meetings: Mutex<Vec<sync::Arc<Meeting>>>,
 }
 
 impl Caller {
-    /// Its rank in the world.
-    #[inline]
-    pub(super) fn rank(&self) -> usize {
-        self.group.members[self.member]
+    /// The same thread, as `member` of `group`.
+    pub(super) fn in_group(&self, group: Arc<Group>, member: usize) -> Self {
+        let (shared, thread) = (Arc::clone(&self.shared), Arc::clone(&self.thread));
+        Self { shared, group, member, thread, meetings: Mutex::default(), ..*self }
     }
 
-    /// Runs `work` as this line's one call, or refuses `call` if the line is busy or its rank gone.
+    /// Records `call`, or refuses it if its rank is gone or its thread is in another.
     #[inline]
-    pub(super) fn alone<R>(
-        &self,
-        call: &dyn Display,
-        work: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        if self.line.busy.load(Ordering::Relaxed) || self.group.world.monitor.is_gone(self.rank()) {
-            return Err(self.refuse(call));
+    pub(super) fn admit(&self, call: Brief) -> Result<()> {
+        let monitor = &self.shared.monitor;
+        if monitor.is_gone(self.rank) {
+            return Err(monitor.refusal(self.rank));
         }
-        self.occupy(work)
-    }
-
-    #[inline]
-    fn occupy<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        self.line.busy.store(true, Ordering::Relaxed);
-        let result = work();
-        self.line.busy.store(false, Ordering::Relaxed);
-        if let Err(error) = &result
-            && error.kind().is_fatal()
-        {
-            self.group.world.monitor.tell(self.rank(), Some(error));
-        }
-        result
-    }
-
-    #[cold]
-    fn refuse(&self, call: &dyn Display) -> Error {
-        self.group.world.monitor.fate(self.rank()).unwrap_or_else(|| {
+        if self.thread.is_busy.load(Ordering::Relaxed) {
             let problem = "another thread is in a call of this rank; a second thread needs a handle from `fork`";
-            self.blame(Error::new(ErrorKind::ConcurrentUse, problem), call)
+            return Err(self.blame(Error::new(ErrorKind::ConcurrentUse, problem), &call));
+        }
+        monitor.history.record(self.rank, call);
+        Ok(())
+    }
+
+    /// Hands the rank the `result` of a call.
+    #[inline]
+    pub(super) fn deliver<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| {
+            if error.kind().is_fatal() {
+                self.shared.monitor.tell(self.rank, error);
+            }
         })
     }
 
     /// Names this rank and its call in an error that concerns it alone.
+    #[cold]
     pub(super) fn blame(&self, error: Error, call: &dyn Display) -> Error {
-        error.context(format!("rank {}, {call}", self.rank())).with_ranks([self.rank()])
+        error.context(format!("rank {}, {call}", self.rank)).with_ranks([self.rank])
     }
 
-    pub(super) fn describe_call(&self, call: &Call<'_>, number: u64) -> Arc<str> {
-        format!("{call}, {}", self.group.occasion(number)).into()
+    pub(super) fn close_group(&self, cause: &Error) {
+        self.group.close(&self.shared.waiting, cause);
     }
 
-    pub(super) fn describe_message(&self, message: &Message) -> Arc<str> {
-        if self.group.is_world {
-            message.to_string()
-        } else {
-            format!("{message}, in {}", self.group)
-        }
-        .into()
+    pub(super) fn wait(&self, target: Target, call: Brief) -> Wait {
+        Wait { group: Arc::clone(&self.group), rank: self.rank, call, target }
     }
 
-    /// Waits until `ready`, which depends on other members arriving, in a call of about `bytes`.
-    /// If they cannot, the group is closed, and that must make it ready too.
+    #[inline]
+    fn waiter(&self, bytes: usize) -> Waiter<'_> {
+        Waiter { rank: self.rank, thread: self.thread.id, peers: &self.group.members, bytes }
+    }
+
+    /// Waits until `ready`, which depends on the members that `is_awaited`, in a call of about
+    /// `bytes`. If they cannot come, what `describe` returns is failed, which must make it ready.
     #[inline]
     pub(super) fn wait_for_peers(
         &self,
         bytes: usize,
         is_awaited: impl Fn(usize) -> bool,
         ready: impl Fn() -> bool,
-        describe: impl FnOnce() -> (Target, Arc<str>),
+        describe: impl FnOnce() -> Wait,
     ) {
-        let world = &self.group.world;
-        if !world.patience.linger((self.rank(), &self.group.members), bytes, is_awaited, &ready) {
-            let (target, doing) = describe();
-            world.monitor.sleep(
-                self.rank(),
-                &ready,
-                Some((self.wait(target, doing), self.time_limit)),
-            );
-        }
+        let Shared { waiting, monitor, .. } = &*self.shared;
+        self.thread.is_busy.store(true, Ordering::Relaxed);
+        waiting.until(self.waiter(bytes), is_awaited, ready, || {
+            let registration = monitor.register(self.thread.id, describe());
+            move || registration.check(self.time_limit)
+        });
+        self.thread.is_busy.store(false, Ordering::Relaxed);
     }
 
-    fn wait(&self, target: Target, doing: Arc<str>) -> Wait {
-        Wait {
-            group: Arc::clone(&self.group),
-            member: self.member,
-            line: self.line.id,
-            target,
-            doing,
-        }
-    }
-
-    /// Waits until `ready`, which depends only on work that is under way.
-    #[inline]
-    fn wait_for_work(&self, bytes: usize, ready: impl Fn() -> bool) {
-        let world = &self.group.world;
-        if !ready()
-            && !world.patience.linger((self.rank(), &self.group.members), bytes, |_| false, &ready)
-        {
-            world.monitor.sleep(self.rank(), &ready, None);
-        }
-    }
-
-    /// Helps with a meeting that is sure to be led, waits until it is done, and takes its verdict.
-    /// Those that wait for it are among the world's `ranks`.
+    /// Helps with a meeting that is sure to be led, waits until it is done, and takes its result.
     ///
     /// # Safety
     ///
@@ -145,89 +120,47 @@ impl Caller {
     #[inline]
     pub(super) unsafe fn attend(
         &self,
-        (meeting, number): (&Meeting, u64),
-        ranks: &[usize],
+        meeting: &Meeting,
+        number: u64,
         bytes: usize,
-        entered: Option<&Entered>,
-    ) -> Result<Outcome> {
-        let world = &self.group.world;
-        self.wait_for_work(bytes, || meeting.is_led(number));
-        // SAFETY: it is led, and the caller's promise.
-        if unsafe { meeting.help(number, world.patience.home(self.member)) } {
-            world.monitor.wake(ranks.iter().copied());
+    ) -> Result<Success> {
+        let waiting = &self.shared.waiting;
+        waiting.until(self.waiter(bytes), |_| false, || meeting.is_led(number), || || None);
+        // SAFETY: this number is led, and no later one can be before this function returns.
+        if unsafe { meeting.help(number, waiting.home(self.member)) } {
+            waiting.wake(&self.group.members);
         }
-        self.wait_for_work(bytes, || meeting.is_done(number));
-        // SAFETY: as above.
-        let verdict = unsafe { meeting.verdict() }?;
-        if let (Some(done), Some(entered)) = (&verdict.launched, entered) {
-            entered.engine.exit(done).map_err(|error| {
-                let error = self.blame(error, &"leaving a call");
-                self.group.fail(&error);
-                error
-            })?;
-        }
-        Ok(verdict.outcome)
-    }
-}
-
-/// A call on the board, or a message in a mailbox.
-pub(super) struct Ticket {
-    pub(super) caller: Caller,
-    pub(super) meeting: Arc<Meeting>,
-    pub(super) target: Target,
-    pub(super) doing: Arc<str>,
-    pub(super) bytes: usize,
-    pub(super) entered: Option<Entered>,
-    /// Whether it has been tested.
-    pub(super) polled: bool,
-}
-
-impl Ticket {
-    /// A ticket for a call that never got as far as its peers.
-    pub(super) fn failed(caller: Caller, error: Error) -> Self {
-        let meeting = Arc::new(Meeting::new());
-        // SAFETY: nobody else knows of this meeting.
-        unsafe { meeting.conclude(Err(error)) };
-        let target = Target::Board(0, Arc::clone(&meeting));
-        Self { caller, meeting, target, doing: "".into(), bytes: 0, entered: None, polled: false }
+        waiting.until(self.waiter(bytes), |_| false, || meeting.is_done(number), || || None);
+        // SAFETY: the same holds as for helping.
+        unsafe { meeting.result() }
     }
 
-    pub(super) fn finish(&self) -> Result<Outcome> {
-        let Self { caller, meeting, bytes, .. } = self;
-        if !meeting.is_led(Meeting::ONCE) {
-            let describe = || (self.target.clone(), Arc::clone(&self.doing));
-            caller.wait_for_peers(*bytes, |_| true, || meeting.is_led(Meeting::ONCE), describe);
-        }
-        let members = &caller.group.members;
-        let ranks = match self.target {
-            Target::Message(Envelope { peer: Some(peer), .. }, _) => {
-                &[caller.rank(), members[peer]]
-            }
-            _ => &members[..],
+    /// Waits until `posting`, which is at `target`, has ended, and helps with its work.
+    pub(super) fn finish(&self, posting: &Posting, target: impl Fn() -> Target) -> Result<Outcome> {
+        let (bytes, entered) = posting.load();
+        let resolution = posting.resolution().unwrap_or_else(|| {
+            let describe = || self.wait(target(), posting.brief());
+            self.wait_for_peers(bytes, |_| true, || posting.resolution().is_some(), describe);
+            posting.resolution().expect("it was waited for")
+        });
+        let success = match resolution {
+            Resolution::Ended(result) => result.clone(),
+            // SAFETY: the posting holds the meeting, so it is not reused.
+            Resolution::Open(meeting) => unsafe { self.attend(meeting, Meeting::ONCE, bytes) },
         };
-        // SAFETY: the meeting is held only once.
-        unsafe { caller.attend((meeting, Meeting::ONCE), ranks, *bytes, self.entered.as_ref()) }
-    }
-}
-
-impl Pending for Ticket {
-    fn test(&mut self) -> bool {
-        let monitor = &self.caller.group.world.monitor;
-        // Its own arrival may have been the last that a deadlock among the others was lacking.
-        let is_first = !std::mem::replace(&mut self.polled, true);
-        if !self.meeting.is_led(Meeting::ONCE) && (is_first || monitor.has_departures()) {
-            monitor.poll(&self.caller.wait(self.target.clone(), Arc::clone(&self.doing)));
-        }
-        self.meeting.is_done(Meeting::ONCE)
+        self.leave(success?, entered)
     }
 
-    fn wait(self: Box<Self>) -> Result<Outcome> {
-        if thread::panicking() && !self.meeting.is_led(Meeting::ONCE) {
-            // The peers may be waiting for a call that this rank will now never make.
-            let rank = self.caller.rank();
-            let report = format!("rank {rank} panicked\n  it left unfinished {}", self.doing);
-            self.caller.group.fail(&Error::new(ErrorKind::RankLost, report).with_ranks([rank]));
+    /// Exits the engine that this member `entered`, if a device took the job.
+    #[inline]
+    pub(super) fn leave(&self, success: Success, entered: Option<&Entered>) -> Result<Outcome> {
+        if let Some(done) = success.launched {
+            let exited = entered.map_or(Ok(()), |entered| exit_engine(entered, &done));
+            // This may be the last reference, and the fence's destructor is the device's code.
+            let _ = catch_panic(|| drop(done));
+            let exited = exited.map_err(|error| self.blame(error, &"leaving a call"));
+            exited.inspect_err(|error| self.close_group(error))?;
         }
-        self.caller.occupy(|| self.finish())
+        Ok(success.outcome)
     }
 }

@@ -46,11 +46,10 @@ impl Gate {
         self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, advance).is_ok()
     }
 
-    /// Closes it for good, and returns the cause that stands, which is the first.
-    pub(super) fn close(&self, cause: &Error) -> Error {
-        let cause = self.cause.lock().get_or_insert_with(|| cause.clone()).clone();
-        self.word.fetch_or(CLOSED, Ordering::AcqRel);
-        cause
+    /// Closes it for good, and returns whether it was open. The first cause stands.
+    pub(super) fn close(&self, cause: &Error) -> bool {
+        self.cause.lock().get_or_insert_with(|| cause.clone());
+        self.word.fetch_or(CLOSED, Ordering::AcqRel) & CLOSED == 0
     }
 
     /// Why it is closed, if it is.

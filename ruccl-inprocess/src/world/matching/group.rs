@@ -1,29 +1,25 @@
-//! Ranks that call collectives together, and the ways in which they meet.
+//! Ranks that call collectives together, and the places where they meet.
 
-use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
 
-use ruccl_core::backend::{Call, RankList, agree};
-use ruccl_core::{Error, Result};
+use ruccl_core::Error;
 
 use super::board::Board;
 use super::gate::Gate;
+use super::gathering::Gathering;
 use super::mailbox::Mailbox;
-use super::meeting::{Led, Meeting, Verdict};
-use super::regroup::Regroup;
-use super::run::message_of;
+use super::meeting::Meeting;
 use super::seats::Seats;
-use super::state::WorldState;
-use crate::executor::Job;
 use crate::planner::Planner;
-use crate::sync::Padded;
+use crate::sync::{Mutex, Padded};
+use crate::world::diagnosis::GroupRef;
+use crate::world::waiting::Waiting;
 
 pub(super) struct Group {
-    pub(super) world: Arc<WorldState>,
+    pub(super) name: GroupRef,
     /// Each member's rank in the world.
-    pub(super) members: Box<[usize]>,
-    pub(super) is_world: bool,
+    pub(super) members: Arc<[usize]>,
     pub(super) planner: Planner,
     pub(super) gate: Padded<Gate>,
     pub(super) seats: Seats,
@@ -31,120 +27,70 @@ pub(super) struct Group {
     pub(super) meeting: Meeting,
     pub(super) board: Padded<Board>,
     pub(super) mailboxes: Box<[Padded<Mailbox>]>,
-    pub(super) regroup: Regroup,
+    /// The splits under way, by the number of their call.
+    pub(super) splits: Mutex<HashMap<u64, Split>>,
+    pub(super) lineage: Arc<Lineage>,
+}
+
+#[derive(Default)]
+pub(super) struct Split {
+    /// For each color, the key and the old rank of each member, until the first of them makes the
+    /// new group.
+    pub(super) colors: BTreeMap<usize, Vec<(usize, usize)>>,
+    /// For each member that has yet to fetch it, its new group and its rank there.
+    pub(super) places: HashMap<usize, (Arc<Group>, usize)>,
+}
+
+/// What a group shares with all that were shrunk from it, so that any of them can shrink the latest.
+/// It keeps none of them alive.
+pub(super) struct Lineage {
+    /// The members of the first.
+    pub(super) ranks: Arc<[usize]>,
+    pub(super) latest: Mutex<Weak<Group>>,
+    pub(super) shrink: Mutex<Weak<Gathering<Arc<Group>>>>,
 }
 
 impl Group {
-    pub(super) fn new(world: &Arc<WorldState>, members: Box<[usize]>, is_world: bool) -> Arc<Self> {
+    /// A group that continues `lineage`, or else begins one.
+    pub(super) fn new(
+        name: GroupRef,
+        planner: Planner,
+        lineage: Option<&Arc<Lineage>>,
+    ) -> Arc<Self> {
+        let members = Arc::clone(&name.members);
+        let lineage = lineage.cloned().unwrap_or_else(|| {
+            let (latest, shrink) = Default::default();
+            Arc::new(Lineage { ranks: Arc::clone(&members), latest, shrink })
+        });
         let group = Arc::new(Self {
-            world: Arc::clone(world),
-            planner: Planner::new(Arc::clone(&world.settings), &members, world.ranks),
+            name,
+            planner,
             gate: Padded::default(),
             seats: Seats::new(members.len()),
             meeting: Meeting::new(),
             board: Padded::default(),
             mailboxes: members.iter().map(|_| Padded::default()).collect(),
-            regroup: Regroup::default(),
+            splits: Mutex::default(),
+            lineage,
             members,
-            is_world,
         });
-        world.register(&group);
+        *group.lineage.latest.lock() = Arc::downgrade(&group);
         group
     }
 
-    /// Checks the members' calls against each other, and binds them.
-    ///
-    /// # Safety
-    ///
-    /// The calls stay lent until the meeting is done.
-    #[inline]
-    pub(super) unsafe fn bind<'a>(
-        &self,
-        job: &mut Job,
-        number: u64,
-        calls: impl Fn(usize) -> &'a Call<'a>,
-        background: bool,
-    ) -> Result<Verdict> {
-        let occasion = self.occasion(number);
-        if let Err(error) = agree(&calls, &self.members, &occasion) {
-            // SAFETY: the caller's promise.
-            return Err(unsafe { self.reject_calls(&calls, error) });
-        }
-        // SAFETY: the calls agree, and the caller keeps them lent.
-        let bound = unsafe { job.bind(&self.planner, &calls, background) };
-        bound.map(Verdict::from).map_err(|error| error.context(calls(0)))
-    }
-
-    /// Leads a meeting of the world's `ranks`. A fatal verdict ends the group before any of them
-    /// hears of it.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Meeting::lead`], except that `bind` may panic.
-    #[inline]
-    pub(super) unsafe fn lead(
-        &self,
-        (meeting, number): (&Meeting, u64),
-        ranks: &[usize],
-        bind: impl FnOnce(&mut Job) -> Result<Verdict>,
-    ) -> Led {
-        let world = &self.world;
-        let cores = world.settings.machine.cores;
-        let bind = |job: &mut Job| {
-            // The members can neither leave nor be failed by now, so this must not unwind.
-            let verdict = catch_unwind(AssertUnwindSafe(|| bind(job))).unwrap_or_else(|panic| {
-                Err(Error::device(format!("it panicked: {}", message_of(&*panic))))
-            });
-            verdict.inspect_err(|error| {
-                if error.kind().is_fatal() {
-                    self.fail(error);
-                }
-            })
-        };
-        // SAFETY: the caller's promise.
-        let led = unsafe { meeting.lead(number, &world.settings, ranks.len().min(cores), bind) };
-        // More workers than cores would only take turns. The rest are woken when it is done.
-        let wanted = if led == Led::Open { (cores - 1).max(1) } else { usize::MAX };
-        world.monitor.wake_at_most(ranks.iter().copied(), wanted);
-        led
-    }
-
-    /// Ends the group, and wakes its members.
-    pub(super) fn fail(&self, error: &Error) {
-        self.close(error);
-        self.world.monitor.wake(self.members.iter().copied());
-    }
-
-    /// Ends the group, and fails every call and message that has not met its peers. The caller
-    /// must wake the members.
-    pub(super) fn close(&self, error: &Error) {
-        let cause = self.gate.close(error);
-        self.board.cancel(&cause);
-        self.mailboxes.iter().for_each(|mailbox| mailbox.cancel(&cause));
-    }
-
-    /// Names one of the group's collectives, as in `call 3 of the world`.
-    pub(super) fn occasion(&self, number: u64) -> impl fmt::Display {
-        Occasion(self, number)
-    }
-}
-
-impl fmt::Display for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_world {
-            f.write_str("the world")
-        } else {
-            let mut ranks = self.members.to_vec();
-            ranks.sort_unstable();
-            write!(f, "the group of {}", RankList(&ranks))
+    /// Ends the group, unless it has ended.
+    pub(super) fn close(&self, waiting: &Waiting, cause: &Error) {
+        if self.gate.close(cause) {
+            self.drain(waiting);
         }
     }
-}
 
-struct Occasion<'a>(&'a Group, u64);
-
-impl fmt::Display for Occasion<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "call {} of {}", self.1, self.0)
+    /// Fails all that has not met its peers, and wakes the members. Whoever closes the gate calls
+    /// this, with no lock held, since it may drop a user's error or a device's fence.
+    pub(super) fn drain(&self, waiting: &Waiting) {
+        let cause = self.gate.cause();
+        let postings = self.mailboxes.iter().flat_map(|mailbox| mailbox.drain());
+        postings.chain(self.board.drain()).for_each(|posting| posting.fail(cause.clone()));
+        waiting.wake(&self.members);
     }
 }

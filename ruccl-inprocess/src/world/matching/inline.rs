@@ -6,11 +6,14 @@ use ruccl_core::backend::{Call, Operation, Outcome, Shares};
 use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp, Result};
 
-use super::seats::{Contents, SMALL_GROUP};
 use crate::planner::{Choice, Planner};
 
+/// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
+/// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
+pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
+
 /// The largest input that a slot holds. Beyond it, copying twice costs more than a second phase.
-pub(super) const CAPACITY: usize = 2048;
+const CAPACITY: usize = 2048;
 
 /// All that the members of a small call must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,18 +51,31 @@ impl Signature {
     }
 }
 
-/// Copies the call's input into its slot.
-///
-/// # Safety
-///
-/// The call has a signature, and its input is lent.
-#[inline]
-pub(super) unsafe fn pack(call: &Call<'_>, slot: &mut Contents) {
-    let bytes = call.input.len() * call.element.size();
-    // SAFETY: the input is host memory of this length, which is within the capacity.
-    unsafe {
-        slot.payload.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(call.input.address(), bytes)
-    };
+/// A call as it lies in a slot.
+#[repr(C)]
+pub(super) struct Packed {
+    /// Present if the call can be served from the payloads.
+    pub(super) signature: Option<Signature>,
+    payload: [MaybeUninit<u8>; CAPACITY],
+}
+
+impl Packed {
+    pub(super) const EMPTY: Self =
+        Self { signature: None, payload: [MaybeUninit::uninit(); CAPACITY] };
+
+    /// # Safety
+    ///
+    /// `signature` is that of `call`, whose input is lent.
+    #[inline]
+    pub(super) unsafe fn fill(&mut self, call: &Call<'_>, signature: Option<Signature>) {
+        if signature.is_some() {
+            let (payload, bytes) =
+                (self.payload.as_mut_ptr(), call.input.len() * call.element.size());
+            // SAFETY: a call with a signature has its input on the host, and within the capacity.
+            unsafe { payload.cast::<u8>().copy_from_nonoverlapping(call.input.address(), bytes) };
+        }
+        self.signature = signature;
+    }
 }
 
 /// One member's part of each direct plan that it has used.
@@ -93,7 +109,7 @@ impl Projections {
         planner: &Planner,
         member: usize,
         call: &Call<'_>,
-        slots: impl Fn(usize) -> &'a Contents,
+        slots: impl Fn(usize) -> &'a Packed,
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let bytes = call.len * call.element.size();

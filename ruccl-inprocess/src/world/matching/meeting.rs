@@ -1,22 +1,22 @@
 //! The life of one call after its members have all arrived.
 
 use ruccl_core::Result;
-use ruccl_core::backend::Outcome;
+use ruccl_core::backend::{Outcome, catch_panic};
 use ruccl_core::engine::Fence;
 
-use crate::executor::{Bound, Job, ShareOut};
+use crate::executor::{Bound, Job, WorkQueue};
 use crate::settings::Settings;
 use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell};
 
-/// What every member of a meeting takes away.
+/// What every member takes away from a meeting that has succeeded.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Verdict {
+pub(super) struct Success {
     pub(super) outcome: Outcome,
     /// If a device took the job, what each member must exit its engine with.
     pub(super) launched: Option<Fence>,
 }
 
-impl From<Bound> for Verdict {
+impl From<Bound> for Success {
     fn from(Bound { stats, launched }: Bound) -> Self {
         let mut outcome = Outcome::default();
         outcome.stats = stats;
@@ -26,7 +26,7 @@ impl From<Bound> for Verdict {
 
 /// How far a leader took its meeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Led {
+pub(super) enum Stage {
     Open,
     Done,
 }
@@ -46,9 +46,9 @@ pub(super) struct Meeting {
 #[derive(Debug)]
 struct Contents {
     /// The only part that every meeting rewrites.
-    verdict: Padded<Result<Verdict>>,
+    result: Padded<Result<Success>>,
     job: Job,
-    share_out: ShareOut,
+    queue: WorkQueue,
 }
 
 // SAFETY: the stage orders every access to the contents, as the unsafe methods require.
@@ -60,9 +60,9 @@ impl Meeting {
 
     pub(super) fn new() -> Self {
         let contents = Contents {
-            verdict: Padded(Ok(Verdict::default())),
+            result: Padded(Ok(Success::default())),
             job: Job::default(),
-            share_out: ShareOut::default(),
+            queue: WorkQueue::default(),
         };
         Self {
             stage: Padded::default(),
@@ -83,6 +83,7 @@ impl Meeting {
     }
 
     /// Lets `bind` bind the job, and then runs it, or opens it to `homes` workers if it is large.
+    /// It returns the last result too, which may hold a user's value and so must not be dropped here.
     ///
     /// # Safety
     ///
@@ -94,40 +95,34 @@ impl Meeting {
         number: u64,
         settings: &Settings,
         homes: usize,
-        bind: impl FnOnce(&mut Job) -> Result<Verdict>,
-    ) -> Led {
-        let led = self.contents.with_mut(|contents| {
+        bind: impl FnOnce(&mut Job) -> Result<Success>,
+    ) -> (Stage, Result<Success>) {
+        let (stage, outdated) = self.contents.with_mut(|contents| {
             // SAFETY: nobody else looks at the contents before the stage is raised.
-            let Contents { verdict: Padded(verdict), job, share_out } = unsafe { &mut *contents };
-            *verdict = bind(job);
-            let items = if verdict.is_ok() { job.items() } else { 0 };
+            let Contents { result: Padded(result), job, queue } = unsafe { &mut *contents };
+            let outdated = std::mem::replace(result, bind(job));
+            let items = if result.is_ok() { job.items() } else { 0 };
             // Less than this is done before a second core has heard of it.
             let worth_sharing =
                 settings.window_bytes.is_some() || job.traffic() > 2 * settings.machine.l1;
             if items > 1 && worth_sharing {
-                share_out.reset(items, homes);
+                queue.reset(items, homes);
                 self.unfinished.store(items, Ordering::Relaxed);
-                return Led::Open;
+                return (Stage::Open, outdated);
             }
             if items > 0 {
                 // SAFETY: the regions are lent, and this thread runs each item once.
                 unsafe { job.run(0..items) };
             }
-            Led::Done
+            (Stage::Done, outdated)
         });
-        self.stage.store(2 * number - u64::from(led == Led::Open), Ordering::Release);
-        led
+        self.stage.store(2 * number - u64::from(stage == Stage::Open), Ordering::Release);
+        (stage, outdated)
     }
 
-    /// Ends a meeting that is held once, with no work.
-    ///
-    /// # Safety
-    ///
-    /// The caller is its only leader.
-    pub(super) unsafe fn conclude(&self, verdict: Result<Verdict>) {
-        // SAFETY: nobody else looks at the contents before the stage is raised.
-        self.contents.with_mut(|contents| unsafe { (*contents).verdict.0 = verdict });
-        self.stage.store(2 * Self::ONCE, Ordering::Release);
+    /// Makes it ready to be held [`ONCE`](Self::ONCE) again. The job keeps what it has worked out.
+    pub(super) fn reset(&mut self) {
+        self.stage.store(0, Ordering::Relaxed);
     }
 
     /// Runs items until none is left to claim, starting at `home`. Returns whether this made the
@@ -146,8 +141,8 @@ impl Meeting {
             // SAFETY: the leader has finished writing. A claimed item keeps the meeting from being
             // done, so the regions are lent for as long as it is run.
             unsafe {
-                let Contents { job, share_out, .. } = &*contents;
-                job.run(share_out.claim(home).inspect(|_| claimed += 1));
+                let Contents { job, queue, .. } = &*contents;
+                job.run(queue.claim(home).inspect(|_| claimed += 1));
             }
         });
         let finished =
@@ -162,8 +157,18 @@ impl Meeting {
     ///
     /// As for [`help`](Self::help).
     #[inline]
-    pub(super) unsafe fn verdict(&self) -> Result<Verdict> {
+    pub(super) unsafe fn result(&self) -> Result<Success> {
         // SAFETY: the leader has finished writing.
-        self.contents.with(|contents| unsafe { (*contents).verdict.0.clone() })
+        self.contents.with(|contents| unsafe { (*contents).result.0.clone() })
+    }
+}
+
+impl Drop for Meeting {
+    fn drop(&mut self) {
+        // Any rank may drop it, while that rank has memory lent, and a fence is a device's code.
+        // SAFETY: this is the only reference.
+        let result = self.contents.with_mut(|contents| unsafe { &mut (*contents).result.0 });
+        let _ =
+            catch_panic(|| result.as_mut().map(|success| drop(success.launched.take())).is_ok());
     }
 }

@@ -1,271 +1,239 @@
-//! Sleeping, waking, and keeping track of which ranks can still act.
+//! Keeping the roster, and failing the waits that diagnosis finds can never end.
+//!
+//! A wait can become hopeless only when a thread falls asleep or ends, or when a rank starts a
+//! collective that it goes on to test. Each of those is checked under the roster's lock. Errors in
+//! the roster have no source, and failures are announced after unlocking, so no user's code runs
+//! under the lock.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use ruccl_core::{Error, ErrorKind};
 
-use super::diagnosis::{Fate, Finding, GRACE, Rank, Roll};
-use super::report;
-use super::tools::{Baton, Stopwatch};
+use super::history::History;
+use super::roster::{GRACE, Roster, Sleeper};
 use super::wait::Wait;
-use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence, thread};
+use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering, Padded, thread};
+use crate::world::diagnosis::{self, Fate, Snapshot, Verdict};
+use crate::world::waiting::{ThreadId, Waiting};
 
-/// Tells a rank's lines of control apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct LineId(u64);
-
-/// How a rank's program ended.
-pub(super) enum Ending {
-    Returned,
-    Failed(String),
-    Panicked(String),
-}
-
-/// Where a rank's ending stands among the others'.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Departure {
-    pub(super) origin: Origin,
-    pub(super) order: u64,
-}
-
-/// Whether a failure is news, from the most telling to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Origin {
-    Own,
-    /// The rank had been given an error, which its own may wrap.
-    Unclear,
-    /// It only passes on the error that it was given.
-    Echo,
-}
-
-pub(super) struct Monitor {
-    roll: Padded<Mutex<Roll>>,
-    beds: Box<[Padded<Bed>]>,
+pub(crate) struct Monitor {
+    pub(super) history: History,
+    waiting: Arc<Waiting>,
+    roster: Padded<Mutex<Roster>>,
+    gone: Box<[AtomicBool]>,
     has_departures: AtomicBool,
     /// Whether [`end`](Self::end) will be called for every rank.
-    supervised: bool,
-    /// In a seeded world, sleeping is giving this to another rank.
-    pub(super) baton: Option<Baton>,
+    is_supervised: bool,
 }
 
-#[derive(Default)]
-struct Bed {
-    /// Raised by a sleeper, and lowered by whoever undertakes to wake it.
-    occupied: AtomicBool,
-    alarm: Condvar,
-    gone: AtomicBool,
+/// A wait that is on the roster, until this is dropped.
+pub(super) struct Registration<'a> {
+    monitor: &'a Monitor,
+    serial: usize,
+    wait: Wait,
+    since: Duration,
 }
 
 impl Monitor {
-    pub(super) fn new(ranks: usize, supervised: bool, baton: Option<Baton>) -> Self {
+    pub(super) fn new(ranks: usize, waiting: Arc<Waiting>, is_supervised: bool) -> Self {
         Self {
-            roll: Padded(Mutex::new(Roll::new(ranks))),
-            beds: (0..ranks).map(|_| Padded::default()).collect(),
+            history: History::new(ranks),
+            waiting,
+            roster: Padded(Mutex::new(Roster::new(ranks))),
+            gone: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
             has_departures: AtomicBool::new(false),
-            supervised,
-            baton,
+            is_supervised,
         }
     }
 
-    /// Sleeps until `ready`. With a `wait`, the rank counts as blocked meanwhile, and the wait is
-    /// failed if it can never end or passes the time limit.
-    pub(super) fn sleep(
+    /// Counts `thread` as blocked in `wait`.
+    pub(super) fn register(&self, thread: ThreadId, wait: Wait) -> Registration<'_> {
+        let mut roster = self.roster.lock();
+        let serial = roster.next_serial();
+        roster.ranks[wait.rank].sleepers.push(Sleeper { serial, thread, wait: wait.clone() });
+        Registration { monitor: self, serial, wait, since: self.waiting.now() }
+    }
+
+    /// Fails `wait` if it can never end, and all others that cannot. Returns whether it is stuck,
+    /// but too early to say why.
+    pub(super) fn examine(&self, wait: &Wait, is_registered: bool) -> bool {
+        let mut roster = self.roster.lock();
+        !roster.is_hopeful(wait) && self.diagnose(roster, Some(wait), is_registered)
+    }
+
+    /// Acts on the verdict until there is nothing more to fail. `asking` is the caller's own wait.
+    fn diagnose(
         &self,
-        rank: usize,
-        ready: &dyn Fn() -> bool,
-        wait: Option<(Wait, Option<Duration>)>,
-    ) {
-        let bed = &self.beds[rank];
-        let start = Stopwatch::start(self.baton.as_ref());
-        let mut has_acted = true;
-        let mut roll = self.roll.lock();
-        let ticket = roll.next_serial();
-        if let Some((wait, _)) = &wait {
-            roll.ranks[rank].sleepers.push((ticket, wait.clone()));
-        }
+        roster: MutexGuard<'_, Roster>,
+        asking: Option<&Wait>,
+        is_registered: bool,
+    ) -> bool {
+        let (mut failed, mut too_early) = (Vec::new(), Vec::new());
         loop {
-            // A store would do, but loom cannot order one against a waker's swap.
-            bed.occupied.swap(true, Ordering::Relaxed);
-            fence(Ordering::SeqCst);
-            if ready() {
-                break;
-            }
-            let mut nap = None;
-            if let Some((wait, limit)) = &wait {
-                let mut finding = roll.examine(wait);
-                let left = limit.map(|limit| limit.saturating_sub(start.elapsed()));
-                if let (Some(limit), Some(Duration::ZERO)) = (limit, left) {
-                    finding = finding.or(|| Some((wait.clone(), report::time_out(wait, *limit)?)));
+            let (snapshot, waits) =
+                roster.snapshot(self.waiting.now(), asking.filter(|_| !is_registered));
+            match diagnosis::diagnose(&snapshot) {
+                Verdict::Healthy => break,
+                Verdict::TooEarly(calls) => {
+                    too_early.extend(calls.iter().flat_map(|&call| &snapshot.calls[call].waiters));
+                    break;
                 }
-                let left = left.filter(|left| !left.is_zero());
-                nap = match finding {
-                    Finding::Nothing => left,
-                    Finding::TooEarly(_) => Some(left.map_or(GRACE, |left| left.min(GRACE))),
-                    Finding::Failures(_) => {
-                        self.act_on(&roll, finding);
-                        has_acted = true;
-                        continue;
-                    }
-                };
-            }
-            roll = match &self.baton {
-                None => bed.alarm.wait(roll, nap),
-                Some(baton) => {
-                    drop(roll);
-                    baton.block(rank, nap, std::mem::take(&mut has_acted));
-                    self.roll.lock()
+                Verdict::Fail(failures) => {
+                    let noted = self.with_history(&snapshot, failures);
+                    let is_news = |(call, error): &(usize, Error)| waits[*call].fail(error);
+                    failed.extend(noted.filter(is_news).map(|(call, _)| waits[call].clone()));
                 }
-            };
-        }
-        roll.ranks[rank].sleepers.retain(|(sleeper, _)| *sleeper != ticket);
-    }
-
-    /// Fails a wait that is only being polled, if it can never end.
-    pub(super) fn poll(&self, wait: &Wait) {
-        let mut roll = self.roll.lock();
-        if let finding @ Finding::Failures(_) = roll.examine(wait) {
-            self.act_on(&roll, finding);
-        }
-    }
-
-    /// Fails what has been found, and what is found behind it. The roll is locked, so no sleeper is
-    /// between its check and its sleep.
-    fn act_on(&self, roll: &Roll, mut finding: Finding) {
-        while let Finding::Failures(failures) = finding {
-            for (wait, error) in failures {
-                wait.fail(&error);
-                wait.group.members.iter().for_each(|&rank| self.beds[rank].alarm.notify_all());
             }
-            finding = roll.examine_all(None);
         }
-        if let Finding::TooEarly(ranks) = finding {
-            ranks.into_iter().for_each(|rank| self.beds[rank].alarm.notify_all());
+        drop(roster);
+        failed.iter().for_each(|wait| wait.announce(&self.waiting));
+        // A sleeper that asks sets its own alarm. Waking the others would have them wake it in turn.
+        if !(is_registered && failed.is_empty()) {
+            self.waiting.wake(&too_early);
+        }
+        !too_early.is_empty()
+    }
+
+    /// Ends each report with the last calls of the ranks that wait or are waited for.
+    fn with_history(
+        &self,
+        snapshot: &Snapshot,
+        failures: Vec<(usize, Error)>,
+    ) -> impl Iterator<Item = (usize, Error)> {
+        let mut noted = Vec::new();
+        for alike in failures.chunk_by(|a, b| a.1 == b.1) {
+            let calls = alike.iter().map(|&(call, _)| &snapshot.calls[call]);
+            let ranks =
+                calls.flat_map(|it| it.present.iter().map(|part| &part.0).chain(&it.absent));
+            let ranks = BTreeSet::from_iter(ranks.copied());
+            let error = self.history.annotate(alike[0].1.clone(), ranks.into_iter());
+            noted.extend(alike.iter().map(|&(call, _)| (call, error.clone())));
+        }
+        noted.into_iter()
+    }
+
+    /// Fails `wait`, which has passed its `limit`, unless it is over all the same.
+    fn time_out(&self, wait: &Wait, limit: Duration) {
+        let roster = self.roster.lock();
+        let (snapshot, waits) = roster.snapshot(self.waiting.now(), None);
+        let Some(call) = waits.iter().position(|other| other.key() == wait.key()) else { return };
+        let failure = (call, diagnosis::time_out(&snapshot.calls[call], limit));
+        let is_news =
+            self.with_history(&snapshot, vec![failure]).any(|(_, error)| wait.fail(&error));
+        drop(roster);
+        if is_news {
+            wait.announce(&self.waiting);
         }
     }
 
-    /// Makes sleepers among `ranks` look again at what the caller has changed.
-    #[inline]
-    pub(super) fn wake(&self, ranks: impl IntoIterator<Item = usize>) {
-        self.wake_at_most(ranks, usize::MAX);
+    pub(super) fn begin_thread(&self, rank: usize) -> ThreadId {
+        let mut roster = self.roster.lock();
+        let thread = ThreadId(roster.next_serial());
+        roster.ranks[rank].threads.insert(thread);
+        thread
     }
 
-    #[inline]
-    pub(super) fn wake_at_most(&self, ranks: impl IntoIterator<Item = usize>, count: usize) {
-        fence(Ordering::SeqCst);
-        let beds = ranks.into_iter().map(|rank| &self.beds[rank]);
-        let claimed = beds.filter(|bed| {
-            bed.occupied.load(Ordering::Relaxed) && bed.occupied.swap(false, Ordering::Relaxed)
+    /// Notes that every handle of a thread has been dropped.
+    pub(super) fn end_thread(&self, rank: usize, thread: ThreadId) {
+        let mut roster = self.roster.lock();
+        let state = &mut roster.ranks[rank];
+        state.threads.remove(&thread);
+        let is_last = state.threads.is_empty() && state.fate.is_none();
+        let fate = is_last.then(|| match (self.is_supervised, thread::panicking(), &state.told) {
+            (true, ..) => Fate::Leaving,
+            (_, true, Some((told, _))) => Fate::Echoed(told.clone()),
+            (_, true, None) => Fate::crashed(rank, "panicked"),
+            (_, false, _) => Fate::DroppedItsHandle,
         });
-        for bed in claimed.take(count) {
-            // The sleeper holds the lock from raising its flag until it is asleep.
-            drop(self.roll.lock());
-            bed.alarm.notify_all();
-        }
+        self.depart(roster, rank, fate);
     }
 
-    pub(super) fn begin_line(&self, rank: usize) -> LineId {
-        let mut roll = self.roll.lock();
-        let line = LineId(roll.next_serial());
-        roll.ranks[rank].lines.push(line);
-        line
+    /// Makes a rank gone, whatever has become of its handles. A crash is never overruled. Returns
+    /// a number that orders it among the ranks' endings.
+    pub(crate) fn end(&self, rank: usize, fate: Fate) -> usize {
+        let mut roster = self.roster.lock();
+        let order = roster.next_serial();
+        let has_crashed = matches!(roster.ranks[rank].fate, Some((Fate::Crashed(_), _)));
+        self.depart(roster, rank, Some(fate).filter(|_| !has_crashed));
+        order
     }
 
-    /// Notes that every handle of a line has been dropped.
-    pub(super) fn end_line(&self, rank: usize, line: LineId) {
-        let mut roll = self.roll.lock();
-        let Rank { lines, fate, told, .. } = &mut roll.ranks[rank];
-        lines.retain(|&other| other != line);
-        if lines.is_empty() && fate.is_none() {
-            *fate = Some(match (self.supervised, thread::panicking()) {
-                (true, _) => Fate::Leaving(Instant::now()),
-                (false, true) => {
-                    told.clone().map_or_else(|| Fate::crashed(rank, "panicked"), Fate::Echoed)
-                }
-                (false, false) => Fate::Left("dropped its handle"),
-            });
-        }
-        self.review(&mut roll, rank);
-    }
-
-    /// Notes that a rank's program has ended, whatever has become of its handles.
-    pub(super) fn end(&self, rank: usize, ending: Ending) -> Departure {
-        let mut roll = self.roll.lock();
-        let order = roll.next_serial();
-        let Rank { fate, told, .. } = &mut roll.ranks[rank];
-        let origin = match (&ending, &*told) {
-            (Ending::Failed(text) | Ending::Panicked(text), Some(told))
-                if text.contains(&told.to_string()) =>
-            {
-                Origin::Echo
-            }
-            (Ending::Failed(_), Some(_)) => Origin::Unclear,
-            // An assertion that fails after an error is news, where unwrapping the error is not.
-            _ => Origin::Own,
-        };
-        let ended = match (told.clone().filter(|_| origin == Origin::Echo), ending) {
-            (Some(error), _) => Fate::Echoed(error),
-            (None, Ending::Returned) => Fate::Left("returned"),
-            (None, Ending::Failed(error)) => Fate::crashed(rank, &format!("failed: {error}")),
-            (None, Ending::Panicked(message)) => {
-                Fate::crashed(rank, &format!("panicked: {message}"))
-            }
-        };
-        if !matches!(fate, Some(Fate::Crashed(_))) {
-            *fate = Some(ended);
-        }
-        self.review(&mut roll, rank);
-        if let Some(baton) = &self.baton {
-            baton.retire(rank);
-        }
-        Departure { origin, order }
-    }
-
-    /// Makes a rank gone while its program still runs, and however that ends.
-    pub(super) fn crash(&self, rank: usize, cause: Error) {
-        let mut roll = self.roll.lock();
-        roll.ranks[rank].fate.get_or_insert(Fate::Crashed(cause));
-        self.review(&mut roll, rank);
-    }
-
-    /// Looks at every sleeper again, after `rank` has lost a line or ended.
-    fn review(&self, roll: &mut Roll, rank: usize) {
-        if roll.ranks[rank].fate.is_some() {
-            roll.note_departure(rank);
-            self.beds[rank].gone.store(true, Ordering::Release);
+    /// Looks at every sleeper again, after `rank` has lost a thread or met its `fate`.
+    fn depart(&self, mut roster: MutexGuard<'_, Roster>, rank: usize, fate: Option<Fate>) {
+        if let Some(fate) = fate {
+            roster.has_crashes |= fate.error().is_some();
+            roster.ranks[rank].fate = Some((fate, self.waiting.now()));
+            self.gone[rank].store(true, Ordering::Release);
             self.has_departures.store(true, Ordering::Release);
         }
-        // A shrink may have been waiting for just this.
-        roll.shrinking().for_each(|rank| self.beds[rank].alarm.notify_all());
-        self.act_on(roll, roll.examine_all(None));
+        // A shrink may have lacked only this rank. One of its members is enough to find out.
+        let mut seen = BTreeSet::new();
+        let shrinks = roster.waits().filter(|wait| wait.is_shrink() && seen.insert(wait.key()));
+        let shrinking: Vec<usize> = shrinks.map(|wait| wait.rank).collect();
+        if roster.waits().any(|wait| wait.with_absent(|_, _| ()).is_some()) {
+            self.diagnose(roster, None, false);
+        } else {
+            drop(roster);
+        }
+        self.waiting.wake(&shrinking);
     }
 
     #[inline]
-    pub(super) fn is_gone(&self, rank: usize) -> bool {
-        self.beds[rank].gone.load(Ordering::Acquire)
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        self.gone[rank].load(Ordering::Acquire)
     }
 
     pub(super) fn has_departures(&self) -> bool {
         self.has_departures.load(Ordering::Acquire)
     }
 
-    /// If `rank` is gone, the error for a call that one of its handles makes all the same.
-    pub(super) fn fate(&self, rank: usize) -> Option<Error> {
-        self.roll.lock().ranks[rank].fate.as_ref().map(|fate| match fate {
-            Fate::Crashed(error) | Fate::Echoed(error) => error.clone(),
-            Fate::Leaving(_) | Fate::Left(_) => {
-                let problem = format!("rank {rank} has returned, so its handles cannot be used");
-                Error::new(ErrorKind::RankLost, problem).with_ranks([rank])
-            }
+    /// The error for a call that a rank makes although it is gone.
+    pub(super) fn refusal(&self, rank: usize) -> Error {
+        let fate = self.roster.lock().ranks[rank].fate.clone();
+        fate.and_then(|(fate, _)| fate.error().cloned()).unwrap_or_else(|| {
+            let problem = format!("rank {rank} has returned, so its handles cannot be used");
+            Error::new(ErrorKind::RankLost, problem).with_ranks([rank])
         })
     }
 
-    /// The fatal error that a rank was last given, unless it has recovered.
-    pub(super) fn told(&self, rank: usize) -> Option<Error> {
-        self.roll.lock().ranks[rank].told.clone()
+    /// The fatal error that a rank was last given, unless it has recovered, and whether it has made
+    /// no call since.
+    pub(crate) fn told(&self, rank: usize) -> Option<(Error, bool)> {
+        let told = self.roster.lock().ranks[rank].told.clone();
+        told.map(|(error, calls)| (error, calls == self.history.count(rank)))
     }
 
-    /// Notes the fatal error that a rank was last given, or that it has recovered.
-    pub(super) fn tell(&self, rank: usize, error: Option<&Error>) {
-        self.roll.lock().ranks[rank].told = error.cloned();
+    pub(super) fn note_recovery(&self, rank: usize) {
+        self.roster.lock().ranks[rank].told = None;
+    }
+
+    /// Notes that a rank is being given the fatal `error`.
+    #[cold]
+    pub(super) fn tell(&self, rank: usize, error: &Error) {
+        let told = (error.without_source(), self.history.count(rank));
+        self.roster.lock().ranks[rank].told = Some(told);
+    }
+}
+
+impl Registration<'_> {
+    /// Fails the wait if it can never end or has passed `limit`, and returns when to look again.
+    pub(super) fn check(&self, limit: Option<Duration>) -> Option<Duration> {
+        let Self { monitor, wait, since, .. } = self;
+        let grace = monitor.examine(wait, true).then_some(GRACE);
+        let left = limit.map(|limit| limit.saturating_sub(monitor.waiting.now() - *since));
+        if let Some(limit) = limit.filter(|_| left == Some(Duration::ZERO)) {
+            monitor.time_out(wait, limit);
+            return grace;
+        }
+        left.into_iter().chain(grace).min()
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let sleepers = &mut self.monitor.roster.lock().ranks[self.wait.rank].sleepers;
+        sleepers.retain(|sleeper| sleeper.serial != self.serial);
     }
 }

@@ -3,79 +3,75 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::group::Group;
-use super::meeting::{Led, Meeting};
-use crate::sync::{Condvar, Mutex, thread};
+use super::meeting::Meeting;
+use crate::sync::{self, Condvar, Mutex, thread};
+use crate::world::waiting::Waiting;
 
 /// It is started on first use, and ends when the world is dropped.
-#[derive(Default)]
-pub(super) struct Progress(Arc<Inbox>);
+pub(super) struct Progress(Arc<Queue>);
 
-#[derive(Default)]
-struct Inbox {
+struct Queue {
+    waiting: Arc<Waiting>,
     state: Mutex<State>,
-    bell: Condvar,
+    changed: Condvar,
 }
+
+/// An open meeting, and the ranks that may wait for it.
+type Work = (sync::Arc<Meeting>, Arc<[usize]>);
 
 #[derive(Default)]
 struct State {
-    open: VecDeque<(Arc<Group>, Arc<Meeting>)>,
-    started: bool,
-    closed: bool,
+    open: VecDeque<Work>,
+    is_started: bool,
+    is_closed: bool,
 }
 
 impl Progress {
-    /// Sees a meeting of `group` that has just been `led` to its end, without the caller's help.
-    pub(super) fn adopt(&self, led: Led, group: &Arc<Group>, meeting: Arc<Meeting>) {
-        if led == Led::Done {
-            return;
-        }
-        if group.world.monitor.baton.is_some() {
-            // In a seeded world nothing runs out of turn.
-            return advance(group, &meeting);
-        }
+    pub(super) fn new(waiting: Arc<Waiting>) -> Self {
+        Self(Arc::new(Queue { waiting, state: Mutex::default(), changed: Condvar::default() }))
+    }
+
+    /// Sees an open meeting to its end, without the caller's help if it can.
+    pub(super) fn adopt(&self, work: Work) {
         let mut state = self.0.state.lock();
-        if !state.started {
-            let inbox = Arc::clone(&self.0);
-            let builder = thread::Builder::new().name("ruccl progress".to_owned());
-            state.started = builder.spawn(move || inbox.serve()).is_ok();
+        // Under a scheduler nothing may run out of turn.
+        if !state.is_started && self.0.waiting.scheduler.is_none() {
+            let queue = Arc::clone(&self.0);
+            let serve =
+                move || std::iter::from_fn(|| queue.next()).for_each(|it| queue.advance(it));
+            state.is_started =
+                thread::Builder::new().name("ruccl progress".into()).spawn(serve).is_ok();
         }
-        if state.started {
-            state.open.push_back((Arc::clone(group), meeting));
-            self.0.bell.notify_all();
+        if state.is_started {
+            state.open.push_back(work);
+            self.0.changed.notify_all();
         } else {
             drop(state);
-            advance(group, &meeting);
+            self.0.advance(work);
         }
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.0.state.lock().closed = true;
-        self.0.bell.notify_all();
+        self.0.state.lock().is_closed = true;
+        self.0.changed.notify_all();
     }
 }
 
-impl Inbox {
-    fn serve(&self) {
-        while let Some((group, meeting)) = self.next() {
-            advance(&group, &meeting);
-        }
-    }
-
-    fn next(&self) -> Option<(Arc<Group>, Arc<Meeting>)> {
+impl Queue {
+    fn next(&self) -> Option<Work> {
         let mut state = self.state.lock();
-        while state.open.is_empty() && !state.closed {
-            state = self.bell.wait(state, None);
+        while state.open.is_empty() && !state.is_closed {
+            state = self.changed.wait(state, None);
         }
         state.open.pop_front()
     }
-}
 
-fn advance(group: &Group, meeting: &Meeting) {
-    // SAFETY: it was led before it was adopted, and it is held only once.
-    if unsafe { meeting.help(Meeting::ONCE, 0) } {
-        group.world.monitor.wake(group.members.iter().copied());
+    fn advance(&self, (meeting, ranks): Work) {
+        // SAFETY: it was opened before it was adopted, and is not reused while this holds it.
+        if unsafe { meeting.help(Meeting::ONCE, 0) } {
+            self.waiting.wake(&ranks);
+        }
     }
 }

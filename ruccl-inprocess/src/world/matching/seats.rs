@@ -1,32 +1,27 @@
 //! Where blocking collectives meet, without a lock.
 
-use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::Arc;
 
-use ruccl_core::backend::{Call, Outcome};
+use ruccl_core::backend::Call;
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::caller::Caller;
-use super::inline::{self, Projections, Signature};
-use super::wait::Target;
+use super::inline::{Packed, Projections, SMALL_GROUP, Signature};
+use super::posting::Posting;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
-
-/// In groups up to this size everyone watches everyone. Beyond it, that many reads cost more than a
-/// shared counter. Loom can run only a few threads, so to it three ranks are a large group.
-pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
 
 pub(super) struct Seats {
     seats: Box<[Seat]>,
     /// In a large group, how many members are seated.
     seated: Padded<AtomicUsize>,
     /// For each side, whether a member may be asleep in it.
-    drowsy: Padded<[AtomicBool; 2]>,
+    has_sleepers: Padded<[AtomicBool; 2]>,
 }
 
 struct Seat {
     slots: [Slot; 2],
     in_use: Padded<AtomicBool>,
-    own: UnsafeCell<Own>,
+    turn: UnsafeCell<Turn>,
 }
 
 /// The stamp, the signature and the start of the payload share one cache line.
@@ -38,25 +33,25 @@ struct Slot {
 }
 
 #[repr(C)]
-pub(super) struct Contents {
-    /// Present if the call can be served from the payloads.
-    pub(super) signature: Option<Signature>,
-    pub(super) payload: [MaybeUninit<u8>; inline::CAPACITY],
+struct Contents {
+    packed: Packed,
     /// Valid while the member is seated, and once the meeting has started, until it is done.
     call: *const Call<'static>,
 }
 
-/// What only the member itself uses.
+/// A member's place in its group's order of calls, which one of its threads holds at a time.
 #[derive(Default)]
-pub(super) struct Own {
+pub(super) struct Turn {
     /// How many collectives it has called in this group.
     calls: u64,
     /// Which of its slots the next meeting uses. This is the same for all members.
-    side: usize,
-    projections: Projections,
+    pub(super) side: usize,
+    pub(super) projections: Projections,
+    /// What it last moved to the board with, kept for the next time.
+    pub(super) posting: Option<Arc<Posting>>,
 }
 
-impl Own {
+impl Turn {
     /// The number of its next collective, from 1.
     pub(super) fn upcoming_number(&self) -> u64 {
         self.calls + 1
@@ -70,7 +65,7 @@ impl Own {
     }
 }
 
-// SAFETY: `in_use` guards `own`, and the stamps order every access to the slots.
+// SAFETY: `in_use` guards `turn`, and the stamps order every access to the slots.
 unsafe impl Sync for Seat {}
 // SAFETY: the pointer is followed only while its `Call`, which is `Sync`, is being waited for.
 unsafe impl Send for Seat {}
@@ -79,27 +74,27 @@ impl Seats {
     pub(super) fn new(members: usize) -> Self {
         let slot = || Slot {
             stamp: AtomicU64::new(0),
-            contents: UnsafeCell::new(Contents {
-                signature: None,
-                payload: [MaybeUninit::uninit(); inline::CAPACITY],
-                call: ptr::null(),
-            }),
+            contents: UnsafeCell::new(Contents { packed: Packed::EMPTY, call: ptr::null() }),
         };
         let seat = |_| Seat {
             slots: [slot(), slot()],
             in_use: Padded::default(),
-            own: UnsafeCell::new(Own::default()),
+            turn: UnsafeCell::new(Turn::default()),
         };
         Self {
             seats: (0..members).map(seat).collect(),
             seated: Padded::default(),
-            drowsy: Padded::default(),
+            has_sleepers: Padded::default(),
         }
     }
 
-    /// Gives `work` the state of `member`, unless another thread of that rank has it.
+    /// Gives `work` the turn of `member`, unless another thread of that rank has it.
     #[inline]
-    fn with_own<R>(&self, member: usize, work: impl FnOnce(&mut Own) -> R) -> Result<R> {
+    pub(super) fn with_turn<R>(
+        &self,
+        member: usize,
+        work: impl FnOnce(&mut Turn) -> R,
+    ) -> Result<R> {
         struct Release<'a>(&'a AtomicBool);
         impl Drop for Release<'_> {
             #[inline]
@@ -115,7 +110,46 @@ impl Seats {
         }
         let _release = Release(&seat.in_use);
         // SAFETY: this thread raised the flag.
-        Ok(seat.own.with_mut(|own| work(unsafe { &mut *own })))
+        Ok(seat.turn.with_mut(|turn| work(unsafe { &mut *turn })))
+    }
+
+    /// Seats `member` for call `number`. Returns whether it must look for the seats to be full, as
+    /// everyone does in a small group, and the last to arrive in a large one.
+    ///
+    /// # Safety
+    ///
+    /// The gate was open, `side` is that of the member's turn, and `signature` is the call's. The
+    /// call stays lent while the member is seated or in the meeting.
+    #[inline]
+    pub(super) unsafe fn sit(
+        &self,
+        member: usize,
+        side: usize,
+        number: u64,
+        call: &Call<'_>,
+        signature: Option<Signature>,
+    ) -> bool {
+        let slot = &self.seats[member].slots[side];
+        // SAFETY: everyone came to the last meeting, on the other side, and so has left this slot.
+        slot.contents.with_mut(|contents| unsafe {
+            (*contents).call = ptr::from_ref(call).cast();
+            (*contents).packed.fill(call, signature);
+        });
+        slot.stamp.store(number, Ordering::Release);
+        self.is_small() || self.seated.fetch_add(1, Ordering::AcqRel) == self.seats.len() - 1
+    }
+
+    /// Counts `members` as having left. It is not a reset, because a member may have stamped its slot
+    /// and have yet to count itself.
+    #[inline]
+    pub(super) fn vacate(&self, members: usize) {
+        if !self.is_small() {
+            self.seated.fetch_sub(members, Ordering::AcqRel);
+        }
+    }
+
+    pub(super) fn note_sleeper(&self, side: usize) {
+        self.has_sleepers[side].store(true, Ordering::Relaxed);
     }
 
     pub(super) fn is_seated(&self, member: usize, number: u64) -> bool {
@@ -123,21 +157,21 @@ impl Seats {
     }
 
     #[inline]
-    fn are_full(&self, side: usize, number: u64) -> bool {
+    pub(super) fn are_full(&self, side: usize, number: u64) -> bool {
         self.seats.iter().all(|seat| seat.slots[side].stamp.load(Ordering::Acquire) == number)
     }
 
     /// Whether the caller must wake the members of a meeting that had no leader. Only one of them
     /// does, since a second would rouse those who are already asleep in the next.
     #[inline]
-    fn claim_sleepers(&self, side: usize) -> bool {
+    pub(super) fn claim_sleepers(&self, side: usize) -> bool {
         fence(Ordering::SeqCst);
-        self.drowsy[side].load(Ordering::Relaxed)
-            && self.drowsy[side].swap(false, Ordering::Relaxed)
+        self.has_sleepers[side].load(Ordering::Relaxed)
+            && self.has_sleepers[side].swap(false, Ordering::Relaxed)
     }
 
     #[inline]
-    fn is_small(&self) -> bool {
+    pub(super) fn is_small(&self) -> bool {
         self.seats.len() <= SMALL_GROUP
     }
 
@@ -145,114 +179,17 @@ impl Seats {
     ///
     /// The caller has seen the seats full, and is still in that meeting.
     #[inline]
-    unsafe fn contents(&self, member: usize, side: usize) -> &Contents {
+    pub(super) unsafe fn packed(&self, member: usize, side: usize) -> &Packed {
         // SAFETY: the member writes this slot next after the caller has come to a later meeting.
-        self.seats[member].slots[side].contents.with(|contents| unsafe { &*contents })
-    }
-}
-
-impl Caller {
-    /// Gives `work` this member's own state, for the collective `call`.
-    #[inline]
-    pub(super) fn with_own<R>(
-        &self,
-        call: &Call<'_>,
-        work: impl FnOnce(&mut Own) -> Result<R>,
-    ) -> Result<R> {
-        self.alone(call, || {
-            self.group.seats.with_own(self.member, work).map_err(|error| self.blame(error, call))?
-        })
+        self.seats[member].slots[side].contents.with(|contents| unsafe { &(*contents).packed })
     }
 
-    /// Runs a blocking collective.
-    ///
     /// # Safety
     ///
-    /// As for [`Backend::run`](ruccl_core::backend::Backend::run). `own` is this member's.
+    /// The caller has started the meeting on this side, and it is not done.
     #[inline]
-    pub(super) unsafe fn sit(&self, own: &mut Own, call: &Call<'_>) -> Result<Outcome> {
-        let (group, seats) = (&*self.group, &self.group.seats);
-        // After a failure others may still be reading the slots, so they are never written again.
-        group.gate.check()?;
-        let (number, side, small) = (own.next_number(), own.side, seats.is_small());
-
-        let signature = if small { Signature::of(call, &group.planner) } else { None };
-        let slot = &seats.seats[self.member].slots[side];
-        slot.contents.with_mut(|contents| {
-            // SAFETY: everyone has come to the last meeting, and so has left this slot's last one.
-            // A signature means that the input is on the host and fits.
-            unsafe {
-                let contents = &mut *contents;
-                contents.call = ptr::from_ref(call).cast();
-                if signature.is_some() {
-                    inline::pack(call, contents);
-                }
-                contents.signature = signature;
-            }
-        });
-        slot.stamp.store(number, Ordering::Release);
-
-        let members = seats.seats.len();
-        let is_last = !small && seats.seated.fetch_add(1, Ordering::AcqRel) == members - 1;
-        let is_full = || (small || is_last) && seats.are_full(side, number);
-        let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
-        let bytes = call.input.len().max(call.output.len()) * call.element.size();
-        if !is_full() {
-            let ready = || is_full() || is_interrupted() || !small && group.meeting.is_led(number);
-            let is_awaited = |member| !seats.is_seated(member, number);
-            self.wait_for_peers(bytes, is_awaited, ready, || {
-                seats.drowsy[side].store(true, Ordering::Relaxed);
-                (Target::Seats(number), self.describe_call(call, number))
-            });
-        }
-
-        // Whatever interrupted the wait, a meeting that is complete as well takes place.
-        if is_full() {
-            // SAFETY: the seats are full.
-            let contents = |member| unsafe { seats.contents(member, side) };
-            if signature.is_some() && (0..members).all(|peer| contents(peer).signature == signature)
-            {
-                own.side ^= 1;
-                // SAFETY: every member has packed the same call, and the output is lent.
-                let stats =
-                    unsafe { own.projections.run(&group.planner, self.member, call, contents) };
-                if seats.claim_sleepers(side) {
-                    group.world.monitor.wake(group.members.iter().copied());
-                }
-                return stats;
-            }
-            if group.gate.start(number) {
-                if !small {
-                    // Not a reset: a member may have stamped its slot and have yet to count itself.
-                    seats.seated.fetch_sub(members, Ordering::AcqRel);
-                }
-                // SAFETY: the gate made this thread the only leader, and keeps every member, with
-                // its call, in the meeting until it is done. They all left the last one to come here.
-                unsafe {
-                    let calls = |member| &*contents(member).call;
-                    group.lead((&group.meeting, number), &group.members, |job| {
-                        group.bind(job, number, calls, false)
-                    });
-                }
-            }
-        }
-
-        let gate = group.gate.state();
-        if gate.has_started(number) {
-            own.side ^= 1;
-            // SAFETY: the next seated meeting needs this member too.
-            return unsafe {
-                self.attend((&group.meeting, number), &group.members, bytes, call.entered.as_ref())
-            };
-        }
-        if gate.is_closed() {
-            return Err(group.gate.cause());
-        }
-        // A peer made this call without blocking, so it will never sit down for it.
-        if !small {
-            seats.seated.fetch_sub(1, Ordering::AcqRel);
-        }
-        // SAFETY: the caller's promise, and the ticket is waited for here.
-        unsafe { self.post_on_board(number, call.clone().into_owned(), false) }.finish()
+    pub(super) unsafe fn call(&self, member: usize, side: usize) -> &Call<'_> {
+        // SAFETY: no member leaves a meeting that has started, or ends its call, before it is done.
+        self.seats[member].slots[side].contents.with(|contents| unsafe { &*(*contents).call })
     }
 }

@@ -4,63 +4,94 @@ use std::sync::{Arc, Weak};
 
 use ruccl_core::Error;
 
-use super::group::Group;
+use super::group::{Group, Lineage};
 use super::monitor::Monitor;
-use super::patience::Patience;
 use super::progress::Progress;
-use super::tools::Tools;
+use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::Mutex;
+use crate::world::diagnosis::GroupRef;
+use crate::world::waiting::{Scheduler, Waiting};
 
-pub(super) struct WorldState {
+pub(crate) struct Shared {
     pub(super) settings: Arc<Settings>,
     pub(super) ranks: usize,
-    pub(super) monitor: Monitor,
-    pub(super) patience: Patience,
+    pub(crate) waiting: Arc<Waiting>,
+    pub(crate) monitor: Monitor,
     pub(super) progress: Progress,
-    pub(super) tools: Option<Tools>,
-    groups: Mutex<Vec<Weak<Group>>>,
+    registry: Mutex<Registry>,
 }
 
-impl WorldState {
-    pub(super) fn new(
+#[derive(Default)]
+struct Registry {
+    groups: Vec<Weak<Group>>,
+    groups_made: usize,
+    aborts: usize,
+    last_abort: Option<Error>,
+}
+
+impl Shared {
+    /// `is_supervised` promises that the monitor will be told how each rank ends.
+    pub(crate) fn new(
         settings: Settings,
         ranks: usize,
-        monitor: Monitor,
-        tools: Option<Tools>,
+        scheduler: Option<Scheduler>,
+        is_supervised: bool,
     ) -> Self {
-        let patience = Patience::new(ranks, settings.machine);
+        let waiting = Arc::new(Waiting::new(ranks, settings.machine, scheduler));
         Self {
-            patience: if monitor.baton.is_some() { patience.exhausted() } else { patience },
-            monitor,
-            tools,
-            progress: Progress::default(),
-            groups: Mutex::default(),
             settings: Arc::new(settings),
             ranks,
+            monitor: Monitor::new(ranks, Arc::clone(&waiting), is_supervised),
+            progress: Progress::new(Arc::clone(&waiting)),
+            waiting,
+            registry: Mutex::default(),
         }
     }
 
-    pub(super) fn register(&self, group: &Arc<Group>) {
-        let mut groups = self.groups.lock();
+    /// How many aborts there have been.
+    pub(super) fn aborts(&self) -> usize {
+        self.registry.lock().aborts
+    }
+
+    /// Makes a group. It is born closed if there has been an abort since there were `aborts`, when
+    /// the call that makes it began.
+    pub(super) fn new_group(
+        &self,
+        members: Arc<[usize]>,
+        lineage: Option<&Arc<Lineage>>,
+        aborts: usize,
+    ) -> Arc<Group> {
+        let planner = Planner::new(Arc::clone(&self.settings), &members, self.ranks);
+        let registry = &mut *self.registry.lock();
+        let group = Group::new(GroupRef { id: registry.groups_made, members }, planner, lineage);
+        registry.groups_made += 1;
         // Pruning only when the list is about to grow keeps this constant on average.
-        if groups.len() == groups.capacity() {
-            groups.retain(|group| group.strong_count() > 0);
+        if registry.groups.len() == registry.groups.capacity() {
+            registry.groups.retain(|group| group.strong_count() > 0);
+            registry.groups.reserve(registry.groups.len());
         }
-        groups.push(Arc::downgrade(group));
+        registry.groups.push(Arc::downgrade(&group));
+        if let Some(cause) = registry.last_abort.as_ref().filter(|_| registry.aborts != aborts) {
+            group.gate.close(cause);
+        }
+        group
     }
 
     /// Ends every wait in every group.
     pub(super) fn abort(&self, error: &Error) {
-        let registered = self.groups.lock();
-        let groups: Vec<_> = registered.iter().filter_map(Weak::upgrade).collect();
-        // A group that registers too late for this list finds the note in its parent.
-        groups.iter().for_each(|group| group.regroup.note_abort(error));
-        drop(registered);
-        for group in &groups {
-            group.close(error);
-            group.cancel_shrink(error);
+        let mut registry = self.registry.lock();
+        (registry.aborts, registry.last_abort) = (registry.aborts + 1, Some(error.clone()));
+        let groups: Vec<_> = registry.groups.iter().filter_map(Weak::upgrade).collect();
+        drop(registry);
+        // All gates close before any rank wakes, so that none finds another group still open.
+        let closed: Vec<_> = groups.iter().filter(|group| group.gate.close(error)).collect();
+        let shrinks = groups.iter().filter_map(|group| group.lineage.shrink.lock().upgrade());
+        for shrink in Vec::from_iter(shrinks) {
+            if shrink.decide(|_| Err(error.clone())).1 {
+                self.waiting.wake(&shrink.ranks);
+            }
         }
-        self.monitor.wake(0..self.ranks);
+        closed.into_iter().for_each(|group| group.drain(&self.waiting));
     }
 }

@@ -1,185 +1,184 @@
-//! Running one rank at a time, in an order that a seed decides.
+//! Running one thread at a time, in an order that a seed decides.
 //!
-//! Only the holder of the baton runs. Time is simulated: a turn takes a microsecond, and when no
-//! rank can run, the clock jumps to the first moment at which one can. Delays and time limits
-//! therefore keep their order, replay exactly, and take no real time.
+//! Time is simulated: a turn takes a microsecond, and when no thread can run, the clock jumps to the
+//! first moment at which one can. Delays and time limits therefore keep their order, replay exactly,
+//! and take no real time.
 
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
+use super::ThreadId;
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
 const TURN: Duration = Duration::from_micros(1);
 
-/// One pass in this many also sits out some turns. Fair turns alone would almost never let one rank
+/// One yield in this many also skips some turns. Fair turns alone would almost never let one rank
 /// fall far behind the others.
 const STALL_ODDS: usize = 6;
 /// A stall lasts up to two to the power of this many turns.
 const STALL_SCALE: usize = 9;
 
-/// Its lock is taken last, after any other.
-pub(in crate::world) struct Baton {
-    race: Mutex<Race>,
-    bells: Box<[Condvar]>,
-}
+/// A longer pause is cut to this, so that the clock cannot overflow.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 40);
 
-struct Race {
-    holder: Option<usize>,
-    /// None for a rank whose program has ended.
-    runners: Vec<Option<Runner>>,
+/// A thread that it does not know, such as a fork's, takes no turns. Its lock is taken last.
+pub(crate) struct Scheduler(Mutex<State>);
+
+struct State {
+    running: Option<ThreadId>,
+    threads: BTreeMap<ThreadId, Thread>,
+    of_rank: Vec<Vec<ThreadId>>,
+    runnable: Vec<ThreadId>,
+    timers: BTreeSet<(Duration, ThreadId)>,
     now: Duration,
-    dice: Dice,
+    random: SplitMix64,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Runner {
-    /// When it may next run.
-    from: Duration,
-    /// Whether it waits for others, and so should look again as soon as any has done something.
+#[derive(Default)]
+struct Thread {
+    turn: Arc<Condvar>,
     is_blocked: bool,
+    /// Whether it was woken before it blocked.
+    is_woken: bool,
+    timer: Option<Duration>,
 }
 
-impl Baton {
-    pub(super) fn new(seed: u64, ranks: usize) -> Self {
-        let runners = vec![Some(Runner::default()); ranks];
-        let mut race = Race { holder: None, runners, now: Duration::ZERO, dice: Dice(seed) };
-        race.choose_holder();
-        Self { race: Mutex::new(race), bells: (0..ranks).map(|_| Condvar::default()).collect() }
+impl Scheduler {
+    /// A scheduler for the first thread of each rank.
+    pub(crate) fn new(seed: u64, ranks: usize) -> Self {
+        let threads = || (0..ranks).map(ThreadId);
+        let mut state = State {
+            running: None,
+            threads: threads().map(|id| (id, Thread::default())).collect(),
+            of_rank: threads().map(|id| vec![id]).collect(),
+            runnable: threads().collect(),
+            timers: BTreeSet::new(),
+            now: Duration::ZERO,
+            random: SplitMix64(seed),
+        };
+        state.choose_next();
+        Self(Mutex::new(state))
     }
 
-    /// Waits for the first turn of `rank`.
-    pub(in crate::world) fn take(&self, rank: usize) {
-        self.await_turn(self.race.lock(), rank);
-    }
-
-    /// Lets any rank run, and waits for the next turn.
-    pub(super) fn pass(&self, rank: usize) {
-        let stalls = self.pick(STALL_ODDS) == 0;
-        let turns = if stalls { 2 << self.pick(STALL_SCALE) } else { 0 };
-        self.rest(rank, TURN * turns);
-    }
-
-    /// Gives up every turn for `duration`.
-    pub(super) fn rest(&self, rank: usize, duration: Duration) {
-        let mut race = self.race.lock();
-        race.now = race.now.saturating_add(TURN);
-        race.stir();
-        let runner = Runner { from: race.now.saturating_add(duration), is_blocked: false };
-        self.step_aside(race, rank, runner);
-    }
-
-    /// Gives up every turn until another rank has done something, or for at most `limit`. There is
-    /// `news` if this rank has done anything in this turn but look at what it waits for.
-    pub(in crate::world) fn block(&self, rank: usize, limit: Option<Duration>, news: bool) {
-        let mut race = self.race.lock();
-        if news {
-            race.stir();
-        }
-        let from = limit.map_or(Duration::MAX, |limit| race.now.saturating_add(limit));
-        self.step_aside(race, rank, Runner { from, is_blocked: true });
-    }
-
-    /// Takes `rank` out of the race.
-    pub(in crate::world) fn retire(&self, rank: usize) {
-        let mut race = self.race.lock();
-        race.runners[rank] = None;
-        race.stir();
-        // A thread that the rank has left behind may be waiting for a turn.
-        self.bells[rank].notify_all();
-        self.hand_on(&mut race, rank);
+    pub(super) fn now(&self) -> Duration {
+        self.0.lock().now
     }
 
     /// One of `0..choices`, of which there is at least one.
-    pub(super) fn pick(&self, choices: usize) -> usize {
-        self.race.lock().dice.roll(choices)
+    pub(crate) fn pick(&self, choices: usize) -> usize {
+        self.0.lock().random.below(choices)
     }
 
-    pub(in crate::world) fn pick_among(
-        &self,
-        choices: impl Iterator<Item = usize>,
-    ) -> Option<usize> {
-        let choices: Vec<usize> = choices.collect();
-        choices.get(self.pick(choices.len().max(1))).copied()
+    /// Waits for the first turn of `id`.
+    pub(crate) fn enter(&self, id: ThreadId) {
+        await_turn(self.0.lock(), id);
     }
 
-    fn step_aside(&self, mut race: MutexGuard<'_, Race>, rank: usize, runner: Runner) {
-        if race.holder == Some(rank) {
-            race.runners[rank] = Some(runner);
-        }
-        self.hand_on(&mut race, rank);
-        self.await_turn(race, rank);
-    }
-
-    fn hand_on(&self, race: &mut Race, rank: usize) {
-        if race.holder == Some(rank)
-            && let Some(next) = race.choose_holder().filter(|&next| next != rank)
-        {
-            self.bells[next].notify_all();
+    /// Forgets `id`, whose program has ended.
+    pub(crate) fn exit(&self, rank: usize, id: ThreadId) {
+        let mut state = self.0.lock();
+        // A thread that was left behind with a clone of its handle may be waiting for a turn.
+        state.threads.remove(&id).inspect(|thread| thread.turn.notify_all());
+        state.of_rank[rank].retain(|&other| other != id);
+        if state.running == Some(id) {
+            state.choose_next();
         }
     }
 
-    fn await_turn(&self, mut race: MutexGuard<'_, Race>, rank: usize) {
-        while race.holder != Some(rank) && race.runners[rank].is_some() {
-            race = self.bells[rank].wait(race, None);
+    /// Lets any thread run, and waits for the next turn.
+    pub(crate) fn yield_now(&self, id: ThreadId) {
+        let stalls = self.pick(STALL_ODDS) == 0;
+        self.pause(id, TURN * if stalls { 2 << self.pick(STALL_SCALE) } else { 0 });
+    }
+
+    /// Gives up every turn for `duration`.
+    pub(crate) fn pause(&self, id: ThreadId, duration: Duration) {
+        let mut state = self.0.lock();
+        state.now = state.now.saturating_add(TURN);
+        suspend(state, id, Some(duration.min(LONGEST_PAUSE)));
+    }
+
+    /// Gives up every turn until its rank is woken, or for at most `limit`. Returns false, at once,
+    /// for a thread that takes no turns.
+    pub(super) fn block(&self, id: ThreadId, limit: Option<Duration>) -> bool {
+        let mut state = self.0.lock();
+        let Some(thread) = state.threads.get_mut(&id) else { return false };
+        if !std::mem::take(&mut thread.is_woken) {
+            thread.is_blocked = true;
+            suspend(state, id, limit);
+        }
+        true
+    }
+
+    pub(super) fn wake(&self, rank: usize) {
+        let mut state = self.0.lock();
+        for index in 0..state.of_rank[rank].len() {
+            let id = state.of_rank[rank][index];
+            match state.threads.get_mut(&id) {
+                Some(thread) if !thread.is_blocked => thread.is_woken = true,
+                _ => state.make_runnable(id),
+            }
+        }
+        if state.running.is_none() {
+            state.choose_next();
         }
     }
 }
 
-impl Race {
-    /// Makes the blocked ranks look again.
-    fn stir(&mut self) {
-        let blocked = self.runners.iter_mut().flatten().filter(|runner| runner.is_blocked);
-        blocked.for_each(|runner| runner.from = Duration::ZERO);
+fn suspend(mut state: MutexGuard<'_, State>, id: ThreadId, limit: Option<Duration>) {
+    if state.running == Some(id) {
+        let timer = limit.and_then(|limit| state.now.checked_add(limit));
+        state.threads.entry(id).and_modify(|thread| thread.timer = timer);
+        state.timers.extend(timer.map(|time| (time, id)));
+        state.choose_next();
     }
+    await_turn(state, id);
+}
 
-    fn earliest(&self) -> Option<Duration> {
-        self.runners.iter().flatten().map(|runner| runner.from).min()
-    }
-
-    fn choose_holder(&mut self) -> Option<usize> {
-        if self.earliest() == Some(Duration::MAX) {
-            // All are blocked, yet the monitor has hope: in a thread that is not in the race.
-            self.stir();
-        }
-        self.holder = None;
-        self.now = self.now.max(self.earliest()?);
-        let Self { runners, now, dice, .. } = self;
-        let ready =
-            || (0..runners.len()).filter(|&rank| runners[rank].is_some_and(|it| it.from <= *now));
-        self.holder = ready().nth(dice.roll(ready().count()));
-        self.holder
+fn await_turn(mut state: MutexGuard<'_, State>, id: ThreadId) {
+    while state.running != Some(id)
+        && let Some(turn) = state.threads.get(&id).map(|thread| Arc::clone(&thread.turn))
+    {
+        state = turn.wait(state, None);
     }
 }
 
-/// SplitMix64. A seed must mean the same schedule on every platform, whatever a dependency does.
-struct Dice(u64);
+impl State {
+    fn make_runnable(&mut self, id: ThreadId) {
+        let Some(thread) = self.threads.get_mut(&id) else { return };
+        thread.is_blocked = false;
+        thread.timer.take().map(|time| self.timers.remove(&(time, id)));
+        self.runnable.push(id);
+    }
 
-impl Dice {
-    fn roll(&mut self, sides: usize) -> usize {
+    fn choose_next(&mut self) {
+        self.running = None;
+        while self.running.is_none() {
+            while let Some(&(time, id)) = self.timers.first()
+                && (time <= self.now || self.runnable.is_empty())
+            {
+                self.now = self.now.max(time);
+                self.timers.pop_first();
+                self.make_runnable(id);
+            }
+            if self.runnable.is_empty() {
+                return;
+            }
+            let id = self.runnable.swap_remove(self.random.below(self.runnable.len()));
+            self.running = self.threads.get(&id).inspect(|next| next.turn.notify_all()).map(|_| id);
+        }
+    }
+}
+
+/// A seed must mean the same schedule on every platform, whatever a dependency does.
+struct SplitMix64(u64);
+
+impl SplitMix64 {
+    fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mix = |bits: u64, shift: u32, by: u64| (bits ^ (bits >> shift)).wrapping_mul(by);
         let bits = mix(mix(self.0, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
-        (mix(bits, 31, 1) % sides as u64) as usize
-    }
-}
-
-/// Measures simulated time if there is a baton, and otherwise real time.
-pub(in crate::world) enum Stopwatch<'a> {
-    Real(Instant),
-    Simulated(&'a Baton, Duration),
-}
-
-impl<'a> Stopwatch<'a> {
-    pub(in crate::world) fn start(baton: Option<&'a Baton>) -> Self {
-        match baton {
-            None => Self::Real(Instant::now()),
-            Some(baton) => Self::Simulated(baton, baton.race.lock().now),
-        }
-    }
-
-    pub(in crate::world) fn elapsed(&self) -> Duration {
-        match *self {
-            Self::Real(start) => start.elapsed(),
-            Self::Simulated(baton, start) => baton.race.lock().now - start,
-        }
+        (mix(bits, 31, 1) % bound as u64) as usize
     }
 }

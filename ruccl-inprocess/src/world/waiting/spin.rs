@@ -7,12 +7,15 @@
 use std::hint::spin_loop;
 use std::time::{Duration, Instant};
 
-use super::seats::SMALL_GROUP;
+use super::Waiter;
 use crate::machine::{Machine, current_cpu};
 use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, thread};
 
 const SPINS_BETWEEN_LOOKS: usize = 64;
 const SPIN_FOR: Duration = Duration::from_micros(20);
+
+/// With more ranks than cores, a rank spins only in a world up to this size.
+const LARGEST_SPINNING_WORLD: usize = 16;
 
 /// A yield that takes this long, and [`TURN`] more for each rank that shares the core, has lost the
 /// core to someone who does not give it back. A rank yields for about as long in all.
@@ -24,9 +27,9 @@ const TURN: Duration = Duration::from_micros(20);
 const BACK_OFF: u32 = 32;
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(250);
 
-pub(super) struct Patience {
+pub(super) struct SpinPolicy {
     /// Whether there are more ranks than cores.
-    crowded: bool,
+    is_oversubscribed: bool,
     /// From this size on, a call keeps a core for too long for yielding to be of use.
     large_bytes: usize,
     slow_yield: Duration,
@@ -37,10 +40,10 @@ pub(super) struct Patience {
     no_yield_before: Padded<AtomicU64>,
 }
 
-impl Patience {
+impl SpinPolicy {
     pub(super) fn new(ranks: usize, machine: Machine) -> Self {
         Self {
-            crowded: ranks > machine.cores,
+            is_oversubscribed: ranks > machine.cores,
             large_bytes: machine.l3 / 2 / ranks,
             slow_yield: SLOW_YIELD + TURN * (ranks / machine.cores) as u32,
             cpus: (0..ranks).map(|_| AtomicUsize::new(usize::MAX)).collect(),
@@ -49,52 +52,42 @@ impl Patience {
         }
     }
 
-    /// Never lingers, for ranks that run one at a time.
-    pub(super) fn exhausted(self) -> Self {
-        Self { crowded: true, large_bytes: 0, cpus: Box::default(), ..self }
-    }
-
     /// The part of a job that a member starts on: the same each time for the same core, whose cache
     /// may still hold it.
     #[inline]
     pub(super) fn home(&self, member: usize) -> usize {
-        if self.crowded { current_cpu().unwrap_or(member) } else { member }
+        if self.is_oversubscribed { current_cpu().unwrap_or(member) } else { member }
     }
 
-    /// Stays awake for a while, and returns whether it became `ready`. The rank is in a call of
-    /// `bytes` with the world's ranks `peers`, and `is_awaited` picks out by index those it needs.
+    /// Spins or yields for a while, and returns whether it became `ready`.
     #[inline]
-    pub(super) fn linger(
+    pub(super) fn stay_awake(
         &self,
-        (rank, peers): (usize, &[usize]),
-        bytes: usize,
+        Waiter { rank, peers, bytes, .. }: Waiter<'_>,
         is_awaited: impl Fn(usize) -> bool,
         ready: &impl Fn() -> bool,
     ) -> bool {
-        if cfg!(ruccl_loom) {
-            return false;
-        }
-        let is_in_the_way = || self.is_in_the_way(rank, peers, &is_awaited);
-        if !self.crowded {
+        let shares_a_core = || self.shares_a_core(rank, peers, &is_awaited);
+        if !self.is_oversubscribed {
             // Two ranks that yield to each other stay on one core. Waking moves one to an idle core.
             return spin_briefly(ready)
-                || !is_in_the_way() && (spin_until(ready) || self.yield_until(ready));
+                || !shares_a_core() && (spin_until(ready) || self.yield_until(ready));
         }
         // Of the ranks on each core the last to arrive keeps it, and starts the next call without a
         // switch. Only in a call of the whole world is it sure that nobody else wants the core.
-        let may_spin = peers.len() == self.cpus.len() && peers.len() <= SMALL_GROUP;
-        may_spin && !is_in_the_way() && spin_until(ready)
+        let may_spin = peers.len() == self.cpus.len() && peers.len() <= LARGEST_SPINNING_WORLD;
+        may_spin && !shares_a_core() && spin_until(ready)
             || bytes < self.large_bytes && self.yield_until(ready)
     }
 
     /// Whether an awaited rank was last seen on this thread's core.
-    fn is_in_the_way(
+    fn shares_a_core(
         &self,
         rank: usize,
         peers: &[usize],
         is_awaited: impl Fn(usize) -> bool,
     ) -> bool {
-        let Some(cpu) = current_cpu() else { return self.crowded };
+        let Some(cpu) = current_cpu() else { return self.is_oversubscribed };
         let is_here = |rank: usize| self.cpus[rank].load(Ordering::Relaxed) == cpu;
         if !is_here(rank) {
             self.cpus[rank].store(cpu, Ordering::Relaxed);

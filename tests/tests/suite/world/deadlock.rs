@@ -169,10 +169,7 @@ fn a_deadlock_is_found_when_its_last_missing_rank_only_polls() {
             Ok(request.wait()?.1)
         }
     });
-    assert!(
-        report.starts_with("Deadlock [0, 1, 2]\ndeadlock in the cycle 0 -> 1 -> 0"),
-        "{report}"
-    );
+    assert!(report.starts_with("Deadlock [0, 1]\ndeadlock in the cycle 0 -> 1 -> 0"), "{report}");
 }
 
 #[test]

@@ -183,7 +183,7 @@ fn a_rank_that_drops_its_handle_and_runs_on_does_not_hang_its_peers() {
         heard.wait();
         result
     });
-    assert!(result.unwrap_err().to_string().ends_with("rank 1: dropped its handle"));
+    assert!(report(&result.unwrap_err()).ends_with("rank 1: dropped its handle"));
 }
 
 #[test]
@@ -192,7 +192,7 @@ fn a_rank_is_gone_when_it_returns_whatever_becomes_of_its_handle() {
         0 => comm.barrier().map(|_| None),
         _ => Ok(Some(comm)),
     });
-    assert!(result.unwrap_err().to_string().ends_with("rank 1: returned"));
+    assert!(report(&result.unwrap_err()).ends_with("rank 1: returned"));
 
     let escaped = World::cpu(1).run(Ok).unwrap().remove(0);
     assert_snapshot!(report(&escaped.barrier().unwrap_err()), @"

@@ -64,7 +64,7 @@ fn different_operations_give_the_number_of_the_call_and_each_line() {
     });
     let (file, second_line) = (file!(), first_line + 1);
     assert_eq!(
-        error.to_string(),
+        error.bare().to_string(),
         format!(
             "ranks disagree on the operation in call 2 of the world
   rank 0: broadcast(4 x i32, root 0) at {file}:{first_line}

@@ -1,4 +1,4 @@
-//! The front door with a thread for each rank.
+//! The interface with a thread for each rank.
 
 mod deadlock;
 mod groups;
@@ -15,8 +15,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ruccl_inprocess::{Comm, Error, Result, World};
 
-/// An error as it prints, after its kind and ranks, with each `file:line` in these tests as `SITE`.
+/// An error as [`full_report`] gives it, without the ranks' last calls.
 fn report(error: &Error) -> String {
+    full_report(&error.bare())
+}
+
+/// An error as it prints, after its kind and ranks, with each `file:line` in these tests as `SITE`.
+fn full_report(error: &Error) -> String {
     let text = error.to_string().replace('\\', "/");
     let mut pieces = text.split("tests/tests/suite/world/");
     let mut report = format!("{:?} {:?}\n", error.kind(), error.ranks());

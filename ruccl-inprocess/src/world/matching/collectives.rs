@@ -1,0 +1,121 @@
+//! A member's way through a collective: by its seat if it blocks, and otherwise by the board.
+
+use std::sync::Arc;
+
+use ruccl_core::Result;
+use ruccl_core::backend::{Call, Outcome};
+
+use super::board::Arrival;
+use super::caller::Caller;
+use super::inline::Signature;
+use super::leader::{Parts, lead_posted, lead_seated};
+use super::posting::{Part, Posting, bytes_of};
+use super::seats::Turn;
+use super::wait::Target;
+
+/// Gives `work` this member's turn in its group, for the collective `call`.
+#[inline]
+pub(super) fn with_turn<R>(
+    caller: &Caller,
+    call: &Call<'_>,
+    work: impl FnOnce(&mut Turn) -> Result<R>,
+) -> Result<R> {
+    caller.admit(call.into())?;
+    caller.group.seats.with_turn(caller.member, work).map_err(|error| caller.blame(error, call))?
+}
+
+/// Runs a blocking collective.
+///
+/// # Safety
+///
+/// The call was lent for this member and stays so until this returns, and `turn` is this member's.
+#[inline]
+pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<Outcome> {
+    let (group, seats) = (&*caller.group, &caller.group.seats);
+    // After a failure others may still be reading the slots, so they are never written again.
+    group.gate.check()?;
+    let (number, side, is_small) = (turn.next_number(), turn.side, seats.is_small());
+    let signature = if is_small { Signature::of(call, &group.planner) } else { None };
+    // SAFETY: the gate is open and `side` is the turn's. This function keeps the call lent.
+    let may_lead = unsafe { seats.sit(caller.member, side, number, call, signature) };
+
+    let is_full = || may_lead && seats.are_full(side, number);
+    let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
+    let ready = || is_full() || is_interrupted() || !is_small && group.meeting.is_led(number);
+    caller.wait_for_peers(
+        bytes_of(call),
+        |member| !seats.is_seated(member, number),
+        ready,
+        || {
+            seats.note_sleeper(side);
+            caller.wait(Target::Seats(number), call.into())
+        },
+    );
+
+    // Whatever interrupted the wait, a meeting that is complete as well takes place.
+    if is_full() {
+        // SAFETY: the seats are full, and this member is still in the meeting.
+        let slots = |member| unsafe { seats.packed(member, side) };
+        if signature.is_some()
+            && (0..group.members.len()).all(|peer| slots(peer).signature == signature)
+        {
+            turn.side ^= 1;
+            // SAFETY: every member has packed a call with this signature, and the output is lent.
+            let outcome =
+                unsafe { turn.projections.run(&group.planner, caller.member, call, slots) };
+            if seats.claim_sleepers(side) {
+                caller.shared.waiting.wake(&group.members);
+            }
+            return outcome;
+        }
+        if group.gate.start(number) {
+            seats.vacate(group.members.len());
+            // SAFETY: this thread started it, and the gate keeps every member here until it is done.
+            unsafe { lead_seated(caller, number, |member| seats.call(member, side)) };
+        }
+    }
+
+    let gate = group.gate.state();
+    if gate.has_started(number) {
+        turn.side ^= 1;
+        // SAFETY: the next seated meeting needs this member too.
+        let success = unsafe { caller.attend(&group.meeting, number, bytes_of(call)) }?;
+        return caller.leave(success, call.entered.as_ref());
+    }
+    if gate.is_closed() {
+        return Err(group.gate.cause());
+    }
+    // A peer made this call without blocking, so it will never sit down for it.
+    seats.vacate(1);
+    let part = Part::Call(call.clone().into_owned());
+    Posting::new(caller.member, part, None).replace(turn.posting.get_or_insert_default());
+    let posting = turn.posting.as_ref().expect("it was just stored");
+    // SAFETY: the posting is finished here, while the call is lent.
+    unsafe { post(caller, number, posting, false) };
+    caller.finish(posting, || Target::Board(number))
+}
+
+/// Posts this member's call `number` on the board, and leads it if it is the last.
+///
+/// # Safety
+///
+/// The call stays lent until the posting has ended, and the member posts each number once.
+pub(super) unsafe fn post(caller: &Caller, number: u64, posting: &Arc<Posting>, background: bool) {
+    let group = &caller.group;
+    match group.board.post(&group.gate, group.members.len(), number, posting) {
+        Err(cause) => posting.fail(cause),
+        // Members that are seated for this number must move here.
+        Ok(Arrival::First) => caller.shared.waiting.wake(&group.members),
+        Ok(Arrival::Middle) => {}
+        Ok(Arrival::Last(mut row)) => {
+            let posted = |member: usize| row[member].as_deref().expect("the row is full");
+            let parts = Parts::Calls(number, |member| posted(member).call());
+            // SAFETY: this thread took the row off the board.
+            unsafe {
+                lead_posted(caller, (0..row.len()).map(posted), &parts, &group.members, background)
+            };
+            row.fill(None);
+            group.board.recycle(row);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Who meets whom, and who runs the transfer. `PROTOCOL.md`, one folder up, explains how.
+//!
+//! The files of each section use only each other, without a cycle, and the sections before it.
+
+// Where calls meet.
+mod board;
+mod gate;
+mod gathering;
+mod group;
+mod inline;
+mod mailbox;
+mod meeting;
+mod posting;
+mod seats;
+
+// What the groups of a world share.
+mod history;
+mod monitor;
+mod progress;
+mod roster;
+mod shared;
+mod wait;
+
+// One rank's way through a call.
+mod caller;
+mod collectives;
+mod endpoint;
+mod leader;
+mod messages;
+mod regroup;
+mod ticket;
+
+pub(super) use self::endpoint::Endpoint;
+pub(super) use self::shared::Shared;
+pub(super) use self::ticket::Ticket;

@@ -1,0 +1,114 @@
+//! A non-blocking call or a message, from when it is posted until it has ended.
+
+use std::sync::Arc;
+
+use ruccl_core::backend::{Brief, Call, Entered, Message, catch_panic};
+use ruccl_core::{Error, Result};
+
+use super::meeting::{Meeting, Success};
+use crate::sync::{self, SetOnce};
+
+/// It waits on a board or in a mailbox. Only the thread that takes it out of there may resolve it,
+/// because that lets its owner take the buffers back.
+#[derive(Default)]
+pub(super) struct Posting {
+    resolution: SetOnce<Resolution>,
+    /// The rank in the group that posted it.
+    pub(super) member: usize,
+    pub(super) part: Part,
+    /// If its rank is to fail inside it, why. It then meets its peers, and half of its work is done.
+    pub(super) doom: Option<Error>,
+}
+
+#[derive(Default)]
+pub(super) enum Part {
+    /// What a spare posting holds.
+    #[default]
+    Nothing,
+    Call(Call<'static>),
+    Message(Message),
+}
+
+#[derive(Clone)]
+pub(super) enum Resolution {
+    Ended(Result<Success>),
+    /// Its work is being shared out.
+    Open(sync::Arc<Meeting>),
+}
+
+impl Posting {
+    pub(super) fn new(member: usize, part: Part, doom: Option<Error>) -> Self {
+        Self { resolution: SetOnce::default(), member, part, doom }
+    }
+
+    /// Puts it in `place`, reusing that allocation if nobody else holds it.
+    pub(super) fn replace(self, place: &mut Arc<Self>) {
+        match Arc::get_mut(place) {
+            Some(old) => *old = self,
+            None => *place = Arc::new(self),
+        }
+    }
+
+    /// Lets its owner go on. The caller must wake that rank.
+    pub(super) fn resolve(&self, resolution: Resolution) {
+        self.resolution.set(resolution);
+    }
+
+    pub(super) fn fail(&self, error: Error) {
+        self.resolve(Resolution::Ended(Err(error)));
+    }
+
+    #[inline]
+    pub(super) fn resolution(&self) -> Option<&Resolution> {
+        self.resolution.get()
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.resolution().is_some_and(|resolution| match resolution {
+            Resolution::Ended(_) => true,
+            Resolution::Open(meeting) => meeting.is_done(Meeting::ONCE),
+        })
+    }
+
+    pub(super) fn call(&self) -> &Call<'static> {
+        let Part::Call(call) = &self.part else { unreachable!("a board holds only calls") };
+        call
+    }
+
+    #[inline]
+    pub(super) fn message(&self) -> &Message {
+        let Part::Message(message) = &self.part else { unreachable!("it is not in a mailbox") };
+        message
+    }
+
+    #[inline]
+    pub(super) fn brief(&self) -> Brief {
+        if let Part::Call(call) = &self.part { call.into() } else { self.message().into() }
+    }
+
+    /// The size of its larger buffer, and the engine that it entered.
+    #[inline]
+    pub(super) fn load(&self) -> (usize, Option<&Entered>) {
+        match &self.part {
+            Part::Nothing => (0, None),
+            Part::Call(call) => (bytes_of(call), call.entered.as_ref()),
+            Part::Message(it) => (it.region.len() * it.element.size(), it.entered.as_ref()),
+        }
+    }
+}
+
+#[inline]
+pub(super) fn bytes_of(call: &Call<'_>) -> usize {
+    call.input.len().max(call.output.len()) * call.element.size()
+}
+
+impl Drop for Posting {
+    #[inline]
+    fn drop(&mut self) {
+        // Any rank may drop it, while that rank has memory lent, and a fence is a device's code.
+        if self.load().1.is_some() {
+            let _ = catch_panic(|| drop(std::mem::take(&mut self.part)));
+            let _ = catch_panic(|| drop(std::mem::take(&mut self.resolution)));
+        }
+    }
+}

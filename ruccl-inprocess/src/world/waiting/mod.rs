@@ -1,0 +1,136 @@
+//! The one way to wait: spin, yield, and then sleep, or hand over to the scheduler.
+//!
+//! A waiter passes a condition, and whoever makes that true wakes its rank. A sleeper raises its
+//! rank's flag, issues a fence and tests the condition again; a waker changes the condition, issues
+//! a fence and reads the flag. One of the two must see the other.
+
+mod scheduler;
+mod spin;
+
+use std::time::{Duration, Instant};
+
+pub(super) use self::scheduler::Scheduler;
+use self::spin::SpinPolicy;
+use crate::machine::Machine;
+use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence};
+
+/// Names one thread of one rank. A rank's first thread has the rank's own number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct ThreadId(pub(super) usize);
+
+/// Who waits, and what decides whether spinning is worthwhile.
+#[derive(Clone, Copy)]
+pub(super) struct Waiter<'a> {
+    pub(super) rank: usize,
+    pub(super) thread: ThreadId,
+    /// The ranks that it may be waiting for.
+    pub(super) peers: &'a [usize],
+    /// About how much memory it is waiting to have moved.
+    pub(super) bytes: usize,
+}
+
+pub(super) struct Waiting {
+    spin: SpinPolicy,
+    signals: Box<[Padded<Signal>]>,
+    /// Present if threads run one at a time.
+    pub(super) scheduler: Option<Scheduler>,
+    start: Instant,
+}
+
+/// What the threads of one rank sleep on.
+#[derive(Default)]
+struct Signal {
+    /// Raised by a sleeper, and lowered by whoever undertakes to wake it.
+    has_sleeper: AtomicBool,
+    wakes: Mutex<u64>,
+    woken: Condvar,
+}
+
+impl Waiting {
+    pub(super) fn new(ranks: usize, machine: Machine, scheduler: Option<Scheduler>) -> Self {
+        let signals = (0..ranks).map(|_| Padded::default()).collect();
+        Self { spin: SpinPolicy::new(ranks, machine), signals, scheduler, start: Instant::now() }
+    }
+
+    /// The time since the world started, which is simulated if there is a scheduler.
+    pub(super) fn now(&self) -> Duration {
+        self.scheduler.as_ref().map_or_else(|| self.start.elapsed(), Scheduler::now)
+    }
+
+    /// The part of a shared job on which `member` should start.
+    #[inline]
+    pub(super) fn home(&self, member: usize) -> usize {
+        self.spin.home(member)
+    }
+
+    /// Returns once `ready`. `is_awaited` picks out by index the peers that are still needed.
+    /// If it comes to sleeping, `prepare` is called once. What that returns is called before each
+    /// sleep, and may limit its length.
+    #[inline]
+    pub(super) fn until<F: FnMut() -> Option<Duration>>(
+        &self,
+        waiter: Waiter<'_>,
+        is_awaited: impl Fn(usize) -> bool,
+        ready: impl Fn() -> bool,
+        prepare: impl FnOnce() -> F,
+    ) {
+        let may_spin = self.scheduler.is_none() && !cfg!(ruccl_loom);
+        if !(ready() || may_spin && self.spin.stay_awake(waiter, is_awaited, &ready)) {
+            self.sleep_until(waiter, &ready, &mut prepare());
+        }
+    }
+
+    fn sleep_until(
+        &self,
+        Waiter { rank, thread, .. }: Waiter<'_>,
+        ready: &dyn Fn() -> bool,
+        before_sleep: &mut dyn FnMut() -> Option<Duration>,
+    ) {
+        let signal = &self.signals[rank];
+        loop {
+            let wakes = *signal.wakes.lock();
+            // A store would do, but loom cannot order one against a waker's swap.
+            signal.has_sleeper.swap(true, Ordering::AcqRel);
+            fence(Ordering::SeqCst);
+            if ready() {
+                return;
+            }
+            let limit = before_sleep();
+            if !self.scheduler.as_ref().is_some_and(|scheduler| scheduler.block(thread, limit)) {
+                let now = signal.wakes.lock();
+                if *now == wakes {
+                    drop(signal.woken.wait(now, limit));
+                }
+            }
+            // Looking first spares the next waker a flag that nobody is behind.
+            if ready() {
+                return;
+            }
+        }
+    }
+
+    /// Makes the sleepers among `ranks` look again at what the caller has changed.
+    #[inline]
+    pub(super) fn wake(&self, ranks: &[usize]) {
+        self.wake_at_most(ranks, usize::MAX);
+    }
+
+    #[inline]
+    pub(super) fn wake_at_most(&self, ranks: &[usize], count: usize) {
+        fence(Ordering::SeqCst);
+        let claimed = ranks.iter().filter(|&&rank| {
+            let flag = &self.signals[rank].has_sleeper;
+            flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel)
+        });
+        claimed.take(count).for_each(|&rank| self.notify(rank));
+    }
+
+    fn notify(&self, rank: usize) {
+        let signal = &self.signals[rank];
+        *signal.wakes.lock() += 1;
+        signal.woken.notify_all();
+        if let Some(scheduler) = &self.scheduler {
+            scheduler.wake(rank);
+        }
+    }
+}
