@@ -82,11 +82,12 @@ kinds! {
     ConcurrentUse,
     /// Ranks made different calls. [`Error::ranks`] are those outside the largest agreeing set.
     Mismatch,
-    /// Ranks wait for each other, and none can go on. [`Error::ranks`] are the stuck ones.
+    /// Ranks wait for each other, and none can go on. [`Error::ranks`] are those that wait for
+    /// each other, and not those that only wait for them.
     Deadlock,
     /// A rank that others wait for has panicked, failed or left. [`Error::ranks`] are the lost ones.
     RankLost,
-    /// A wait passed its time limit. [`Error::ranks`] are the absent ones.
+    /// A wait passed its time limit. [`Error::ranks`] are those that held it up.
     TimedOut,
     /// A rank called `abort`. [`Error::ranks`] is that rank.
     Aborted,
@@ -94,6 +95,8 @@ kinds! {
     Device,
     /// The program's own error, from [`Error::other`].
     Other,
+    /// The message was withdrawn by [`Request::cancel`](crate::Request::cancel).
+    Cancelled,
 }
 
 impl ErrorKind {

@@ -20,7 +20,10 @@ mod stats;
 
 pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
 pub use collective::Collective;
-pub use communicator::{Batch, Comm, Communicator, Failed, Mesh, Nonblocking, Request};
+pub use communicator::{
+    Batch, Comm, Communicator, Failed, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,
+    Status,
+};
 pub use cpu::{CpuDevice, HostMemory};
 pub use device::InProcessDevice;
 pub use element::{Element, ElementType};

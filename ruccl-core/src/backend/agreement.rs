@@ -21,12 +21,16 @@ pub fn agree<'a>(
 ) -> Result<()> {
     let ranks = 0..members.len();
     let first = calls(0);
-    let mut shape = None;
+    let (mut shape, mut group_name) = (None, None);
     let alike = ranks.clone().all(|rank| {
         let call = calls(rank);
         call.refusal.is_none()
             && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
             && is_same(&call.form.operation, &first.form.operation)
+            && call.form.phase == first.form.phase
+            && (call.form.phase.is_none() || call.form.method == first.form.method)
+            && call.form.names.label() == first.form.names.label()
+            && call.form.names.group().is_none_or(|name| *group_name.get_or_insert(name) == name)
             && (call.shape.is_empty() || **shape.get_or_insert(&call.shape) == call.shape)
             && match (&call.form.shares, &first.form.shares) {
                 (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
@@ -70,7 +74,7 @@ pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -
         return Err(refusal.clone().context(context).with_ranks(refusals().map(|(rank, ..)| rank)));
     }
 
-    for &aspect in Aspect::OF_CALLS {
+    for aspect in Aspect::by_priority(Aspect::OF_CALLS) {
         let values =
             calls().filter_map(|(rank, call)| Some((rank, call.value(aspect, Aspect::OF_CALLS)?)));
         let mut parties = group(values);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Call, Direction, Message, Operation, Shares, Site};
+use super::{Call, Direction, Message, Names, Operation, Shares, Site};
 use crate::{Collective, ElementType, ReduceOp};
 
 /// A call or message without its buffers, counts and shape. Making one allocates nothing.
@@ -11,6 +11,9 @@ use crate::{Collective, ElementType, ReduceOp};
 pub struct Brief {
     pub method: &'static str,
     pub site: Site,
+    pub names: Names,
+    /// Whether it is a later call of a method that is made of several.
+    pub is_continuation: bool,
     /// None for a call without buffers.
     element: Option<ElementType>,
     /// None if it is unknown, as after a refusal.
@@ -24,7 +27,7 @@ enum Role {
     Member,
     Root(usize),
     To(usize, u32),
-    From(Option<usize>, u32),
+    From(Option<usize>, Option<u32>),
 }
 
 impl From<&Call<'_>> for Brief {
@@ -36,8 +39,10 @@ impl From<&Call<'_>> for Brief {
         Self {
             method: form.method,
             site: form.site,
-            element: has_buffers.then_some(call.element),
-            len: call.refusal.is_none().then_some(len),
+            names: form.names.clone(),
+            is_continuation: form.phase.is_some_and(|phase| phase > 0),
+            element: form.phase.map_or(has_buffers.then_some(call.element), |_| form.shown_element),
+            len: (call.refusal.is_none() && form.phase.is_none()).then_some(len),
             op: form.op,
             role: form.collective().and_then(Collective::root).map_or(Role::Member, Role::Root),
         }
@@ -48,14 +53,24 @@ impl From<&Message> for Brief {
     #[inline]
     fn from(message: &Message) -> Self {
         let &Message { site, direction, peer, tag, element, region, .. } = message;
+        let from = Role::From(peer, (!message.any_tag).then_some(tag));
         let (method, role) = match direction {
             Direction::Send => ("send", Role::To(peer.unwrap_or_default(), tag)),
-            Direction::Recv => ("recv", Role::From(peer, tag)),
-            Direction::Probe => ("recv_vec", Role::From(peer, tag)),
+            Direction::Recv => ("recv", from),
+            Direction::Probe => ("recv_vec", from),
         };
-        let has_len = message.refusal.is_none() && direction != Direction::Probe;
-        let len = has_len.then_some(region.len());
-        Self { method, site, element: Some(element), len, op: None, role }
+        // A probe that the user asked for has no type, and one that sizes a receive has no length.
+        let is_probe = direction == Direction::Probe;
+        Self {
+            method: message.method.unwrap_or(method),
+            site,
+            names: message.names.clone(),
+            is_continuation: message.method == Some("recv_vec"),
+            element: (!is_probe || message.method.is_none()).then_some(element),
+            len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
+            op: None,
+            role,
+        }
     }
 }
 
@@ -78,12 +93,20 @@ impl Brief {
             Role::Member => None,
             Role::Root(root) => Some(format!("root {root}")),
             Role::To(peer, tag) => Some(format!("to {peer}, tag {tag}")),
-            Role::From(Some(peer), tag) => Some(format!("from {peer}, tag {tag}")),
-            Role::From(None, tag) => Some(format!("from any, tag {tag}")),
+            Role::From(peer, tag) => {
+                let peer = peer.map_or("any".to_owned(), |peer| peer.to_string());
+                Some(format!(
+                    "from {peer}, {}",
+                    tag.map_or("any tag".to_owned(), |it| format!("tag {it}"))
+                ))
+            }
         };
         let arguments = [leading, buffer, self.op.map(|op| op.to_string()), role];
         let arguments = Vec::from_iter(arguments.into_iter().flatten()).join(", ");
-        write!(f, "{}({arguments}) at {}:{}", self.method, self.site.file(), self.site.line())
+        write!(f, "{}({arguments})", self.method)?;
+        self.names.label().map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;
+        self.names.group().map_or(Ok(()), |name| write!(f, " on {name:?}"))?;
+        write!(f, " at {}:{}", self.site.file(), self.site.line())
     }
 }
 

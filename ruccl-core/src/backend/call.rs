@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::panic::Location;
 
-use super::{Entered, Region, Site};
+use super::{Entered, Names, Region, Site};
 use crate::buffer::Shape;
 use crate::{Collective, ElementType, Error, ReduceOp};
 
@@ -58,6 +58,13 @@ pub struct Form<'a> {
     pub op: Option<ReduceOp>,
     /// How its buffers are divided.
     pub shares: Shares<'a>,
+    /// Its label, and the name of its group.
+    pub names: Names,
+    /// If the method is made of several calls, which of them this is, from 0. It then matches only
+    /// the same phase of the same method.
+    pub phase: Option<u16>,
+    /// In such a method, the type of the user's elements, which reports show in place of the buffer.
+    pub(crate) shown_element: Option<ElementType>,
 }
 
 impl Clone for Form<'_> {
@@ -70,7 +77,7 @@ impl Clone for Form<'_> {
         };
         let shares =
             if matches!(self.shares, Shares::Even) { Shares::Even } else { self.shares.clone() };
-        Self { operation, shares, ..*self }
+        Self { operation, shares, names: self.names.clone(), ..*self }
     }
 }
 
@@ -85,7 +92,18 @@ impl<'a> Form<'a> {
             operation: operation.into(),
             op: None,
             shares: Shares::Even,
+            names: Names::default(),
+            phase: None,
+            shown_element: None,
         }
+    }
+
+    /// Makes it call `phase` of a method that is made of several, and whose user gave it elements of
+    /// type `element`, if any.
+    #[inline]
+    #[must_use]
+    pub fn phase(self, phase: u16, element: Option<ElementType>) -> Self {
+        Self { phase: Some(phase), shown_element: element, ..self }
     }
 
     /// Sets the operator.
@@ -137,6 +155,9 @@ impl<'a> Form<'a> {
             method: self.method,
             site: self.site,
             op: self.op,
+            names: self.names,
+            phase: self.phase,
+            shown_element: self.shown_element,
         }
     }
 }

@@ -155,7 +155,8 @@ macro_rules! summary_fields {
 }
 
 summary_fields!(
-    text, operation, element, op, root, len, counts, shape, send, recv, refusal, aspects
+    text, operation, element, op, root, len, capacity, counts, shape, label, group_name, send,
+    recv, refusal, aspects
 );
 
 #[cfg(test)]

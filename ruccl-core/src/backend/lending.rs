@@ -257,6 +257,6 @@ fn invalid_length(message: String) -> Error {
 }
 
 #[cold]
-pub(super) fn outside(role: &str, rank: usize, ranks: usize) -> Error {
+pub(crate) fn outside(role: &str, rank: usize, ranks: usize) -> Error {
     Error::new(ErrorKind::OutOfBounds, format!("{role} {rank} is not one of the {ranks} ranks"))
 }

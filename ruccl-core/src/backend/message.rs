@@ -5,7 +5,7 @@ use std::panic::Location;
 
 use super::lending::{enter, outside};
 use super::summary::Aspect;
-use super::{Call, Entered, Form, Loans, Operation, Region, Seat, Site, Summary};
+use super::{Call, Entered, Form, Loans, Names, Operation, Region, Seat, Site, Summary};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -44,7 +44,15 @@ pub struct Message {
     pub refusal: Option<Error>,
     /// The engine of this rank's device, if it has one.
     pub entered: Option<Entered>,
+    /// Its label, and the name of its group.
+    pub names: Names,
+    /// Whether this receive or probe takes any tag, and not `tag`.
+    pub any_tag: bool,
+    /// Whether this receive takes a send of any shape that fits in its region.
+    pub may_be_shorter: bool,
     pub(super) shape: Shape,
+    /// The method that the user called, where that is not just the direction.
+    pub(super) method: Option<&'static str>,
 }
 
 impl Message {
@@ -70,7 +78,27 @@ impl Message {
             background: false,
             refusal,
             entered,
+            names: Names::default(),
+            any_tag: false,
+            may_be_shorter: false,
             shape,
+            method: None,
+        }
+    }
+
+    pub(crate) fn of_method(self, method: &'static str) -> Self {
+        Self { method: Some(method), ..self }
+    }
+
+    pub(crate) fn with_tag(self, tag: Option<u32>) -> Self {
+        Self { tag: tag.unwrap_or(0), any_tag: tag.is_none(), ..self }
+    }
+
+    pub(crate) fn up_to(self, tag: Option<u32>) -> Self {
+        Self {
+            may_be_shorter: true,
+            shape: Shape::new(),
+            ..self.with_tag(tag).of_method("recv_up_to")
         }
     }
 
@@ -103,8 +131,12 @@ impl Message {
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
         let alike = send.refusal.is_none()
             && recv.refusal.is_none()
-            && (send.element, send.region.len()) == (recv.element, recv.region.len())
-            && send.shape == recv.shape;
+            && send.element == recv.element
+            && send.names == recv.names
+            && match recv.may_be_shorter {
+                true => send.region.len() <= recv.region.len(),
+                false => send.region.len() == recv.region.len() && send.shape == recv.shape,
+            };
         if alike { Ok(()) } else { Self::judge_pair(&send.summary(), &recv.summary(), ranks) }
     }
 
@@ -113,7 +145,10 @@ impl Message {
         let summary = Summary {
             text: self.to_string(),
             element: Some(self.element.to_string()),
-            len: Some(self.region.len()),
+            len: (!self.may_be_shorter).then_some(self.region.len()),
+            capacity: self.may_be_shorter.then_some(self.region.len()),
+            label: self.names.label().map(str::to_owned),
+            group_name: self.names.group().map(str::to_owned),
             shape: (!self.shape.is_empty()).then(|| self.shape.to_vec()),
             refusal: self.refusal.clone(),
             ..Summary::default()
@@ -129,11 +164,15 @@ impl Message {
                 return Err(refusal.clone().context(context).with_ranks([rank]));
             }
         }
-        let differs = |&&aspect: &&Aspect| {
+        let overflows = send.len.zip(recv.capacity).is_some_and(|(len, capacity)| len > capacity);
+        let differs = |&aspect: &Aspect| {
             let [sent, due] = [send, recv].map(|half| half.value(aspect, Aspect::OF_MESSAGES));
             sent.zip(due).is_some_and(|(sent, due)| sent != due)
+                || aspect == Aspect::Len && overflows
         };
-        let Some(aspect) = Aspect::OF_MESSAGES.iter().find(differs) else { return Ok(()) };
+        let Some(aspect) = Aspect::by_priority(Aspect::OF_MESSAGES).find(differs) else {
+            return Ok(());
+        };
         let ([from, to], aspect, send, recv) = (ranks, aspect.name(), &send.text, &recv.text);
         let report = format!(
             "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"

@@ -12,6 +12,8 @@ mod call;
 mod encoding;
 mod lending;
 mod message;
+mod names;
+mod pending;
 mod ranks;
 mod summary;
 mod unwind;
@@ -25,15 +27,19 @@ pub use agreement::{agree, judge, table};
 pub use brief::Brief;
 pub use call::{Call, Form, Operation, Shares};
 pub use encoding::Encode;
+pub(crate) use lending::outside;
 pub use lending::{Entered, Seat};
 pub use message::{Direction, Message};
+pub(crate) use names::Named;
+pub use names::Names;
+pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
 pub use ranks::RankList;
 pub use summary::Summary;
 pub(crate) use unwind::abort_on_unwind;
 pub use unwind::{catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
-use crate::{CollectiveStats, Error, Result};
+use crate::{CollectiveStats, Error, ErrorKind, Result};
 
 /// The `file:line` of a call in the user's program.
 pub type Site = &'static Location<'static>;
@@ -97,36 +103,67 @@ pub trait Backend: Debug + Send + Sync + 'static {
     fn device_failed(&self, error: &Error) {
         let _ = error;
     }
-}
 
-/// A call or message that has been started.
-pub trait Pending: Send {
-    /// Whether [`wait`](Self::wait) would return at once.
-    fn test(&mut self) -> bool;
-
-    /// Blocks until nothing uses the regions any more. It is called once, perhaps while unwinding.
-    fn wait(self: Box<Self>) -> Result<Outcome>;
-}
-
-/// A call that finished as soon as it started.
-impl Pending for Result<Outcome> {
-    fn test(&mut self) -> bool {
-        true
+    /// [`split`](Self::split), for a call that ranks must also compare by `form`. By default a form
+    /// with a label is first run as a call of its own.
+    fn split_as(
+        &self,
+        form: Form<'static>,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        let site = form.site;
+        if form.names.label().is_some() {
+            // SAFETY: the call has no buffers.
+            unsafe { self.run(&Call::new(form)) }?;
+        }
+        self.split(color, key, site)
     }
 
-    fn wait(self: Box<Self>) -> Result<Outcome> {
-        *self
+    /// Joins `ranks` of this group, in that order, which alone make this call. They are distinct and
+    /// in the group, and include this one. Ranks whose lists or labels differ must get an error.
+    fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
+        let _ = (form, ranks);
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "this back end cannot make a group from a list; use `split`",
+        ))
     }
-}
 
-/// What a finished call or message reports.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The traffic.
-    pub stats: CollectiveStats,
-    /// For a receive or a probe, the rank that sends.
-    pub sender: usize,
-    /// For a probe, the number of elements that are being sent.
-    pub len: usize,
+    /// Whether it honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in
+    /// [`Outcome::tag`] and [`Outcome::len`] for them. Otherwise it is given no such message.
+    fn has_wildcards(&self) -> bool {
+        false
+    }
+
+    /// What posting `probe` would report, if that would end at once.
+    fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        let _ = probe;
+        Err(Error::new(ErrorKind::Unsupported, "this back end cannot probe without waiting"))
+    }
+
+    /// Waits until one of `pending` has ended, and returns its index. There is at least one, and
+    /// they may come from any back end. By default it tests them in turn.
+    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
+        poll_any(pending)
+    }
+
+    /// A connection for a thread that is about to be spawned at `site`, and the back end's view of
+    /// that thread. By default it is a [`fork`](Self::fork), and the thread's panic aborts the world.
+    fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
+        let _ = site;
+        (self.fork(), None)
+    }
+
+    /// What a request should keep in place of this connection, if keeping this one would count as
+    /// a thread that is running. It has the same rank and group.
+    fn for_requests(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// If it only adds names to another back end, that one and the names.
+    #[doc(hidden)]
+    fn without_names(&self) -> Option<(Arc<dyn Backend>, Names)> {
+        None
+    }
 }

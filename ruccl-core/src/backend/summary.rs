@@ -35,10 +35,16 @@ pub struct Summary {
     pub root: Option<usize>,
     /// The length of a share, or of a message.
     pub len: Option<usize>,
+    /// For a receive of a message that may be shorter, the most elements that it takes.
+    pub capacity: Option<usize>,
     /// The lengths of uneven shares, where every rank gives the same list.
     pub counts: Option<Vec<usize>>,
     /// The dimensions of its buffer.
     pub shape: Option<Vec<usize>>,
+    /// Its label. Unlike the other values, one that is absent differs from one that is present.
+    pub label: Option<String>,
+    /// The name of its group.
+    pub group_name: Option<String>,
     /// In an uneven all-to-all, what the rank sends to each rank.
     pub send: Vec<usize>,
     /// In an uneven all-to-all, what the rank expects from each rank.
@@ -60,6 +66,8 @@ pub(super) enum Aspect {
     Len,
     Counts,
     Shape,
+    Label,
+    GroupName,
 }
 
 impl Aspect {
@@ -72,10 +80,24 @@ impl Aspect {
         Self::Len,
         Self::Counts,
         Self::Shape,
+        Self::Label,
+        Self::GroupName,
     ];
 
     /// Those of a send or a receive, in the order of [`Summary::aspects`].
-    pub(super) const OF_MESSAGES: &[Self] = &[Self::Element, Self::Len, Self::Shape];
+    pub(super) const OF_MESSAGES: &[Self] =
+        &[Self::Element, Self::Len, Self::Shape, Self::Label, Self::GroupName];
+
+    fn is_name(self) -> bool {
+        matches!(self, Self::Label | Self::GroupName)
+    }
+
+    /// `all` in the order in which a report looks for a difference. Names go first, since calls that
+    /// are not meant for each other may differ in anything.
+    pub(super) fn by_priority(all: &[Self]) -> impl Iterator<Item = Self> {
+        let (names, others) = all.iter().partition::<Vec<Self>, _>(|aspect| aspect.is_name());
+        names.into_iter().rev().chain(others)
+    }
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -86,6 +108,8 @@ impl Aspect {
             Self::Len => "length",
             Self::Counts => "counts",
             Self::Shape => "shape",
+            Self::Label => "label",
+            Self::GroupName => "name of the group",
         }
     }
 }
@@ -103,16 +127,21 @@ impl Summary {
             Aspect::Len => self.len.map(|len| len.to_string()),
             Aspect::Counts => self.counts.as_ref().map(|counts| format!("{counts:?}")),
             Aspect::Shape => self.shape.as_ref().map(|shape| format!("{shape:?}")),
+            Aspect::Label => self.label.as_ref().map(|label| format!("{label:?}")),
+            Aspect::GroupName => self.group_name.as_ref().map(|name| format!("{name:?}")),
         };
-        named.or_else(|| {
+        let listed = || {
             let listed = self.aspects.get(all.iter().position(|&other| other == aspect)?)?;
             Some(listed.clone()).filter(|value| !value.is_empty())
-        })
+        };
+        named.or_else(listed).or_else(|| (aspect == Aspect::Label).then(String::new))
     }
 
-    /// Fills in [`aspects`](Self::aspects) from the named fields.
+    /// Fills in [`aspects`](Self::aspects) from the named fields. Names are listed only if there are any.
     pub(super) fn listing(mut self, all: &[Aspect]) -> Self {
-        self.aspects = all.iter().map(|&it| self.value(it, all).unwrap_or_default()).collect();
+        let has_names = self.label.is_some() || self.group_name.is_some();
+        let listed = all.iter().filter(|aspect| has_names || !aspect.is_name());
+        self.aspects = listed.map(|&it| self.value(it, all).unwrap_or_default()).collect();
         self
     }
 }
@@ -125,6 +154,7 @@ impl From<&Call<'_>> for Summary {
             Operation::Standard(collective) => format!("{evenness} {collective}"),
             other => format!("{evenness} {other:?}"),
         };
+        let phase = form.phase.map(|phase| format!(", phase {phase} of {}", form.method));
         let (counts, send, recv) = match &form.shares {
             Shares::Even => (None, vec![], vec![]),
             Shares::Counts(counts) => (Some(counts.to_vec()), vec![], vec![]),
@@ -132,11 +162,14 @@ impl From<&Call<'_>> for Summary {
         };
         let summary = Self {
             text: call.to_string(),
-            operation: Some(operation),
+            operation: Some(operation + &phase.unwrap_or_default()),
             element: Some(call.element.to_string()),
             op: form.op,
             root: form.collective().and_then(Collective::root),
             len: Some(call.len),
+            capacity: None,
+            label: form.names.label().map(str::to_owned),
+            group_name: form.names.group().map(str::to_owned),
             counts,
             shape: (!call.shape.is_empty()).then(|| call.shape.to_vec()),
             send,

@@ -61,4 +61,9 @@ impl<D: InProcessDevice, T: Element, S: DataMut<Elem = T>, I: Dimension> BufferM
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
         <ArrayRef<T, I>>::lend_mut(self, device)
     }
+
+    /// Only a view's storage has no size.
+    fn owns_elements(&self) -> bool {
+        size_of::<S>() > 0
+    }
 }

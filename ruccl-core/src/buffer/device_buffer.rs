@@ -134,6 +134,10 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceBuffer<T, D> {
         };
         Ok(loan.truncate(len))
     }
+
+    fn owns_elements(&self) -> bool {
+        true
+    }
 }
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceBuffer<T, D> {

@@ -43,6 +43,12 @@ pub trait Buffer<D: InProcessDevice> {
 pub trait BufferMut<D: InProcessDevice>: Buffer<D> {
     /// Lends the elements, in logical order, to a call on `device` that may change them.
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, Self::Element>>;
+
+    /// Whether the elements are dropped with this value. Strict checks then know that a request
+    /// that is dropped with it loses its result.
+    fn owns_elements(&self) -> bool {
+        false
+    }
 }
 
 macro_rules! host_buffers {
@@ -60,6 +66,10 @@ macro_rules! host_buffers {
             #[inline]
             fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
                 Ok(LoanMut::host(self))
+            }
+
+            fn owns_elements(&self) -> bool {
+                true
             }
         }
     )*};
@@ -93,5 +103,9 @@ impl<D: InProcessDevice, B: BufferMut<D> + ?Sized> BufferMut<D> for Box<B> {
     #[inline]
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, B::Element>> {
         B::lend_mut(self, device)
+    }
+
+    fn owns_elements(&self) -> bool {
+        B::owns_elements(self)
     }
 }

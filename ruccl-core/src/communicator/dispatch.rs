@@ -3,9 +3,13 @@
 use smallvec::SmallVec;
 
 use crate::backend::{
-    Backend, Call, Form, Loans, Message, Outcome, Pending, Seat, abort_on_unwind,
+    Backend, Call, Direction, Dropped, Form, Loans, Message, Outcome, Pending, Seat,
+    abort_on_unwind,
 };
-use crate::{Buffer, BufferMut, CollectiveStats, Communicator, Element, InProcessDevice, Result};
+use crate::{
+    Buffer, BufferMut, Collective, CollectiveStats, Communicator, Element, Error, ErrorKind,
+    InProcessDevice, Result,
+};
 
 /// What a call needs of its communicator.
 pub(super) struct Link<'a, D> {
@@ -79,16 +83,25 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         Lent(Message::probe::<T>(peer, tag, self.seat().ranks), Loans::default())
     }
 
+    /// Fails unless the back end has wildcards, which others would take for tag 0 and a whole buffer.
+    pub(super) fn check_wildcards(&self) -> Result<()> {
+        let problem = "this back end cannot match any tag, or receive a shorter message";
+        self.backend
+            .has_wildcards()
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, problem))
+    }
+
     /// Posts every message, and then waits for them all. It returns the total traffic, with what
     /// else the last one reports.
     pub(super) fn exchange(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
         let post = |Lent(message, loans)| {
             // SAFETY: the loans made the message, and it is finished or dropped in this function.
-            unsafe { InFlight::new(self.backend, Start::Message(message), loans) }
+            unsafe { InFlight::new(self.backend, Start::Message(message), loans, self.backend) }
         };
         let in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
         in_flight.into_iter().try_fold(Outcome::default(), |total, message| {
-            let mut outcome = message.finish()?;
+            let mut outcome = message.finish(None)?;
             outcome.stats.include(&total.stats);
             Ok(outcome)
         })
@@ -118,6 +131,11 @@ fn settle(backend: &dyn Backend, loans: Loans<'_>) -> Result<()> {
 pub(super) struct Lent<'a>(Message, Loans<'a>);
 
 impl Lent<'_> {
+    /// Changes how the message is matched or described, and not what it lends.
+    pub(super) fn map(self, change: impl FnOnce(Message) -> Message) -> Self {
+        Self(change(self.0), self.1)
+    }
+
     pub(super) fn message(&self) -> &Message {
         &self.0
     }
@@ -127,6 +145,22 @@ impl Lent<'_> {
 pub(super) enum Start<'f> {
     Collective(Call<'f>),
     Message(Message),
+    /// A call that the back end must not see.
+    Refused(Error),
+}
+
+impl Start<'_> {
+    /// Whether it gives `rank` anything that it did not have.
+    pub(super) fn has_result(&self, rank: usize) -> bool {
+        match self {
+            Self::Collective(call) => {
+                !call.output.is_empty()
+                    && call.form.collective() != Some(Collective::Broadcast { root: rank })
+            }
+            Self::Message(it) => it.direction == Direction::Recv && !it.region.is_empty(),
+            Self::Refused(_) => false,
+        }
+    }
 }
 
 /// Something started, with the loans that it uses. Dropping it waits.
@@ -138,45 +172,71 @@ pub(super) struct InFlight<'a> {
 }
 
 impl<'a> InFlight<'a> {
+    /// Hands `start` to `backend`. `kept` is told if the result cannot be stored.
+    ///
     /// # Safety
     ///
-    /// `loans` made `start`. The result is finished or dropped within `'a`, or else all that it
-    /// borrows is leaked with it.
-    pub(super) unsafe fn new(backend: &'a dyn Backend, start: Start<'_>, loans: Loans<'a>) -> Self {
+    /// `loans` made `start` for `backend`. The result is finished or dropped within `'a`, or else all
+    /// that it borrows is leaked with it.
+    pub(super) unsafe fn new(
+        backend: &dyn Backend,
+        start: Start<'_>,
+        loans: Loans<'a>,
+        kept: &'a dyn Backend,
+    ) -> Self {
         let is_lending = match &start {
             Start::Collective(call) => call.lends(),
             Start::Message(message) => !message.region.is_empty(),
+            Start::Refused(_) => false,
         };
         // SAFETY: the result keeps the loans until its wait has returned, which is within `'a`.
         let pending = abort_on_unwind(is_lending, || unsafe {
             match start {
                 Start::Collective(call) => backend.start(call.into_owned()),
                 Start::Message(message) => backend.post(message),
+                Start::Refused(error) => Box::new(Err(error)),
             }
         });
-        Self { pending: Some(pending), is_lending, loans, backend }
+        Self { pending: Some(pending), is_lending, loans, backend: kept }
     }
 
-    /// A panic here leaves the call to be waited for, so it may unwind.
-    pub(super) fn test(&mut self) -> bool {
-        self.pending.as_mut().is_none_or(|pending| pending.test())
+    /// A panic in its methods leaves the call to be waited for, so it may unwind.
+    pub(super) fn pending(&mut self) -> &mut dyn Pending {
+        self.pending.as_deref_mut().expect("it is taken only to finish")
     }
 
-    pub(super) fn finish(mut self) -> Result<Outcome> {
-        self.wait()
+    pub(super) fn finish(mut self, dropped: Option<Dropped>) -> Result<Outcome> {
+        self.wait(dropped)
     }
 
-    fn wait(&mut self) -> Result<Outcome> {
-        let Some(pending) = self.pending.take() else { return Ok(Outcome::default()) };
-        let outcome = abort_on_unwind(self.is_lending, || pending.wait())?;
+    /// Ends a message that was withdrawn, without writing anything back.
+    pub(super) fn discard(mut self) {
+        let _ = self.wait_for_backend(None);
+    }
+
+    fn wait_for_backend(&mut self, dropped: Option<Dropped>) -> Option<Result<Outcome>> {
+        let pending = self.pending.take()?;
+        Some(abort_on_unwind(self.is_lending, || match dropped {
+            Some(dropped) => pending.wait_dropped(dropped),
+            None => pending.wait(),
+        }))
+    }
+
+    fn wait(&mut self, dropped: Option<Dropped>) -> Result<Outcome> {
+        let Some(outcome) = self.wait_for_backend(dropped).transpose()? else {
+            return Ok(Outcome::default());
+        };
         settle(self.backend, std::mem::take(&mut self.loans))?;
         Ok(outcome)
     }
 }
 
 impl Drop for InFlight<'_> {
+    #[inline]
     fn drop(&mut self) {
-        // Nobody is left to hear of a failure.
-        let _ = self.wait();
+        if self.pending.is_some() {
+            // The back end is told that nobody will see this error.
+            let _ = self.wait(Some(Dropped { loses_error: true, loses_result: false }));
+        }
     }
 }

@@ -3,11 +3,15 @@
 mod batch;
 mod comm;
 mod dispatch;
+mod future;
 mod mesh;
 mod nonblocking;
 mod request;
+mod status;
+mod thread;
 mod unsized_forms;
 
+use std::fmt::Display;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,11 +19,14 @@ use std::time::Duration;
 pub use batch::Batch;
 pub use comm::Comm;
 use dispatch::Link;
+pub use future::RequestFuture;
 pub use mesh::Mesh;
 pub use nonblocking::Nonblocking;
 pub use request::{Failed, Request};
+pub use status::Status;
+pub use thread::JoinHandle;
 
-use crate::backend::{Backend, Form, Operation};
+use crate::backend::{Backend, Form, Message, Named, Operation, outside};
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
     InProcessDevice, ReduceOp, Result,
@@ -80,6 +87,27 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// The same rank and group as the one concrete type.
     fn to_comm(&self) -> Comm<Self::Device> {
         Comm::new(self.device().clone(), Arc::clone(self.backend()))
+    }
+
+    /// A handle whose calls and messages say what they are for. Ranks whose labels differ, or of which
+    /// only some gave one, get a [`Mismatch`](ErrorKind::Mismatch). Groups made from it have no label.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, ReduceOp, Result};
+    /// # fn step(comm: &impl Communicator, layer: usize, gradient: &mut [f32]) -> Result<()> {
+    /// comm.with_label(format_args!("layer{layer}.weight")).all_reduce(gradient, ReduceOp::Mean)?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    fn with_label(&self, label: impl Display) -> Self {
+        self.with_backend(Named::with_label(self.backend(), &label))
+    }
+
+    /// A handle on this group that reports call `name`. Ranks that give one group different names
+    /// get a [`Mismatch`](ErrorKind::Mismatch), and a rank that gives none matches any.
+    #[must_use]
+    fn with_name(&self, name: impl Display) -> Self {
+        self.with_backend(Named::with_name(self.backend(), &name))
     }
 
     /// Copies `values` to this rank's device. [`DeviceBuffer::download`] brings them back.
@@ -400,6 +428,48 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         unsized_forms::recv(self, None, tag)
     }
 
+    /// Fills the start of `output` with the next message from `peer` with this tag, where `None` is
+    /// any. The message may be shorter than `output`. One sender's messages never overtake each other.
+    #[track_caller]
+    fn recv_up_to<O>(&self, output: &mut O, peer: Option<usize>, tag: Option<u32>) -> Result<Status>
+    where
+        O: BufferMut<Self::Device> + ?Sized,
+    {
+        let link = Link::of(self);
+        link.check_wildcards()?;
+        Ok(Status::new(&link.exchange([link.recv(output, peer, 0).map(|it| it.up_to(tag))])?, tag))
+    }
+
+    /// Waits for a message from `peer` with this tag, where `None` is any, and describes it. A receive
+    /// with that sender and tag then takes it.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn serve(comm: &impl Communicator) -> Result<()> {
+    /// let status = comm.probe(None, None)?;
+    /// let mut values = vec![0f32; status.len];
+    /// comm.recv(&mut values, status.sender, status.tag)?;
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    fn probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Status> {
+        let link = Link::of(self);
+        tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
+        let probe = link.probe::<u8>(peer, 0).map(|it| it.with_tag(tag).of_method("probe"));
+        Ok(Status::new(&link.exchange([probe])?, tag))
+    }
+
+    /// Like [`probe`](Self::probe), but returns `None` instead of waiting. As in MPI, a message that
+    /// has been sent is sure to be found only by a later try.
+    #[track_caller]
+    fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
+        let link = Link::of(self);
+        tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
+        let probe =
+            Message::probe::<u8>(peer, 0, link.seat().ranks).with_tag(tag).of_method("try_probe");
+        Ok(link.backend.try_probe(probe)?.map(|outcome| Status::new(&outcome, tag)))
+    }
+
     /// Sends `input` to rank `to` while receiving `output` from rank `from`, so that ranks in a
     /// cycle do not wait for each other.
     #[track_caller]
@@ -484,10 +554,61 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         self.backend().split(None, 0, Location::caller()).map(drop)
     }
 
-    /// A handle for a second thread of this rank.
+    /// Joins `ranks` of this group in a new one, in that order. Only they call this, all with the same
+    /// list, and they keep their nodes.
+    #[track_caller]
+    fn group(&self, ranks: &[usize]) -> Result<Self> {
+        let backend = self.backend();
+        let (own, size) = (backend.rank(), backend.members().len());
+        let mut is_listed = vec![false; size];
+        let invalid = |problem| Err(Error::new(ErrorKind::InvalidArgument, problem));
+        for &rank in ranks {
+            let listed = is_listed.get_mut(rank).ok_or_else(|| outside("rank", rank, size))?;
+            if std::mem::replace(listed, true) {
+                return invalid(format!("rank {rank} is listed twice for one group"));
+            }
+        }
+        if !is_listed[own] {
+            return invalid(format!(
+                "rank {own} is not in {ranks:?}, and only its members make a group"
+            ));
+        }
+        Ok(self.with_backend(backend.group(Form::new("group", Operation::Split), ranks)?))
+    }
+
+    /// Runs `body` on a new thread of this rank, which ruccl can see: joining it is a wait like any
+    /// other, its panic is a lost rank, and a seed schedules it. In a `World`, a rank that returns
+    /// waits for its threads, and an error of one that was not joined fails the run.
     ///
-    /// A rank and its clones are one line of control, which is what makes a deadlock certain. A
-    /// fork is another line: until it is dropped, the rank counts as running whenever the fork is
+    /// Two threads must not call collectives on one group in no fixed order, so give each its own.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn save(_: &impl Communicator) -> Result<()> { Ok(()) }
+    /// # fn train(comm: &impl Communicator) -> Result<()> {
+    /// let saver = comm.split(0, 0)?.spawn(move |comm| save(&comm));
+    /// comm.barrier()?;
+    /// saver.join()
+    /// # }
+    /// ```
+    #[track_caller]
+    fn spawn<T: Send + 'static>(
+        &self,
+        body: impl FnOnce(Self) -> Result<T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        let parent = self.clone();
+        thread::spawn(&**self.backend(), move |backend| {
+            let own = parent.with_backend(backend);
+            // Its handle would keep the spawning thread counted as running.
+            drop(parent);
+            body(own)
+        })
+    }
+
+    /// A handle for a second thread of this rank, for one that [`spawn`](Self::spawn) cannot start.
+    ///
+    /// A rank and its clones are one thread, which is what makes a deadlock certain. A
+    /// fork is another: until it is dropped, the rank counts as running whenever the fork is
     /// not itself waiting. Two threads must still not call collectives on one group at once.
     #[must_use]
     fn fork(&self) -> Self {
@@ -510,7 +631,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Ends this group, and joins the members that are left in a working one.
     ///
     /// It waits until each member has called it or is gone. The survivors keep their order, and
-    /// [`members`](Self::members) of the result says who they are.
+    /// [`members`](Self::members) of the result says who they are. It can be called again, on this
+    /// handle or on the result, and then ends the latest group of survivors too.
     #[track_caller]
     fn shrink(&self) -> Result<Self> {
         Ok(self.with_backend(self.backend().shrink(Location::caller())?))

@@ -4,13 +4,13 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::dispatch::Start;
-use super::request::ScopedCall;
+use super::dispatch::{Link, Start};
+use super::request::{Detach, StartedCall, finish_in_background};
 #[cfg(doc)]
 use crate::Communicator;
-use crate::backend::{Call, Form, Loans, Message, Operation, Seat, Site};
+use crate::backend::{Call, Form, Loans, Message, Operation, Outcome, Seat, Site};
 use crate::{
-    Buffer, BufferMut, Collective, Comm, Error, InProcessDevice, ReduceOp, Request, Result,
+    Buffer, BufferMut, Collective, Comm, Error, InProcessDevice, ReduceOp, Request, Result, Status,
 };
 
 /// Starts calls without waiting for them. They advance while the rank computes.
@@ -32,22 +32,28 @@ use crate::{
 pub struct Nonblocking<'a, D> {
     comm: Comm<D>,
     // The mutex also makes `'a` invariant, so that it cannot shrink to admit a shorter borrow.
-    scope: Option<Mutex<Vec<Arc<dyn ScopedCall + 'a>>>>,
+    scope: Option<Mutex<Vec<Arc<dyn StartedCall<'a> + 'a>>>>,
+    detach: Option<Detach<'a>>,
 }
 
 impl<D: InProcessDevice> Nonblocking<'static, D> {
     pub(super) fn unscoped(comm: Comm<D>) -> Self {
-        Self { comm, scope: None }
+        Self { comm, scope: None, detach: Some(finish_in_background) }
     }
 }
 
 impl<D> Nonblocking<'_, D> {
-    /// Waits for every call of the scope, and returns the first error.
-    fn finish(&mut self) -> Result<()> {
+    /// Waits for every call of the scope, and returns the first error, which `is_reported`
+    /// unless the scope has failed already.
+    fn finish(&mut self, is_reported: bool) -> Result<()> {
         let Some(calls) = &mut self.scope else { return Ok(()) };
         let calls = calls.get_mut().unwrap_or_else(PoisonError::into_inner);
         // All stay listed until all have ended, in case a buffer's own code panics.
-        let result = calls.iter().map(|call| call.finish()).fold(Ok(()), Result::and);
+        let result = calls.iter().fold(Ok(()), |first: Result<()>, call| {
+            let is_held = Arc::strong_count(call) > 1;
+            let result = call.lock().finish(is_held, is_reported && first.is_ok());
+            first.and(result)
+        });
         calls.clear();
         result
     }
@@ -57,7 +63,7 @@ impl<D> Drop for Nonblocking<'_, D> {
     fn drop(&mut self) {
         // Calls remain only during a panic, which matters more than their errors. A second panic
         // here aborts the process, so no call outlives the borrows of its scope.
-        let _ = self.finish();
+        let _ = self.finish(false);
     }
 }
 
@@ -66,27 +72,34 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         comm: Comm<D>,
         body: impl FnOnce(&Self) -> Result<R, E>,
     ) -> Result<R, E> {
-        let mut scope = Self { comm, scope: Some(Mutex::default()) };
+        let mut scope = Self { comm, scope: Some(Mutex::default()), detach: None };
         let result = body(&scope);
-        let finished = scope.finish();
+        let finished = scope.finish(result.is_ok());
         result.and_then(|value| Ok(finished.map(|()| value)?))
     }
 
     fn start<'f, B: Send + 'a>(
         &self,
         buffers: B,
-        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> Start<'f>,
+        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
+    ) -> Request<'a, B> {
+        self.start_with((buffers, |_, _| ()), lend)
+    }
+
+    fn start_with<'f, B: Send + 'a>(
+        &self,
+        buffers: (B, fn(&mut B, &Outcome)),
+        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
     ) -> Request<'a, B> {
         // SAFETY: without a scope `'a` is `'static`. A scope is owned by `scoped`, which runs
         // within `'a` and finishes every call. The closures of this file return what the loans make.
-        let (request, call) =
-            unsafe { Request::start(&self.comm, self.scope.is_some(), buffers, lend) };
+        let (request, call) = unsafe { Request::start(&self.comm, self.detach, buffers, lend) };
         if let Some(calls) = &self.scope {
             let mut calls = calls.lock().unwrap_or_else(PoisonError::into_inner);
             calls.push(call);
             // Pruning only when the list is about to grow keeps this constant on average.
             if calls.len() == calls.capacity() {
-                calls.retain(|call| !call.is_taken());
+                calls.retain(|call| !call.is_settled());
                 let live = calls.len();
                 calls.reserve(live);
             }
@@ -96,9 +109,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
 
     fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
         self.start(buffer, |loans, seat, buffer| {
-            let mut call = Call::new(form);
+            let (mut call, is_owned) = (Call::new(form), buffer.owns_elements());
             loans.in_place(&mut call, seat, buffer);
-            Start::Collective(call)
+            (Start::Collective(call), is_owned)
         })
     }
 
@@ -108,9 +121,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
         self.start((input, output), |loans, seat, (input, output)| {
-            let mut call = Call::new(form);
+            let (mut call, is_owned) = (Call::new(form), output.owns_elements());
             loans.out_of_place(&mut call, seat, input, output);
-            Start::Collective(call)
+            (Start::Collective(call), is_owned)
         })
     }
 
@@ -118,7 +131,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     #[track_caller]
     pub fn barrier(&self) -> Request<'a, ()> {
         let call = Call::new(Form::new("barrier", Operation::Barrier));
-        self.start((), |_, _, ()| Start::Collective(call))
+        self.start((), |_, _, ()| (Start::Collective(call), false))
     }
 
     /// Starts [`Communicator::send`]. A shared reference, or an `Arc`, can be read meanwhile.
@@ -130,7 +143,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         tag: u32,
     ) -> Request<'a, I> {
         let site = Location::caller();
-        self.start(input, |loans, seat, input| background(loans.send(seat, input, peer, tag), site))
+        self.start(input, |loans, seat, input| {
+            (background(loans.send(seat, input, peer, tag), site), false)
+        })
     }
 
     /// Starts [`Communicator::recv`].
@@ -141,7 +156,31 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     {
         let site = Location::caller();
         self.start(output, |loans, seat, output| {
-            background(loans.recv(seat, output, Some(peer), tag), site)
+            let is_owned = output.owns_elements();
+            (background(loans.recv(seat, output, Some(peer), tag), site), is_owned)
+        })
+    }
+
+    /// Starts [`Communicator::recv_up_to`]. The status comes back beside the buffer.
+    #[track_caller]
+    pub fn recv_up_to<O>(
+        &self,
+        output: O,
+        peer: Option<usize>,
+        tag: Option<u32>,
+    ) -> Request<'a, (O, Status)>
+    where
+        O: BufferMut<D> + Send + 'a,
+    {
+        let site = Location::caller();
+        let complete =
+            |(_, status): &mut (O, Status), outcome: &Outcome| *status = Status::new(outcome, None);
+        self.start_with(((output, Status::default()), complete), |loans, seat, (output, _)| {
+            if let Err(error) = Link::of(&self.comm).check_wildcards() {
+                return (Start::Refused(error), false);
+            }
+            let is_owned = output.owns_elements();
+            (background(loans.recv(seat, output, peer, 0).up_to(tag), site), is_owned)
         })
     }
 

@@ -6,21 +6,29 @@
 
 use std::cell::UnsafeCell;
 use std::fmt;
-use std::panic::RefUnwindSafe;
+use std::panic::{Location, RefUnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+
+use smallvec::SmallVec;
 
 use super::dispatch::{InFlight, Link, Start};
-use crate::backend::{Loans, Seat};
-use crate::{CollectiveStats, Comm, Error, InProcessDevice, Result};
+use super::thread::spawn;
+use crate::backend::{Backend, Dropped, Loans, Outcome, Seat};
+use crate::{CollectiveStats, Comm, Communicator, Error, ErrorKind, InProcessDevice, Result};
 
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
 ///
-/// Outside a scope, dropping it waits for the call and discards the result. Inside one, dropping
-/// it leaves the waiting to the scope.
+/// It can be waited for, tested, or awaited as a [future](crate::RequestFuture). Outside a scope,
+/// dropping it waits for the call, and an error that is lost in that way fails the run. Inside one,
+/// dropping it leaves the waiting to the scope.
 pub struct Request<'a, B> {
-    call: Arc<Started<'a, B, dyn Send + Sync>>,
-    is_scoped: bool,
+    call: Arc<dyn Holding<'a, B> + 'a>,
+    /// Finishes the call in the background. None in a scope, whose calls may borrow.
+    detach: Option<Detach<'a>>,
 }
+
+pub(super) type Detach<'a> = fn(Arc<dyn StartedCall<'a> + 'a>);
 
 /// A non-blocking call's error, with its buffers. `?` turns it into the [`Error`].
 #[non_exhaustive]
@@ -31,125 +39,238 @@ pub struct Failed<B> {
     pub buffers: B,
 }
 
-/// A call as its scope sees it.
-pub(super) trait ScopedCall: Send + Sync {
-    /// Waits for the call, and returns its error unless `Request::wait` has reported it.
-    fn finish(&self) -> Result<()>;
+/// A call, whatever its buffers and device.
+pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
+    fn lock(&self) -> MutexGuard<'_, State<'a>>;
 
-    /// Whether `Request::wait` has ended it, which leaves the scope nothing to do.
-    fn is_taken(&self) -> bool;
+    /// Whether the program has ended it, which leaves a scope nothing to do.
+    fn is_settled(&self) -> bool;
+
+    fn backend(&self) -> &Arc<dyn Backend>;
+}
+
+trait Holding<'a, B>: StartedCall<'a> {
+    /// Waits for the call, and gives the buffers back.
+    fn take(&self) -> (B, Result<CollectiveStats>);
 }
 
 /// All that a call needs until it has ended, in one allocation.
-struct Started<'a, B, C: ?Sized> {
+struct Started<'a, B, D> {
     state: Mutex<State<'a>>,
     /// Lent while the call is in flight, and used only under the lock afterwards.
     buffers: UnsafeCell<Option<B>>,
-    comm: C,
+    /// Stores with the buffers what else the call reports.
+    complete: fn(&mut B, &Outcome),
+    comm: Comm<D>,
 }
 
 // SAFETY: the buffers are reached by one thread at a time, as if they were inside the mutex.
-unsafe impl<B: Send, C: Sync + ?Sized> Sync for Started<'_, B, C> {}
-impl<B, C: ?Sized> RefUnwindSafe for Started<'_, B, C> {}
+unsafe impl<B: Send, D: Sync> Sync for Started<'_, B, D> {}
+impl<B, D> RefUnwindSafe for Started<'_, B, D> {}
 
-enum State<'a> {
-    /// It borrows the other two fields of its `Started`.
-    InFlight(InFlight<'a>),
-    Ended(Result<CollectiveStats>),
+pub(super) enum State<'a> {
+    /// It borrows from its `Started`. The flag says whether the result would be dropped with it.
+    InFlight(InFlight<'a>, bool),
+    Ended(Result<Outcome>),
+    Cancelled,
     Taken,
 }
 
 impl<'a, B: Send + 'a> Request<'a, B> {
-    /// Starts what `lend` makes of `buffers`.
+    /// Starts what `lend` makes of `buffers`. That also says whether the result goes to a buffer
+    /// that owns its elements.
     ///
     /// # Safety
     ///
-    /// Either `is_scoped` and the returned call is finished before `'a` ends, or `'a` is `'static`.
-    /// `lend` returns what the loans made, and keeps none of the references that it is given.
+    /// Either the returned call is finished before `'a` ends, or `'a` is `'static` and there is a
+    /// `detach`. `lend` returns what the loans made, and keeps none of the references that it is given.
     pub(super) unsafe fn start<'f, D: InProcessDevice>(
         comm: &Comm<D>,
-        is_scoped: bool,
-        buffers: B,
-        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> Start<'f>,
-    ) -> (Self, Arc<dyn ScopedCall + 'a>) {
+        detach: Option<Detach<'a>>,
+        (buffers, complete): (B, fn(&mut B, &Outcome)),
+        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
+    ) -> (Self, Arc<dyn StartedCall<'a> + 'a>) {
+        let backend = comm.backend();
         let call = Arc::new(Started {
             state: Mutex::new(State::Taken),
             buffers: UnsafeCell::new(Some(buffers)),
-            comm: comm.clone(),
+            complete,
+            comm: comm.with_backend(backend.for_requests().unwrap_or_else(|| Arc::clone(backend))),
         });
         // SAFETY: the allocation outlives the state that borrows from it, because the request or its
         // scope ends the call before letting go. Nothing else uses the buffers until then.
-        let (link, lent) =
+        let (kept, lent) =
             unsafe { (Link::of(&(*Arc::as_ptr(&call)).comm), &mut *call.buffers.get()) };
-        let mut loans = Loans::default();
-        let start = lend(&mut loans, link.seat(), lent.as_mut().expect("they were just stored"));
-        // SAFETY: `loans` made `start`. A scope finishes it within `'a`, and without one it borrows
-        // only what would leak with it.
-        *call.lock() = State::InFlight(unsafe { InFlight::new(link.backend, start, loans) });
-        (Self { call: Arc::clone(&call) as _, is_scoped }, call)
+        let Seat { rank, ranks, .. } = Link::of(comm).seat();
+        let (seat, mut loans) = (Seat { rank, ranks, device: kept.device }, Loans::default());
+        let (start, is_owned) =
+            lend(&mut loans, seat, lent.as_mut().expect("they were just stored"));
+        let loses_result = is_owned && start.has_result(rank);
+        // SAFETY: `loans` made `start` for `backend`. A scope finishes it within `'a`, and without
+        // one it borrows only what would leak with it.
+        let in_flight = unsafe { InFlight::new(&**backend, start, loans, kept.backend) };
+        *call.lock() = State::InFlight(in_flight, loses_result);
+        (Self { call: Arc::clone(&call) as _, detach }, call)
     }
 }
 
 impl<B> Request<'_, B> {
     /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
     ///
-    /// A rank that polls counts as running, so a loop on this is never reported as a deadlock.
+    /// A rank that polls counts as running, so a loop on this is never reported as a deadlock. A
+    /// [time limit](Communicator::with_time_limit) counts from the first test.
+    #[track_caller]
     pub fn test(&self) -> bool {
-        match &mut *self.call.lock() {
-            State::InFlight(in_flight) => in_flight.test(),
-            _ => true,
-        }
+        let site = Location::caller();
+        self.call.lock().in_flight().is_none_or(|it| it.pending().test_at(site))
+    }
+
+    pub(super) fn poll(&self, waker: &Waker) -> bool {
+        self.call.lock().in_flight().is_none_or(|it| it.pending().poll(waker))
     }
 
     /// Waits for the call, helping with its work, and gives the buffers back.
     pub fn wait(self) -> Result<(B, CollectiveStats), Failed<B>> {
-        let mut state = self.call.lock();
-        let result = state.take();
-        // SAFETY: the call and its loans have ended, and this thread holds the lock.
-        let buffers = unsafe { (*self.call.buffers.get()).take() };
-        let buffers = buffers.expect("a request is waited for once");
-        match result {
-            Ok(stats) => Ok((buffers, stats)),
-            Err(error) => Err(Failed { error, buffers }),
+        match self.call.take() {
+            (buffers, Ok(stats)) => Ok((buffers, stats)),
+            (buffers, Err(error)) => Err(Failed { error, buffers }),
         }
     }
+
+    /// Like [`wait`](Self::wait), for callers who want only the buffers. Its error borrows nothing,
+    /// so `?` can put it in a `Box<dyn Error>` whatever the buffers are.
+    pub fn finish(self) -> Result<B> {
+        Ok(self.wait()?.0)
+    }
+
+    /// Waits until one of `requests` has ended, and returns its index. Its [`wait`](Self::wait) then
+    /// returns at once, with the call's error if it failed. It is a deadlock only if none can end.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Request, Result};
+    /// # fn collect(comm: &impl Communicator) -> Result<()> {
+    /// let receive = |worker| comm.nonblocking().recv([0f32], worker, 0);
+    /// let mut requests: Vec<_> = (1..comm.world_size()).map(receive).collect();
+    /// while !requests.is_empty() {
+    ///     let index = Request::wait_any(&requests)?;
+    ///     let [loss] = requests.swap_remove(index).finish()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Only if there are no requests.
+    pub fn wait_any(requests: &[Self]) -> Result<usize> {
+        let none = || Error::new(ErrorKind::InvalidArgument, "wait_any was given no requests");
+        let backend = requests.first().ok_or_else(none)?.call.backend();
+        let mut states: SmallVec<[_; 8]> = requests.iter().map(|it| it.call.lock()).collect();
+        let pending = states
+            .iter_mut()
+            .enumerate()
+            .map(|(index, state)| state.in_flight().map(InFlight::pending).ok_or(index));
+        let pending: Result<SmallVec<[_; 8]>, usize> = pending.collect();
+        Ok(pending.map_or_else(|ended| ended, |mut pending| backend.wait_any(&mut pending)))
+    }
+
+    /// Withdraws a send or a receive that has not been matched, and returns whether it did. No peer
+    /// then sees it, and [`wait`](Self::wait) gives the buffer back unchanged, with an error of kind
+    /// [`Cancelled`](ErrorKind::Cancelled). Otherwise the call goes on, as a collective always does.
+    pub fn cancel(&self) -> bool {
+        let mut state = self.call.lock();
+        if state.in_flight().is_some_and(|it| it.pending().cancel())
+            && let State::InFlight(in_flight, _) = std::mem::replace(&mut *state, State::Cancelled)
+        {
+            in_flight.discard();
+        }
+        matches!(*state, State::Cancelled)
+    }
+
+    /// Lets go of the call without blocking.
+    pub(super) fn detach(mut self) {
+        let is_withdrawn = self.cancel();
+        let Some(detach) = self.detach.filter(|_| !is_withdrawn) else { return };
+        if let State::InFlight(_, loses_result) = &mut *self.call.lock() {
+            // Giving up on a result is what dropping a future is for.
+            *loses_result = false;
+        }
+        if !self.test() {
+            self.detach = None;
+            detach(Arc::clone(&self.call) as _);
+        }
+    }
+}
+
+/// Finishes `call` on a thread of its rank. If none can be started, the call is leaked.
+pub(super) fn finish_in_background(call: Arc<dyn StartedCall<'static>>) {
+    let (backend, call) = (Arc::clone(call.backend()), std::mem::ManuallyDrop::new(call));
+    spawn(&*backend, move |_| {
+        std::mem::ManuallyDrop::into_inner(call).lock().drop_result();
+        Ok(())
+    });
 }
 
 impl<B> Drop for Request<'_, B> {
     fn drop(&mut self) {
-        if !self.is_scoped {
-            let _ = self.call.lock().take();
+        if self.detach.is_some() {
+            self.call.lock().drop_result();
         }
     }
 }
 
-impl<'a, B, C: ?Sized> Started<'a, B, C> {
+impl<'a> State<'a> {
+    fn in_flight(&mut self) -> Option<&mut InFlight<'a>> {
+        if let Self::InFlight(in_flight, _) = self { Some(in_flight) } else { None }
+    }
+
+    /// Waits for the call, unless it has ended, and returns its error unless the program has seen it.
+    /// The request may still be held, and `is_reported` says whether the error will be passed on.
+    pub(super) fn finish(&mut self, is_held: bool, is_reported: bool) -> Result<()> {
+        *self = match std::mem::replace(self, Self::Taken) {
+            Self::InFlight(in_flight, is_owned) => {
+                let dropped =
+                    Dropped { loses_error: !is_reported, loses_result: is_owned && !is_held };
+                Self::Ended(in_flight.finish(Some(dropped)))
+            }
+            ended => ended,
+        };
+        if let Self::Ended(Err(error)) = self { Err(error.clone()) } else { Ok(()) }
+    }
+
+    /// The back end hears of whatever is lost.
+    fn drop_result(&mut self) {
+        let _ = self.finish(false, false);
+    }
+}
+
+impl<'a, B: Send, D: InProcessDevice> StartedCall<'a> for Started<'a, B, D> {
     fn lock(&self) -> MutexGuard<'_, State<'a>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
 
-impl State<'_> {
-    /// Waits for the call, unless it has ended, and takes its result.
-    fn take(&mut self) -> Result<CollectiveStats> {
-        match std::mem::replace(self, Self::Taken) {
-            Self::InFlight(in_flight) => in_flight.finish().map(|outcome| outcome.stats),
-            Self::Ended(result) => result,
-            Self::Taken => Ok(CollectiveStats::default()),
-        }
+    fn is_settled(&self) -> bool {
+        self.state.try_lock().is_ok_and(|state| matches!(*state, State::Taken | State::Cancelled))
+    }
+
+    fn backend(&self) -> &Arc<dyn Backend> {
+        self.comm.backend()
     }
 }
 
-impl<B: Send, C: Send + Sync> ScopedCall for Started<'_, B, C> {
-    fn finish(&self) -> Result<()> {
+impl<'a, B: Send, D: InProcessDevice> Holding<'a, B> for Started<'a, B, D> {
+    fn take(&self) -> (B, Result<CollectiveStats>) {
         let mut state = self.lock();
-        let result = state.take();
-        *state = State::Ended(result.clone());
-        result.map(drop)
-    }
-
-    fn is_taken(&self) -> bool {
-        self.state.try_lock().is_ok_and(|state| matches!(*state, State::Taken))
+        let result = match std::mem::replace(&mut *state, State::Taken) {
+            State::InFlight(in_flight, _) => in_flight.finish(None),
+            State::Ended(result) => result,
+            State::Cancelled => Err(Error::new(ErrorKind::Cancelled, "the message was cancelled")),
+            State::Taken => Err(Error::other("storing the call's result panicked")),
+        };
+        // SAFETY: the call and its loans have ended, and this thread holds the lock.
+        let buffers = unsafe { (*self.buffers.get()).take() };
+        let mut buffers = buffers.expect("a request is waited for once");
+        let result = result.inspect(|outcome| (self.complete)(&mut buffers, outcome));
+        (buffers, result.map(|outcome| outcome.stats))
     }
 }
 

@@ -37,9 +37,9 @@ pub(super) fn broadcast<T: Element>(
 ) -> Result<Vec<T>> {
     let form = Form::new("broadcast_vec", Collective::Broadcast { root });
     let mut len = [input.len() as u64];
-    Link::of(comm).in_place(form.clone(), &mut len)?;
+    Link::of(comm).in_place(form.clone().phase(0, Some(T::TYPE)), &mut len)?;
     let mut output = Fresh(zeroed_vec(to_usize(len[0])));
-    Link::of(comm).out_of_place(form, input, &mut output)?;
+    Link::of(comm).out_of_place(form.phase(1, Some(T::TYPE)), input, &mut output)?;
     output.0
 }
 
@@ -47,13 +47,14 @@ pub(super) fn broadcast<T: Element>(
 pub(super) fn all_gather<T: Element>(comm: &impl Communicator, input: &[T]) -> Result<Vec<Vec<T>>> {
     let form = Form::new("all_gather_vec", Collective::AllGather);
     let mut lens = vec![0; comm.world_size()];
-    Link::of(comm).out_of_place(form.clone(), &[input.len() as u64], &mut lens)?;
+    let phase = |phase| form.clone().phase(phase, Some(T::TYPE));
+    Link::of(comm).out_of_place(phase(0), &[input.len() as u64], &mut lens)?;
     let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
     // Everything is allocated first, so that a rank without the memory refuses the call for all.
     let parts: Result<Vec<Vec<T>>> = counts.iter().map(|&count| zeroed_vec(count)).collect();
     let total = counts.iter().copied().fold(0, usize::saturating_add);
     let mut joined = Fresh(parts.as_ref().map_err(Error::clone).and_then(|_| zeroed_vec(total)));
-    Link::of(comm).out_of_place(form.counts(&counts), input, &mut joined)?;
+    Link::of(comm).out_of_place(phase(1).counts(&counts), input, &mut joined)?;
     let (mut parts, mut rest) = (parts?, &joined.0?[..]);
     for part in &mut parts {
         let own;
@@ -73,7 +74,7 @@ pub(super) fn exchange_counts(comm: &impl Communicator, counts: &[usize]) -> Res
         Err(Error::new(ErrorKind::InvalidLength, problem))
     });
     let mut received = vec![0; ranks];
-    let form = Form::new("exchange_counts", Collective::AllToAll);
+    let form = Form::new("exchange_counts", Collective::AllToAll).phase(0, None);
     Link::of(comm).out_of_place(form, &sent, &mut received)?;
     Ok(received.into_iter().map(to_usize).collect())
 }
@@ -87,6 +88,9 @@ pub(super) fn recv<T: Element>(
     let link = Link::of(comm);
     let offer = link.exchange([link.probe::<T>(peer, tag)])?;
     let mut output = Fresh(zeroed_vec(offer.len));
-    comm.recv(&mut output, offer.sender, tag)?;
+    let link = Link::of(comm);
+    link.exchange([link
+        .recv(&mut output, Some(offer.sender), tag)
+        .map(|it| it.of_method("recv_vec"))])?;
     Ok((offer.sender, output.0?))
 }

@@ -1,0 +1,122 @@
+//! What a back end hands out for things that are under way.
+
+use std::any::Any;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::Site;
+use crate::{CollectiveStats, Error, Result};
+
+/// A call or message that has been started.
+pub trait Pending: Send {
+    /// Whether [`wait`](Self::wait) would return at once.
+    fn test(&mut self) -> bool;
+
+    /// Blocks until nothing uses the regions any more. It is called once, perhaps while unwinding.
+    fn wait(self: Box<Self>) -> Result<Outcome>;
+
+    /// [`test`](Self::test), made by the program at `site`.
+    fn test_at(&mut self, site: Site) -> bool {
+        let _ = site;
+        self.test()
+    }
+
+    /// [`test`](Self::test) for a task. If the answer is no, `waker` is woken when it may have
+    /// changed. By default that is at once, so the task polls in a loop.
+    fn poll(&mut self, waker: &Waker) -> bool {
+        self.test() || {
+            waker.wake_by_ref();
+            false
+        }
+    }
+
+    /// Withdraws a message that has not been matched, and returns whether it did. No peer then sees
+    /// it, and `wait`, which is still called, returns at once. By default nothing is withdrawn.
+    fn cancel(&mut self) -> bool {
+        false
+    }
+
+    /// [`wait`](Self::wait), in place of which it is called for a request that the program dropped.
+    fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
+        let _ = dropped;
+        self.wait()
+    }
+
+    /// Itself, for a [`wait_any`](super::Backend::wait_any) that must recognise its own.
+    fn as_any(&mut self) -> Option<&mut dyn Any> {
+        None
+    }
+}
+
+/// A call that finished as soon as it started.
+impl Pending for Result<Outcome> {
+    fn test(&mut self) -> bool {
+        true
+    }
+
+    fn wait(self: Box<Self>) -> Result<Outcome> {
+        *self
+    }
+}
+
+/// What a finished call or message reports.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The traffic.
+    pub stats: CollectiveStats,
+    /// For a receive or a probe, the rank that sends.
+    pub sender: usize,
+    /// For a probe, and a receive that may be shorter, the number of elements that are being sent.
+    pub len: usize,
+    /// For a probe, and a receive that may be shorter, the tag of the send.
+    pub tag: u32,
+}
+
+/// What is lost with a request that the program dropped.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Dropped {
+    /// Whether nobody will see its error, as is so unless a scope goes on to return it.
+    pub loses_error: bool,
+    /// Whether its result goes to a buffer that is dropped with it.
+    pub loses_result: bool,
+}
+
+/// A thread from [`spawn`](crate::Communicator::spawn), as its back end sees it.
+pub trait SpawnedThread: Send + Sync {
+    /// Called on the thread, before its closure.
+    fn enter(&self);
+
+    /// Called last on the thread, or by the spawner if it could not be started.
+    fn exit(&self, ending: ThreadEnding<'_>);
+
+    /// Waits until `exit` has been called. If it succeeds, the program learns how the thread ended.
+    fn join(&self, site: Site) -> Result<()>;
+}
+
+/// How a spawned thread's closure ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum ThreadEnding<'a> {
+    /// With a value.
+    Returned,
+    /// With this error.
+    Failed(&'a Error),
+    /// With a panic that had this message.
+    Panicked(&'a str),
+}
+
+/// Tests each of `pending` until one has ended, pausing for longer and longer, and returns its index.
+#[doc(hidden)]
+pub fn poll_any(pending: &mut [&mut dyn Pending]) -> usize {
+    const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+    let mut pause = Duration::ZERO;
+    loop {
+        if let Some(index) = pending.iter_mut().position(|pending| pending.test()) {
+            return index;
+        }
+        std::thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(pause + Duration::from_micros(10));
+    }
+}
