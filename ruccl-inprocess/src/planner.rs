@@ -188,9 +188,9 @@ impl Planner {
         let (plan, algorithm) = self.write(choice)?;
         let program = match choice {
             Choice::Message { between_nodes } => {
-                Program::new(&plan, false, &[0, between_nodes.into()])
+                Program::new(&plan, false, &[0, between_nodes.into()])?
             }
-            _ => Program::new(&plan, in_place, &self.nodes),
+            _ => Program::new(&plan, in_place, &self.nodes)?,
         };
         let compiled = Arc::new(Compiled { plan, program, algorithm });
         cache.insert((choice, in_place), Arc::clone(&compiled));

@@ -5,6 +5,7 @@ use std::panic::Location;
 
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
+use crate::memory::{self, TryGrow};
 use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Schedule, Spec, Transfer};
 
 /// A buffer that every rank has: the input, the output, or a named part of the scratch.
@@ -70,11 +71,20 @@ pub struct PlanBuilder {
     scratch: Vec<(String, Range<usize>)>,
     channel: Option<u32>,
     layout: Result<Layout, PlanError>,
-    // For each rank and cell, the first step in which it may be read, and in which it may be written.
-    earliest: Vec<Vec<(u32, u32)>>,
+    /// By rank and cell. A rank's list grows as its cells are used.
+    earliest: Vec<Vec<Earliest>>,
     first_open_step: usize,
     simultaneous: Option<Vec<Transfer>>,
     accesses: usize,
+    /// Where a transfer's operands are gathered, so that it gets vectors of the exact size.
+    operands: Vec<Chunk>,
+}
+
+/// The first step in which a cell may be read, and the first in which it may be written.
+#[derive(Clone, Copy, Debug, Default)]
+struct Earliest {
+    read: u32,
+    write: u32,
 }
 
 impl PlanBuilder {
@@ -92,16 +102,16 @@ impl PlanBuilder {
     ///
     /// Write one instance; [`build`](Self::build) makes as many as `spec.instances` asks for.
     pub fn from_spec(spec: Spec, chunks_per_share: usize) -> Self {
-        let layout = Layout::new(&spec, chunks_per_share, 0);
         Self {
-            earliest: vec![Vec::new(); layout.as_ref().map_or(0, |layout| layout.ranks)],
-            layout,
+            earliest: Vec::new(),
+            layout: Layout::new(&spec, chunks_per_share, 0),
             schedule: Schedule::new(spec, chunks_per_share),
             scratch: Vec::new(),
             channel: None,
             first_open_step: 0,
             simultaneous: None,
             accesses: 0,
+            operands: Vec::new(),
         }
     }
 
@@ -157,14 +167,15 @@ impl PlanBuilder {
             return;
         }
         let origin = Origin::Code(Location::caller());
-        let (sources, destinations): (Vec<_>, Vec<_>) =
-            (sources.into_iter().collect(), destinations.into_iter().collect());
-        match self.resolve(rank, &sources, &destinations, origin) {
-            Ok(transfer) => match &mut self.simultaneous {
-                Some(group) => group.push(transfer),
+        let added =
+            self.resolve(rank, sources, destinations, origin).and_then(|transfer| match &mut self
+                .simultaneous
+            {
+                Some(group) => group.try_push(transfer),
                 None => self.place([transfer]),
-            },
-            Err(error) => self.layout = Err(error),
+            });
+        if let Err(error) = added {
+            self.fail(error);
         }
     }
 
@@ -177,7 +188,9 @@ impl PlanBuilder {
         self.simultaneous = Some(Vec::new());
         write(self);
         let group = self.simultaneous.take().unwrap_or_default();
-        self.place(group);
+        if let Err(error) = self.place(group) {
+            self.fail(error);
+        }
     }
 
     /// Makes every later transfer start after every earlier one has finished.
@@ -193,26 +206,43 @@ impl PlanBuilder {
         self.schedule.verify()?.replicate(instances)
     }
 
+    /// Keeps the error for `build`, and frees the steps, since the caller may need the memory.
+    fn fail(&mut self, error: PlanError) {
+        self.layout = Err(error);
+        (self.schedule.steps, self.earliest, self.simultaneous) = Default::default();
+    }
+
     fn resolve(
         &mut self,
         rank: usize,
-        sources: &[Chunks],
-        destinations: &[Chunks],
+        sources: impl IntoIterator<Item = Chunks>,
+        destinations: impl IntoIterator<Item = Chunks>,
         origin: Origin,
     ) -> Result<Transfer, PlanError> {
-        let count = sources.first().map_or(0, |first| first.count);
-        let locate = |ranges: &[Chunks]| {
-            let located = ranges.iter().map(|&range| self.locate(range, count));
-            located
-                .collect::<Result<Vec<_>, _>>()
-                .map_err(|problem| PlanError::Invalid(format!("{origin}: {problem}")))
-        };
-        let mut transfer = Transfer::new(rank, count, locate(sources)?, locate(destinations)?);
-        transfer.channel = self.channel;
-        transfer.origin = Some(origin);
+        let mut sources = sources.into_iter().peekable();
+        let count = sources.peek().map_or(0, |first| first.count);
+        let sources = self.locate_all(sources, count, &origin)?;
+        let destinations = self.locate_all(destinations, count, &origin)?;
+        let (channel, origin) = (self.channel, Some(origin));
+        let transfer = Transfer { rank, count, sources, destinations, channel, origin };
         let accesses = self.accesses.saturating_add(transfer.accesses());
         self.accesses = within("chunk accesses", accesses, MAX_ACCESSES)?;
         Ok(transfer)
+    }
+
+    fn locate_all(
+        &mut self,
+        ranges: impl IntoIterator<Item = Chunks>,
+        count: usize,
+        origin: &Origin,
+    ) -> Result<Vec<Chunk>, PlanError> {
+        self.operands.clear();
+        for range in ranges {
+            let invalid = |problem| PlanError::Invalid(format!("{origin}: {problem}"));
+            let first = self.locate(range, count).map_err(invalid)?;
+            self.operands.try_push(first)?;
+        }
+        memory::collect(self.operands.iter().copied())
     }
 
     /// The first chunk of `range`, if it is in bounds and `count` chunks long.
@@ -241,34 +271,36 @@ impl PlanBuilder {
     }
 
     /// Puts `group` into the earliest step that suits all of its transfers.
-    fn place(&mut self, group: impl AsRef<[Transfer]> + IntoIterator<Item = Transfer>) {
-        let Ok(layout) = &self.layout else { return };
-        if group.as_ref().is_empty() {
-            return;
-        }
-        let mut visit = |action: &mut dyn FnMut(&mut (u32, u32), bool)| {
-            for transfer in group.as_ref() {
-                let reads = transfer.sources.iter().map(|chunk| (chunk, false));
-                let writes = transfer.destinations.iter().map(|chunk| (chunk, true));
-                for (&first, is_write) in reads.chain(writes) {
-                    let start = layout.local_cell(first);
-                    let (cells, end) = (&mut self.earliest[first.rank], start + transfer.count);
-                    cells.resize(cells.len().max(end), (0, 0));
-                    cells[start..end].iter_mut().for_each(|cell| action(cell, is_write));
-                }
-            }
-        };
+    fn place(
+        &mut self,
+        group: impl AsRef<[Transfer]> + IntoIterator<Item = Transfer>,
+    ) -> Result<(), PlanError> {
+        let (Ok(layout), [_, ..]) = (&self.layout, group.as_ref()) else { return Ok(()) };
+        self.earliest.try_grow_to(layout.ranks)?;
+        let ranges = group.as_ref().iter().flat_map(|transfer| {
+            let reads = transfer.sources.iter().map(|first| (first, false));
+            let writes = transfer.destinations.iter().map(|first| (first, true));
+            reads.chain(writes).map(|(&first, is_write)| {
+                let start = layout.local_cell(first);
+                (first.rank, start..start + transfer.count, is_write)
+            })
+        });
         let mut step = self.first_open_step as u32;
-        visit(&mut |&mut (read, write), is_write| {
-            step = step.max(if is_write { write } else { read });
-        });
-        // A chunk may be overwritten in the very step that reads it.
-        visit(&mut |(read, write), is_write| {
-            *write = (*write).max(step + u32::from(is_write));
-            *read = if is_write { step + 1 } else { *read };
-        });
+        for (rank, cells, is_write) in ranges.clone() {
+            self.earliest[rank].try_grow_to(cells.end)?;
+            for cell in &self.earliest[rank][cells] {
+                step = step.max(if is_write { cell.write } else { cell.read });
+            }
+        }
+        for (rank, cells, is_write) in ranges {
+            for cell in &mut self.earliest[rank][cells] {
+                // A chunk may be overwritten in the very step that reads it.
+                cell.write = cell.write.max(step + u32::from(is_write));
+                cell.read = if is_write { step + 1 } else { cell.read };
+            }
+        }
         let (steps, step) = (&mut self.schedule.steps, step as usize);
-        steps.resize_with(steps.len().max(step + 1), Vec::new);
-        steps[step].extend(group);
+        steps.try_grow_to(step + 1)?;
+        group.into_iter().try_for_each(|transfer| steps[step].try_push(transfer))
     }
 }

@@ -111,12 +111,17 @@ pub enum PlanError {
         /// The number of wrong chunks in all outputs.
         wrong_chunks: usize,
     },
+
+    /// The plan is within the limits, but there is no memory to build, verify or lower it.
+    #[error("there is not enough memory for the plan")]
+    OutOfMemory,
 }
 
 impl From<PlanError> for Error {
     fn from(error: PlanError) -> Self {
         let kind = match error {
             PlanError::TooLarge { .. } => ErrorKind::TooLarge,
+            PlanError::OutOfMemory => ErrorKind::OutOfMemory,
             _ => ErrorKind::Plan,
         };
         Self::new(kind, error.to_string())

@@ -2,6 +2,7 @@
 
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
+use crate::memory::{self, TryGrow};
 use crate::{Area, Chunk, Plan, PlanError, Schedule, Transfer};
 
 impl Plan {
@@ -27,37 +28,50 @@ impl Plan {
         all.scratch_chunks = one.scratch_chunks.saturating_mul(copies);
         all.spec.instances = one.spec.instances.saturating_mul(copies);
         Layout::of(&all)?;
-        let accesses: usize = one.steps.iter().flatten().map(Transfer::accesses).sum();
-        within("chunk accesses", accesses.saturating_mul(copies), MAX_ACCESSES)?;
+        within("chunk accesses", one.accesses().saturating_mul(copies), MAX_ACCESSES)?;
 
         for step in &one.steps {
-            let pieces: Vec<_> = step.iter().flat_map(|it| within_shares(it, one)).collect();
-            let instance = |copy| pieces.iter().map(move |it| relocate(it, one, copy, copies));
-            all.steps.push((0..copies).flat_map(instance).collect());
+            let pieces = within_shares(step, one)?;
+            let mut transfers = memory::with_capacity(pieces.len() * copies)?;
+            for copy in 0..copies {
+                for piece in &pieces {
+                    transfers.push(relocate(piece, one, copy, copies)?);
+                }
+            }
+            all.steps.try_push(transfers)?;
         }
         all.verify()
     }
 }
 
-/// Cuts a transfer wherever one of its ranges passes into the next share, since the copies of a
+/// Cuts each transfer wherever one of its ranges passes into the next share, since the copies of a
 /// share come between.
-fn within_shares(transfer: &Transfer, of: &Schedule) -> Vec<Transfer> {
-    let (mut pieces, mut done) = (Vec::new(), 0);
-    while done < transfer.count {
-        let operands = transfer.sources.iter().chain(&transfer.destinations);
-        let count = operands
-            .filter(|first| first.area != Area::Scratch)
-            .map(|first| of.chunks_per_share - (first.index + done) % of.chunks_per_share)
-            .fold(transfer.count - done, usize::min);
-        pieces.push(Transfer { count, ..transfer.with_chunks(|first| first.offset(done)) });
-        done += count;
+fn within_shares(step: &[Transfer], of: &Schedule) -> Result<Vec<Transfer>, PlanError> {
+    let mut pieces = Vec::new();
+    for transfer in step {
+        let mut done = 0;
+        while done < transfer.count {
+            let operands = transfer.sources.iter().chain(&transfer.destinations);
+            let count = operands
+                .filter(|first| first.area != Area::Scratch)
+                .map(|first| of.chunks_per_share - (first.index + done) % of.chunks_per_share)
+                .fold(transfer.count - done, usize::min);
+            let piece = transfer.try_clone()?.map_chunks(|first| first.offset(done));
+            pieces.try_push(Transfer { count, ..piece })?;
+            done += count;
+        }
     }
-    pieces
+    Ok(pieces)
 }
 
-fn relocate(transfer: &Transfer, of: &Schedule, copy: usize, copies: usize) -> Transfer {
+fn relocate(
+    transfer: &Transfer,
+    of: &Schedule,
+    copy: usize,
+    copies: usize,
+) -> Result<Transfer, PlanError> {
     let per_share = of.chunks_per_share;
-    let mut moved = transfer.with_chunks(|chunk| {
+    let mut moved = transfer.try_clone()?.map_chunks(|chunk| {
         let index = match chunk.area {
             Area::Scratch => copy * of.scratch_chunks + chunk.index,
             _ => (chunk.index / per_share * copies + copy) * per_share + chunk.index % per_share,
@@ -66,5 +80,5 @@ fn relocate(transfer: &Transfer, of: &Schedule, copy: usize, copies: usize) -> T
     });
     let first_channel = transfer.channel.unwrap_or(0).saturating_mul(copies as u32);
     moved.channel = Some(first_channel.saturating_add(copy as u32));
-    moved
+    Ok(moved)
 }

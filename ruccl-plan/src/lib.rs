@@ -32,6 +32,7 @@ mod layout;
 pub mod limits;
 #[cfg(any(feature = "formats", feature = "synthesis"))]
 pub mod lockstep;
+mod memory;
 mod plan;
 #[doc(hidden)]
 pub mod program;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::{Area, Plan, PlanError, Spec};
+use crate::{Area, Plan, PlanError, Spec, memory};
 
 /// A plan that has not been verified. Anything may be changed; [`verify`](Self::verify) judges it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,11 @@ impl Schedule {
     /// must end with each of its inputs exactly once.
     pub fn verify(self) -> Result<Plan, PlanError> {
         Plan::new(self)
+    }
+
+    /// The number of single chunks that its transfers read and write.
+    pub(crate) fn accesses(&self) -> usize {
+        self.steps.iter().flatten().map(Transfer::accesses).fold(0, usize::saturating_add)
     }
 }
 
@@ -72,14 +77,24 @@ impl Transfer {
     }
 
     /// The same transfer with the first chunk of each range changed.
+    #[cfg(feature = "formats")]
     pub(crate) fn with_chunks(&self, change: impl Fn(Chunk) -> Chunk) -> Self {
-        let changed = |chunks: &[Chunk]| chunks.iter().copied().map(&change).collect();
-        Self {
-            sources: changed(&self.sources),
-            destinations: changed(&self.destinations),
+        self.clone().map_chunks(change)
+    }
+
+    /// Changes the first chunk of each range.
+    pub(crate) fn map_chunks(mut self, change: impl Fn(Chunk) -> Chunk) -> Self {
+        self.sources.iter_mut().chain(&mut self.destinations).for_each(|it| *it = change(*it));
+        self
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self, PlanError> {
+        Ok(Self {
+            sources: memory::collect(self.sources.iter().copied())?,
+            destinations: memory::collect(self.destinations.iter().copied())?,
             origin: self.origin.clone(),
             ..*self
-        }
+        })
     }
 
     /// The number of single chunks that it reads and writes.

@@ -128,7 +128,7 @@ fn absurd_sizes_are_refused_before_anything_is_allocated() {
 #[test]
 fn chunks_tile_lengths_beyond_32_bits() {
     let plan = algorithms::ring(Collective::AllReduce, 7).unwrap();
-    let program = Program::new(&plan, true, &[0; 7]);
+    let program = Program::new(&plan, true, &[0; 7]).unwrap();
     for len in [(1u64 << 31) + 5, (1 << 32) + 5].map(usize::try_from).into_iter().flatten() {
         let parts: Vec<_> = program.lanes().iter().map(|lane| program.part(lane, len)).collect();
         assert_eq!((parts[0].start, parts[6].end), (0, len));

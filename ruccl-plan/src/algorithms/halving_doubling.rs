@@ -78,19 +78,19 @@ fn halve(
     own: impl Fn(usize, Range<usize>) -> Chunks,
     total: impl Fn(usize, Range<usize>) -> Chunks,
 ) {
-    let mut held: Vec<_> = (0..ranks).map(|rank| own(rank, 0..ranks)).collect();
     if ranks == 1 {
-        plan.copy(held[0], total(0, 0..1));
+        plan.copy(own(0, 0..1), total(0, 0..1));
     }
     for distance in (0..ranks.ilog2()).rev().map(|level| 1 << level) {
-        let keep = |rank: usize| {
-            let half = if rank & distance == 0 { 0..distance } else { distance..2 * distance };
-            let halves = [rank, rank ^ distance].map(|rank| held[rank].slice(half.clone()));
-            let kept = total(rank, part_of(rank, distance));
-            plan.transfer(rank, halves, [kept]);
-            kept
+        let held = |rank| match 2 * distance {
+            len if len == ranks => own(rank, 0..ranks),
+            len => total(rank, part_of(rank, len)),
         };
-        held = (0..ranks).map(keep).collect();
+        for rank in 0..ranks {
+            let half = if rank & distance == 0 { 0..distance } else { distance..2 * distance };
+            let halves = [rank, rank ^ distance].map(|rank| held(rank).slice(half.clone()));
+            plan.transfer(rank, halves, [total(rank, part_of(rank, distance))]);
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
 use super::{start, two_step, unsupported};
-use crate::{Plan, PlanBuilder, PlanError};
+use crate::{Plan, PlanBuilder, PlanError, memory};
 
 /// Works inside nodes and across them in separate phases. Only ranks with the same local index
 /// talk across nodes.
@@ -30,9 +30,9 @@ pub fn hierarchical(
     let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), 1)?;
     match collective {
         Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
-        Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()),
+        Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()?),
         Collective::Reduce { root } => cluster.collect(&mut plan, &[(root, 0)]),
-        Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()),
+        Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()?),
         Collective::AllReduce => {
             return hierarchical_all_reduce(nodes, ranks_per_node, Channels::Auto);
         }
@@ -84,8 +84,8 @@ impl Cluster {
         (rank / self.size, rank % self.size)
     }
 
-    fn own_shares(self) -> Vec<(usize, usize)> {
-        (0..self.nodes * self.size).map(|rank| (rank, rank)).collect()
+    fn own_shares(self) -> Result<Vec<(usize, usize)>, PlanError> {
+        memory::collect((0..self.nodes * self.size).map(|rank| (rank, rank)))
     }
 
     /// For each `(owner, share)`, takes the input of `owner` to that share of every output.

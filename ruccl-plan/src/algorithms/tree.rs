@@ -3,7 +3,7 @@
 use ruccl_core::Collective;
 
 use super::{start, unsupported};
-use crate::{Chunks, Plan, PlanBuilder, PlanError};
+use crate::{Chunks, Plan, PlanBuilder, PlanError, memory};
 
 /// Sends whole buffers along a binomial tree: the ranks that have the data double in every step.
 /// All-reduce is a reduce to rank 0 and then a broadcast.
@@ -21,9 +21,9 @@ pub fn binomial_tree(collective: Collective, ranks: usize) -> Result<Plan, PlanE
             plan.copy(input, output);
             tree.broadcast(&mut plan, input);
         }
-        Collective::Reduce { .. } => tree.reduce(&mut plan),
+        Collective::Reduce { .. } => tree.reduce(&mut plan)?,
         Collective::AllReduce => {
-            tree.reduce(&mut plan);
+            tree.reduce(&mut plan)?;
             tree.broadcast(&mut plan, output);
         }
         _ => return Err(unsupported("tree", collective)),
@@ -59,10 +59,10 @@ impl Tree {
         }
     }
 
-    fn reduce(self, plan: &mut PlanBuilder) {
+    fn reduce(self, plan: &mut PlanBuilder) -> Result<(), PlanError> {
         let (input, result) = (plan.input(), plan.output().chunk(self.root, 0));
         let partial = plan.scratch("partial", 1);
-        let mut totals: Vec<_> = (0..self.ranks).map(|rank| input.chunk(rank, 0)).collect();
+        let mut totals = memory::collect((0..self.ranks).map(|rank| input.chunk(rank, 0)))?;
         for level in self.levels() {
             for (parent, child) in level {
                 let total = if parent == self.root { result } else { partial.chunk(parent, 0) };
@@ -74,5 +74,6 @@ impl Tree {
         if self.ranks == 1 {
             plan.copy(totals[0], result);
         }
+        Ok(())
     }
 }

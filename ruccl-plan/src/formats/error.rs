@@ -139,7 +139,7 @@ impl From<PlanError> for FormatError {
     fn from(error: PlanError) -> Self {
         let kind = match error {
             PlanError::Unsupported(_) => FormatErrorKind::Unsupported,
-            PlanError::TooLarge { .. } => FormatErrorKind::TooLarge,
+            PlanError::TooLarge { .. } | PlanError::OutOfMemory => FormatErrorKind::TooLarge,
             PlanError::Invalid(_) | PlanError::OutOfBounds { .. } => FormatErrorKind::Invalid,
             PlanError::WriteConflict { .. } => FormatErrorKind::Race,
             PlanError::ReadBeforeWrite { .. } | PlanError::WrongResult { .. } => {

@@ -9,13 +9,15 @@ use std::collections::BinaryHeap;
 use super::dataflow::{Dataflow, NONE, Value, lane_of, later_read};
 use super::{Move, Operand, Program};
 use crate::layout::Layout;
-use crate::{Area, Chunk};
+use crate::memory::{self, TryGrow};
+use crate::{Area, Chunk, PlanError};
 
-pub(super) fn allocate(mut flow: Dataflow, layout: &Layout, in_place: bool) -> Program {
-    let mut order: Vec<u32> = (0..flow.folds.len() as u32).collect();
-    order.retain(|&id| flow.folds[id as usize].lane != NONE);
-    order.sort_by_key(|&id| flow.folds[id as usize].lane);
-
+pub(super) fn allocate(
+    mut flow: Dataflow,
+    layout: &Layout,
+    in_place: bool,
+) -> Result<Program, PlanError> {
+    let order = folds_by_lane(&flow)?;
     let mut program = Program {
         chunks_per_share: layout.chunks_per_share,
         lanes: std::mem::take(&mut flow.lanes),
@@ -29,23 +31,37 @@ pub(super) fn allocate(mut flow: Dataflow, layout: &Layout, in_place: bool) -> P
         reduces: flow.folds.iter().any(|fold| fold.reads.len() > 1),
         can_average: !flow.folds.iter().any(|fold| fold.delivered && fold.added_to),
     };
-    let mut memory = Memory::new(&flow, layout, in_place);
+    let mut allocator = Allocator::new(&flow, layout, in_place)?;
     let same_lane = |&a: &u32, &b: &u32| flow.folds[a as usize].lane == flow.folds[b as usize].lane;
     for ids in order.chunk_by(same_lane) {
         let first_move = program.moves.len() as u32;
-        memory.scratch.clear();
+        allocator.scratch.clear();
         for &id in ids {
-            memory.lower(id, &mut program);
+            allocator.lower(id, &mut program)?;
         }
-        program.scratch_slots = program.scratch_slots.max(memory.scratch.len());
+        program.scratch_slots = program.scratch_slots.max(allocator.scratch.len());
         program.lanes[flow.folds[ids[0] as usize].lane as usize].moves =
             first_move..program.moves.len() as u32;
     }
     program.accesses_per_lane = program.operands.len().div_ceil(program.lanes.len());
-    program
+    Ok(program)
 }
 
-struct Memory<'a> {
+/// The folds that have a lane, by lane and then in their own order. It is a counting sort.
+fn folds_by_lane(flow: &Dataflow) -> Result<Vec<u32>, PlanError> {
+    let lanes = flow.folds.iter().map(|fold| fold.lane).zip(0..).filter(|&(lane, _)| lane != NONE);
+    let mut next = memory::filled(flow.lanes.len(), 0u32)?;
+    lanes.clone().for_each(|(lane, _)| next[lane as usize] += 1);
+    let total = next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    let mut order = memory::filled(total as usize, 0)?;
+    for (lane, id) in lanes {
+        order[next[lane as usize] as usize] = id;
+        next[lane as usize] += 1;
+    }
+    Ok(order)
+}
+
+struct Allocator<'a> {
     flow: &'a Dataflow,
     layout: &'a Layout,
     in_place: bool,
@@ -57,23 +73,23 @@ struct Memory<'a> {
     scratch: BinaryHeap<Reverse<(u32, u32)>>,
 }
 
-impl<'a> Memory<'a> {
-    fn new(flow: &'a Dataflow, layout: &'a Layout, in_place: bool) -> Self {
-        let mut memory = Self {
+impl<'a> Allocator<'a> {
+    fn new(flow: &'a Dataflow, layout: &'a Layout, in_place: bool) -> Result<Self, PlanError> {
+        let mut allocator = Self {
             flow,
             layout,
             in_place,
             // Right for the inputs; the others are set when they are written.
-            places: flow.values.iter().map(|value| operand(layout, value.chunk())).collect(),
-            last_reads: vec![None; layout.ranks * layout.len(Area::Output)],
+            places: memory::collect(flow.values.iter().map(|it| operand(layout, it.chunk())))?,
+            last_reads: memory::filled(layout.ranks * layout.len(Area::Output), None)?,
             scratch: BinaryHeap::new(),
         };
         for input in &flow.values[..flow.inputs] {
-            if let Some(output) = memory.overlapped_by(input) {
-                *memory.last_read(output) = input.last_read;
+            if let Some(output) = allocator.overlapped_by(input) {
+                *allocator.last_read(output) = input.last_read;
             }
         }
-        memory
+        Ok(allocator)
     }
 
     /// The output chunk that may be the same memory as `input` in this call.
@@ -89,13 +105,15 @@ impl<'a> Memory<'a> {
         &mut self.last_reads[output.rank * self.layout.len(Area::Output) + output.index]
     }
 
-    fn lower(&mut self, id: u32, program: &mut Program) {
+    fn lower(&mut self, id: u32, program: &mut Program) -> Result<(), PlanError> {
         let flow = self.flow;
         let fold = &flow.folds[id as usize];
         let reads = &flow.reads[fold.reads.start as usize..fold.reads.end as usize];
         let copied = if let &[only] = reads { Some(only as usize) } else { None };
 
         let start = program.operands.len();
+        program.operands.try_reserve(reads.len() + fold.writes.len()).map_err(memory::exhausted)?;
+        self.scratch.try_reserve(fold.writes.len()).map_err(memory::exhausted)?;
         program.operands.extend(reads.iter().map(|&value| self.places[value as usize]));
         for value in fold.writes.start as usize..fold.writes.end as usize {
             let place =
@@ -110,16 +128,17 @@ impl<'a> Memory<'a> {
 
         let width = program.operands.len() - start;
         if width == reads.len() {
-            return program.operands.truncate(start);
+            program.operands.truncate(start);
+            return Ok(());
         }
         program.widest_move = program.widest_move.max(width);
-        program.moves.push(Move {
+        program.moves.try_push(Move {
             step: fold.step,
             rank: fold.rank,
             divisor: if fold.delivered { fold.terms } else { 1 },
             operands: start as u32..program.operands.len() as u32,
             sources: reads.len() as u32,
-        });
+        })
     }
 
     /// Claims the output chunk that the plan names for `value`, if fold `id` may write there.

@@ -6,7 +6,8 @@ use ruccl_core::Collective;
 
 use super::Lane;
 use crate::layout::Layout;
-use crate::{Area, Chunk, Goal, Schedule};
+use crate::memory::{self, TryGrow};
+use crate::{Area, Chunk, Goal, PlanError, Schedule, Transfer};
 
 /// Stands for no value, no fold or no lane. The tables are too large for `Option`.
 pub(super) const NONE: u32 = u32::MAX;
@@ -73,9 +74,14 @@ pub(super) fn lane_of(layout: &Layout, rank: usize, index: usize) -> u32 {
     (group * per_share + part) as u32
 }
 
-pub(super) fn trace(schedule: &Schedule, layout: &Layout, nodes: &[usize]) -> Dataflow {
-    let mut flow = Dataflow::of_inputs(layout);
-    let mut cells = vec![NONE; layout.cells()];
+pub(super) fn trace(
+    schedule: &Schedule,
+    layout: &Layout,
+    nodes: &[usize],
+) -> Result<Dataflow, PlanError> {
+    let mut flow = Dataflow::of_inputs(schedule, layout)?;
+    let mut cells = memory::filled(layout.cells(), NONE)?;
+    let mut receivers = Vec::new();
     let mut stored = 0;
     let mut store_new_values = |flow: &Dataflow, cells: &mut [u32]| {
         for id in stored..flow.values.len() {
@@ -88,9 +94,7 @@ pub(super) fn trace(schedule: &Schedule, layout: &Layout, nodes: &[usize]) -> Da
         store_new_values(&flow, &mut cells);
         let mut crossing_lanes = Vec::new();
         for transfer in transfers {
-            let (crossings, inter_node) = transfer.crossings().fold((0, 0), |(all, far), link| {
-                (all + 1, far + u32::from(nodes[link.0] != nodes[link.1]))
-            });
+            let (crossings, inter_node) = count_crossings(transfer, nodes, &mut receivers)?;
             for part in 0..transfer.count {
                 let sources = transfer.sources.iter().map(|at| cells[layout.cell(at.offset(part))]);
                 let destinations = transfer.destinations.iter().map(|at| at.offset(part));
@@ -98,12 +102,12 @@ pub(super) fn trace(schedule: &Schedule, layout: &Layout, nodes: &[usize]) -> Da
                 if crossings > 0 && lane != NONE {
                     flow.lanes[lane as usize].crossings += crossings;
                     flow.lanes[lane as usize].inter_node_crossings += inter_node;
-                    crossing_lanes.push(lane);
+                    crossing_lanes.try_push(lane)?;
                 }
             }
         }
         if !crossing_lanes.is_empty() {
-            flow.crossing_steps.push(crossing_lanes);
+            flow.crossing_steps.try_push(crossing_lanes)?;
         }
     }
 
@@ -119,23 +123,48 @@ pub(super) fn trace(schedule: &Schedule, layout: &Layout, nodes: &[usize]) -> Da
             flow.push_fold(schedule.steps.len(), output.rank, [result], [output]);
         }
     }
-    flow
+    Ok(flow)
+}
+
+/// The number of [`Transfer::crossings`], and of those that leave a node. `receivers` is a buffer to
+/// reuse, where that method would allocate.
+fn count_crossings(
+    transfer: &Transfer,
+    nodes: &[usize],
+    receivers: &mut Vec<usize>,
+) -> Result<(u32, u32), PlanError> {
+    receivers.clear();
+    transfer.destinations.iter().try_for_each(|chunk| receivers.try_push(chunk.rank))?;
+    receivers.sort_unstable();
+    receivers.dedup();
+    let peers = transfer.sources.iter().map(|chunk| chunk.rank).chain(receivers.iter().copied());
+    Ok(peers.filter(|&peer| peer != transfer.rank).fold((0, 0), |(all, inter_node), peer| {
+        (all + 1, inter_node + u32::from(nodes[peer] != nodes[transfer.rank]))
+    }))
 }
 
 impl Dataflow {
-    fn of_inputs(layout: &Layout) -> Self {
+    /// Holds the inputs, with room for every value, fold and read that can follow.
+    fn of_inputs(schedule: &Schedule, layout: &Layout) -> Result<Self, PlanError> {
+        let [inputs, outputs] = [Area::Input, Area::Output].map(|it| layout.ranks * layout.len(it));
+        let (mut values, mut folds, mut reads) = (inputs + outputs, outputs, outputs);
+        for transfer in schedule.steps.iter().flatten() {
+            values += transfer.count * transfer.destinations.len();
+            folds += transfer.count;
+            reads += transfer.count * transfer.sources.len();
+        }
         let mut flow = Self {
             inputs: 0,
-            values: Vec::new(),
-            folds: Vec::new(),
-            reads: Vec::new(),
+            values: memory::with_capacity(values)?,
+            folds: memory::with_capacity(folds)?,
+            reads: memory::with_capacity(reads)?,
             lanes: Vec::new(),
             crossing_steps: Vec::new(),
         };
         for chunk in layout.inputs() {
             let lane = lane_of(layout, chunk.rank, chunk.index);
             flow.push_value(lane, NONE, chunk);
-            flow.lanes.resize_with(flow.lanes.len().max(lane as usize + 1), Lane::default);
+            flow.lanes.try_grow_to(lane as usize + 1)?;
             flow.lanes[lane as usize] = Lane {
                 rank: chunk.rank as u32,
                 share: (chunk.index / layout.chunks_per_share) as u32,
@@ -144,7 +173,7 @@ impl Dataflow {
             };
         }
         flow.inputs = flow.values.len();
-        flow
+        Ok(flow)
     }
 
     fn push_value(&mut self, lane: u32, summed_by: u32, chunk: Chunk) {

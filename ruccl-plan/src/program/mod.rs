@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use ruccl_core::CollectiveStats;
 
-use crate::{Area, Plan};
+use crate::{Area, Plan, PlanError};
 
 /// A [`Plan`], lowered.
 #[derive(Debug)]
@@ -116,13 +116,15 @@ impl Program {
     /// With `in_place`, the program is right whether or not a rank's input and output overlap in
     /// the way that its collective defines. All-to-all and custom collectives must not overlap.
     ///
+    /// It fails only if memory runs out.
+    ///
     /// # Panics
     ///
     /// If `nodes` is not as long as the plan has ranks.
-    pub fn new(plan: &Plan, in_place: bool, nodes: &[usize]) -> Self {
+    pub fn new(plan: &Plan, in_place: bool, nodes: &[usize]) -> Result<Self, PlanError> {
         assert_eq!(nodes.len(), plan.spec().ranks, "one node for each rank");
         let layout = plan.layout();
-        let flow = dataflow::trace(plan.schedule(), &layout, nodes);
+        let flow = dataflow::trace(plan.schedule(), &layout, nodes)?;
         allocate::allocate(flow, &layout, in_place)
     }
 

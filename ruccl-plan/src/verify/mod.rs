@@ -2,45 +2,52 @@
 
 mod sums;
 
+use std::mem;
+
 use sums::{Sum, Sums};
 
 use crate::layout::{Inputs, Layout};
 use crate::limits::{MAX_ACCESSES, MAX_STEPS, within};
+use crate::memory::{self, TryGrow};
 use crate::{Chunk, PlanError, Schedule, Site, Transfer};
 
 /// A step, and a transfer's index within it.
 type Position = (u32, u32);
 
+/// The last writer of a cell that nothing has written. An `Option` would make the table half as
+/// large again.
+const UNWRITTEN: Position = (u32::MAX, u32::MAX);
+
 pub(crate) fn verify(schedule: &Schedule) -> Result<(), PlanError> {
     let layout = Layout::of(schedule)?;
     within("steps", schedule.steps.len(), MAX_STEPS)?;
-    let accesses = schedule.steps.iter().flatten().map(Transfer::accesses);
-    within("chunk accesses", accesses.fold(0, usize::saturating_add), MAX_ACCESSES)?;
+    within("chunk accesses", schedule.accesses(), MAX_ACCESSES)?;
 
-    let mut machine = Machine::new(schedule, &layout);
+    let mut verifier = Verifier::new(schedule, &layout)?;
     for step in 0..schedule.steps.len() {
-        machine.run_step(step)?;
+        verifier.run_step(step)?;
     }
-    machine.check_outputs()
+    verifier.check_outputs()
 }
 
-struct Machine<'a> {
+struct Verifier<'a> {
     schedule: &'a Schedule,
     layout: &'a Layout,
     sums: Sums,
     values: Vec<Option<Sum>>,
-    writers: Vec<Option<Position>>,
+    writers: Vec<Position>,
 }
 
-impl<'a> Machine<'a> {
-    fn new(schedule: &'a Schedule, layout: &'a Layout) -> Self {
-        let mut sums = Sums::default();
-        let mut values = vec![None; layout.cells()];
+impl<'a> Verifier<'a> {
+    fn new(schedule: &'a Schedule, layout: &'a Layout) -> Result<Self, PlanError> {
+        let sums = Sums::new(layout.ranks);
+        let mut values = memory::filled(layout.cells(), None)?;
         for chunk in layout.inputs() {
             values[layout.cell(chunk)] =
                 Some(sums.of(&Inputs { ranks: chunk.rank..chunk.rank + 1, index: chunk.index }));
         }
-        Self { schedule, layout, sums, values, writers: vec![None; layout.cells()] }
+        let writers = memory::filled(layout.cells(), UNWRITTEN)?;
+        Ok(Self { schedule, layout, sums, values, writers })
     }
 
     fn site(&self, (step, transfer): Position) -> Site {
@@ -50,7 +57,7 @@ impl<'a> Machine<'a> {
     }
 
     fn run_step(&mut self, step: usize) -> Result<(), PlanError> {
-        // Held back until the step ends, since its reads see the state before it.
+        // Applied when the step ends, since its reads see the state before it.
         let mut writes = Vec::new();
         for (index, transfer) in self.schedule.steps[step].iter().enumerate() {
             let position = (step as u32, index as u32);
@@ -58,12 +65,13 @@ impl<'a> Machine<'a> {
             for part in 0..transfer.count {
                 let sum = self.fold(transfer, part, position)?;
                 for destination in &transfer.destinations {
-                    writes.push((self.claim(destination.offset(part), position)?, sum));
+                    let cell = self.record_write(destination.offset(part), position)?;
+                    writes.try_push((cell as u32, sum))?;
                 }
             }
         }
         for (cell, sum) in writes {
-            self.values[cell] = sum;
+            self.values[cell as usize] = sum;
         }
         Ok(())
     }
@@ -110,10 +118,10 @@ impl<'a> Machine<'a> {
     }
 
     /// Notes who writes `chunk`, and returns its cell.
-    fn claim(&mut self, chunk: Chunk, position: Position) -> Result<usize, PlanError> {
+    fn record_write(&mut self, chunk: Chunk, position: Position) -> Result<usize, PlanError> {
         let cell = self.layout.cell(chunk);
-        match self.writers[cell].replace(position) {
-            Some(earlier) if earlier.0 == position.0 => Err(PlanError::WriteConflict {
+        match mem::replace(&mut self.writers[cell], position) {
+            earlier if earlier.0 == position.0 => Err(PlanError::WriteConflict {
                 chunk,
                 first: Box::new(self.site(earlier)),
                 second: Box::new(self.site(position)),
@@ -142,13 +150,14 @@ impl<'a> Machine<'a> {
             return Ok(());
         };
         let cell = self.layout.cell(chunk);
+        let writer = self.writers[cell];
         let (found, difference) = match self.values[cell] {
-            Some(found) => (self.sums.describe(found), self.sums.difference(found, expected)),
+            Some(found) => (self.sums.describe(found), self.sums.difference(found, expected)?),
             None => ("nothing".to_owned(), "no step writes it".to_owned()),
         };
         Err(PlanError::WrongResult {
             chunk,
-            written: self.writers[cell].map(|position| Box::new(self.site(position))),
+            written: (writer != UNWRITTEN).then(|| Box::new(self.site(writer))),
             expected: self.sums.describe(expected).into(),
             found: found.into(),
             difference: difference.into(),

@@ -114,7 +114,7 @@ fn large_outputs_at_odd_addresses_touch_nothing_around_them() -> Result<()> {
 #[test]
 #[cfg(target_pointer_width = "64")]
 fn chunks_and_statistics_are_right_beyond_32_bits() -> Result<()> {
-    let program = Program::new(&algorithms::ring(Collective::AllReduce, 3)?, true, &[0; 3]);
+    let program = Program::new(&algorithms::ring(Collective::AllReduce, 3)?, true, &[0; 3])?;
     for len in [(1 << 31) + 5, (1 << 32) + 5] {
         let parts: Vec<_> = program.lanes().iter().map(|lane| program.part(lane, len)).collect();
         assert_eq!((parts[0].start, parts[2].end), (0, len));
