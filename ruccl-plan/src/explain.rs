@@ -1,18 +1,29 @@
 //! A plan in words.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Display, Formatter};
+use std::rc::Rc;
 
 use ruccl_core::Collective;
 
 use crate::layout::Layout;
+use crate::limits::within;
+use crate::topology::{name_ranks, rank_set};
 use crate::{Area, Chunk, Goal, Plan, PlanError, Transfer};
+
+/// The most chunks in the inputs and outputs of all ranks, each of which is listed.
+const MAX_CHUNKS: usize = 1 << 21;
+/// The most moves of the followed chunk that are listed.
+const MAX_MOVES: usize = 10_000;
 
 impl Plan {
     /// Tells what each chunk id means, and follows the chunk with id `follow` through the steps.
     ///
     /// Input chunks that are summed together have one id. For the standard collectives the ids
     /// are the addresses of MSCCL JSON.
+    ///
+    /// A plan with more than 2²¹ chunks in all inputs and outputs is refused, and a chunk is followed
+    /// for 10,000 moves.
     ///
     /// ```
     /// use ruccl_plan::{Collective, algorithms};
@@ -24,6 +35,8 @@ impl Plan {
     /// ```
     pub fn explain(&self, follow: usize) -> Result<impl Display + use<'_>, PlanError> {
         let layout = self.layout();
+        let chunks = layout.ranks * (layout.len(Area::Input) + layout.len(Area::Output));
+        within("input and output chunks to explain", chunks, MAX_CHUNKS)?;
         let meanings = meanings(&layout);
         if follow >= meanings.len() {
             let last = meanings.len() - 1;
@@ -90,7 +103,7 @@ impl Display for Explanation<'_> {
             writeln!(f, "  chunk {id} is {}", self.meaning(meaning))?;
         }
         writeln!(f, "\nChunk {}, step by step:", self.follow)?;
-        self.journey(f)
+        self.moves(f)
     }
 }
 
@@ -110,40 +123,38 @@ impl Explanation<'_> {
         }
     }
 
-    fn journey(&self, f: &mut Formatter<'_>) -> fmt::Result {
+    fn moves(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let inputs = &self.meanings[self.follow].inputs;
         // For each cell that holds some of the chunk, the ranks whose terms it has.
-        let mut holders: HashMap<usize, BTreeSet<usize>> =
+        let mut holders: HashMap<usize, Rc<[usize]>> =
             inputs.iter().map(|&input| (self.layout.cell(input), [input.rank].into())).collect();
-        let mut has_moved = false;
+        let mut moves = 0;
         for (step, transfers) in self.plan.schedule().steps.iter().enumerate() {
-            let mut writes = Vec::new();
+            let (mut gained, mut lost) = (Vec::new(), Vec::new());
             for (transfer, part) in
                 transfers.iter().flat_map(|it| (0..it.count).map(move |part| (it, part)))
             {
                 let cell = |first: &Chunk| self.layout.cell(first.offset(part));
                 let held = transfer.sources.iter().filter_map(|source| holders.get(&cell(source)));
-                let terms: BTreeSet<usize> = held.flatten().copied().collect();
-                if !terms.is_empty() {
-                    has_moved = true;
-                    writeln!(
-                        f,
-                        "  step {step}: {}{}",
-                        action(transfer, part),
-                        progress(&terms, inputs.len())
-                    )?;
+                let terms = rank_set(held.flat_map(|terms| terms.iter().copied()));
+                let written = transfer.destinations.iter().map(cell);
+                if terms.is_empty() {
+                    lost.extend(written.filter(|cell| holders.contains_key(cell)));
+                    continue;
                 }
-                writes.extend(transfer.destinations.iter().map(|it| (cell(it), terms.clone())));
+                moves += 1;
+                if moves > MAX_MOVES {
+                    return writeln!(f, "  and so on: only {MAX_MOVES} moves are listed");
+                }
+                let progress = progress(&terms, inputs.len());
+                writeln!(f, "  step {step}: {}{progress}", action(transfer, part))?;
+                let terms = Rc::<[usize]>::from(terms);
+                gained.extend(written.map(|cell| (cell, Rc::clone(&terms))));
             }
-            for (cell, terms) in writes {
-                _ = if terms.is_empty() {
-                    holders.remove(&cell)
-                } else {
-                    holders.insert(cell, terms)
-                };
-            }
+            lost.iter().for_each(|cell| _ = holders.remove(cell));
+            holders.extend(gained);
         }
-        if has_moved { Ok(()) } else { writeln!(f, "  no step moves it") }
+        if moves > 0 { Ok(()) } else { writeln!(f, "  no step moves it") }
     }
 }
 
@@ -157,30 +168,21 @@ fn action(transfer: &Transfer, part: usize) -> String {
     }
 }
 
-fn progress(terms: &BTreeSet<usize>, all: usize) -> String {
+fn progress(terms: &[usize], all: usize) -> String {
     match terms.len() {
         _ if all == 1 => String::new(),
         some if some == all => " (the whole sum)".to_owned(),
-        _ => format!(" (so far: {})", ranks(terms)),
+        _ => format!(" (so far: {})", name_ranks(terms)),
     }
 }
 
 /// As in `input[0] of ranks 0 to 3 and output[1] of rank 2`.
 fn places(chunks: &[Chunk]) -> String {
-    let mut holders: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+    let mut holders: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     for chunk in chunks {
-        holders.entry((chunk.area, chunk.index)).or_default().insert(chunk.rank);
+        holders.entry((chunk.area, chunk.index)).or_default().push(chunk.rank);
     }
-    let place = |((area, index), holders)| format!("{area}[{index}] of {}", ranks(&holders));
+    let place =
+        |((area, index), holders)| format!("{area}[{index}] of {}", name_ranks(&rank_set(holders)));
     holders.into_iter().map(place).collect::<Vec<_>>().join(" and ")
-}
-
-/// As in `ranks 0, 2, 4 to 7`.
-fn ranks(set: &BTreeSet<usize>) -> String {
-    let all: Vec<usize> = set.iter().copied().collect();
-    let runs = all.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, _, .., last] => format!("{first} to {last}"),
-        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
-    });
-    format!("rank{} {}", if all.len() == 1 { "" } else { "s" }, runs.collect::<Vec<_>>().join(", "))
 }

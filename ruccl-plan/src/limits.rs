@@ -10,6 +10,10 @@ pub const MAX_CHUNKS: usize = 1 << 24;
 /// The most reads and writes of single chunks in a whole plan.
 pub const MAX_ACCESSES: usize = 1 << 24;
 
+/// The most chunks, and the most reads and writes of single chunks, in a plan that is taken apart
+/// chunk by chunk: to draw it or restate it as sends, or by the `ruccl` program to run or generate it.
+pub const MAX_EXPANDED: usize = 6_000_000;
+
 /// The most steps in a plan.
 pub const MAX_STEPS: usize = 1 << 20;
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::layout::Layout;
-use crate::{PlanError, Schedule, Spec, verify};
+use crate::limits::{MAX_EXPANDED, within};
+use crate::{Area, PlanError, Schedule, Spec, verify};
 
 /// A verified [`Schedule`]: the only kind that can run. Clones share it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +29,17 @@ impl Plan {
     /// Gives up the proof, so that the steps can be changed.
     pub fn into_schedule(self) -> Schedule {
         Arc::unwrap_or_clone(self.0)
+    }
+
+    /// Refuses a plan that passes [`MAX_EXPANDED`]. It is for ruccl's own program, and may change in
+    /// any release.
+    #[doc(hidden)]
+    pub fn check_expandable(&self) -> Result<(), PlanError> {
+        let layout = self.layout();
+        let chunks: usize =
+            [Area::Input, Area::Output, Area::Scratch].map(|area| layout.len(area)).iter().sum();
+        within("chunks to follow one by one", layout.ranks * chunks, MAX_EXPANDED)?;
+        within("chunk accesses to follow one by one", self.0.accesses(), MAX_EXPANDED).map(drop)
     }
 
     pub(crate) fn layout(&self) -> Layout {

@@ -1,6 +1,6 @@
 //! Following each input chunk through a plan, to say what every message carries.
 
-use crate::{Chunk, Plan};
+use crate::{Chunk, Plan, PlanError};
 
 /// One chunk that crosses ranks, or that a rank adds up without any crossing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,12 +18,13 @@ pub(crate) struct Message {
 pub(crate) fn waves(
     plan: &Plan,
     label: impl Fn(Chunk) -> Option<usize>,
-) -> impl Iterator<Item = [Vec<Message>; 2]> {
+) -> Result<impl Iterator<Item = [Vec<Message>; 2]>, PlanError> {
+    plan.check_expandable()?;
     let layout = plan.layout();
     let mut labels = vec![None; layout.cells()];
     layout.inputs().for_each(|chunk| labels[layout.cell(chunk)] = label(chunk));
 
-    plan.schedule().steps.iter().map(move |transfers| {
+    Ok(plan.schedule().steps.iter().map(move |transfers| {
         let (mut waves, mut writes) = ([Vec::new(), Vec::new()], Vec::new());
         for transfer in transfers {
             let (own, adds) = (transfer.rank, transfer.sources.len() > 1);
@@ -45,5 +46,5 @@ pub(crate) fn waves(
         writes.into_iter().for_each(|(cell, label)| labels[cell] = label);
         waves.iter_mut().for_each(|wave| wave.sort_unstable());
         waves
-    })
+    }))
 }

@@ -83,3 +83,21 @@ fn building_verifying_and_lowering_report_a_lack_of_memory() {
         }
     }
 }
+
+#[test]
+fn a_built_in_plan_that_is_too_large_is_refused_before_it_is_built() {
+    let small = algorithms::ring(Collective::AllReduce, 8).unwrap();
+    BUDGET.set(LEAST_BUDGET);
+    let refusals = [
+        algorithms::ring(Collective::AllReduce, 2048),
+        algorithms::ring(Collective::AllToAll, 256),
+        algorithms::hierarchical(Collective::AllReduce, 256, 8),
+        algorithms::hierarchical(Collective::ReduceScatter, 2048, 1),
+        algorithms::halving_doubling(Collective::AllReduce, 2048),
+        small.replicate(100_000),
+    ];
+    BUDGET.set(usize::MAX);
+    for refusal in refusals {
+        assert_eq!(Error::from(refusal.unwrap_err()).kind(), ErrorKind::TooLarge);
+    }
+}

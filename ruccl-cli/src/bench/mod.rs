@@ -124,7 +124,9 @@ impl Args {
         let Some(path) = &self.plan else { return Ok(None) };
         let mut options = ReadOptions::default();
         options.collective = self.named_collective()?;
-        Ok(Some(load(path, &options)?.plan()?.clone()))
+        let plan = load(path, &options)?.plan()?.clone();
+        plan.check_expandable()?;
+        Ok(Some(plan))
     }
 
     /// What to time, at a length of 0.

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use ruccl_plan::algorithms::{self, Channels};
+use ruccl_plan::algorithms::{self, Channels, accesses};
 use ruccl_plan::formats::{Format, Runtime};
+use ruccl_plan::limits::{MAX_EXPANDED, MAX_RANKS};
 use ruccl_plan::{Collective, Plan, PlanError, Protocol};
 
 use super::shared::{save, with_root};
@@ -91,6 +92,20 @@ impl Algorithm {
             Self::HalvingDoubling => algorithms::halving_doubling(collective, ranks),
         }
     }
+
+    /// The reads and writes of single chunks in that plan, or 0 if there is no such plan.
+    fn accesses(self, collective: Collective, nodes: usize, size: usize) -> usize {
+        let ranks = nodes.saturating_mul(size);
+        match self {
+            _ if !(1..=MAX_RANKS).contains(&ranks) => 0,
+            Self::Direct => accesses::direct(collective, ranks),
+            Self::Ring => accesses::ring(collective, ranks),
+            Self::TwoStep if collective != Collective::AllToAll => 0,
+            Self::Hierarchical | Self::TwoStep => accesses::hierarchical(collective, nodes, size),
+            Self::Tree => accesses::binomial_tree(collective, ranks),
+            Self::HalvingDoubling => accesses::halving_doubling(collective, ranks),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -111,8 +126,9 @@ impl Args {
         spec.protocol = self.protocol;
         spec.in_place =
             self.in_place || (self.collective == Collective::AllReduce && !self.out_of_place);
-        let plan = schedule.verify().map_err(|error| {
-            Failure::trouble(format!("this algorithm does not work in place: {error}"))
+        let plan = schedule.verify().map_err(|error| match error {
+            PlanError::OutOfMemory => error.into(),
+            _ => Failure::trouble(format!("this algorithm does not work in place: {error}")),
         })?;
         save(&self.output, &plan.replicate(self.instances)?, self.runtime, out)
     }
@@ -120,6 +136,13 @@ impl Args {
     fn built_in(&self) -> Result<Plan, Failure> {
         let collective = with_root(self.collective, self.root)?;
         let (nodes, size) = (self.nodes, self.ranks_per_node);
+        let accesses =
+            self.algorithm.accesses(collective, nodes, size).saturating_mul(self.instances);
+        if accesses > MAX_EXPANDED {
+            return Err(Failure::trouble(format!(
+                "the plan would have {accesses} chunk accesses; the limit for generating a file is {MAX_EXPANDED}"
+            )));
+        }
         let plan = match (self.algorithm, collective, self.schedule) {
             (Algorithm::Hierarchical, Collective::AllReduce, Schedule::Manual) => {
                 algorithms::hierarchical_all_reduce(nodes, size, Channels::Manual)

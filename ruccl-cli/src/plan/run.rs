@@ -27,6 +27,7 @@ impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let report = load(&self.file, &self.expectation.options()?)?;
         let plan = report.plan()?;
+        plan.check_expandable()?;
         let (spec, len) =
             (plan.spec(), self.elements.unwrap_or(4 * plan.schedule().chunks_per_share + 1));
         let total = len.saturating_mul(spec.ranks * (plan.input_shares() + plan.output_shares()));

@@ -2,7 +2,7 @@
 
 use ruccl_core::Collective;
 
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Plan, PlanError};
 
 /// Makes every result straight from the inputs, folding in rank order.
@@ -29,7 +29,8 @@ pub fn direct_in_shards(
     shards: usize,
 ) -> Result<Plan, PlanError> {
     let chunks = if collective == Collective::AllReduce { shards.min(ranks) } else { 1 };
-    let mut plan = start("direct", collective, ranks, None, chunks)?;
+    let count = || accesses::direct_in_shards(collective, ranks, chunks);
+    let mut plan = start("direct", collective, ranks, None, chunks, count)?;
     let (input, output) = (plan.input(), plan.output());
     let inputs = |index| (0..ranks).map(move |rank| input.chunk(rank, index));
     let outputs = |index| (0..ranks).map(move |rank| output.chunk(rank, index));

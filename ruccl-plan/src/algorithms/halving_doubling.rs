@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ruccl_core::Collective;
 
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Chunks, Plan, PlanBuilder, PlanError};
 
 /// Reduce-scatter by recursive halving, all-gather by recursive doubling, and all-reduce by one
@@ -21,7 +21,8 @@ use crate::{Chunks, Plan, PlanBuilder, PlanError};
 pub fn halving_doubling(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let paired = ranks.checked_ilog2().map_or(1, |levels| 1 << levels);
     let chunks = if collective == Collective::AllReduce { paired } else { 1 };
-    let mut plan = start("halving-doubling", collective, ranks, None, chunks)?;
+    let count = || accesses::halving_doubling(collective, ranks);
+    let mut plan = start("halving-doubling", collective, ranks, None, chunks, count)?;
     let (input, output) = (plan.input(), plan.output());
     match collective {
         Collective::AllReduce => all_reduce(&mut plan, ranks, paired),

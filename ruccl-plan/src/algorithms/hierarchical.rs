@@ -3,7 +3,7 @@
 use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
-use super::{start, two_step, unsupported};
+use super::{accesses, start, two_step, unsupported};
 use crate::{Plan, PlanBuilder, PlanError, memory};
 
 /// Works inside nodes and across them in separate phases. Only ranks with the same local index
@@ -27,7 +27,8 @@ pub fn hierarchical(
 ) -> Result<Plan, PlanError> {
     let cluster = Cluster { nodes, size: ranks_per_node };
     let ranks = nodes.saturating_mul(ranks_per_node);
-    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), 1)?;
+    let count = || accesses::hierarchical(collective, nodes, ranks_per_node);
+    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), 1, count)?;
     match collective {
         Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
         Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()?),
@@ -63,8 +64,9 @@ pub fn hierarchical_all_reduce(
     channels: Channels,
 ) -> Result<Plan, PlanError> {
     let ranks = nodes.saturating_mul(ranks_per_node);
+    let count = || accesses::hierarchical(Collective::AllReduce, nodes, ranks_per_node);
     let mut plan =
-        start("hierarchical", Collective::AllReduce, ranks, Some(ranks_per_node), ranks)?;
+        start("hierarchical", Collective::AllReduce, ranks, Some(ranks_per_node), ranks, count)?;
     Cluster { nodes, size: ranks_per_node }.all_reduce(&mut plan, channels);
     plan.build()
 }

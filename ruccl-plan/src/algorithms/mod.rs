@@ -3,6 +3,8 @@
 //! Costs are given for `N` ranks, in `M` nodes of `G`, each with an input of `L` bytes: the steps
 //! in which bytes cross ranks, and the bytes that cross in all.
 
+#[doc(hidden)]
+pub mod accesses;
 mod chain;
 mod direct;
 mod halving_doubling;
@@ -21,6 +23,7 @@ pub use two_step::two_step_all_to_all;
 use ruccl_core::Collective;
 
 use crate::layout::Layout;
+use crate::limits::{MAX_ACCESSES, within};
 use crate::{PlanBuilder, PlanError, Spec};
 
 /// A builder for a plan named after its algorithm, or the reason why there can be no such plan.
@@ -30,11 +33,13 @@ fn start(
     ranks: usize,
     ranks_per_node: Option<usize>,
     chunks_per_share: usize,
+    accesses: impl FnOnce() -> usize,
 ) -> Result<PlanBuilder, PlanError> {
     let mut spec = Spec::new(format!("{algorithm} {collective}"), collective, ranks);
     spec.ranks_per_node = ranks_per_node;
-    // Checked now, since the algorithms loop over the ranks.
+    // First, since the count of accesses assumes a valid number of ranks.
     Layout::new(&spec, chunks_per_share, 0)?;
+    within("chunk accesses", accesses(), MAX_ACCESSES)?;
     Ok(PlanBuilder::from_spec(spec, chunks_per_share))
 }
 

@@ -3,7 +3,7 @@
 use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Plan, PlanBuilder, PlanError};
 
 /// Moves data only from each rank to the next. A share is folded around the ring, starting after
@@ -18,7 +18,8 @@ use crate::{Plan, PlanBuilder, PlanError};
 /// | all-gather | N-1 | N(N-1)L |
 pub fn ring(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
-    let mut plan = start("ring", collective, ranks, None, chunks)?;
+    let count = || accesses::ring(collective, ranks);
+    let mut plan = start("ring", collective, ranks, None, chunks, count)?;
     match collective {
         Collective::Broadcast { root } => spread(&mut plan, ranks, root, 0),
         Collective::AllGather => (0..ranks).for_each(|rank| spread(&mut plan, ranks, rank, rank)),

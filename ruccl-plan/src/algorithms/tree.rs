@@ -2,7 +2,7 @@
 
 use ruccl_core::Collective;
 
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Chunks, Plan, PlanBuilder, PlanError, memory};
 
 /// Sends whole buffers along a binomial tree: the ranks that have the data double in every step.
@@ -13,7 +13,8 @@ use crate::{Chunks, Plan, PlanBuilder, PlanError, memory};
 /// | broadcast, reduce | ⌈log₂N⌉ | (N-1)L |
 /// | all-reduce | 2⌈log₂N⌉ | 2(N-1)L |
 pub fn binomial_tree(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
-    let mut plan = start("tree", collective, ranks, None, 1)?;
+    let count = || accesses::binomial_tree(collective, ranks);
+    let mut plan = start("tree", collective, ranks, None, 1, count)?;
     let tree = Tree { root: collective.root().unwrap_or(0), ranks };
     let (input, output) = (plan.input().chunk(tree.root, 0), plan.output().chunk(tree.root, 0));
     match collective {

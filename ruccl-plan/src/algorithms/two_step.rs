@@ -2,7 +2,7 @@
 
 use ruccl_core::Collective;
 
-use super::start;
+use super::{accesses, start};
 use crate::{Plan, PlanBuilder, PlanError};
 
 /// All-to-all in two steps. Inside a node, local rank `g` collects everything bound for local rank
@@ -13,7 +13,8 @@ use crate::{Plan, PlanBuilder, PlanError};
 /// algorithm needs G times as many messages.
 pub fn two_step_all_to_all(nodes: usize, ranks_per_node: usize) -> Result<Plan, PlanError> {
     let ranks = nodes.saturating_mul(ranks_per_node);
-    let mut plan = start("two-step", Collective::AllToAll, ranks, Some(ranks_per_node), 1)?;
+    let count = || accesses::hierarchical(Collective::AllToAll, nodes, ranks_per_node);
+    let mut plan = start("two-step", Collective::AllToAll, ranks, Some(ranks_per_node), 1, count)?;
     write(&mut plan, nodes, ranks_per_node);
     plan.build()
 }

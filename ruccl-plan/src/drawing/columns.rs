@@ -77,7 +77,7 @@ pub(super) struct Tag {
 pub(super) fn columns(plan: &Plan, numbering: Numbering) -> Result<Vec<Column>, PlanError> {
     let stride = numbering.per_rank.unwrap_or(0);
     let (mut columns, mut marks) = (Vec::new(), 0);
-    for (step, waves) in trace::waves(plan, |at| Some(at.rank * stride + at.index)).enumerate() {
+    for (step, waves) in trace::waves(plan, |at| Some(at.rank * stride + at.index))?.enumerate() {
         let suffixes = if waves[1].is_empty() { ["", ""] } else { ["a", "b"] };
         for (wave, suffix) in waves.iter().zip(suffixes).filter(|(wave, _)| !wave.is_empty()) {
             let column = Column::new(format!("step {step}{suffix}"), wave, numbering);

@@ -75,7 +75,7 @@ pub(crate) struct Sends {
 impl Sends {
     /// A send for each chunk of `plan` that crosses ranks. Whether they compute its goal is still
     /// to be proved.
-    fn of(plan: &Plan, conditions: &Conditions) -> Self {
+    fn of(plan: &Plan, conditions: &Conditions) -> Result<Self, PlanError> {
         let (chunks, inputs) = (plan.schedule().chunks_per_share, conditions.inputs());
         let address =
             |at: Chunk| Some(inputs[at.rank].get(at.index / chunks)? * chunks + at.index % chunks);
@@ -83,9 +83,9 @@ impl Sends {
         let hop = |Message { label, from, to, .. }| {
             label.filter(|_| from != to).map(|address| Hop { address, from, to })
         };
-        let waves = trace::waves(plan, address).flatten();
+        let waves = trace::waves(plan, address)?.flatten();
         let steps = waves.map(|wave| wave.into_iter().filter_map(hop).collect::<Vec<_>>());
-        Self { chunks, steps: steps.filter(|step| !step.is_empty()).collect() }
+        Ok(Self { chunks, steps: steps.filter(|step| !step.is_empty()).collect() })
     }
 
     /// The same traffic with each chunk cut further, into a multiple of the present number.
@@ -198,8 +198,10 @@ impl Algorithm {
     /// This fails if the plan uses a link that the topology lacks, or needs one rank to keep two
     /// partial sums of the same data apart.
     pub fn from_plan(plan: &Plan, topology: Option<&Topology>) -> Result<Self, PlanError> {
+        // Before the conditions are made, since they grow with the plan's chunks too.
+        plan.check_expandable()?;
         let conditions = Conditions::new(plan.spec().goal.clone(), plan.spec().ranks)?;
-        let sends = Sends::of(plan, &conditions);
+        let sends = Sends::of(plan, &conditions)?;
         Self::restate(&plan.spec().name, plan, conditions, topology, sends)
     }
 
@@ -219,7 +221,7 @@ impl Algorithm {
                     spec.name, spec.goal, spec.ranks
                 )));
             }
-            Ok(Sends::of(plan, &Conditions::new(collective, ranks)?))
+            Sends::of(plan, &Conditions::new(collective, ranks)?)
         };
         let first = half(reduce_scatter, "first", Collective::ReduceScatter)?;
         let mut sends = first.then(&half(all_gather, "second", Collective::AllGather)?)?;

@@ -40,7 +40,7 @@ use search::Search;
 
 use crate::limits::{MAX_ACCESSES, MAX_CHUNKS, MAX_STEPS, within};
 use crate::lockstep::{Algorithm, Conditions, Size};
-use crate::{Goal, PlanError, Topology};
+use crate::{Collective, Goal, PlanError, Topology};
 
 type Result<T, E = SynthesisError> = std::result::Result<T, E>;
 
@@ -69,6 +69,11 @@ impl<'a> Synthesizer<'a> {
     /// Prepares to search for `goal` on all the ranks of `topology`.
     pub fn new(topology: &Topology, goal: impl Into<Goal>) -> Result<Self> {
         let ranks = within("ranks to synthesize for", topology.ranks(), MAX_RANKS)?;
+        let goal = goal.into();
+        // Its conditions alone take hundreds of megabytes at a size that no search accepts.
+        if goal == Goal::Standard(Collective::AllToAll) {
+            check_places(ranks * (ranks - 1), ranks)?;
+        }
         Self::from_conditions(topology, Conditions::new(goal, ranks)?)
     }
 
@@ -198,8 +203,7 @@ impl<'a> Synthesizer<'a> {
         }
         let each = within("chunks", chunks, MAX_CHUNKS)? / parts;
         for problem in &self.phases.problems {
-            let places = problem.parcels.len().saturating_mul(self.topology.ranks());
-            within("chunks times ranks", places.saturating_mul(each), 4 * MAX_CHUNKS)?;
+            check_places(problem.parcels.len().saturating_mul(each), self.topology.ranks())?;
             let deliveries: usize = problem.parcels.iter().map(|parcel| parcel.to.len()).sum();
             within("chunk accesses", deliveries.saturating_mul(2 * each), MAX_ACCESSES)?;
         }
@@ -280,6 +284,11 @@ impl<'a> Synthesizer<'a> {
             is_composed: self.is_composed(),
         })
     }
+}
+
+/// A search keeps a table of which ranks hold which chunks.
+fn check_places(chunks: usize, ranks: usize) -> Result<(), PlanError> {
+    within("chunks times ranks", chunks.saturating_mul(ranks), 4 * MAX_CHUNKS).map(drop)
 }
 
 impl fmt::Debug for Synthesizer<'_> {

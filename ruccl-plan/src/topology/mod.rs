@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use error::TopologyError;
-#[cfg(any(feature = "formats", feature = "synthesis"))]
 pub(crate) use error::name_ranks;
 pub(crate) use traffic::Traffic;
 #[cfg(feature = "formats")]
