@@ -6,7 +6,6 @@ mod exit;
 mod output;
 mod plan;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -33,15 +32,15 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, out: &mut dyn Write) -> Outcome {
+    fn run(self) -> Outcome {
         match self {
-            Self::Bench(args) => args.run(out),
-            Self::Devices => devices::run(out),
-            Self::Plan(command) => command.run(out),
+            Self::Bench(args) => args.run(&mut output::stdout()),
+            Self::Devices => devices::run(&mut output::stdout_or_nowhere()),
+            Self::Plan(command) => command.run(&mut output::stdout_or_nowhere()),
         }
     }
 }
 
 fn main() -> ExitCode {
-    exit::code(Cli::parse().command.run(&mut output::stdout()))
+    exit::code(Cli::parse().command.run())
 }

@@ -11,7 +11,7 @@ use ruccl_inprocess::{
 use super::pattern::{Sample, Work};
 use super::timing::{Timed, seconds_a_call};
 
-pub(super) enum Door<D> {
+pub(super) enum Interface<D> {
     Single(InProcessCollective<D>),
     Threads(World<D>),
 }
@@ -22,7 +22,7 @@ pub(super) struct Measured {
     pub(super) stats: CollectiveStats,
 }
 
-impl<D: Timed> Door<D> {
+impl<D: Timed> Interface<D> {
     pub(super) fn measure(&self, work: &Work) -> Result<Measured> {
         match self {
             Self::Single(group) => one_caller(group, work),

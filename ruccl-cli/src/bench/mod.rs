@@ -19,11 +19,12 @@ use ruccl_inprocess::{
 use ruccl_plan::Goal;
 use ruccl_plan::formats::ReadOptions;
 
-use self::measure::Door;
+use self::measure::Interface;
 use self::pattern::Work;
 use self::table::Table;
 use self::timing::Timed;
 use crate::exit::{Failure, Outcome, Status};
+use crate::output::unless_closed;
 use crate::plan::shared::{load, with_root};
 
 const DEFAULT_RANKS: usize = 4;
@@ -104,14 +105,18 @@ impl Args {
         out: &mut dyn Write,
     ) -> Outcome {
         let rows = self.sizes.rows(work)?;
-        let door = self.door(devices.clone(), plan)?;
+        let interface = self.interface(devices.clone(), plan)?;
         let mode = self.mode.to_possible_value().unwrap_or_default();
         let mut table = Table::new(out, self.json, D::NAME, mode.get_name());
         let mut status = Status::Good;
         for work in rows {
-            let measured = door.measure(&work)?;
-            table.row(&work, &measured, D::copy_seconds(&devices, &work)?)?;
+            let measured = interface.measure(&work)?;
             status = status.max(if measured.wrong == 0 { Status::Good } else { Status::Wrong });
+            let printed = table.row(&work, &measured, D::copy_seconds(&devices, &work)?);
+            let has_reader = unless_closed(printed.map(|()| true), false)?;
+            if !has_reader {
+                break;
+            }
         }
         Ok(status)
     }
@@ -163,20 +168,55 @@ impl Args {
         Ok(Work { collective, ranks, element: self.dtype, op, in_place, len: 0 })
     }
 
-    fn door<D: Timed>(&self, devices: Vec<D>, plan: Option<Plan>) -> Result<Door<D>, Failure> {
+    fn interface<D: Timed>(
+        &self,
+        devices: Vec<D>,
+        plan: Option<Plan>,
+    ) -> Result<Interface<D>, Failure> {
         let planned_node = plan.as_ref().and_then(|plan| plan.spec().ranks_per_node);
         let node = self.ranks_per_node.or(planned_node).unwrap_or(devices.len());
         Ok(match self.mode {
             Mode::Single => {
                 let group = InProcessCollective::new(devices)?;
                 let group = group.with_strategy(self.strategy).with_ranks_per_node(node);
-                Door::Single(plan.into_iter().fold(group, InProcessCollective::with_plan))
+                Interface::Single(plan.into_iter().fold(group, InProcessCollective::with_plan))
             }
             Mode::Threads => {
                 let world = World::new(devices);
                 let world = world.with_strategy(self.strategy).with_ranks_per_node(node);
-                Door::Threads(plan.into_iter().fold(world, World::with_plan))
+                Interface::Threads(plan.into_iter().fold(world, World::with_plan))
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use clap::Parser;
+
+    use super::*;
+    use crate::{Cli, Command};
+
+    /// Counts the writes that it refuses.
+    struct ClosedPipe(usize);
+
+    impl Write for ClosedPipe {
+        fn write(&mut self, _: &[u8]) -> io::Result<usize> {
+            self.0 += 1;
+            Err(io::ErrorKind::BrokenPipe.into())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn it_stops_quietly_at_the_first_row_that_nobody_reads() {
+        let cli = Cli::parse_from(["ruccl", "bench", "--max-bytes", "64"]);
+        let (Command::Bench(args), mut pipe) = (cli.command, ClosedPipe(0)) else { unreachable!() };
+        assert_eq!((args.run(&mut pipe).unwrap(), pipe.0), (Status::Good, 1));
     }
 }
