@@ -20,8 +20,21 @@ pub const MAX_STEPS: usize = 1 << 20;
 /// The most bytes in a plan file, before or after it is decompressed.
 pub const MAX_FILE_BYTES: usize = 1 << 28;
 
+/// The most times that a gzipped file may grow, once it has passed [`MAX_SMALL_GZIP_BYTES`].
+pub const MAX_GZIP_RATIO: usize = 100;
+
+/// The bytes that any gzipped file may grow to, however small it is.
+pub const MAX_SMALL_GZIP_BYTES: usize = 1 << 26;
+
 /// The most elements, objects and arrays in a plan file.
 pub const MAX_ELEMENTS: usize = 1 << 23;
+
+/// The most numbers, strings and other values in a JSON file, and the most ranks that the switches
+/// of a topology made from a file list in all.
+pub const MAX_VALUES: usize = 1 << 25;
+
+/// The most switches in a topology file.
+pub const MAX_SWITCHES: usize = 1 << 18;
 
 /// The deepest nesting of elements, objects or arrays in a plan file.
 pub const MAX_NESTING: usize = 64;

@@ -12,6 +12,7 @@ mod run;
 pub(crate) mod shared;
 mod simulate;
 mod synthesize;
+mod topology;
 mod verify;
 
 use std::io::Write;
@@ -30,6 +31,8 @@ pub(crate) enum Command {
     Explain(explain::Args),
     /// Verify a plan and write it in another format.
     Convert(convert::Args),
+    /// List the links of a topology or a machine, draw them, or write them to a file to edit.
+    Topology(topology::Args),
     /// Find the best algorithm for a topology.
     Synthesize(synthesize::Args),
     /// Join a reduce-scatter and an all-gather into an all-reduce.
@@ -53,6 +56,7 @@ impl Command {
             Self::Run(args) => args.run(out),
             Self::Explain(args) => args.run(out),
             Self::Convert(args) => args.run(out),
+            Self::Topology(args) => args.run(out),
             Self::Synthesize(args) => args.run(out),
             Self::Compose(args) => args.run(out),
             Self::Simulate(args) => args.run(out),

@@ -9,7 +9,7 @@ use ruccl_plan::formats::ReadOptions;
 use ruccl_plan::{Collective, Cost, Plan, PlanError, Topology};
 
 use super::generate::Algorithm;
-use super::interconnect::{TOPOLOGY_HELP, name_or_file, topology};
+use super::interconnect::{Interconnect, name_or_file};
 use super::shared::{counted, load, with_root};
 use crate::bench::sizes;
 use crate::exit::{Failure, Outcome, Status};
@@ -19,8 +19,8 @@ const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(help = TOPOLOGY_HELP)]
-    topology: PathBuf,
+    #[command(flatten)]
+    interconnect: Interconnect,
     /// Plan files in any format. A collective, such as all-reduce, stands for its built-in plans.
     #[arg(required = true, value_name = "FILE|COLLECTIVE")]
     plans: Vec<PathBuf>,
@@ -78,7 +78,7 @@ impl Args {
     }
 
     fn topology(&self) -> Result<Topology, Failure> {
-        let mut topology = topology(&self.topology)?;
+        let (mut topology, _) = self.interconnect.load()?;
         if let Some(gigabytes) = self.bandwidth {
             topology.set_unit_bandwidth(gigabytes * 1e9).map_err(Failure::trouble)?;
         }

@@ -11,7 +11,7 @@ use ruccl_plan::lockstep::{Algorithm, Conditions, Size};
 use ruccl_plan::synthesis::{Finding, Progress, Solution, SynthesisError, Synthesizer};
 use ruccl_plan::{Collective, Goal, Topology};
 
-use super::interconnect::{TOPOLOGY_HELP, name_or_file, topology};
+use super::interconnect::{Interconnect, name_or_file};
 use super::shared::{counted, load, with_root};
 use crate::exit::{Failure, Outcome, Status};
 use crate::output::complain;
@@ -21,8 +21,8 @@ const FRONTIER_CHUNKS: usize = 8;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(help = TOPOLOGY_HELP)]
-    topology: PathBuf,
+    #[command(flatten)]
+    interconnect: Interconnect,
     /// broadcast, reduce, all-reduce, gather, scatter, all-gather, reduce-scatter, all-to-all, or
     /// an MSCCL JSON file that holds a collective.
     collective: PathBuf,
@@ -67,7 +67,7 @@ impl From<SynthesisError> for Failure {
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
-        let synthesizer = self.synthesizer(&topology(&self.topology)?)?;
+        let synthesizer = self.synthesizer(&self.interconnect.load()?.0)?;
         let synthesizer = synthesizer.with_budget(self.budget).with_progress(progress_printer());
         // Made first, so that a long search is not lost for want of it.
         fs::create_dir_all(&self.output).map_err(|error| {

@@ -3,6 +3,7 @@
 mod commands;
 mod manifest;
 mod synthesis;
+mod topologies;
 
 use std::ffi::OsStr;
 use std::path::Path;

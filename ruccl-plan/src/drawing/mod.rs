@@ -1,6 +1,7 @@
-//! Pictures of plans, as SVG.
+//! Pictures of plans and topologies, as SVG.
 
 mod columns;
+mod topology;
 
 use std::fmt::{self, Display, Formatter};
 
@@ -99,11 +100,7 @@ impl Display for Picture<'_> {
         let widest = self.bands.iter().map(|band| band_width(band)).fold(LEGEND_WIDTH, usize::max);
         let (width, height) =
             (widest + 2 * MARGIN, HEADING + self.bands.len() * self.band_height());
-        writeln!(
-            f,
-            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
-<rect width="{width}" height="{height}" fill="#fff"/>"##
-        )?;
+        open_svg(f, width, height)?;
         self.heading(f, widest)?;
         for (index, band) in self.bands.iter().enumerate() {
             let top = HEADING + index * self.band_height();
@@ -226,6 +223,15 @@ impl Tag {
             self.text,
         )
     }
+}
+
+/// The root element's start tag, and a white background.
+fn open_svg(f: &mut Formatter<'_>, width: usize, height: usize) -> fmt::Result {
+    writeln!(
+        f,
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
+<rect width="{width}" height="{height}" fill="#fff"/>"##
+    )
 }
 
 fn colour(index: Option<usize>) -> &'static str {

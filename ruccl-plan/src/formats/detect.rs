@@ -6,9 +6,10 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{FormatError, Result};
+use super::machine::nvidia_smi;
+use super::{FormatError, Result, xml};
 
-/// A format of plan files.
+/// A format of plan or topology files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
@@ -20,15 +21,47 @@ pub enum Format {
     MscclppJson,
     /// ruccl's own JSON, which holds any plan exactly.
     RucclJson,
+    /// The XML in which NCCL and RCCL dump a [`Machine`](super::Machine). Only read.
+    NcclTopology,
+    /// What `nvidia-smi topo -m` prints about a [`Machine`](super::Machine). Only read.
+    NvidiaSmi,
 }
+
+/// The root elements of XML that is easily taken for a plan or a topology.
+const OTHER_ROOTS: [(&str, &str); 5] = [
+    (
+        "graphs",
+        "NCCL's rings and trees, from NCCL_GRAPH_DUMP_FILE; its topology comes from NCCL_TOPO_DUMP_FILE",
+    ),
+    ("topology", "hwloc's topology; ruccl reads the one that NCCL writes to NCCL_TOPO_DUMP_FILE"),
+    (
+        "nvidia_smi_log",
+        "the output of `nvidia-smi -q -x`; ruccl reads that of `nvidia-smi topo -m`",
+    ),
+    ("html", "a web page; save the raw file instead"),
+    ("svg", "a picture"),
+];
+
+/// Words that give away other text of that kind.
+const OTHER_TEXTS: [(&str, &str); 4] = [
+    ("git-lfs.github.com/spec", "a Git LFS pointer; `git lfs pull` fetches the file itself"),
+    (
+        "ROCm System Management",
+        "the output of rocm-smi; ruccl reads the topology that RCCL writes to NCCL_TOPO_DUMP_FILE",
+    ),
+    ("NVIDIA-SMI ", "the output of plain nvidia-smi; ruccl reads that of `nvidia-smi topo -m`"),
+    (" NCCL INFO ", "NCCL's log; ruccl reads the topology that NCCL writes to NCCL_TOPO_DUMP_FILE"),
+];
 
 /// The top-level keys that mark the JSON formats.
 #[derive(Deserialize)]
-struct Marks {
+struct TopLevelKeys {
     ruccl_plan: Option<IgnoredAny>,
     msccl_type: Option<IgnoredAny>,
     sccl_type: Option<IgnoredAny>,
     gpus: Option<IgnoredAny>,
+    intranode_sketch: Option<IgnoredAny>,
+    nics_per_node: Option<IgnoredAny>,
 }
 
 impl Format {
@@ -51,24 +84,47 @@ impl Format {
     pub(super) fn detect(text: &str) -> Result<Self> {
         let content = text.trim_start();
         match content.chars().next() {
-            Some('<') => Ok(Self::MscclXml),
+            Some('<') => Self::detect_xml(text),
             Some('{') => Self::detect_json(text),
+            Some(_) if nvidia_smi::is_table(text) => Ok(Self::NvidiaSmi),
             Some(_) => {
+                if let Some((_, kind)) = OTHER_TEXTS.iter().find(|(words, _)| text.contains(words))
+                {
+                    return Err(FormatError::unsupported(format!("this is {kind}")));
+                }
                 let start: String = content.chars().take_while(|&c| c != '\n').take(40).collect();
-                let problem = format!("a plan file starts with `<` or `{{`, not with {start:?}");
+                let problem = format!(
+                    "a plan file starts with `<` or `{{`, not with {start:?}; nor is this a table from `nvidia-smi topo -m`"
+                );
                 Err(FormatError::malformed(problem).at(text, text.len() - content.len()))
             }
             None => Err(FormatError::malformed("the file is empty")),
         }
     }
 
+    fn detect_xml(text: &str) -> Result<Self> {
+        let root = xml::system::root_name(text);
+        match OTHER_ROOTS.iter().find(|(name, _)| Some(*name) == root) {
+            Some((name, kind)) => Err(FormatError::unsupported(format!(
+                "this XML is not a plan: its root is <{name}>, so it is {kind}"
+            ))),
+            None if root == Some("system") => Ok(Self::NcclTopology),
+            None => Ok(Self::MscclXml),
+        }
+    }
+
     fn detect_json(text: &str) -> Result<Self> {
         match serde_json::from_str(text)? {
-            Marks { ruccl_plan: Some(_), .. } => Ok(Self::RucclJson),
-            Marks { msccl_type: Some(_), .. } | Marks { sccl_type: Some(_), .. } => {
+            TopLevelKeys { ruccl_plan: Some(_), .. } => Ok(Self::RucclJson),
+            TopLevelKeys { msccl_type: Some(_), .. } | TopLevelKeys { sccl_type: Some(_), .. } => {
                 Ok(Self::MscclJson)
             }
-            Marks { gpus: Some(_), .. } => Ok(Self::MscclppJson),
+            TopLevelKeys { gpus: Some(_), .. } => Ok(Self::MscclppJson),
+            TopLevelKeys { intranode_sketch: Some(_), .. }
+            | TopLevelKeys { nics_per_node: Some(_), .. } => Err(FormatError::unsupported(
+                "this JSON is not a plan but an input of TACCL, a sketch or a node's profile; \
+                     ruccl reads the .sccl.json file that TACCL makes from them",
+            )),
             _ => Err(FormatError::unsupported(
                 "this JSON is not a plan: it has none of the keys \
                  ruccl_plan, msccl_type, sccl_type and gpus",
@@ -84,6 +140,8 @@ impl fmt::Display for Format {
             Self::MscclJson => "MSCCL JSON",
             Self::MscclppJson => "MSCCL++ JSON",
             Self::RucclJson => "ruccl JSON",
+            Self::NcclTopology => "NCCL topology XML",
+            Self::NvidiaSmi => "nvidia-smi table",
         })
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ruccl_core::{Error, ErrorKind};
 
-use crate::PlanError;
+use crate::{PlanError, TopologyError};
 
 /// Why a plan file cannot be read or written, or why the plan in it is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -147,6 +147,13 @@ impl From<PlanError> for FormatError {
             }
         };
         Self::new(kind, error.to_string())
+    }
+}
+
+/// A topology is no plan, so a bad one is a broken file.
+impl From<TopologyError> for FormatError {
+    fn from(error: TopologyError) -> Self {
+        Self::malformed(error.to_string())
     }
 }
 

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use super::{FormatError, Result};
-use crate::limits::{MAX_ELEMENTS, MAX_NESTING, within};
+use crate::limits::{MAX_ELEMENTS, MAX_NESTING, MAX_VALUES, within};
 
-/// Checks the nesting and the number of objects and arrays. `//` and `/* */` comments become
+/// Checks the nesting and the number of objects, arrays and values. `//` and `/* */` comments become
 /// spaces, so that lines and columns stay as they were.
 pub(super) fn prepare(mut text: Cow<'_, str>) -> Result<Cow<'_, str>> {
-    let (mut offset, mut depth, mut elements) = (0, 0usize, 0);
+    let (mut offset, mut depth, mut elements, mut commas) = (0, 0usize, 0, 0);
     let mut comments = Vec::new();
     while let Some(rest) = text.as_bytes().get(offset..).filter(|rest| !rest.is_empty()) {
         let too_large = |error| FormatError::from(error).at(&text, offset);
@@ -20,6 +20,7 @@ pub(super) fn prepare(mut text: Cow<'_, str>) -> Result<Cow<'_, str>> {
                 elements =
                     within("objects and arrays", elements + 1, MAX_ELEMENTS).map_err(too_large)?;
             }
+            [b',', ..] => commas = within("values", commas + 1, MAX_VALUES).map_err(too_large)?,
             [b'}' | b']', ..] => depth = depth.saturating_sub(1),
             [b'/', kind @ (b'/' | b'*'), ..] => {
                 let inside = &text[offset + 2..];

@@ -9,18 +9,22 @@ mod error;
 pub(crate) mod file;
 mod history;
 mod json;
+mod keys;
+mod machine;
 mod mscclpp;
 mod native;
 mod options;
 mod purpose;
 mod sccl;
 mod text;
+mod unit;
 mod xml;
 
 use std::path::Path;
 
 pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
+pub use machine::Machine;
 pub use options::{ReadOptions, Runtime, WriteOptions};
 
 use crate::limits::{MAX_FILE_BYTES, within};
@@ -41,6 +45,8 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// For an algorithm in MSCCL JSON, its sends, rounds and topology.
     pub lockstep: Option<Algorithm>,
+    /// For a description of a machine, that machine. The content is the topology of one copy.
+    pub machine: Option<Machine>,
 }
 
 /// The things that a file can hold.
@@ -57,7 +63,12 @@ pub enum Content {
 
 impl Report {
     fn new(format: Format, content: Content, warnings: Vec<String>) -> Self {
-        Self { format, content, warnings, lockstep: None }
+        Self { format, content, warnings, lockstep: None, machine: None }
+    }
+
+    fn of_machine(format: Format, (machine, warnings): (Machine, Vec<String>)) -> Result<Self> {
+        let content = Content::Topology(machine.topology(1)?);
+        Ok(Self { machine: Some(machine), ..Self::new(format, content, warnings) })
     }
 
     /// The plan, or an error if the file holds something else.
@@ -103,7 +114,9 @@ pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
         Format::MscclXml => of_plan(xml::read(&text, options)?),
         Format::MscclJson => sccl::read(&text, options)?,
         Format::MscclppJson => of_plan(mscclpp::read(&text, options)?),
-        Format::RucclJson => of_plan((native::read(&text, options)?, Vec::new())),
+        Format::RucclJson => of_plan(native::read(&text, options)?),
+        Format::NcclTopology => Report::of_machine(format, xml::system::read(&text)?)?,
+        Format::NvidiaSmi => Report::of_machine(format, machine::nvidia_smi::read(&text)?)?,
     };
     if let Content::Plan(plan) = &report.content {
         report.warnings.extend(purpose::unchecked(plan.spec()));
@@ -127,6 +140,9 @@ pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Expo
             return Err(FormatError::unsupported(format!("{format} is read, but not written")));
         }
         Format::RucclJson => Export { text: native::write(plan)?, warnings: Vec::new() },
+        Format::NcclTopology | Format::NvidiaSmi => {
+            return Err(FormatError::unsupported(format!("{format} holds a machine, not a plan")));
+        }
     };
     within("bytes in its file", export.text.len(), MAX_FILE_BYTES)?;
     Ok(export)

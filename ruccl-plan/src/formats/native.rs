@@ -5,12 +5,21 @@ use std::collections::BTreeMap;
 use ruccl_core::Collective;
 use serde::{Deserialize, Serialize};
 
-use super::{FormatError, ReadOptions, Result, purpose};
+use super::{FormatError, ReadOptions, Result, keys, purpose};
 use crate::layout::Layout;
 use crate::{Area, Chunk, CustomCollective, Goal, Plan, Schedule, Spec, Transfer};
 
 /// Files of this version stay readable for ever. It rises only if an older reader would misread.
 const VERSION: u64 = 1;
+
+/// The keys of all objects.
+#[rustfmt::skip]
+const KEYS: &[&str] = &[
+    "ruccl_plan", "name", "collective", "root", "custom", "ranks", "ranks_per_node", "in_place",
+    "instances", "protocol", "min_bytes", "max_bytes", "tags", "chunks_per_share", "scratch_chunks",
+    "input_shares", "output_shares", "results", "output", "inputs",
+    "steps", "rank", "count", "from", "to", "channel",
+];
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -63,21 +72,21 @@ struct CustomResult {
 // Read apart from the header: `#[serde(flatten)]` would buffer the file and lose error positions.
 #[derive(Deserialize)]
 struct Body {
-    steps: Vec<Vec<Entry>>,
+    steps: Vec<Vec<JsonTransfer>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct JsonTransfer {
     rank: usize,
     count: usize,
-    from: Vec<Place>,
-    to: Vec<Place>,
+    from: Vec<JsonChunk>,
+    to: Vec<JsonChunk>,
     #[serde(skip_serializing_if = "Option::is_none")]
     channel: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Place(usize, #[serde(with = "AreaName")] Area, usize);
+struct JsonChunk(usize, #[serde(with = "AreaName")] Area, usize);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Area", rename_all = "lowercase")]
@@ -87,24 +96,28 @@ enum AreaName {
     Scratch,
 }
 
-pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Plan> {
+pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<String>)> {
     let Versioned { ruccl_plan: version } = serde_json::from_str(text)?;
     if version != VERSION {
         return Err(FormatError::unsupported(format!(
             "this is version {version} of ruccl's format, and this ruccl reads version {VERSION}"
         )));
     }
-    let mut schedule = serde_json::from_str::<Header>(text)?.into_schedule()?;
+    let mut warnings = Vec::new();
+    let mut schedule = keys::parse::<Header>(text, KEYS, &mut warnings)?.into_schedule()?;
     let layout = Layout::of(&schedule)?;
     if options.collective.is_some() {
         let chunks = [Area::Input, Area::Output].map(|area| layout.len(area));
         let frame = purpose::frame("", options.collective, layout.ranks, chunks)?;
         (schedule.spec.goal, schedule.chunks_per_share) = (frame.spec.goal, frame.chunks_per_share);
     }
-    let Body { steps } = serde_json::from_str(text)?;
+    let Body { steps } = keys::parse(text, KEYS, &mut warnings)?;
     schedule.steps =
         steps.into_iter().map(|step| step.into_iter().map(Transfer::from).collect()).collect();
-    Ok(schedule.verify()?)
+    // Both passes see the keys at the top.
+    warnings.sort_unstable();
+    warnings.dedup();
+    Ok((schedule.verify()?, warnings))
 }
 
 /// One transfer a line, which keeps files short and their differences readable.
@@ -115,7 +128,7 @@ pub(super) fn write(plan: &Plan) -> Result<String> {
         text.push_str(if number == 0 { "\n    [" } else { ",\n    [" });
         for (index, transfer) in step.iter().enumerate() {
             text.push_str(if index == 0 { "\n      " } else { ",\n      " });
-            text.push_str(&serde_json::to_string(&Entry::from(transfer))?);
+            text.push_str(&serde_json::to_string(&JsonTransfer::from(transfer))?);
         }
         text.push_str("\n    ]");
     }
@@ -201,10 +214,11 @@ impl Custom {
     }
 }
 
-impl From<&Transfer> for Entry {
+impl From<&Transfer> for JsonTransfer {
     fn from(transfer: &Transfer) -> Self {
-        let places =
-            |chunks: &[Chunk]| chunks.iter().map(|it| Place(it.rank, it.area, it.index)).collect();
+        let places = |chunks: &[Chunk]| {
+            chunks.iter().map(|it| JsonChunk(it.rank, it.area, it.index)).collect()
+        };
         let &Transfer { rank, count, channel, .. } = transfer;
         Self {
             rank,
@@ -216,9 +230,9 @@ impl From<&Transfer> for Entry {
     }
 }
 
-impl From<Entry> for Transfer {
-    fn from(entry: Entry) -> Self {
-        let chunks = |places: Vec<Place>| {
+impl From<JsonTransfer> for Transfer {
+    fn from(entry: JsonTransfer) -> Self {
+        let chunks = |places: Vec<JsonChunk>| {
             places.into_iter().map(|it| Chunk::new(it.0, it.1, it.2)).collect()
         };
         let transfer = Self::new(entry.rank, entry.count, chunks(entry.from), chunks(entry.to));

@@ -6,14 +6,27 @@ use std::io::{self, Read};
 use flate2::read::MultiGzDecoder;
 
 use super::{FormatError, Result};
-use crate::limits::{MAX_FILE_BYTES, within};
+use crate::limits::{MAX_FILE_BYTES, MAX_GZIP_RATIO, MAX_SMALL_GZIP_BYTES, within};
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const UTF8_MARK: &[u8] = &[0xef, 0xbb, 0xbf];
 
+/// How some files start that are not text.
+const OTHER_KINDS: [(&[u8], &str); 6] = [
+    (b"PK\x03\x04", "a zip archive; unpack it first"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"),
+    (b"\xfd7zXZ", "compressed with xz; unpack it first"),
+    (b"\x93NUMPY", "a NumPy array, not a plan; TACCL writes the algorithm itself as .sccl.json"),
+    (b"\x89PNG", "a PNG picture, not a plan or a topology"),
+    (b"%PDF-", "a PDF document, not a plan or a topology"),
+];
+
 /// Undoes gzip and UTF-16, and drops a byte-order mark.
 pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     within("bytes in its file", bytes.len(), MAX_FILE_BYTES)?;
+    if let Some((_, kind)) = OTHER_KINDS.iter().find(|(magic, _)| bytes.starts_with(magic)) {
+        return Err(FormatError::unsupported(format!("this is {kind}")));
+    }
     if !bytes.starts_with(GZIP_MAGIC) {
         return decode_characters(bytes);
     }
@@ -30,9 +43,11 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
 fn inflate(bytes: &[u8]) -> Result<Vec<u8>> {
     let damaged = |error| FormatError::malformed(format!("the gzip data is damaged: {error}"));
     // Measured first, so that a small file cannot cause a large allocation and then be refused.
-    let mut measured = MultiGzDecoder::new(bytes).take(MAX_FILE_BYTES as u64 + 1);
+    let limit =
+        bytes.len().saturating_mul(MAX_GZIP_RATIO).clamp(MAX_SMALL_GZIP_BYTES, MAX_FILE_BYTES);
+    let mut measured = MultiGzDecoder::new(bytes).take(limit as u64 + 1);
     let len = io::copy(&mut measured, &mut io::sink()).map_err(damaged)? as usize;
-    let mut inflated = Vec::with_capacity(within("bytes in its file", len, MAX_FILE_BYTES)?);
+    let mut inflated = Vec::with_capacity(within("bytes in its file, once inflated", len, limit)?);
     MultiGzDecoder::new(bytes).read_to_end(&mut inflated).map_err(damaged)?;
     Ok(inflated)
 }

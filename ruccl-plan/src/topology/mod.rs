@@ -1,5 +1,6 @@
 //! Interconnects: which ranks are linked, how fast, and which links share a switch.
 
+mod display;
 mod error;
 mod shapes;
 mod traffic;
@@ -8,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use display::name_speed;
 pub use error::TopologyError;
 pub(crate) use error::name_ranks;
 pub(crate) use traffic::Traffic;
@@ -16,10 +18,15 @@ pub(crate) use traffic::{Bottleneck, Resource};
 
 use crate::limits::MAX_RANKS;
 
+/// The latency of a link between nodes, where nothing states it.
+pub(crate) const NETWORK_LATENCY: Duration = Duration::from_micros(5);
+
 /// An interconnect, for the [cost model](crate::Cost) and for synthesis.
 ///
 /// Bandwidths are whole numbers: the chunks that can cross in one *round*. A bandwidth of 1 stands
 /// for [`unit_bandwidth`](Self::unit_bandwidth) bytes a second.
+///
+/// It prints as a list of its links and switches.
 ///
 /// These parse from text. Their links run both ways, with a bandwidth of 1 and a latency of 1 µs
 /// unless the table says otherwise.
@@ -190,6 +197,23 @@ impl Topology {
         };
         side.iter().for_each(|&rank| index[rank].push(self.switches.len()));
         self.switches.push(switch);
+        Ok(())
+    }
+
+    /// Limits all that `rank` sends to `peers`, and all that it receives from them. `peers` is sorted.
+    pub(crate) fn add_port(
+        &mut self,
+        rank: usize,
+        port: &str,
+        peers: &Arc<[usize]>,
+        bandwidth: u32,
+    ) -> Result<(), TopologyError> {
+        let own: Arc<[usize]> = Arc::new([rank]);
+        for (direction, sources, destinations) in [("out", &own, peers), ("in", peers, &own)] {
+            let name = format!("rank {rank} {port} {direction}");
+            let (sources, destinations) = (Arc::clone(sources), Arc::clone(destinations));
+            self.add_switch(Switch { name, sources, destinations, bandwidth })?;
+        }
         Ok(())
     }
 

@@ -2,15 +2,13 @@
 
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Link, Switch, Topology, TopologyError, invalid};
+use super::{Link, NETWORK_LATENCY, Topology, TopologyError, invalid};
 
 const SHAPES: &str = "ring:N, line:N, star:N, full:N, torus:AxB, dgx1, cluster:NODESxRANKS";
 
 /// What a rank of a cluster can send, and receive, inside its node. Its network card has 1.
 const NODE_BANDWIDTH: u32 = 12;
-const NETWORK_LATENCY: Duration = Duration::from_micros(5);
 
 impl FromStr for Topology {
     type Err = TopologyError;
@@ -86,26 +84,9 @@ fn cluster(name: &str, nodes: usize, size: usize) -> Result<Topology, TopologyEr
         let inside: Arc<[usize]> = members.clone().collect();
         let outside: Arc<[usize]> = (0..members.start).chain(members.end..ranks).collect();
         for rank in members {
-            add_port(&mut topology, rank, "node port", &inside, NODE_BANDWIDTH)?;
-            add_port(&mut topology, rank, "network card", &outside, 1)?;
+            topology.add_port(rank, "node port", &inside, NODE_BANDWIDTH)?;
+            topology.add_port(rank, "network card", &outside, 1)?;
         }
     }
     Ok(topology)
-}
-
-/// Limits all that `rank` sends to `peers`, and all that it receives from them.
-fn add_port(
-    topology: &mut Topology,
-    rank: usize,
-    port: &str,
-    peers: &Arc<[usize]>,
-    bandwidth: u32,
-) -> Result<(), TopologyError> {
-    let own: Arc<[usize]> = Arc::new([rank]);
-    for (direction, sources, destinations) in [("out", &own, peers), ("in", peers, &own)] {
-        let name = format!("rank {rank} {port} {direction}");
-        let (sources, destinations) = (Arc::clone(sources), Arc::clone(destinations));
-        topology.add_switch(Switch { name, sources, destinations, bandwidth })?;
-    }
-    Ok(())
 }

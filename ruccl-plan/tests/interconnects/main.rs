@@ -3,9 +3,13 @@
 mod cost;
 mod drawing;
 #[cfg(feature = "formats")]
+mod machine;
+#[cfg(feature = "formats")]
 mod msccl_json;
 #[cfg(feature = "synthesis")]
 mod synthesis;
+#[cfg(feature = "formats")]
+mod taccl;
 mod topology;
 
 use ruccl_plan::Topology;

@@ -4,7 +4,11 @@ use std::mem;
 
 use super::{collective, header, json, topology};
 use crate::formats::{FormatError, FormatErrorKind, Result};
+use crate::limits::within;
 use crate::lockstep::{Algorithm, Fault, Hop, Sends};
+
+/// The most chunks in all inputs of an algorithm whose header is wrong.
+const MAX_REPAIRED_CHUNKS: usize = 1 << 20;
 
 /// Proves an algorithm. With `repair`, a wrong header on a right schedule is only a warning.
 pub(super) fn read(
@@ -20,18 +24,27 @@ pub(super) fn read(
     let conditions = collective::read(mem::take(&mut file.collective))?;
     let contradiction = header::contradiction(&file, &conditions);
     let chunks = header::implied_chunks(&file, &conditions);
+    // A right header lists every input chunk. A wrong one can ask for millions in a few bytes.
+    let inputs: usize = conditions.inputs().iter().map(Vec::len).sum();
+    let limit = if contradiction.is_some() { MAX_REPAIRED_CHUNKS } else { usize::MAX };
 
     let hops = |step: &json::Step| {
         step.sends.iter().map(|&[address, from, to]| Hop { address, from, to }).collect()
     };
     let sends = Sends { chunks, steps: file.steps.iter().map(hops).collect() };
     let rounds = file.steps.iter().map(|step| step.rounds).collect();
-    let proved = Algorithm::new(&file.name, conditions, topology, sends)
-        .and_then(|algorithm| Ok(algorithm.with_rounds(rounds, pipeline)?))
-        .map_err(|fault| match fault {
-            Fault::WrongResult(problem) => FormatError::new(FormatErrorKind::WrongResult, problem),
-            Fault::Plan(error) => error.into(),
-        });
+    let proved = within(
+        "input chunks over all ranks, and a wrong header",
+        inputs.saturating_mul(chunks),
+        limit,
+    )
+    .map_err(Fault::from)
+    .and_then(|_| Algorithm::new(&file.name, conditions, topology, sends))
+    .and_then(|algorithm| Ok(algorithm.with_rounds(rounds, pipeline)?))
+    .map_err(|fault| match fault {
+        Fault::WrongResult(problem) => FormatError::new(FormatErrorKind::WrongResult, problem),
+        Fault::Plan(error) => error.into(),
+    });
 
     let Some(contradiction) = contradiction else { return proved };
     let algorithm = proved.map_err(|error| match error.kind() {

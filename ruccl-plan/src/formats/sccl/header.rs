@@ -101,7 +101,7 @@ pub(super) fn explanation(mended: &Algorithm, chunks: usize) -> String {
     if *goal == Goal::Standard(Collective::AllReduce) && size.chunks == chunks.saturating_mul(ranks)
     {
         text += &format!(
-            ", and both maps should list 0..{}. msccl-tools writes such a header when it composes \
+            ", and both maps should list 0..{}. msccl-tools and TACCL write such a header when they compose \
              a reduce-scatter with an all-gather. Those cut the buffer into {ranks} shares of \
              {chunks} chunks (address a is in the share that rank a / {chunks} sums), and the \
              header counts the chunks of one share only",

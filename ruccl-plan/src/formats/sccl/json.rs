@@ -25,11 +25,34 @@ macro_rules! object {
     };
 }
 
-/// Just the tag of a file's top-level object.
+/// The keys of all objects, with those of TACCL's dialect.
+#[rustfmt::skip]
+pub(super) const KEYS: &[&str] = &[
+    "msccl_type", "sccl_type", "name", "instance", "input_map", "output_map", "steps", "collective",
+    "topology", "extra_rounds", "chunks", "pipeline", "extra_memory", "allow_exchange", "rounds",
+    "sends", "nodes", "triggers", "runtime_name", "pre", "post", "addr", "switches", "links",
+    "latencies_us", "unit_bytes_per_second", "ranks_per_node",
+    "ranks", "copies", "ngpus_per_node", "node_links", "node_invbws", "remote_invbw", "remote_alpha",
+    "remote_beta", "internode_conn", "local_switches",
+];
+
+/// The tag of a file's top-level object, and the outline of its topology.
 #[derive(Deserialize)]
 pub(super) struct Top {
     #[serde(rename = "msccl_type", alias = "sccl_type")]
     pub(super) kind: Kind,
+    #[serde(default)]
+    pub(super) topology: Outline,
+}
+
+/// The lengths of a topology's lists. Reading them takes no memory, so they are checked first.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Outline {
+    pub(super) links: Vec<IgnoredAny>,
+    pub(super) switches: Vec<IgnoredAny>,
+    /// Only TACCL's dialect has these.
+    pub(super) node_links: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]

@@ -4,31 +4,54 @@ mod algorithm;
 mod collective;
 mod header;
 mod json;
+mod taccl;
 mod topology;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Content, Export, Format, ReadOptions, Report, Result};
+use super::machine::within;
+use super::{Content, Export, Format, ReadOptions, Report, Result, keys};
+use crate::limits::{MAX_RANKS, MAX_SWITCHES};
 use crate::lockstep::{Algorithm, Conditions};
 use crate::{Collective, Plan, Protocol, Topology};
 
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Report> {
     let (mut warnings, mut lockstep) = (Vec::new(), None);
-    let content = match serde_json::from_str::<json::Top>(text)?.kind {
-        json::Kind::Topology => Content::Topology(topology::read(serde_json::from_str(text)?)?),
+    let json::Top { kind, topology: mut outline } = serde_json::from_str(text)?;
+    if matches!(kind, json::Kind::Topology) {
+        outline = serde_json::from_str(text)?;
+    }
+    within("ranks", outline.links.len().max(outline.node_links.len()), MAX_RANKS)?;
+    within("switches", outline.switches.len(), MAX_SWITCHES)?;
+    let is_taccl = outline.links.is_empty() && !outline.node_links.is_empty();
+    let content = match kind {
+        json::Kind::Topology if is_taccl => {
+            Content::Topology(parse::<taccl::Topology>(text, &mut warnings)?.read()?)
+        }
+        json::Kind::Topology => Content::Topology(topology::read(parse(text, &mut warnings)?)?),
         json::Kind::Collective => {
-            let object: json::Collective = serde_json::from_str(text)?;
+            let object: json::Collective = parse(text, &mut warnings)?;
             if !object.triggers.is_empty() {
                 warnings.push("its triggers are ignored: they do not change the result".to_owned());
             }
             Content::Collective(collective::read(object)?)
         }
         json::Kind::Algorithm => {
-            let read = algorithm::read(serde_json::from_str(text)?, options.repair, &mut warnings)?;
+            let read = if is_taccl {
+                let file: taccl::Algorithm = parse(text, &mut warnings)?;
+                file.read(|file| algorithm::read(file, options.repair, &mut warnings))?
+            } else {
+                algorithm::read(parse(text, &mut warnings)?, options.repair, &mut warnings)?
+            };
             Content::Plan(computing(lockstep.insert(read).plan().clone(), options.collective)?)
         }
     };
     Ok(Report { lockstep, ..Report::new(Format::MscclJson, content, warnings) })
+}
+
+fn parse<T: DeserializeOwned>(text: &str, warnings: &mut Vec<String>) -> Result<T> {
+    keys::parse(text, json::KEYS, warnings)
 }
 
 /// Proves the plan again for the collective that the caller names, if any.
@@ -70,10 +93,10 @@ impl From<&Algorithm> for Export {
     }
 }
 
-/// As an MSCCL topology file.
+/// As an MSCCL topology file, laid out for editing.
 impl From<&Topology> for Export {
     fn from(topology: &Topology) -> Self {
-        export(&topology::write(topology))
+        Self { text: topology::to_text(topology), warnings: Vec::new() }
     }
 }
 

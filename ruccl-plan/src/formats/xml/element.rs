@@ -22,6 +22,7 @@ pub(super) struct Document<'a> {
     /// Where each open element starts.
     open: Vec<usize>,
     elements: usize,
+    root_name: &'a str,
     /// What the document uses that the runtimes' own parsers cannot read.
     pub(super) oddities: BTreeSet<&'static str>,
 }
@@ -39,11 +40,19 @@ impl<'a> Document<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         let mut reader = Reader::from_str(text);
         reader.config_mut().expand_empty_elements = true;
-        Self { text, reader, open: Vec::new(), elements: 0, oddities: BTreeSet::new() }
+        Self {
+            text,
+            reader,
+            open: Vec::new(),
+            elements: 0,
+            root_name: "algo",
+            oddities: BTreeSet::new(),
+        }
     }
 
     pub(super) fn root(&mut self) -> Result<Element<'a>> {
         let root = self.next_at(0)?;
+        self.root_name = root.as_ref().map_or(self.root_name, |root| root.name);
         root.ok_or_else(|| self.malformed(self.text.len(), "the file has no element"))
     }
 
@@ -102,7 +111,8 @@ impl<'a> Document<'a> {
         Err(self.malformed(
             self.reader.buffer_position() as usize - stray.len(),
             format!(
-                "unexpected text {start:?} {place} the <algo> element; is it a generator's log?"
+                "unexpected text {start:?} {place} the <{}> element; is it a generator's log?",
+                self.root_name
             ),
         ))
     }

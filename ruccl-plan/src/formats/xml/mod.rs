@@ -8,6 +8,7 @@ mod parse;
 mod print;
 mod runtime;
 mod stall;
+pub(super) mod system;
 
 use super::{Export, FormatError, FormatErrorKind, ReadOptions, Result, Runtime, purpose};
 use crate::Plan;

@@ -1,0 +1,59 @@
+//! `ruccl plan topology`.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use ruccl_plan::Topology;
+use ruccl_plan::formats::{Export, Machine};
+
+use super::interconnect::Interconnect;
+use super::shared::counted;
+use crate::exit::{Failure, Outcome, Status};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    interconnect: Interconnect,
+    /// Also write a picture (.svg), or a topology file to edit (.json).
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+}
+
+impl Args {
+    pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
+        let (topology, machine) = self.interconnect.load()?;
+        // Before the list, which would bury an error.
+        self.output.as_deref().map(|path| save(&topology, path)).transpose()?;
+        print(&topology, machine.as_ref(), out)?;
+        if let Some(path) = &self.output {
+            writeln!(out, "\nwrote {}", path.display())?;
+        }
+        Ok(Status::Good)
+    }
+}
+
+fn save(topology: &Topology, path: &Path) -> Result<(), Failure> {
+    let failure = |problem: String| Failure::trouble(format!("{}: {problem}", path.display()));
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("svg") => {
+            fs::write(path, topology.to_svg()?).map_err(|error| failure(error.to_string()))
+        }
+        Some("json") => Ok(Export::from(topology).save(path)?),
+        _ => {
+            Err(failure("the name must end in .svg for a picture, or .json for a file".to_owned()))
+        }
+    }
+}
+
+fn print(topology: &Topology, machine: Option<&Machine>, out: &mut dyn Write) -> io::Result<()> {
+    let (name, ranks) = (topology.name(), topology.ranks());
+    let nodes = counted(ranks / topology.ranks_per_node().unwrap_or(ranks), "node");
+    writeln!(out, "{name:?}: {} in {nodes}\n", counted(ranks, "rank"))?;
+    let Some(machine) = machine else { return write!(out, "{topology}") };
+    writeln!(out, "{machine}\n{topology}\nAssumed, not measured:")?;
+    machine.assumptions().iter().try_for_each(|assumption| writeln!(out, "  {assumption}"))?;
+    writeln!(out, "  A link's latency is 1µs, or 5µs between nodes.")?;
+    let unit = (topology.unit_bandwidth() / 1e6).round() / 1e3;
+    writeln!(out, "  Speeds are rounded, by at most 5%, to multiples of {unit} GB/s.")
+}
