@@ -1,0 +1,81 @@
+//! What a file or an argument must not be able to do to the program, the terminal or other files.
+
+use std::fs;
+
+use super::Desk;
+
+#[test]
+fn what_is_too_large_is_refused_with_its_limit() {
+    let desk = Desk::new();
+    let wide = r#"{"ruccl_plan": 1, "name": "", "collective": "broadcast", "root": 0, "ranks": 1,
+                   "in_place": true, "chunks_per_share": 3000001, "steps": []}"#;
+    let wrong_header = r#"{"msccl_type": "algorithm", "name": "", "input_map": {}, "output_map": {},
+        "instance": {"msccl_type": "instance", "steps": 0, "extra_rounds": 0, "chunks": 8000000},
+        "steps": [], "topology": {"msccl_type": "topology", "name": "", "switches": [], "links": [[0]]},
+        "collective": {"msccl_type": "collective", "name": "", "nodes": 1,
+                       "chunks": [{"msccl_type": "chunk", "pre": [0], "post": [0], "addr": 0}]}}"#;
+    let switches =
+        format!(r#"{{"msccl_type": "topology", "switches": [{}0]}}"#, "0,".repeat(1 << 18));
+    for (name, text) in [("wide", wide), ("header", wrong_header), ("switches", &switches)] {
+        fs::write(desk.path().join(name), text).unwrap();
+    }
+    for (words, limit) in [
+        ("generate ring all-reduce --ranks-per-node 2048 -o a.xml", "is 6000000"),
+        ("generate ring all-reduce --ranks-per-node 8 --instances 30000 -o a.xml", "is 6000000"),
+        ("generate direct all-to-all --ranks-per-node 2048 -o a.xml", "is 6000000"),
+        ("synthesize ring:1024 all-to-all -o found", "chunks times ranks; the limit is 67108864"),
+        ("explain wide", "the limit is 2097152"),
+        ("run wide", "the limit is 6000000"),
+        ("verify header", "the limit is 1048576"),
+        ("topology switches", "262145 switches; the limit is 262144"),
+    ] {
+        desk.run(words).ends(2, limit);
+    }
+}
+
+#[test]
+fn control_characters_from_a_file_are_printed_as_escapes() {
+    let desk = Desk::new();
+    let clear = r"\u001b[2J\u009b2J\u202e";
+    let plan = format!(
+        r#"{{"ruccl_plan": 1, "name": "{clear}", "collective": "all-reduce", "ranks": 1,
+             "in_place": true, "chunks_per_share": 1, "steps": []}}"#
+    );
+    let machine = "<system><cpu numaid='0'><pci busid='0:1' class='0x03'/>\
+                   <nic><net name='\u{1b}[2J'/></nic></cpu></system>";
+    let unknown_tag = format!(r#"{{"msccl_type": "{clear}"}}"#);
+    for (name, text) in [("plan", &plan[..]), ("machine", machine), ("tag", &unknown_tag)] {
+        fs::write(desk.path().join(name), text).unwrap();
+    }
+    for words in ["verify --json plan", "verify tag", "explain tag", "topology machine"] {
+        let ran = desk.run(words);
+        let printed = ran.out + &ran.err;
+        assert!(printed.contains(r"\u001b[2J"), "{printed}");
+        assert!(!printed.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{printed:?}");
+    }
+    let verdict = desk.run("verify --json plan").verdict();
+    assert_eq!(verdict["plan"]["name"], "\u{1b}[2J\u{9b}2J\u{202e}");
+}
+
+#[test]
+#[cfg(unix)]
+fn an_output_is_written_through_symbolic_links() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let desk = Desk::new();
+    let at = |name| desk.path().join(name);
+    fs::create_dir(at("store")).unwrap();
+    symlink("store/link.xml", at("plan.xml")).unwrap();
+    symlink("real.xml", at("store/link.xml")).unwrap();
+    let generate =
+        |ranks| desk.run(&format!("generate ring all-gather --ranks-per-node {ranks} -o plan.xml"));
+    generate(2).ends(0, "wrote");
+    fs::set_permissions(at("store/real.xml"), fs::Permissions::from_mode(0o600)).unwrap();
+    generate(3).ends(0, "wrote");
+    desk.run("verify store/real.xml").ends(0, "on 3 ranks");
+    assert!(at("plan.xml").is_symlink() && at("store/link.xml").is_symlink());
+    assert_eq!(fs::metadata(at("store/real.xml")).unwrap().permissions().mode() & 0o777, 0o600);
+
+    symlink("loop.xml", at("loop.xml")).unwrap();
+    desk.run("generate ring all-gather --ranks-per-node 2 -o loop.xml").ends(2, "loop.xml");
+}
