@@ -4,11 +4,12 @@
 mod oracle;
 
 use libfuzzer_sys::Corpus;
-use ruccl_plan::Plan;
-use ruccl_plan::formats::{self, Format, ReadOptions, WriteOptions};
+use ruccl_plan::formats::{self, Content, Export, Format, ReadOptions, WriteOptions};
+use ruccl_plan::{Plan, Topology};
 
 /// The oracles are slow, and a few changed digits can ask for a very large plan.
 const MAX_CHUNKS_CHECKED: usize = 2000;
+const MAX_RANKS_CHECKED: usize = 32;
 
 /// Panics if a reader does, or if it accepts a wrong plan. Keeps the corpus to files of `format`.
 pub fn read(bytes: &[u8], format: Format) -> Corpus {
@@ -22,7 +23,29 @@ pub fn read(bytes: &[u8], format: Format) -> Corpus {
         }
         check_exports(plan);
     }
+    if let Content::Topology(topology) = &report.content {
+        check_topology(topology);
+    }
+    if let Some(machine) = &report.machine {
+        assert!(!machine.to_string().is_empty());
+        machine.topology(2).iter().for_each(check_topology);
+    }
     if report.format == format { Corpus::Keep } else { Corpus::Reject }
+}
+
+/// It can be listed and drawn, and its file holds the same topology.
+fn check_topology(topology: &Topology) {
+    if topology.ranks() > MAX_RANKS_CHECKED {
+        return;
+    }
+    assert!(topology.to_string().starts_with("Links"));
+    topology.to_svg().unwrap();
+    let text = Export::from(topology).text;
+    let again = formats::read(text.as_bytes(), &ReadOptions::default()).unwrap().content;
+    let Content::Topology(again) = again else { panic!("{again:?} is no topology") };
+    let bandwidths =
+        |it: &Topology| Vec::from_iter(it.links().map(|it| (it.from, it.to, it.bandwidth)));
+    assert_eq!((bandwidths(&again), again.switches()), (bandwidths(topology), topology.switches()));
 }
 
 fn chunks(plan: &Plan) -> usize {
