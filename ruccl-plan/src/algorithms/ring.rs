@@ -72,10 +72,10 @@ fn all_reduce(plan: &mut PlanBuilder, ranks: usize) {
 fn relay(plan: &mut PlanBuilder, ranks: usize, route: impl Fn(usize) -> [(usize, usize); 2]) {
     let (input, output) = (plan.input(), plan.output());
     let transit = plan.scratch("transit", ranks);
-    for parcel in 0..ranks {
-        let [(from, input_share), (to, output_share)] = route(parcel);
+    for share in 0..ranks {
+        let [(from, input_share), (to, output_share)] = route(share);
         let between = after(from, ranks).take_while(|&rank| from != to && rank != to);
-        let stops = between.map(|rank| transit.chunk(rank, parcel));
+        let stops = between.map(|rank| transit.chunk(rank, share));
         forward(
             plan,
             input.chunk(from, input_share),

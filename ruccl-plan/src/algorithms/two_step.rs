@@ -32,11 +32,11 @@ pub(super) fn write(plan: &mut PlanBuilder, nodes: usize, size: usize) {
                 }
                 continue;
             }
-            let (courier, message) = (node * size + local, far_node * size..(far_node + 1) * size);
+            let (relay, message) = (node * size + local, far_node * size..(far_node + 1) * size);
             for (sender, place) in senders.clone().zip(message.clone()) {
-                plan.copy(input.chunk(sender, receiver), outbox.chunk(courier, place));
+                plan.copy(input.chunk(sender, receiver), outbox.chunk(relay, place));
             }
-            plan.copy(outbox.chunks(courier, message), output.chunks(receiver, senders));
+            plan.copy(outbox.chunks(relay, message), output.chunks(receiver, senders));
         }
     }
 }

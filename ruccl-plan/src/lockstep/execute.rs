@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use fixedbitset::FixedBitSet;
 
 use super::conditions::share_of;
-use super::{Conditions, Contribution, Fault, Hop, Sends};
+use super::{Conditions, Contribution, Hop, Sends, SendsError};
 use crate::layout::Layout;
 use crate::limits::within;
 use crate::topology::{name_ranks, rank_set};
@@ -18,7 +18,7 @@ pub(super) fn schedule(
     name: &str,
     conditions: &Conditions,
     sends: &Sends,
-) -> Result<Schedule, Fault> {
+) -> Result<Schedule, SendsError> {
     let (chunks, addresses) = (sends.chunks, conditions.addresses());
     let spec = Spec::new(name, conditions.goal().clone(), conditions.ranks());
     Layout::new(&spec, chunks, 0)?;
@@ -36,23 +36,24 @@ pub(super) fn schedule(
     }
     hops.sort_by_key(|&(step, hop)| (hop.address, step, hop.to));
 
-    let mut machine = Machine::new(Schedule::new(spec, chunks), conditions, sends.steps.len());
+    let mut writer =
+        ScheduleWriter::new(Schedule::new(spec, chunks), conditions, sends.steps.len());
     let mut rest = &hops[..];
     for (&whole, contributions) in addresses {
-        let data = machine.data(whole, contributions);
+        let data = writer.data(whole, contributions);
         for part in 0..chunks {
             let address = whole * chunks + part;
             let own;
             (own, rest) = rest.split_at(rest.partition_point(|(_, hop)| hop.address == address));
-            machine.follow(&data, part, own)?;
+            writer.follow(&data, part, own)?;
         }
     }
-    Ok(machine.finish())
+    Ok(writer.finish())
 }
 
 /// What a rank has, or must have, at one address.
 #[derive(Clone)]
-struct Value {
+struct PartialSum {
     at: Chunk,
     terms: FixedBitSet,
     /// The inputs that it was made from. Kept only where the conditions do not settle that.
@@ -60,14 +61,14 @@ struct Value {
 }
 
 /// One undivided address: the values of its first part, by rank, at the start and at the end.
-struct Data<'a> {
+struct AddressValues<'a> {
     whole: usize,
     contributions: &'a [Contribution],
-    starts: BTreeMap<usize, Value>,
-    ends: BTreeMap<usize, Value>,
+    starts: BTreeMap<usize, PartialSum>,
+    ends: BTreeMap<usize, PartialSum>,
 }
 
-struct Machine {
+struct ScheduleWriter {
     schedule: Schedule,
     inputs: Vec<Vec<usize>>,
     outputs: Vec<Vec<usize>>,
@@ -77,7 +78,7 @@ struct Machine {
     chosen: Option<CustomCollective>,
 }
 
-impl Machine {
+impl ScheduleWriter {
     fn new(mut schedule: Schedule, conditions: &Conditions, steps: usize) -> Self {
         schedule.steps.resize(steps.max(1), Vec::new());
         let replicates = conditions.addresses().values().flatten().any(|it| it.pre.len() > 1);
@@ -93,7 +94,7 @@ impl Machine {
         Self { schedule, inputs, outputs, scratch_used: vec![0; conditions.ranks()], chosen }
     }
 
-    fn data<'a>(&self, whole: usize, contributions: &'a [Contribution]) -> Data<'a> {
+    fn data<'a>(&self, whole: usize, contributions: &'a [Contribution]) -> AddressValues<'a> {
         let values = |area, buffers: &[Vec<usize>], side: fn(&Contribution) -> &Vec<usize>| {
             let mut values = BTreeMap::new();
             for (term, contribution) in contributions.iter().enumerate() {
@@ -102,7 +103,7 @@ impl Machine {
                         let index =
                             share_of(&buffers[rank], whole) * self.schedule.chunks_per_share;
                         let terms = FixedBitSet::with_capacity(contributions.len());
-                        Value { at: Chunk::new(rank, area, index), terms, inputs: Vec::new() }
+                        PartialSum { at: Chunk::new(rank, area, index), terms, inputs: Vec::new() }
                     });
                     value.terms.insert(term);
                 }
@@ -111,18 +112,23 @@ impl Machine {
         };
         let starts = values(Area::Input, &self.inputs, |it| &it.pre);
         let ends = values(Area::Output, &self.outputs, |it| &it.post);
-        Data { whole, contributions, starts, ends }
+        AddressValues { whole, contributions, starts, ends }
     }
 
     /// Runs the sends of one part of an address, which are sorted by step and receiver.
-    fn follow(&mut self, data: &Data<'_>, part: usize, hops: &[(usize, Hop)]) -> Result<(), Fault> {
+    fn follow(
+        &mut self,
+        data: &AddressValues<'_>,
+        part: usize,
+        hops: &[(usize, Hop)],
+    ) -> Result<(), SendsError> {
         let mut held = data.starts.clone();
         for value in held.values_mut() {
             value.at = value.at.offset(part);
             value.inputs.extend(self.chosen.is_some().then_some((value.at.rank, value.at.index)));
         }
         for sent in hops.chunk_by(|a, b| a.0 == b.0) {
-            // Held back until the step ends, since its sends read the state before it.
+            // Applied when the step ends, since its sends read the state before it.
             let mut received = Vec::new();
             for arrivals in sent.chunk_by(|a, b| a.1.to == b.1.to) {
                 let (step, Hop { to, .. }) = arrivals[0];
@@ -143,14 +149,14 @@ impl Machine {
     }
 
     /// A chunk of scratch for a value that passes through `rank`: the one that it has, or a new one.
-    fn scratch(&mut self, rank: usize, held: Option<&Value>) -> Chunk {
+    fn scratch(&mut self, rank: usize, held: Option<&PartialSum>) -> Chunk {
         held.map(|value| value.at).filter(|at| at.area == Area::Scratch).unwrap_or_else(|| {
             self.scratch_used[rank] += 1;
             Chunk::new(rank, Area::Scratch, self.scratch_used[rank] - 1)
         })
     }
 
-    fn fold(&mut self, step: usize, mut sources: Vec<&Value>, at: Chunk) -> Value {
+    fn fold(&mut self, step: usize, mut sources: Vec<&PartialSum>, at: Chunk) -> PartialSum {
         // Ranks that add the same values then get the same bits.
         sources.sort_by_key(|source| source.at.rank);
         let chunks = sources.iter().map(|source| source.at).collect();
@@ -158,10 +164,10 @@ impl Machine {
         let mut terms = FixedBitSet::new();
         sources.iter().for_each(|source| terms.union_with(&source.terms));
         let inputs = sources.iter().flat_map(|source| &source.inputs).copied().collect();
-        Value { at, terms, inputs }
+        PartialSum { at, terms, inputs }
     }
 
-    fn deliver(&mut self, result: &Value, output: Chunk) {
+    fn deliver(&mut self, result: &PartialSum, output: Chunk) {
         if result.at != output {
             self.fold(0, vec![result], output);
         }
@@ -180,17 +186,17 @@ impl Machine {
     }
 }
 
-impl Data<'_> {
+impl AddressValues<'_> {
     /// The values whose sum a rank holds after one step's `arrivals`.
     fn combine<'v>(
         &self,
-        held: &'v BTreeMap<usize, Value>,
+        held: &'v BTreeMap<usize, PartialSum>,
         arrivals: &[(usize, Hop)],
-    ) -> Result<Vec<&'v Value>, Fault> {
-        let mut sources: Vec<&Value> = held.get(&arrivals[0].1.to).into_iter().collect();
+    ) -> Result<Vec<&'v PartialSum>, SendsError> {
+        let mut sources: Vec<&PartialSum> = held.get(&arrivals[0].1.to).into_iter().collect();
         let mut terms = sources.first().map(|own| own.terms.clone()).unwrap_or_default();
         for (step, hop @ Hop { address, from, to }) in arrivals {
-            let wrong = |problem| Fault::WrongResult(format!("step {step}, {hop}: {problem}"));
+            let wrong = |problem| SendsError::WrongResult(format!("step {step}, {hop}: {problem}"));
             let sent = held
                 .get(from)
                 .ok_or_else(|| wrong(format!("rank {from} does not hold address {address} yet")))?;
@@ -215,11 +221,11 @@ impl Data<'_> {
     fn check_end<'v>(
         &self,
         address: usize,
-        end: &Value,
-        found: Option<&'v Value>,
-    ) -> Result<&'v Value, Fault> {
+        end: &PartialSum,
+        found: Option<&'v PartialSum>,
+    ) -> Result<&'v PartialSum, SendsError> {
         found.filter(|found| found.terms.ones().eq(end.terms.ones())).ok_or_else(|| {
-            Fault::WrongResult(format!(
+            SendsError::WrongResult(format!(
                 "rank {} ends with {} at address {address}, but needs {}",
                 end.at.rank,
                 found.map_or("nothing".to_owned(), |found| self.describe(found.terms.ones())),

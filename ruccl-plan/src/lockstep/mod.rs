@@ -131,24 +131,24 @@ pub(crate) fn common_multiple(a: usize, b: usize) -> usize {
 
 /// Why sends are not an algorithm.
 #[derive(Debug)]
-pub(crate) enum Fault {
+pub(crate) enum SendsError {
     /// They do not compute the collective.
     WrongResult(String),
     /// Anything else.
     Plan(PlanError),
 }
 
-impl From<PlanError> for Fault {
+impl From<PlanError> for SendsError {
     fn from(error: PlanError) -> Self {
         Self::Plan(error)
     }
 }
 
-impl From<Fault> for PlanError {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::WrongResult(problem) => Self::Invalid(problem),
-            Fault::Plan(error) => error,
+impl From<SendsError> for PlanError {
+    fn from(error: SendsError) -> Self {
+        match error {
+            SendsError::WrongResult(problem) => Self::Invalid(problem),
+            SendsError::Plan(error) => error,
         }
     }
 }
@@ -185,7 +185,7 @@ impl Algorithm {
         conditions: Conditions,
         topology: Topology,
         sends: Sends,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, SendsError> {
         conditions.check_ranks(&topology)?;
         let rounds = least_rounds(&topology, &sends)?;
         let mut schedule = execute::schedule(name, &conditions, &sends)?;
@@ -242,12 +242,12 @@ impl Algorithm {
     ) -> Result<Self, PlanError> {
         let topology =
             topology.map_or_else(|| sends.links_used(plan), |given| Ok(given.clone()))?;
-        Self::new(name, conditions, topology, sends).map_err(|fault| match fault {
-            Fault::WrongResult(problem) => PlanError::Unsupported(format!(
+        Self::new(name, conditions, topology, sends).map_err(|error| match error {
+            SendsError::WrongResult(problem) => PlanError::Unsupported(format!(
                 "{name:?} keeps partial sums of the same data apart on one rank, where a send \
                  must add them up on arrival; as sends, {problem}"
             )),
-            Fault::Plan(error) => error,
+            SendsError::Plan(error) => error,
         })
     }
 

@@ -188,7 +188,7 @@ impl<'a> Synthesizer<'a> {
         self.solution(&searches, &routings, optimality)
     }
 
-    /// The chunks of each parcel, if a plan with `chunks` chunks a share can exist.
+    /// The chunks of each demand, if a plan with `chunks` chunks a share can exist.
     fn chunks_in_phase(&self, chunks: usize) -> Result<usize, PlanError> {
         let parts = self.least_chunks();
         if chunks == 0 || !chunks.is_multiple_of(parts) {
@@ -203,8 +203,8 @@ impl<'a> Synthesizer<'a> {
         }
         let each = within("chunks", chunks, MAX_CHUNKS)? / parts;
         for problem in &self.phases.problems {
-            check_places(problem.parcels.len().saturating_mul(each), self.topology.ranks())?;
-            let deliveries: usize = problem.parcels.iter().map(|parcel| parcel.to.len()).sum();
+            check_places(problem.demands.len().saturating_mul(each), self.topology.ranks())?;
+            let deliveries: usize = problem.demands.iter().map(|demand| demand.to.len()).sum();
             within("chunk accesses", deliveries.saturating_mul(2 * each), MAX_ACCESSES)?;
         }
         Ok(each)

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::SynthesisError;
 use super::bounds::Ratio;
-use super::problem::{Network, Parcel, Problem, Routing, UNREACHABLE};
+use super::problem::{Demand, Network, Problem, Routing, UNREACHABLE};
 use crate::lockstep::{Conditions, Contribution, Hop, Sends, Size, common_multiple};
 use crate::topology::rank_set;
 use crate::{Link, PlanError, Switch, Topology, TopologyError};
@@ -17,7 +17,7 @@ pub(super) struct Phase {
     /// Its index in [`Phases::problems`].
     pub(super) problem: usize,
     is_summing: bool,
-    /// For each parcel, which part of which address it is.
+    /// For each demand, which part of which address it is.
     addresses: Vec<usize>,
 }
 
@@ -44,8 +44,8 @@ impl Phases {
             for (part, &owner) in post.iter().cycle().take(parts).enumerate() {
                 let address = whole.saturating_mul(parts).saturating_add(part);
                 let holders = if terms.len() > 1 { vec![owner] } else { terms[0].pre.clone() };
-                summing.extend(parcel(vec![owner], &contributors).map(|it| (address, it)));
-                copying.extend(parcel(holders, post).map(|it| (address, it)));
+                summing.extend(demand(vec![owner], &contributors).map(|it| (address, it)));
+                copying.extend(demand(holders, post).map(|it| (address, it)));
             }
         }
         let mut all = Self { parts, phases: Vec::new(), problems: Vec::new() };
@@ -57,18 +57,18 @@ impl Phases {
     fn add(
         &mut self,
         topology: &Topology,
-        parcels: Vec<(usize, Parcel)>,
+        demands: Vec<(usize, Demand)>,
         is_summing: bool,
     ) -> Result<(), TopologyError> {
-        if parcels.is_empty() {
+        if demands.is_empty() {
             return Ok(());
         }
-        let (addresses, parcels): (_, Vec<_>) = parcels.into_iter().unzip();
+        let (addresses, demands): (_, Vec<_>) = demands.into_iter().unzip();
         let is_the_same =
-            |it: &Problem| it.parcels == parcels && same_limits(&it.network.topology, topology);
+            |it: &Problem| it.demands == demands && same_limits(&it.network.topology, topology);
         if !self.problems.last().is_some_and(is_the_same) {
             let links = if is_summing { reversed(topology)? } else { topology.clone() };
-            let problem = Problem { network: Network::new(links), parcels };
+            let problem = Problem { network: Network::new(links), demands };
             check_connected(&problem, is_summing)?;
             self.problems.push(problem);
         }
@@ -145,9 +145,9 @@ pub(super) fn best_combinations<'r>(
     choices
 }
 
-fn parcel(from: Vec<usize>, to: &[usize]) -> Option<Parcel> {
+fn demand(from: Vec<usize>, to: &[usize]) -> Option<Demand> {
     let to: Vec<usize> = to.iter().copied().filter(|it| from.binary_search(it).is_err()).collect();
-    (!to.is_empty()).then_some(Parcel { from, to })
+    (!to.is_empty()).then_some(Demand { from, to })
 }
 
 fn reversed(topology: &Topology) -> Result<Topology, TopologyError> {
@@ -179,10 +179,10 @@ fn same_limits(a: &Topology, b: &Topology) -> bool {
 
 fn check_connected(problem: &Problem, is_reversed: bool) -> Result<(), TopologyError> {
     let network = &problem.network;
-    for parcel in &problem.parcels {
-        if let (lost, UNREACHABLE) = problem.farthest(parcel) {
+    for demand in &problem.demands {
+        if let (lost, UNREACHABLE) = problem.farthest(demand) {
             return Err(TopologyError::disconnected(network.ranks(), |rank| {
-                let (from, to) = if is_reversed { (parcel.from[0], rank) } else { (rank, lost) };
+                let (from, to) = if is_reversed { (demand.from[0], rank) } else { (rank, lost) };
                 network.distance(from, to) != UNREACHABLE
             }));
         }

@@ -1,4 +1,4 @@
-//! The one problem that is searched: copying parcels over a network. Nothing in it is summed.
+//! The one problem that is searched: meeting demands by copying over a network. Nothing in it is summed.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ pub(super) const UNREACHABLE: usize = u16::MAX as usize;
 
 /// Data that some ranks have and others need. Both lists are sorted, and share no rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Parcel {
+pub(super) struct Demand {
     pub(super) from: Vec<usize>,
     pub(super) to: Vec<usize>,
 }
@@ -79,10 +79,10 @@ impl Network {
     }
 }
 
-/// With `c` chunks a parcel, part `p` of parcel `i` is chunk `i * c + p`.
+/// With `c` chunks a demand, part `p` of demand `i` is chunk `i * c + p`.
 pub(super) struct Problem {
     pub(super) network: Network,
-    pub(super) parcels: Vec<Parcel>,
+    pub(super) demands: Vec<Demand>,
 }
 
 /// A solution to a [`Problem`]. No rank gets a chunk twice, so each chunk travels down a tree.
@@ -93,9 +93,9 @@ pub(super) struct Routing {
 }
 
 impl Problem {
-    /// The receiver of `parcel` that is the most hops from its holders, and those hops.
-    pub(super) fn farthest(&self, parcel: &Parcel) -> (usize, usize) {
-        let hops = parcel.to.iter().map(|&to| (to, self.network.gap(&parcel.from, &[to])));
+    /// The receiver of `demand` that is the most hops from its holders, and those hops.
+    pub(super) fn farthest(&self, demand: &Demand) -> (usize, usize) {
+        let hops = demand.to.iter().map(|&to| (to, self.network.gap(&demand.from, &[to])));
         hops.max_by_key(|&(_, hops)| hops).unwrap_or_default()
     }
 
@@ -103,11 +103,11 @@ impl Problem {
     pub(super) fn routing(&self, chunks: usize, mut steps: Vec<Vec<Hop>>) -> Routing {
         let ranks = self.network.ranks();
         let mut passes_on =
-            fixedbitset::FixedBitSet::with_capacity(self.parcels.len() * chunks * ranks);
+            fixedbitset::FixedBitSet::with_capacity(self.demands.len() * chunks * ranks);
         for step in steps.iter_mut().rev() {
             step.retain(|&Hop { address, from, to }| {
                 let is_needed = passes_on[address * ranks + to]
-                    || self.parcels[address / chunks].to.binary_search(&to).is_ok();
+                    || self.demands[address / chunks].to.binary_search(&to).is_ok();
                 if is_needed {
                     passes_on.insert(address * ranks + from);
                 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use fastrand::Rng;
 
-use super::problem::{Network, Parcel, Problem};
+use super::problem::{Demand, Network, Problem};
 use crate::topology::rank_set;
 
 /// The renamings that are drawn at random, to build groups from.
@@ -17,21 +17,21 @@ const PATIENCE: usize = 1 << 22;
 /// The groups that are tried before solving with none.
 const GROUPS: usize = 2;
 
-/// Where each rank, and so each parcel, goes.
+/// Where each rank, and so each demand, goes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Renaming {
     pub(super) ranks: Vec<usize>,
-    pub(super) parcels: Vec<usize>,
+    pub(super) demands: Vec<usize>,
 }
 
-/// Renamings that are closed under composition, of which only the identity fixes any parcel.
+/// Renamings that are closed under composition, of which only the identity fixes any demand.
 pub(super) type Group = BTreeSet<Renaming>;
 
 /// A few groups, the largest first, and last the one that holds only the identity.
 pub(super) fn groups(problem: &Problem) -> Vec<Group> {
     let identity = Renaming {
         ranks: (0..problem.network.ranks()).collect(),
-        parcels: (0..problem.parcels.len()).collect(),
+        demands: (0..problem.demands.len()).collect(),
     };
     let mut sampler = Sampler::new(problem);
     let mut samples: Vec<Renaming> = (0..SAMPLES).filter_map(|_| sampler.draw()).collect();
@@ -58,7 +58,7 @@ pub(super) fn groups(problem: &Problem) -> Vec<Group> {
     groups
 }
 
-/// All products of `generators`, unless one of them fixes a parcel or they far outnumber the ranks.
+/// All products of `generators`, unless one of them fixes a demand or they far outnumber the ranks.
 fn generate(identity: &Renaming, generators: &[&Renaming]) -> Option<Group> {
     let then = |first: &[usize], second: &[usize]| first.iter().map(|&it| second[it]).collect();
     let (mut group, mut fresh) = (Group::from([identity.clone()]), vec![identity.clone()]);
@@ -66,10 +66,10 @@ fn generate(identity: &Renaming, generators: &[&Renaming]) -> Option<Group> {
         for generator in generators {
             let product = Renaming {
                 ranks: then(&known.ranks, &generator.ranks),
-                parcels: then(&known.parcels, &generator.parcels),
+                demands: then(&known.demands, &generator.demands),
             };
             if group.insert(product.clone()) {
-                let fixes_one = product.parcels.iter().enumerate().any(|(from, &to)| from == to);
+                let fixes_one = product.demands.iter().enumerate().any(|(from, &to)| from == to);
                 if fixes_one || group.len() > 2 * identity.ranks.len() {
                     return None;
                 }
@@ -83,9 +83,9 @@ fn generate(identity: &Renaming, generators: &[&Renaming]) -> Option<Group> {
 /// Draws renamings by backtracking in a random order.
 struct Sampler<'a> {
     problem: &'a Problem,
-    /// The indices of equal parcels.
-    indices: HashMap<&'a Parcel, Vec<usize>>,
-    /// The parcels that each rank holds, and needs. A renaming must keep both numbers.
+    /// The indices of equal demands.
+    indices: HashMap<&'a Demand, Vec<usize>>,
+    /// The demands that each rank holds, and needs. A renaming must keep both numbers.
     roles: Vec<(usize, usize)>,
     rng: Rng,
     patience: usize,
@@ -95,10 +95,10 @@ impl<'a> Sampler<'a> {
     fn new(problem: &'a Problem) -> Self {
         let mut indices = HashMap::<_, Vec<_>>::new();
         let mut roles = vec![(0, 0); problem.network.ranks()];
-        for (index, parcel) in problem.parcels.iter().enumerate() {
-            indices.entry(parcel).or_default().push(index);
-            parcel.from.iter().for_each(|&rank| roles[rank].0 += 1);
-            parcel.to.iter().for_each(|&rank| roles[rank].1 += 1);
+        for (index, demand) in problem.demands.iter().enumerate() {
+            indices.entry(demand).or_default().push(index);
+            demand.from.iter().for_each(|&rank| roles[rank].0 += 1);
+            demand.to.iter().for_each(|&rank| roles[rank].1 += 1);
         }
         Self { problem, indices, roles, rng: Rng::with_seed(0), patience: PATIENCE }
     }
@@ -107,13 +107,13 @@ impl<'a> Sampler<'a> {
         let mut ranks = Vec::new();
         self.extend(&mut ranks)?;
         let rename = |set: &[usize]| rank_set(set.iter().map(|&rank| ranks[rank]));
-        let mut parcels = vec![0; self.problem.parcels.len()];
-        for (parcel, own) in &self.indices {
-            let image = Parcel { from: rename(&parcel.from), to: rename(&parcel.to) };
+        let mut demands = vec![0; self.problem.demands.len()];
+        for (demand, own) in &self.indices {
+            let image = Demand { from: rename(&demand.from), to: rename(&demand.to) };
             let theirs = self.indices.get(&image).filter(|theirs| theirs.len() == own.len())?;
-            own.iter().zip(theirs).for_each(|(&from, &to)| parcels[from] = to);
+            own.iter().zip(theirs).for_each(|(&from, &to)| demands[from] = to);
         }
-        Some(Renaming { ranks, parcels })
+        Some(Renaming { ranks, demands })
     }
 
     /// Finds images for the ranks that have none yet.

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::bounds::Bounds;
-use super::problem::{Network, Parcel, Problem};
+use super::problem::{Demand, Network, Problem};
 use super::{greedy, sat, symmetry};
 use crate::lockstep::{Hop, Sends, Size, least_rounds};
 use crate::{Link, Switch, Topology};
 
-/// A one-way ring with some more links and switches, and parcels between any ranks.
-fn random_problem(rng: &mut Rng, ranks: usize, parcels: usize) -> Problem {
+/// A one-way ring with some more links and switches, and demands between any ranks.
+fn random_problem(rng: &mut Rng, ranks: usize, demands: usize) -> Problem {
     let mut topology = Topology::new("random", ranks).unwrap();
     for (from, by) in (0..ranks).flat_map(|from| (1..ranks).map(move |by| (from, by))) {
         if by == 1 || rng.bool() {
@@ -23,7 +23,7 @@ fn random_problem(rng: &mut Rng, ranks: usize, parcels: usize) -> Problem {
             [(); 2].map(|()| (0..ranks).filter(|_| rng.bool()).collect::<Vec<_>>());
         topology.add_switch(Switch::new("", sources, destinations, rng.u32(1..3))).unwrap();
     }
-    let parcel = |_| {
+    let demand = |_| {
         let mut order: Vec<usize> = (0..ranks).collect();
         rng.shuffle(&mut order);
         let holders = if rng.usize(0..4) == 0 { 2 } else { 1 };
@@ -31,9 +31,9 @@ fn random_problem(rng: &mut Rng, ranks: usize, parcels: usize) -> Problem {
             (order[..holders].to_vec(), order[holders..=rng.usize(holders..ranks)].to_vec());
         from.sort_unstable();
         to.sort_unstable();
-        Parcel { from, to }
+        Demand { from, to }
     };
-    Problem { parcels: (0..parcels).map(parcel).collect(), network: Network::new(topology) }
+    Problem { demands: (0..demands).map(demand).collect(), network: Network::new(topology) }
 }
 
 fn never() -> Instant {
@@ -45,12 +45,12 @@ fn is_satisfiable(problem: &Problem, chunks: usize, rounds: &[usize]) -> bool {
     sat::solve(problem, chunks, rounds, &no_symmetry, u64::MAX, never()).unwrap().is_some()
 }
 
-/// Tries every set of sends in every step. `has` is, for each parcel, a bit for each rank.
+/// Tries every set of sends in every step. `has` is, for each demand, a bit for each rank.
 fn has_solution(problem: &Problem, has: &[u32], rounds: &[usize]) -> bool {
     let Some((&length, later)) = rounds.split_first() else {
         let is_delivered =
-            |(parcel, has): (&Parcel, &u32)| parcel.to.iter().all(|to| has >> to & 1 == 1);
-        return problem.parcels.iter().zip(has).all(is_delivered);
+            |(demand, has): (&Demand, &u32)| demand.to.iter().all(|to| has >> to & 1 == 1);
+        return problem.demands.iter().zip(has).all(is_delivered);
     };
     let mut possible = Vec::new();
     for (address, has) in has.iter().enumerate() {
@@ -73,8 +73,8 @@ fn the_formula_agrees_with_trying_everything() {
     for case in 0..300 {
         let problem = random_problem(&mut rng, 3 + case % 2, 4 - case % 2);
         let rounds: Vec<usize> = (0..rng.usize(1..3)).map(|_| rng.usize(1..3)).collect();
-        let holders = |parcel: &Parcel| parcel.from.iter().map(|rank| 1 << rank).sum();
-        let has: Vec<u32> = problem.parcels.iter().map(holders).collect();
+        let holders = |demand: &Demand| demand.from.iter().map(|rank| 1 << rank).sum();
+        let has: Vec<u32> = problem.demands.iter().map(holders).collect();
         let expected = has_solution(&problem, &has, &rounds);
         assert_eq!(is_satisfiable(&problem, 1, &rounds), expected, "case {case}");
         verdicts[usize::from(expected)] += 1;
@@ -83,13 +83,13 @@ fn the_formula_agrees_with_trying_everything() {
 }
 
 #[test]
-fn putting_the_chunks_of_a_parcel_in_order_loses_no_solution() {
+fn putting_the_chunks_of_a_demand_in_order_loses_no_solution() {
     let mut rng = Rng::with_seed(3);
     for case in 0..200 {
         let mut problem = random_problem(&mut rng, 4, 2);
         let rounds = [rng.usize(1..4), rng.usize(1..4)];
         let in_chunks = is_satisfiable(&problem, 3, &rounds);
-        problem.parcels = [&problem.parcels[..]; 3].concat();
+        problem.demands = [&problem.demands[..]; 3].concat();
         assert_eq!(in_chunks, is_satisfiable(&problem, 1, &rounds), "case {case}");
     }
 }
@@ -119,9 +119,9 @@ fn no_bound_refutes_what_can_be_done_and_no_greedy_routing_escapes_the_formula()
 
 #[test]
 fn the_solver_alone_finds_the_tightest_dgx1_all_gather_under_a_symmetry() {
-    let parcel = |rank| Parcel { from: vec![rank], to: (0..8).filter(|&to| to != rank).collect() };
+    let demand = |rank| Demand { from: vec![rank], to: (0..8).filter(|&to| to != rank).collect() };
     let network = Network::new("dgx1".parse().unwrap());
-    let problem = Problem { network, parcels: (0..8).map(parcel).collect() };
+    let problem = Problem { network, demands: (0..8).map(demand).collect() };
     let groups = symmetry::groups(&problem);
     assert_eq!(groups[0].len(), 4);
     let routing =

@@ -56,7 +56,7 @@ pub struct Topology {
     ranks_per_node: Option<usize>,
     unit_bandwidth: f64,
     /// The bandwidth and the nanoseconds of each pair, at `from * ranks + to`.
-    wires: Vec<(u32, u32)>,
+    pairs: Vec<(u32, u32)>,
     switches: Vec<Switch>,
     /// Each switch is listed under the ranks of its smaller side, which keeps the lists short.
     switches_by_source: Vec<Vec<usize>>,
@@ -154,7 +154,7 @@ impl Topology {
             ranks,
             ranks_per_node: None,
             unit_bandwidth: Self::DEFAULT_UNIT_BANDWIDTH,
-            wires: vec![(0, 0); ranks * ranks],
+            pairs: vec![(0, 0); ranks * ranks],
             switches: Vec::new(),
             switches_by_source: vec![Vec::new(); ranks],
             switches_by_destination: vec![Vec::new(); ranks],
@@ -173,7 +173,7 @@ impl Topology {
         } else if latency > Duration::from_secs(1) {
             format!("its latency of {latency:?} is above a second")
         } else {
-            self.wires[from * self.ranks + to] = (bandwidth, latency.as_nanos() as u32);
+            self.pairs[from * self.ranks + to] = (bandwidth, latency.as_nanos() as u32);
             return Ok(());
         };
         Err(invalid(format!("cannot link rank {from} to rank {to}: {problem}")))
@@ -273,7 +273,7 @@ impl Topology {
         if from.max(to) >= self.ranks {
             return None;
         }
-        let (bandwidth, nanoseconds) = self.wires[from * self.ranks + to];
+        let (bandwidth, nanoseconds) = self.pairs[from * self.ranks + to];
         let latency = Duration::from_nanos(nanoseconds.into());
         (bandwidth > 0).then_some(Link { from, to, bandwidth, latency })
     }

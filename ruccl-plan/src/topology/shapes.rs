@@ -40,10 +40,10 @@ fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
 fn both_ways(
     name: &str,
     ranks: usize,
-    cables: impl Iterator<Item = (usize, usize, u32)>,
+    links: impl Iterator<Item = (usize, usize, u32)>,
 ) -> Result<Topology, TopologyError> {
     let mut topology = Topology::new(name, ranks)?;
-    for (a, b, bandwidth) in cables.filter(|(a, b, _)| a != b) {
+    for (a, b, bandwidth) in links.filter(|(a, b, _)| a != b) {
         topology.add_link(Link::new(a, b, bandwidth))?;
         topology.add_link(Link::new(b, a, bandwidth))?;
     }
@@ -52,20 +52,20 @@ fn both_ways(
 
 fn torus(name: &str, rows: usize, columns: usize) -> Result<Topology, TopologyError> {
     let ranks = rows.saturating_mul(columns);
-    let cables = (0..ranks).flat_map(|rank| {
+    let links = (0..ranks).flat_map(|rank| {
         let beside = rank / columns * columns + (rank + 1) % columns;
         [(rank, beside, 1), (rank, (rank + columns) % ranks, 1)]
     });
-    both_ways(name, ranks, cables)
+    both_ways(name, ranks, links)
 }
 
 /// The hybrid cube mesh is two rings through all eight GPUs, one of them of doubled links.
 fn dgx1(name: &str) -> Result<Topology, TopologyError> {
     let rings = [([0, 1, 3, 2, 6, 7, 5, 4], 2), ([0, 2, 1, 5, 6, 4, 7, 3], 1)];
-    let cables = rings.into_iter().flat_map(|(ring, bandwidth)| {
+    let links = rings.into_iter().flat_map(|(ring, bandwidth)| {
         (0..8).map(move |place| (ring[place], ring[(place + 1) % 8], bandwidth))
     });
-    both_ways(name, 8, cables)
+    both_ways(name, 8, links)
 }
 
 fn cluster(name: &str, nodes: usize, size: usize) -> Result<Topology, TopologyError> {

@@ -7,8 +7,8 @@ use super::Topology;
 /// Adds up the chunks that cross each link, to find what holds a step up.
 pub(crate) struct Traffic<'a> {
     topology: &'a Topology,
-    links: Tally,
-    switches: Tally,
+    links: SparseSums,
+    switches: SparseSums,
 }
 
 /// A link or a switch.
@@ -36,8 +36,8 @@ impl Bottleneck {
 
 impl<'a> Traffic<'a> {
     pub(crate) fn new(topology: &'a Topology) -> Self {
-        let (links, switches) = (topology.wires.len(), topology.switches.len());
-        Self { topology, links: Tally::new(links), switches: Tally::new(switches) }
+        let (links, switches) = (topology.pairs.len(), topology.switches.len());
+        Self { topology, links: SparseSums::new(links), switches: SparseSums::new(switches) }
     }
 
     /// Puts `chunks` on a link, which must exist.
@@ -47,7 +47,7 @@ impl<'a> Traffic<'a> {
 
     /// Finds the bottleneck, if there was any traffic, and starts the next step.
     pub(crate) fn finish_step(&mut self) -> Option<Bottleneck> {
-        let Topology { ranks, wires, switches, .. } = self.topology;
+        let Topology { ranks, pairs, switches, .. } = self.topology;
         let mut worst: Option<Bottleneck> = None;
         let mut consider = |resource, chunks, bandwidth| {
             let candidate = Bottleneck { resource, chunks, bandwidth };
@@ -57,7 +57,7 @@ impl<'a> Traffic<'a> {
         };
         for (index, chunks) in self.links.drain() {
             let (from, to) = (index / ranks, index % ranks);
-            consider(Resource::Link { from, to }, chunks, wires[index].0);
+            consider(Resource::Link { from, to }, chunks, pairs[index].0);
             for switch in self.topology.switches_on(from, to) {
                 self.switches.add(switch, chunks);
             }
@@ -70,12 +70,12 @@ impl<'a> Traffic<'a> {
 }
 
 /// Sums by index, which can be emptied without visiting those that are zero.
-struct Tally {
+struct SparseSums {
     sums: Vec<f64>,
     touched: Vec<usize>,
 }
 
-impl Tally {
+impl SparseSums {
     fn new(len: usize) -> Self {
         Self { sums: vec![0.0; len], touched: Vec::new() }
     }

@@ -30,7 +30,7 @@ enum Pattern {
 
 /// One chunk of the inputs of ranks `start..end`, each counted `times` times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Run {
+struct RankRun {
     offset: u32,
     start: u32,
     end: u32,
@@ -47,7 +47,7 @@ const RUNS_SHOWN: usize = 8;
 #[derive(Default)]
 pub(super) struct Sums {
     ranks: u16,
-    interned: Vec<Vec<Run>>,
+    interned: Vec<Vec<RankRun>>,
     /// Indices into `interned`, by hash. A pattern whose hash is taken has the next free one.
     by_hash: HashMap<u64, u32>,
     /// The sum of two patterns whose bases are some distance apart.
@@ -102,20 +102,20 @@ impl Sums {
             .then(|| Sum { pattern: self.consecutive(first, len + more), ..a })
     }
 
-    fn pattern(&mut self, runs: &[Run]) -> Result<Pattern, PlanError> {
+    fn pattern(&mut self, runs: &[RankRun]) -> Result<Pattern, PlanError> {
         let ranks = u32::from(self.ranks);
         let (first, len) = match *runs {
-            [Run { offset: 0, start, end, times: 1 }] => (start, end - start),
+            [RankRun { offset: 0, start, end, times: 1 }] => (start, end - start),
             [
-                Run { offset: 0, start: 0, end: wrapped, times: 1 },
-                Run { offset: 0, start, end, times: 1 },
+                RankRun { offset: 0, start: 0, end: wrapped, times: 1 },
+                RankRun { offset: 0, start, end, times: 1 },
             ] if end == ranks => (start, end - start + wrapped),
             _ => return self.intern(runs).map(Pattern::Interned),
         };
         Ok(self.consecutive(first as u16, len as u16))
     }
 
-    fn intern(&mut self, runs: &[Run]) -> Result<u32, PlanError> {
+    fn intern(&mut self, runs: &[RankRun]) -> Result<u32, PlanError> {
         let mut hash = self.by_hash.hasher().hash_one(runs);
         while let Some(&index) = self.by_hash.get(&hash) {
             if self.interned[index as usize] == runs {
@@ -131,7 +131,7 @@ impl Sums {
     }
 
     /// In order of offset, and then of rank.
-    fn runs(&self, sum: Sum) -> impl Iterator<Item = Run> {
+    fn runs(&self, sum: Sum) -> impl Iterator<Item = RankRun> {
         let (interned, first, end) = match sum.pattern {
             Pattern::Consecutive { first, len } => (&[][..], first, first + len),
             Pattern::Interned(index) => (&self.interned[index as usize][..], 0, 0),
@@ -139,7 +139,12 @@ impl Sums {
         let parts = [(0, end.saturating_sub(self.ranks)), (first, end.min(self.ranks))];
         let parts = parts.into_iter().filter(|(start, end)| start < end);
         parts
-            .map(|(start, end)| Run { offset: 0, start: start.into(), end: end.into(), times: 1 })
+            .map(|(start, end)| RankRun {
+                offset: 0,
+                start: start.into(),
+                end: end.into(),
+                times: 1,
+            })
             .chain(interned.iter().copied())
     }
 
@@ -150,7 +155,7 @@ impl Sums {
         b: Sum,
         base: u32,
         times: impl Fn(i64, i64) -> i64,
-    ) -> Result<Vec<Run>, PlanError> {
+    ) -> Result<Vec<RankRun>, PlanError> {
         let mut edges = Vec::new();
         for (side, sum) in [a, b].into_iter().enumerate() {
             for run in self.runs(sum) {
@@ -161,7 +166,7 @@ impl Sums {
         }
         edges.sort_unstable();
 
-        let mut runs: Vec<Run> = Vec::new();
+        let mut runs: Vec<RankRun> = Vec::new();
         let mut counts = [0, 0];
         for pair in edges.windows(2) {
             let ((offset, start, side, change), (_, end, ..)) = (pair[0], pair[1]);
@@ -172,7 +177,7 @@ impl Sums {
                 Some(last) if (last.offset, last.end, last.times) == (offset, start, times) => {
                     last.end = end;
                 }
-                _ => runs.try_push(Run { offset, start, end, times })?,
+                _ => runs.try_push(RankRun { offset, start, end, times })?,
             }
         }
         Ok(runs)
@@ -204,7 +209,7 @@ impl Sums {
     }
 }
 
-fn describe(mut runs: impl Iterator<Item = Run>, base: u32, separator: &str) -> String {
+fn describe(mut runs: impl Iterator<Item = RankRun>, base: u32, separator: &str) -> String {
     let mut terms = Vec::new();
     for run in runs.by_ref().take(RUNS_SHOWN) {
         let index = base + run.offset;

@@ -5,7 +5,7 @@ use std::mem;
 use super::{collective, header, json, topology};
 use crate::formats::{FormatError, FormatErrorKind, Result};
 use crate::limits::within;
-use crate::lockstep::{Algorithm, Fault, Hop, Sends};
+use crate::lockstep::{Algorithm, Hop, Sends, SendsError};
 
 /// The most chunks in all inputs of an algorithm whose header is wrong.
 const MAX_REPAIRED_CHUNKS: usize = 1 << 20;
@@ -38,12 +38,12 @@ pub(super) fn read(
         inputs.saturating_mul(chunks),
         limit,
     )
-    .map_err(Fault::from)
+    .map_err(SendsError::from)
     .and_then(|_| Algorithm::new(&file.name, conditions, topology, sends))
     .and_then(|algorithm| Ok(algorithm.with_rounds(rounds, pipeline)?))
-    .map_err(|fault| match fault {
-        Fault::WrongResult(problem) => FormatError::new(FormatErrorKind::WrongResult, problem),
-        Fault::Plan(error) => error.into(),
+    .map_err(|error| match error {
+        SendsError::WrongResult(problem) => FormatError::new(FormatErrorKind::WrongResult, problem),
+        SendsError::Plan(error) => error.into(),
     });
 
     let Some(contradiction) = contradiction else { return proved };

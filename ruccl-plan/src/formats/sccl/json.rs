@@ -38,7 +38,7 @@ pub(super) const KEYS: &[&str] = &[
 
 /// The tag of a file's top-level object, and the outline of its topology.
 #[derive(Deserialize)]
-pub(super) struct Top {
+pub(super) struct TopLevel {
     #[serde(rename = "msccl_type", alias = "sccl_type")]
     pub(super) kind: Kind,
     #[serde(default)]

@@ -18,7 +18,7 @@ use crate::{Collective, Plan, Protocol, Topology};
 
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Report> {
     let (mut warnings, mut lockstep) = (Vec::new(), None);
-    let json::Top { kind, topology: mut outline } = serde_json::from_str(text)?;
+    let json::TopLevel { kind, topology: mut outline } = serde_json::from_str(text)?;
     if matches!(kind, json::Kind::Topology) {
         outline = serde_json::from_str(text)?;
     }

@@ -9,23 +9,23 @@ pub(super) const UNLIMITED: u128 = u128::MAX / 2;
 const NONE: usize = usize::MAX;
 
 pub(super) struct Graph {
-    /// For each node, the latest arc out of it.
+    /// For each node, the latest edge out of it.
     first: Vec<usize>,
-    /// Arc `i ^ 1` is the reverse of arc `i`.
-    arcs: Vec<Arc>,
+    /// Edge `i ^ 1` is the reverse of edge `i`.
+    edges: Vec<Edge>,
 }
 
-struct Arc {
+struct Edge {
     to: usize,
-    /// The next arc out of the same node.
+    /// The next edge out of the same node.
     next: usize,
-    room: u128,
+    capacity: u128,
 }
 
 impl Graph {
     /// A graph of just the source and the sink.
     pub(super) fn new() -> Self {
-        Self { first: vec![NONE; 2], arcs: Vec::new() }
+        Self { first: vec![NONE; 2], edges: Vec::new() }
     }
 
     /// Adds `count` nodes, and returns the first.
@@ -35,9 +35,9 @@ impl Graph {
     }
 
     pub(super) fn add_arc(&mut self, from: usize, to: usize, capacity: u128) {
-        for (from, to, room) in [(from, to, capacity), (to, from, 0)] {
-            self.arcs.push(Arc { to, next: self.first[from], room });
-            self.first[from] = self.arcs.len() - 1;
+        for (from, to, capacity) in [(from, to, capacity), (to, from, 0)] {
+            self.edges.push(Edge { to, next: self.first[from], capacity });
+            self.first[from] = self.edges.len() - 1;
         }
     }
 
@@ -58,36 +58,36 @@ impl Graph {
         let mut queue = VecDeque::from([SOURCE]);
         while let Some(node) = queue.pop_front() {
             let mut index = self.first[node];
-            while let Some(arc) = self.arcs.get(index) {
-                if arc.room > 0 && levels[arc.to] == NONE {
-                    levels[arc.to] = levels[node] + 1;
-                    queue.push_back(arc.to);
+            while let Some(edge) = self.edges.get(index) {
+                if edge.capacity > 0 && levels[edge.to] == NONE {
+                    levels[edge.to] = levels[node] + 1;
+                    queue.push_back(edge.to);
                 }
-                index = arc.next;
+                index = edge.next;
             }
         }
         levels
     }
 
-    /// Fills every path that goes one level deeper at each arc.
+    /// Fills every path that goes one level deeper at each edge.
     fn block(&mut self, levels: &[usize]) {
         let (mut untried, mut path) = (self.first.clone(), Vec::<usize>::new());
         loop {
-            let node = path.last().map_or(SOURCE, |&arc| self.arcs[arc].to);
+            let node = path.last().map_or(SOURCE, |&edge| self.edges[edge].to);
             if node == SINK {
-                let amount = path.iter().map(|&arc| self.arcs[arc].room).min().unwrap_or(0);
-                for arc in path.drain(..) {
-                    self.arcs[arc].room -= amount;
-                    self.arcs[arc ^ 1].room += amount;
+                let amount = path.iter().map(|&edge| self.edges[edge].capacity).min().unwrap_or(0);
+                for edge in path.drain(..) {
+                    self.edges[edge].capacity -= amount;
+                    self.edges[edge ^ 1].capacity += amount;
                 }
-            } else if let Some(arc) = self.arcs.get(untried[node]) {
-                if arc.room > 0 && levels[arc.to] == levels[node] + 1 {
+            } else if let Some(edge) = self.edges.get(untried[node]) {
+                if edge.capacity > 0 && levels[edge.to] == levels[node] + 1 {
                     path.push(untried[node]);
                 } else {
-                    untried[node] = arc.next;
+                    untried[node] = edge.next;
                 }
             } else if let Some(dead_end) = path.pop() {
-                untried[self.arcs[dead_end ^ 1].to] = self.arcs[dead_end].next;
+                untried[self.edges[dead_end ^ 1].to] = self.edges[dead_end].next;
             } else {
                 return;
             }

@@ -3,14 +3,14 @@
 //! All that one rank needs must fit through the network as a flow. Followed step by step, such
 //! flows refute most impossible sizes by counting, which a SAT solver does very badly.
 
-mod bundle;
+mod demand_set;
 mod flow;
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use bundle::{Bundle, Timing};
+use demand_set::{DemandSet, Timing};
 
 use super::problem::Problem;
 use crate::lockstep::Size;
@@ -57,15 +57,15 @@ impl PartialEq for Ratio {
 
 impl Eq for Ratio {}
 
-/// Every chunk of some parcels must cross links that have these bandwidths, one for each step.
+/// Every chunk of some demands must cross links that have these bandwidths, one for each step.
 struct Cut {
-    parcels: u128,
+    demands: u128,
     bandwidths: Vec<u128>,
 }
 
 pub(super) struct Bounds<'a> {
     problem: &'a Problem,
-    bundles: Vec<Bundle>,
+    sets: Vec<DemandSet>,
     pub(super) steps: usize,
     pub(super) ratio: Ratio,
     /// By number of steps, the cuts found so far. Each holds for any chunks and rounds.
@@ -74,24 +74,23 @@ pub(super) struct Bounds<'a> {
 
 impl<'a> Bounds<'a> {
     pub(super) fn new(problem: &'a Problem) -> Self {
-        let (network, bundles) = (&problem.network, bundle::all(problem));
+        let (network, sets) = (&problem.network, demand_set::all(problem));
         let (mut steps, mut hops) = (0, 0);
-        for parcel in &problem.parcels {
-            let (_, distance) = problem.farthest(parcel);
+        for demand in &problem.demands {
+            let (_, distance) = problem.farthest(demand);
             steps = distance.max(steps);
-            hops += distance.max(parcel.to.len()) as u128;
+            hops += distance.max(demand.to.len()) as u128;
         }
         // To begin with, all links together must carry all hops.
         let bandwidth = network.links.iter().map(|link| u128::from(link.bandwidth)).sum();
         let mut ratio = Ratio { rounds: hops, chunks: bandwidth };
-        for bundle in &bundles {
-            while let Some(cut) =
-                bundle.obstacle(network, ratio.chunks, Timing::Anytime(ratio.rounds))
+        for set in &sets {
+            while let Some(cut) = set.obstacle(network, ratio.chunks, Timing::Anytime(ratio.rounds))
             {
-                ratio = Ratio { rounds: cut.parcels, chunks: cut.bandwidths[0] };
+                ratio = Ratio { rounds: cut.demands, chunks: cut.bandwidths[0] };
             }
         }
-        Self { problem, bundles, steps, ratio, cuts: HashMap::new() }
+        Self { problem, sets, steps, ratio, cuts: HashMap::new() }
     }
 
     pub(super) fn allows(&self, size: Size) -> bool {
@@ -106,15 +105,15 @@ impl<'a> Bounds<'a> {
             let so_far: u128 = known.iter().zip(rounds).map(|(each, &it)| each * it as u128).sum();
             let at_most =
                 rest.iter().sum::<u128>() + rest.iter().max().unwrap_or(&0) * spare as u128;
-            so_far + at_most >= cut.parcels * size.chunks as u128
+            so_far + at_most >= cut.demands * size.chunks as u128
         })
     }
 
     /// Whether some flow cannot get through steps of these `rounds`. Its cut is remembered.
     pub(super) fn refutes(&mut self, chunks: usize, rounds: &[usize], deadline: Instant) -> bool {
         let (network, timing) = (&self.problem.network, Timing::Steps(rounds));
-        let mut bundles = self.bundles.iter().take_while(|_| Instant::now() < deadline);
-        let cut = bundles.find_map(|bundle| bundle.obstacle(network, chunks as u128, timing));
+        let mut sets = self.sets.iter().take_while(|_| Instant::now() < deadline);
+        let cut = sets.find_map(|set| set.obstacle(network, chunks as u128, timing));
         cut.map(|cut| self.cuts.entry(rounds.len()).or_default().push(cut)).is_some()
     }
 }

@@ -5,14 +5,14 @@ use fixedbitset::FixedBitSet;
 use crate::synthesis::problem::Network;
 
 /// What each link and switch can still carry in this round.
-pub(super) struct Room<'a> {
+pub(super) struct Capacity<'a> {
     network: &'a Network,
     links: Vec<u32>,
     switches: Vec<u32>,
     taken: Vec<usize>,
 }
 
-impl<'a> Room<'a> {
+impl<'a> Capacity<'a> {
     pub(super) fn new(network: &'a Network) -> Self {
         let links = network.links.iter().map(|link| link.bandwidth).collect();
         let switches = network.topology.switches().iter().map(|it| it.bandwidth()).collect();
@@ -41,16 +41,16 @@ impl<'a> Room<'a> {
     }
 }
 
-/// Gives as many `wishes` as it can, the earliest first, one of the `open` links into a rank.
-/// `holds` has the chunks of each sender. Returns each granted chunk with its link.
-pub(super) fn grant(
-    wishes: impl Iterator<Item = usize>,
+/// Gives as many `wanted` chunks as it can, the earliest first, one of the `open` links into a rank.
+/// `holds` has the chunks of each sender. Returns each assigned chunk with its link.
+pub(super) fn assign(
+    wanted: impl Iterator<Item = usize>,
     open: Vec<usize>,
     holds: &[FixedBitSet],
-    room: &mut Room<'_>,
+    capacity: &mut Capacity<'_>,
 ) -> Vec<(usize, usize)> {
-    let mut matching = Matching { room, holds, open, picks: Vec::new() };
-    for chunk in wishes {
+    let mut matching = Matching { capacity, holds, open, picks: Vec::new() };
+    for chunk in wanted {
         if let Some(link) = matching.find_link(chunk) {
             matching.picks.push(Pick { chunk, link, is_stuck: false });
         }
@@ -62,7 +62,7 @@ pub(super) fn grant(
 }
 
 struct Matching<'a, 'n> {
-    room: &'a mut Room<'n>,
+    capacity: &'a mut Capacity<'n>,
     holds: &'a [FixedBitSet],
     open: Vec<usize>,
     picks: Vec<Pick>,
@@ -78,13 +78,13 @@ struct Pick {
 impl Matching<'_, '_> {
     /// Claims a link that can bring `chunk`: an open one, or that of a pick that can move.
     fn find_link(&mut self, chunk: usize) -> Option<usize> {
-        let (holds, network) = (self.holds, self.room.network);
+        let (holds, network) = (self.holds, self.capacity.network);
         let has_chunk = |link: usize| holds[network.links[link].from].contains(chunk);
         if let Some(place) = self.open.iter().position(|&link| has_chunk(link)) {
             let link = self.open[place];
-            if self.room.take(link) {
-                self.open.retain(|&link| self.room.is_open(link));
-            } else if !self.room.is_open(link) {
+            if self.capacity.take(link) {
+                self.open.retain(|&link| self.capacity.is_open(link));
+            } else if !self.capacity.is_open(link) {
                 self.open.remove(place);
             }
             return Some(link);

@@ -11,12 +11,12 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use fixedbitset::FixedBitSet;
-use matching::Room;
+use matching::Capacity;
 
 use super::problem::{Problem, Routing};
 use crate::lockstep::Hop;
 
-/// Routes `chunks` chunks a parcel in steps of at most the given rounds. Gives up when the steps
+/// Routes `chunks` chunks a demand in steps of at most the given rounds. Gives up when the steps
 /// or the time run out.
 pub(super) fn route(
     problem: &Problem,
@@ -49,7 +49,7 @@ struct State<'a> {
     problem: &'a Problem,
     chunks: usize,
     rng: Rng,
-    room: Room<'a>,
+    capacity: Capacity<'a>,
     /// By rank, the chunks that it had when the step began.
     holds: Vec<FixedBitSet>,
     /// By rank, the chunks that it has not been sent, less those found to be of no use to it.
@@ -68,7 +68,7 @@ struct State<'a> {
 
 impl<'a> State<'a> {
     fn new(problem: &'a Problem, chunks: usize, seed: u64) -> Self {
-        let (ranks, total) = (problem.network.ranks(), problem.parcels.len() * chunks);
+        let (ranks, total) = (problem.network.ranks(), problem.demands.len() * chunks);
         let mut everything = FixedBitSet::with_capacity(total);
         everything.insert_range(..);
         let mut state = Self {
@@ -81,17 +81,17 @@ impl<'a> State<'a> {
             copies: vec![0; total],
             goals: Vec::new(),
             goal_starts: vec![0],
-            room: Room::new(&problem.network),
+            capacity: Capacity::new(&problem.network),
             undelivered: 0,
         };
         for chunk in 0..total {
-            let parcel = &problem.parcels[chunk / chunks];
-            if parcel.from.len() + parcel.to.len() < ranks {
-                state.goals.extend(parcel.to.iter().map(|&rank| (rank as u16, u16::MAX)));
+            let demand = &problem.demands[chunk / chunks];
+            if demand.from.len() + demand.to.len() < ranks {
+                state.goals.extend(demand.to.iter().map(|&rank| (rank as u16, u16::MAX)));
             }
             state.goal_starts.push(state.goals.len());
-            state.undelivered += parcel.to.len();
-            for &rank in &parcel.from {
+            state.undelivered += demand.to.len();
+            for &rank in &demand.from {
                 state.holds[rank].insert(chunk);
                 state.promise(chunk, rank);
             }
@@ -106,7 +106,7 @@ impl<'a> State<'a> {
     /// Notes that `rank` will have `chunk`.
     fn promise(&mut self, chunk: usize, rank: usize) {
         let (network, goals) = (&self.problem.network, self.goals_of(chunk));
-        let receivers = &self.problem.parcels[chunk / self.chunks].to;
+        let receivers = &self.problem.demands[chunk / self.chunks].to;
         self.wants[rank].remove(chunk);
         self.copies[chunk] += 1;
         self.undelivered -= usize::from(receivers.binary_search(&rank).is_ok());
@@ -138,17 +138,17 @@ impl<'a> State<'a> {
         let mut ranks: Vec<usize> = (0..network.ranks()).collect();
         ranks.retain(|&rank| !self.wants[rank].is_clear());
         self.rng.shuffle(&mut ranks);
-        self.room.refill();
+        self.capacity.refill();
         for to in ranks {
             if Instant::now() >= deadline {
                 return None;
             }
             let mut open = network.incoming[to].clone();
-            open.retain(|&link| self.room.is_open(link));
+            open.retain(|&link| self.capacity.is_open(link));
             self.rng.shuffle(&mut open);
             open.sort_by_key(|&link| Reverse(network.links[link].bandwidth));
-            let wishes = self.wishes(to, &open);
-            for (chunk, link) in matching::grant(wishes, open, &self.holds, &mut self.room) {
+            let wanted = self.wanted(to, &open);
+            for (chunk, link) in matching::assign(wanted, open, &self.holds, &mut self.capacity) {
                 step.push(Hop { address: chunk, from: network.links[link].from, to });
                 self.promise(chunk, to);
             }
@@ -158,12 +158,12 @@ impl<'a> State<'a> {
 
     /// The useful chunks at the far ends of `links`: first those with the longest way to go, then
     /// those that `rank` has the fewest other ways to get, then the rarest.
-    fn wishes(&mut self, rank: usize, links: &[usize]) -> impl Iterator<Item = usize> + use<> {
+    fn wanted(&mut self, rank: usize, links: &[usize]) -> impl Iterator<Item = usize> + use<> {
         let network = &self.problem.network;
         let mut offered = FixedBitSet::new();
         links.iter().for_each(|&link| offered.union_with(&self.holds[network.links[link].from]));
         offered.intersect_with(&self.wants[rank]);
-        let mut wishes = Vec::new();
+        let mut wanted = Vec::new();
         for chunk in offered.ones() {
             let Some(hops) = self.onward_hops(chunk, rank) else {
                 self.wants[rank].remove(chunk);
@@ -173,10 +173,10 @@ impl<'a> State<'a> {
                 1 => (0, 0),
                 _ => (self.supply[chunk * network.ranks() + rank], self.copies[chunk]),
             };
-            wishes.push((hops, Reverse(scarcity), self.rng.u16(..), chunk as u32));
+            wanted.push((hops, Reverse(scarcity), self.rng.u16(..), chunk as u32));
         }
-        // Only the first few are usually granted, so they are not all sorted.
-        let mut wishes = BinaryHeap::from(wishes);
-        iter::from_fn(move || wishes.pop().map(|(.., chunk)| chunk as usize))
+        // Only the first few are usually assigned, so they are not all sorted.
+        let mut wanted = BinaryHeap::from(wanted);
+        iter::from_fn(move || wanted.pop().map(|(.., chunk)| chunk as usize))
     }
 }

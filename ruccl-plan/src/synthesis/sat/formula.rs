@@ -15,12 +15,12 @@ pub(in crate::synthesis) enum Stopped {
     TooLarge,
 }
 
-struct Limits {
+struct SolverBudget {
     conflicts: u64,
     deadline: Instant,
 }
 
-impl Callbacks for Limits {
+impl Callbacks for SolverBudget {
     fn on_new_clause(&mut self, _: &[Lit], kind: ClauseKind) {
         if kind == ClauseKind::Learnt {
             self.conflicts = self.conflicts.saturating_sub(1);
@@ -33,7 +33,7 @@ impl Callbacks for Limits {
 }
 
 pub(super) struct Formula {
-    solver: Solver<Limits>,
+    solver: Solver<SolverBudget>,
     truth: Lit,
     clause: Vec<Lit>,
     clauses: usize,
@@ -41,7 +41,7 @@ pub(super) struct Formula {
 
 impl Formula {
     pub(super) fn new(conflicts: u64, deadline: Instant) -> Self {
-        let mut solver = Solver::new(SolverOpts::default(), Limits { conflicts, deadline });
+        let mut solver = Solver::new(SolverOpts::default(), SolverBudget { conflicts, deadline });
         let truth = Lit::new(solver.new_var_default(), true);
         solver.add_clause_reuse(&mut vec![truth]);
         Self { solver, truth, clause: Vec::new(), clauses: 0 }

@@ -1,7 +1,7 @@
 //! Routing as a formula, for steps of given lengths.
 //!
 //! There is a variable for each chunk, link and step, and one for whether a rank has a chunk after
-//! a step. A rank gets a chunk at most once, which loses no solution. Only one parcel of each
+//! a step. A rank gets a chunk at most once, which loses no solution. Only one demand of each
 //! orbit of the symmetry has variables; the others follow it, renamed.
 
 mod formula;
@@ -13,7 +13,7 @@ use batsat::Lit;
 use formula::Formula;
 pub(super) use formula::Stopped;
 
-use super::problem::{Parcel, Problem, Routing};
+use super::problem::{Demand, Problem, Routing};
 use super::symmetry::Group;
 use crate::lockstep::Hop;
 
@@ -28,9 +28,9 @@ pub(super) fn solve(
 ) -> Result<Option<Routing>, Stopped> {
     let formula = Formula::new(conflicts, deadline);
     let mut encoder = Encoder { problem, chunks, rounds, formula, choices: Vec::new() };
-    for (index, parcel) in problem.parcels.iter().enumerate() {
-        if symmetry.iter().all(|renaming| renaming.parcels[index] >= index) {
-            encoder.add_parcel(index, parcel, symmetry.len() == 1)?;
+    for (index, demand) in problem.demands.iter().enumerate() {
+        if symmetry.iter().all(|renaming| renaming.demands[index] >= index) {
+            encoder.add_demand(index, demand, symmetry.len() == 1)?;
         }
     }
     encoder.rename_choices(symmetry);
@@ -40,7 +40,7 @@ pub(super) fn solve(
 
 /// A send that may be made.
 #[derive(Clone, Copy)]
-struct Choice {
+struct CandidateSend {
     is_made: Lit,
     step: usize,
     hop: Hop,
@@ -51,22 +51,22 @@ struct Encoder<'a> {
     chunks: usize,
     rounds: &'a [usize],
     formula: Formula,
-    choices: Vec<Choice>,
+    choices: Vec<CandidateSend>,
 }
 
 impl Encoder<'_> {
-    /// The chunks of a parcel are interchangeable, so they can be put in order. That spares a proof
+    /// The chunks of a demand are interchangeable, so they can be put in order. That spares a proof
     /// from refuting every permutation of them, but makes solutions harder to find.
-    fn add_parcel(
+    fn add_demand(
         &mut self,
         index: usize,
-        parcel: &Parcel,
+        demand: &Demand,
         is_for_proof: bool,
     ) -> Result<(), Stopped> {
         let mut previous = Vec::new();
         for address in index * self.chunks..(index + 1) * self.chunks {
             let start = self.choices.len();
-            self.add_chunk(address, parcel)?;
+            self.add_chunk(address, demand)?;
             let own = &mut self.choices[start..];
             own.sort_by_key(|choice| choice.step);
             let own: Vec<Lit> = own.iter().map(|choice| choice.is_made).collect();
@@ -78,10 +78,10 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn add_chunk(&mut self, address: usize, parcel: &Parcel) -> Result<(), Stopped> {
+    fn add_chunk(&mut self, address: usize, demand: &Demand) -> Result<(), Stopped> {
         let (network, steps) = (&self.problem.network, self.rounds.len());
         let has: Vec<Vec<Lit>> =
-            (0..network.ranks()).map(|rank| self.holding(parcel, rank)).collect();
+            (0..network.ranks()).map(|rank| self.holding(demand, rank)).collect();
         let mut departures = vec![Vec::new(); network.ranks()];
         for (to, step) in (0..network.ranks()).flat_map(|to| (0..steps).map(move |step| (to, step)))
         {
@@ -98,7 +98,11 @@ impl Encoder<'_> {
                     }
                     arrivals.push(is_made);
                     departures[from].push(is_made);
-                    self.choices.push(Choice { is_made, step, hop: Hop { address, from, to } });
+                    self.choices.push(CandidateSend {
+                        is_made,
+                        step,
+                        hop: Hop { address, from, to },
+                    });
                 }
             }
             self.formula.any([!had, gets])?;
@@ -106,9 +110,9 @@ impl Encoder<'_> {
             self.formula.any(arrivals.into_iter().chain([had, !gets]))?;
         }
         for (rank, departures) in departures.into_iter().enumerate() {
-            if parcel.to.contains(&rank) {
+            if demand.to.contains(&rank) {
                 self.formula.any([has[rank][steps]])?;
-            } else if !parcel.from.contains(&rank) {
+            } else if !demand.from.contains(&rank) {
                 // A bystander takes a chunk only to pass it on.
                 self.formula.any(departures.into_iter().chain([!has[rank][steps]]))?;
             }
@@ -116,12 +120,12 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    /// Whether `rank` has a chunk of `parcel` after 0, 1, 2... steps. That can change only once the
+    /// Whether `rank` has a chunk of `demand` after 0, 1, 2... steps. That can change only once the
     /// chunk can be there, and while it can still reach a receiver from there.
-    fn holding(&mut self, parcel: &Parcel, rank: usize) -> Vec<Lit> {
+    fn holding(&mut self, demand: &Demand, rank: usize) -> Vec<Lit> {
         let (network, steps) = (&self.problem.network, self.rounds.len());
-        let earliest = network.gap(&parcel.from, &[rank]);
-        let latest = steps.saturating_sub(network.gap(&[rank], &parcel.to));
+        let earliest = network.gap(&demand.from, &[rank]);
+        let latest = steps.saturating_sub(network.gap(&[rank], &demand.to));
         let mut has = self.formula.constant(earliest == 0);
         let after = |time| {
             if earliest > 0 && (earliest..=latest).contains(&time) {
@@ -134,12 +138,12 @@ impl Encoder<'_> {
 
     fn rename_choices(&mut self, symmetry: &Group) {
         let chunks = self.chunks;
-        let images = |&choice: &Choice| {
+        let images = |&choice: &CandidateSend| {
             let Hop { address, from, to } = choice.hop;
             symmetry.iter().map(move |renaming| {
-                let address = renaming.parcels[address / chunks] * chunks + address % chunks;
+                let address = renaming.demands[address / chunks] * chunks + address % chunks;
                 let hop = Hop { address, from: renaming.ranks[from], to: renaming.ranks[to] };
-                Choice { hop, ..choice }
+                CandidateSend { hop, ..choice }
             })
         };
         self.choices = self.choices.iter().flat_map(images).collect();
@@ -151,7 +155,7 @@ impl Encoder<'_> {
         let (network, steps) = (&self.problem.network, self.rounds.len());
         let mut on_links = vec![vec![Vec::new(); steps]; network.links.len()];
         let mut on_switches = vec![vec![Vec::new(); steps]; network.topology.switches().len()];
-        for &Choice { is_made, step, hop } in &self.choices {
+        for &CandidateSend { is_made, step, hop } in &self.choices {
             let link = network.links.partition_point(|it| (it.from, it.to) < (hop.from, hop.to));
             on_links[link][step].push(is_made);
             network.switches[link].iter().for_each(|&it| on_switches[it][step].push(is_made));
@@ -182,7 +186,7 @@ impl Encoder<'_> {
             slack[link.to] =
                 slack[link.to].saturating_add(rounds.saturating_mul(link.bandwidth as usize));
         }
-        for &rank in self.problem.parcels.iter().flat_map(|parcel| &parcel.to) {
+        for &rank in self.problem.demands.iter().flat_map(|demand| &demand.to) {
             slack[rank] = slack[rank].saturating_sub(self.chunks);
         }
         slack

@@ -130,7 +130,7 @@ impl<'a> Search<'a> {
     }
 
     fn is_too_large(&self, size: Size) -> bool {
-        let factors = [self.problem.parcels.len(), self.problem.network.links.len(), size.steps];
+        let factors = [self.problem.demands.len(), self.problem.network.links.len(), size.steps];
         factors.into_iter().fold(size.chunks, usize::saturating_mul) > MAX_CHOICES
             || size.steps > MAX_STEPS
             || self.too_large.contains(&size)

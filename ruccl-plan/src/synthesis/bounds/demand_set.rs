@@ -1,4 +1,4 @@
-//! Parcels that must all reach one place, and so must fit through the network as a flow.
+//! Demands that must all reach one place, and so must fit through the network as a flow.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -6,25 +6,26 @@ use super::Cut;
 use super::flow::{Graph, SINK, SOURCE, UNLIMITED};
 use crate::synthesis::problem::{Network, Problem};
 
-/// The links and parcels to visit for each kind of bundle. Leaving some out only weakens a bound.
+/// The links and demands to visit for each kind of set. Leaving some out only weakens a bound.
 const WORK: usize = 1 << 19;
 
-pub(super) struct Bundle {
-    /// The number of parcels that start on each set of ranks.
+pub(super) struct DemandSet {
+    /// The number of demands that start on each set of ranks.
     sources: BTreeMap<Vec<usize>, u128>,
-    /// Each parcel must reach one of these.
+    /// Each demand must reach one of these.
     sinks: Vec<usize>,
     /// Whether links and time run backwards, which makes leaving one rank into reaching it.
     is_mirrored: bool,
 }
 
-/// What must reach each rank, what must leave each rank, and what must cross the likely narrows.
-pub(super) fn all(problem: &Problem) -> Vec<Bundle> {
+/// What must reach each rank, what must leave each rank, and what must cross the likely bottlenecks.
+pub(super) fn all(problem: &Problem) -> Vec<DemandSet> {
     let ranks = 0..problem.network.ranks();
-    let quota = (WORK / (problem.network.links.len() + problem.parcels.len())).max(2);
-    let reaching = ranks.clone().filter_map(|rank| Bundle::reaching(problem, vec![rank]));
-    let leaving = ranks.filter_map(|rank| Bundle::leaving(problem, rank));
-    let crossing = regions(&problem.network, quota).filter_map(|it| Bundle::reaching(problem, it));
+    let quota = (WORK / (problem.network.links.len() + problem.demands.len())).max(2);
+    let reaching = ranks.clone().filter_map(|rank| DemandSet::reaching(problem, vec![rank]));
+    let leaving = ranks.filter_map(|rank| DemandSet::leaving(problem, rank));
+    let crossing =
+        regions(&problem.network, quota).filter_map(|it| DemandSet::reaching(problem, it));
     reaching.take(quota).chain(leaving.take(quota)).chain(crossing).collect()
 }
 
@@ -52,18 +53,18 @@ pub(super) enum Timing<'a> {
     Steps(&'a [usize]),
 }
 
-impl Bundle {
+impl DemandSet {
     fn reaching(problem: &Problem, sinks: Vec<usize>) -> Option<Self> {
         let mut is_sink = vec![false; problem.network.ranks()];
         sinks.iter().for_each(|&rank| is_sink[rank] = true);
         let meets = |ranks: &[usize]| ranks.iter().any(|&rank| is_sink[rank]);
-        let parcels = problem.parcels.iter().filter(|it| !meets(&it.from) && meets(&it.to));
-        Self::of(parcels.map(|parcel| parcel.from.clone()), sinks, false)
+        let demands = problem.demands.iter().filter(|it| !meets(&it.from) && meets(&it.to));
+        Self::of(demands.map(|demand| demand.from.clone()), sinks, false)
     }
 
     fn leaving(problem: &Problem, rank: usize) -> Option<Self> {
-        let parcels = problem.parcels.iter().filter(|parcel| parcel.from == [rank]);
-        Self::of(parcels.map(|parcel| vec![problem.farthest(parcel).0]), vec![rank], true)
+        let demands = problem.demands.iter().filter(|demand| demand.from == [rank]);
+        Self::of(demands.map(|demand| vec![problem.farthest(demand).0]), vec![rank], true)
     }
 
     fn of(
@@ -76,7 +77,7 @@ impl Bundle {
         (!sources.is_empty()).then_some(Self { sources, sinks, is_mirrored })
     }
 
-    /// The cut that `chunks` chunks of each parcel cannot get through, if there is one.
+    /// The cut that `chunks` chunks of each demand cannot get through, if there is one.
     pub(super) fn obstacle(
         &self,
         network: &Network,
@@ -104,8 +105,8 @@ impl Bundle {
             }
         }
         let supplies = graph.add_nodes(self.sources.len());
-        for (supply, (ranks, parcels)) in (supplies..).zip(&self.sources) {
-            graph.add_arc(SOURCE, supply, parcels * chunks);
+        for (supply, (ranks, demands)) in (supplies..).zip(&self.sources) {
+            graph.add_arc(SOURCE, supply, demands * chunks);
             ranks.iter().for_each(|rank| graph.add_arc(supply, layer(0) + rank, UNLIMITED));
         }
         self.sinks.iter().for_each(|rank| graph.add_arc(layer(layers) + rank, SINK, UNLIMITED));
@@ -113,13 +114,13 @@ impl Bundle {
         let is_behind = graph.minimum_cut();
         let stranded = (supplies..).zip(self.sources.values()).filter(|it| is_behind[it.0]);
         let mut cut =
-            Cut { parcels: stranded.map(|it| it.1).sum(), bandwidths: vec![0; rounds.len()] };
+            Cut { demands: stranded.map(|it| it.1).sum(), bandwidths: vec![0; rounds.len()] };
         for (from, to, step, bandwidth) in limits {
             if is_behind[from] && !is_behind[to] {
                 cut.bandwidths[step] += u128::from(bandwidth);
             }
         }
-        (cut.parcels > 0).then_some(cut)
+        (cut.demands > 0).then_some(cut)
     }
 
     /// Joins two layers of ranks, and returns the limited arcs for the caller to add.
