@@ -1,7 +1,7 @@
 //! Plan files: reading them, proving them, and writing them.
 //!
 //! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
-//! byte-order mark. Reading succeeds only if the plan is right.
+//! byte-order mark, and inside a Markdown code fence. Reading succeeds only if the plan is right.
 
 mod check;
 mod detect;
@@ -103,7 +103,7 @@ impl Export {
 
 /// Reads and verifies the contents of a file.
 pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
-    let mut text = text::decode(bytes)?;
+    let mut text = text::unfence(text::decode(bytes)?);
     if text.trim_start().starts_with(['{', '/']) {
         text = json::prepare(text)?;
     }

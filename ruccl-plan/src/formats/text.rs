@@ -40,6 +40,13 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     Ok(text.into())
 }
 
+/// Drops a Markdown code fence around the whole text. The lines keep their numbers.
+pub(super) fn unfence(text: Cow<'_, str>) -> Cow<'_, str> {
+    let fenced = text.trim_end().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
+    let inside = fenced.and_then(|rest| rest.get(rest.find('\n')?..)).map(str::to_owned);
+    inside.map_or(text, Cow::Owned)
+}
+
 fn inflate(bytes: &[u8]) -> Result<Vec<u8>> {
     let damaged = |error| FormatError::malformed(format!("the gzip data is damaged: {error}"));
     // Measured first, so that a small file cannot cause a large allocation and then be refused.
@@ -47,7 +54,8 @@ fn inflate(bytes: &[u8]) -> Result<Vec<u8>> {
         bytes.len().saturating_mul(MAX_GZIP_RATIO).clamp(MAX_SMALL_GZIP_BYTES, MAX_FILE_BYTES);
     let mut measured = MultiGzDecoder::new(bytes).take(limit as u64 + 1);
     let len = io::copy(&mut measured, &mut io::sink()).map_err(damaged)? as usize;
-    let mut inflated = Vec::with_capacity(within("bytes in its file, once inflated", len, limit)?);
+    let mut inflated =
+        Vec::with_capacity(within("or more bytes in its file, once inflated", len, limit)?);
     MultiGzDecoder::new(bytes).read_to_end(&mut inflated).map_err(damaged)?;
     Ok(inflated)
 }

@@ -192,6 +192,7 @@ fn a_table_reads_the_same_however_it_was_pasted() {
         underlined.replace('\x1b', ""),
         underlined.replace('\x1b', "\u{fffd}"),
         underlined,
+        each_line(|line| format!("\x1b[1;32m{line}\x1b[m")),
         PAIRS_TABLE.replace('\t', "    ").replace('\n', "\r\n\r\n"),
         PAIRS_TABLE.replace(['\t', ' '], "\u{a0}").replace('\n', "\r"),
         PAIRS_TABLE.replace('\t', ";").to_lowercase().replace("gpu", "GPU"),
@@ -205,6 +206,13 @@ fn a_table_reads_the_same_however_it_was_pasted() {
         assert!(found.to_string().eq_ignore_ascii_case(&expected.to_string()), "{text}");
     }
     assert!(read(&PAIRS_TABLE.repeat(2)).warnings[1].contains("only the first table"));
+}
+
+#[test]
+fn a_dump_may_be_pasted_with_its_code_fence() {
+    let fenced = format!("```xml\r\n{PAIRS_XML}```\r\n");
+    assert_eq!(machine(&fenced).topology(2), machine(PAIRS_XML).topology(2));
+    refused(&fenced.replacen("count", "x", 1), FormatErrorKind::Malformed, "line 7, column 11");
 }
 
 #[test]

@@ -58,11 +58,14 @@ struct Row {
 
 /// The words of a line, without what terminals, Markdown and spreadsheets put around them.
 fn words(line: &str) -> impl Iterator<Item = &str> {
-    let is_gap = |c: char| !c.is_ascii_alphanumeric() && !"[_-/#".contains(c);
-    // The heading is underlined by `ESC[4m` and `ESC[0m`, of which the `ESC` may be lost.
-    let pieces =
-        line.split(is_gap).flat_map(|word| word.split("[4m")).flat_map(|it| it.split("[0m"));
-    pieces.filter(|word| word.contains(|c: char| c.is_ascii_alphanumeric()))
+    // A colour code is `ESC[`, numbers and `m`. Pasting often loses the `ESC`.
+    let uncoloured = line.split('[').enumerate().map(|(index, piece)| {
+        let rest = piece.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
+        rest.strip_prefix('m').filter(|_| index > 0).unwrap_or(piece)
+    });
+    let is_gap = |c: char| !c.is_ascii_alphanumeric() && !"_-/".contains(c);
+    let words = uncoloured.flat_map(move |piece| piece.split(is_gap));
+    words.filter(|word| word.contains(|c: char| c.is_ascii_alphanumeric()))
 }
 
 fn is_gpu(word: &str) -> bool {
