@@ -2,7 +2,7 @@
 
 use super::matching::Traffic;
 use super::run::Wait;
-use super::{Kernel, Op, OpId};
+use super::{BlockProgram, Op, OpId};
 use crate::formats::{FormatError, FormatErrorKind, Result};
 
 /// The most waits that are followed in search of a cycle, and the most that are shown.
@@ -14,7 +14,7 @@ type Stuck = [Option<(usize, Wait)>];
 
 /// Fails if any block is stuck. With `contended`, they are stuck only in the worst case.
 pub(super) fn check(
-    kernel: &Kernel,
+    program: &BlockProgram,
     traffic: &[Traffic],
     stuck: &Stuck,
     contended: bool,
@@ -31,8 +31,8 @@ pub(super) fn check(
             break;
         }
         let Some((index, wait)) = stuck[block] else { break };
-        let (what, culprit) = explain(kernel, traffic, stuck, wait);
-        chain.push((block, format!("{} waits {what}", kernel.place(OpId { block, index }))));
+        let (what, culprit) = explain(program, traffic, stuck, wait);
+        chain.push((block, format!("{} waits {what}", program.place(OpId { block, index }))));
         next = culprit.map(|id| id.block);
     }
     let shown = &chain[chain.len().saturating_sub(SHOWN)..];
@@ -48,24 +48,24 @@ pub(super) fn check(
 
 /// A wait in words, and an operation still to come that would end it.
 fn explain(
-    kernel: &Kernel,
+    program: &BlockProgram,
     traffic: &[Traffic],
     stuck: &Stuck,
     wait: Wait,
 ) -> (String, Option<OpId>) {
     let to_come = |id: OpId| stuck[id.block].is_some_and(|(next, _)| next <= id.index);
     let find = |ends_wait: &dyn Fn(OpId, &Op) -> bool| {
-        kernel.ops().find(|&(id, op)| to_come(id) && ends_wait(id, op)).map(|(id, _)| id)
+        program.ops().find(|&(id, op)| to_come(id) && ends_wait(id, op)).map(|(id, _)| id)
     };
     let (what, culprit) = match wait {
-        Wait::Op(id) => return (format!("for {}", kernel.place(id)), Some(id)),
+        Wait::Op(id) => return (format!("for {}", program.place(id)), Some(id)),
         Wait::Queue(queue) => {
             let post = traffic[queue].posts.iter().copied().find(|&id| to_come(id));
-            (format!("on {}", kernel.queues[queue].name), post)
+            (format!("on {}", program.queues[queue].name), post)
         }
         Wait::Barrier { rank, id: barrier } => {
             let latecomer = find(&|id, op| {
-                kernel.blocks[id.block].rank == rank
+                program.blocks[id.block].rank == rank
                     && op.barrier.is_some_and(|it| it.id == barrier)
                     && stuck[id.block].is_some_and(|(_, other)| other != wait)
             });
@@ -75,9 +75,9 @@ fn explain(
             let writer = find(&|_, op| {
                 op.writes.iter().any(|&first| (first..first.offset(op.count)).contains(&chunk))
             });
-            (format!("on {}", kernel.describe(chunk)), writer)
+            (format!("on {}", program.describe(chunk)), writer)
         }
     };
-    let whom = culprit.map_or("something that never comes".to_owned(), |id| kernel.place(id));
+    let whom = culprit.map_or("something that never comes".to_owned(), |id| program.place(id));
     (format!("{what} for {whom}"), culprit)
 }

@@ -1,6 +1,6 @@
 //! Every message and signal must be taken, and nothing more.
 
-use super::{Kernel, OpId};
+use super::{BlockProgram, OpId};
 use crate::formats::{FormatError, FormatErrorKind, Result};
 
 /// The operations at the two ends of one queue, block by block.
@@ -24,23 +24,27 @@ pub(super) fn of_block(ops: &[OpId], block: usize) -> &[OpId] {
     &ops[start..ops.partition_point(|op| op.block <= block)]
 }
 
-pub(super) fn check(kernel: &Kernel) -> Result<Vec<Traffic>> {
-    let mut traffic = vec![Traffic::default(); kernel.queues.len()];
-    for (id, op) in kernel.ops() {
+pub(super) fn check(program: &BlockProgram) -> Result<Vec<Traffic>> {
+    let mut traffic = vec![Traffic::default(); program.queues.len()];
+    for (id, op) in program.ops() {
         op.post.inspect(|&queue| traffic[queue].posts.push(id));
         op.take.inspect(|&queue| traffic[queue].takes.push(id));
     }
-    match (0..traffic.len()).find_map(|queue| mismatch(kernel, queue, &traffic[queue])) {
+    match (0..traffic.len()).find_map(|queue| mismatch(program, queue, &traffic[queue])) {
         Some(problem) => Err(FormatError::new(FormatErrorKind::Unmatched, problem)),
         None => Ok(traffic),
     }
 }
 
-fn mismatch(kernel: &Kernel, queue: usize, Traffic { posts, takes }: &Traffic) -> Option<String> {
-    let queue = &kernel.queues[queue];
+fn mismatch(
+    program: &BlockProgram,
+    queue: usize,
+    Traffic { posts, takes }: &Traffic,
+) -> Option<String> {
+    let queue = &program.queues[queue];
     let item = if queue.carries_data { "message" } else { "signal" };
     let unmatched = |surplus: OpId, fault: &str| {
-        let (place, sent, received) = (kernel.place(surplus), posts.len(), takes.len());
+        let (place, sent, received) = (program.place(surplus), posts.len(), takes.len());
         format!(
             "unmatched {item}: {place} {fault}: {} has {sent} sent and {received} received",
             queue.name
@@ -52,14 +56,14 @@ fn mismatch(kernel: &Kernel, queue: usize, Traffic { posts, takes }: &Traffic) -
     if let Some(&surplus) = takes.get(posts.len()) {
         return Some(unmatched(surplus, "waits for one that is never sent"));
     }
-    let count = |id| kernel.op(id).count;
+    let count = |id| program.op(id).count;
     let mut pairs = posts.iter().zip(takes).filter(|_| queue.carries_data);
     let (&send, &receive) = pairs.find(|&(&send, &receive)| count(send) != count(receive))?;
     Some(format!(
         "unmatched message: {} sends with cnt {}, but {} receives it with cnt {}",
-        kernel.place(send),
+        program.place(send),
         count(send),
-        kernel.place(receive),
+        program.place(receive),
         count(receive),
     ))
 }

@@ -1,7 +1,7 @@
 //! The checker that the readers of thread-block formats share.
 //!
-//! A reader describes its file as a [`Kernel`]: blocks that run at once, each a list of operations.
-//! The checker then
+//! A reader describes its file as a [`BlockProgram`]: blocks that run at once, each a list of
+//! operations. The checker then
 //!
 //! 1. pairs every message and signal with its receiver (`matching`);
 //! 2. runs the blocks once, to find deadlocks and to learn what happens before what (`run`);
@@ -25,7 +25,7 @@ use crate::limits::{MAX_ACCESSES, within};
 use crate::{Area, Chunk, Schedule};
 
 /// Thread blocks on all ranks, and what they synchronise through.
-pub(super) struct Kernel {
+pub(super) struct BlockProgram {
     /// The description and buffer sizes. It has no steps yet.
     pub(super) frame: Schedule,
     pub(super) blocks: Vec<Block>,
@@ -90,7 +90,7 @@ pub(super) struct Label {
     pub(super) name: &'static str,
 }
 
-/// An operation, by its indices in the kernel.
+/// An operation, by its indices in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct OpId {
     pub(super) block: usize,
@@ -104,8 +104,8 @@ pub(super) struct Barrier {
     pub(super) blocks: usize,
 }
 
-impl Kernel {
-    /// A kernel with no blocks yet, no packets, and chunks that are the file's own.
+impl BlockProgram {
+    /// A program with no blocks yet, no packets, and chunks that are the file's own.
     pub(super) fn new(frame: Schedule, op_word: &'static str) -> Self {
         Self {
             frame,
@@ -127,9 +127,9 @@ impl Kernel {
         self.drop_idle_writes(&layout);
 
         let traffic = matching::check(&self)?;
-        let mut trace = run::run(&self, &layout, &traffic)?;
-        races::check(&self, &layout, &mut trace)?;
-        Ok(steps::lay_out(&self, &layout, &trace.done))
+        let mut execution = run::run(&self, &layout, &traffic)?;
+        races::check(&self, &layout, &mut execution)?;
+        Ok(steps::lay_out(&self, &layout, &execution.done))
     }
 
     /// Copying a range onto itself changes nothing, whoever else is reading it.

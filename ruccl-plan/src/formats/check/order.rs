@@ -14,18 +14,18 @@ pub(super) type Event = u32;
 
 /// A chain of events, each after the one before, such as the operations of one block.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Strand(u32);
+pub(super) struct Timeline(u32);
 
 #[derive(Default)]
 pub(super) struct Order {
-    /// For each event, its strand and the end of its run of `causes`.
-    events: Vec<(Strand, usize)>,
+    /// For each event, its timeline and the end of its run of `causes`.
+    events: Vec<(Timeline, usize)>,
     causes: Vec<Event>,
-    /// For each strand, its latest event.
+    /// For each timeline, its latest event.
     latest: Vec<Option<Event>>,
-    /// For two strands, an event of the first and one of the second that happens before it.
-    known: HashMap<(Strand, Strand), (Event, Event)>,
-    /// For each strand, the event that the current search is looking for.
+    /// For two timelines, an event of the first and one of the second that happens before it.
+    known: HashMap<(Timeline, Timeline), (Event, Event)>,
+    /// For each timeline, the event that the current search is looking for.
     wanted: Vec<Option<Event>>,
     /// For each event, the last search that reached it.
     reached: Vec<usize>,
@@ -33,26 +33,26 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub(super) fn new_strand(&mut self) -> Strand {
+    pub(super) fn new_timeline(&mut self) -> Timeline {
         self.latest.push(None);
         self.wanted.push(None);
-        Strand(self.latest.len() as u32 - 1)
+        Timeline(self.latest.len() as u32 - 1)
     }
 
-    pub(super) fn latest(&self, strand: Strand) -> Option<Event> {
-        self.latest[strand.0 as usize]
+    pub(super) fn latest(&self, timeline: Timeline) -> Option<Event> {
+        self.latest[timeline.0 as usize]
     }
 
-    /// Adds an event to `strand`, that also happens after `causes`.
+    /// Adds an event to `timeline`, that also happens after `causes`.
     pub(super) fn push(
         &mut self,
-        strand: Strand,
+        timeline: Timeline,
         causes: impl IntoIterator<Item = Event>,
     ) -> Event {
         let event = self.events.len() as Event;
         self.causes.extend(causes);
-        self.causes.extend(self.latest[strand.0 as usize].replace(event));
-        self.events.push((strand, self.causes.len()));
+        self.causes.extend(self.latest[timeline.0 as usize].replace(event));
+        self.events.push((timeline, self.causes.len()));
         self.reached.push(0);
         event
     }
@@ -76,8 +76,8 @@ impl Order {
         let (mut missing, mut oldest) = (0, later);
         for &event in earlier {
             if !self.is_known(event, later) {
-                let strand = self.strand(event);
-                let wanted = &mut self.wanted[strand.0 as usize];
+                let timeline = self.timeline(event);
+                let wanted = &mut self.wanted[timeline.0 as usize];
                 missing += usize::from(wanted.is_none());
                 *wanted = (*wanted).max(Some(event));
                 oldest = oldest.min(event);
@@ -91,16 +91,18 @@ impl Order {
         Ok(earlier.iter().filter_map(still_wanted).min())
     }
 
-    fn strand(&self, event: Event) -> Strand {
+    fn timeline(&self, event: Event) -> Timeline {
         self.events[event as usize].0
     }
 
     fn is_known(&self, earlier: Event, later: Event) -> bool {
-        let strands = (self.strand(later), self.strand(earlier));
-        if strands.0 == strands.1 {
+        let timelines = (self.timeline(later), self.timeline(earlier));
+        if timelines.0 == timelines.1 {
             return earlier <= later;
         }
-        self.known.get(&strands).is_some_and(|&(effect, cause)| earlier <= cause && effect <= later)
+        self.known
+            .get(&timelines)
+            .is_some_and(|&(effect, cause)| earlier <= cause && effect <= later)
     }
 
     /// Walks back from `later` as far as `oldest`. Returns whether it met all `missing` events.
@@ -119,9 +121,9 @@ impl Order {
                 }
                 self.reached[cause as usize] = this_search;
                 frontier.push_back(cause);
-                let strand = self.strand(cause);
-                if self.wanted[strand.0 as usize].take_if(|wanted| *wanted <= cause).is_some() {
-                    self.known.insert((self.strand(later), strand), (later, cause));
+                let timeline = self.timeline(cause);
+                if self.wanted[timeline.0 as usize].take_if(|wanted| *wanted <= cause).is_some() {
+                    self.known.insert((self.timeline(later), timeline), (later, cause));
                     missing -= 1;
                 }
             }

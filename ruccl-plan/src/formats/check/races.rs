@@ -1,29 +1,33 @@
 //! Any two accesses to one chunk, of which one writes, must be ordered.
 
 use super::order::Event;
-use super::run::Trace;
-use super::{Kernel, Op, OpId};
+use super::run::Execution;
+use super::{BlockProgram, Op, OpId};
 use crate::formats::history::History;
 use crate::formats::{FormatError, FormatErrorKind, Result};
 use crate::layout::Layout;
 use crate::{Area, Chunk};
 
-pub(super) fn check(kernel: &Kernel, layout: &Layout, trace: &mut Trace) -> Result<()> {
+pub(super) fn check(
+    program: &BlockProgram,
+    layout: &Layout,
+    execution: &mut Execution,
+) -> Result<()> {
     let mut history = History::new(layout.cells());
-    for (position, &(id, event)) in trace.done.iter().enumerate() {
-        check_overlap(kernel, layout, id)?;
-        let op = kernel.op(id);
+    for (position, &(id, event)) in execution.done.iter().enumerate() {
+        check_overlap(program, layout, id)?;
+        let op = program.op(id);
         let cells = |&first: &Chunk| op.cells(first, layout);
         let conflicts =
             history.record(position, op.reads.iter().map(cells), op.writes.iter().map(cells));
         let conflicts: Vec<Event> =
-            conflicts.iter().map(|&earlier| trace.done[earlier].1).collect();
-        if let Some(other) = trace.order.find_unordered(&conflicts, event)? {
-            let other = trace.done[trace.done.partition_point(|done| done.1 < other)].0;
-            return Err(race(describe(kernel, layout, other, id)));
+            conflicts.iter().map(|&earlier| execution.done[earlier].1).collect();
+        if let Some(other) = execution.order.find_unordered(&conflicts, event)? {
+            let other = execution.done[execution.done.partition_point(|done| done.1 < other)].0;
+            return Err(race(describe(program, layout, other, id)));
         }
     }
-    check_visits(kernel, trace)
+    check_remote_accesses(program, execution)
 }
 
 fn race(message: String) -> FormatError {
@@ -37,9 +41,9 @@ fn overlap(layout: &Layout, (a, of_a): (Chunk, &Op), (b, of_b): (Chunk, &Op)) ->
     (start < cells.end.min(others.end)).then(|| a.offset(start - cells.start))
 }
 
-fn describe(kernel: &Kernel, layout: &Layout, first: OpId, second: OpId) -> String {
+fn describe(program: &BlockProgram, layout: &Layout, first: OpId, second: OpId) -> String {
     let accesses = |id| {
-        let op = kernel.op(id);
+        let op = program.op(id);
         let writes = op.writes.iter().map(move |&chunk| ("writes", (chunk, op)));
         writes.chain(op.reads.iter().map(move |&chunk| ("reads", (chunk, op))))
     };
@@ -50,15 +54,15 @@ fn describe(kernel: &Kernel, layout: &Layout, first: OpId, second: OpId) -> Stri
         .expect("the history found these two to conflict");
     format!(
         "race on {}: {} {does} it and {} {other_does} it, and nothing orders them",
-        kernel.describe(chunk),
-        kernel.place(first),
-        kernel.place(second),
+        program.describe(chunk),
+        program.place(first),
+        program.place(second),
     )
 }
 
 /// A block's threads work on a range all at once, so it cannot be shifted onto itself.
-fn check_overlap(kernel: &Kernel, layout: &Layout, id: OpId) -> Result<()> {
-    let op = kernel.op(id);
+fn check_overlap(program: &BlockProgram, layout: &Layout, id: OpId) -> Result<()> {
+    let op = program.op(id);
     let mut writes = op.writes.clone();
     writes.sort_unstable_by_key(|&first| layout.cell(first));
     for &read in &op.reads {
@@ -66,7 +70,7 @@ fn check_overlap(kernel: &Kernel, layout: &Layout, id: OpId) -> Result<()> {
         let neighbours = writes.iter().skip(next.saturating_sub(1)).take(3);
         let mut shifted = neighbours.filter(|&&first| layout.cell(first) != layout.cell(read));
         if let Some(chunk) = shifted.find_map(|&write| overlap(layout, (read, op), (write, op))) {
-            let (chunk, place) = (kernel.describe(chunk), kernel.place(id));
+            let (chunk, place) = (program.describe(chunk), program.place(id));
             return Err(race(format!(
                 "race on {chunk}: the ranges that {place} reads and writes overlap"
             )));
@@ -76,27 +80,27 @@ fn check_overlap(kernel: &Kernel, layout: &Layout, id: OpId) -> Result<()> {
 }
 
 /// Another rank's input and output may be touched only while that rank is in the call.
-fn check_visits(kernel: &Kernel, trace: &mut Trace) -> Result<()> {
-    let mut visits = vec![Vec::new(); trace.stays.len()];
+fn check_remote_accesses(program: &BlockProgram, execution: &mut Execution) -> Result<()> {
+    let mut accesses = vec![Vec::new(); execution.entry_and_exit.len()];
     let fault = |id, chunk: Chunk, when: &str| {
-        let (place, described) = (kernel.place(id), kernel.describe(chunk));
+        let (place, described) = (program.place(id), program.describe(chunk));
         race(format!("race on {described}: {place} may touch it {when} the call"))
     };
-    for &(id, event) in &trace.done {
-        let op = kernel.op(id);
+    for &(id, event) in &execution.done {
+        let op = program.op(id);
         for &chunk in op.reads.iter().chain(&op.writes) {
-            if chunk.area != Area::Scratch && chunk.rank != kernel.blocks[id.block].rank {
-                if !trace.order.happens_before(trace.stays[chunk.rank].0, event)? {
+            if chunk.area != Area::Scratch && chunk.rank != program.blocks[id.block].rank {
+                if !execution.order.happens_before(execution.entry_and_exit[chunk.rank].0, event)? {
                     return Err(fault(id, chunk, "before its owner has entered"));
                 }
-                visits[chunk.rank].push((event, id, chunk));
+                accesses[chunk.rank].push((event, id, chunk));
             }
         }
     }
-    for (visits, &(_, left)) in visits.iter().zip(&trace.stays) {
-        let events: Vec<Event> = visits.iter().map(|visit| visit.0).collect();
-        let late = trace.order.find_unordered(&events, left)?;
-        if let Some(&(_, id, chunk)) = visits.iter().find(|visit| Some(visit.0) == late) {
+    for (accesses, &(_, left)) in accesses.iter().zip(&execution.entry_and_exit) {
+        let events: Vec<Event> = accesses.iter().map(|access| access.0).collect();
+        let late = execution.order.find_unordered(&events, left)?;
+        if let Some(&(_, id, chunk)) = accesses.iter().find(|access| Some(access.0) == late) {
             return Err(fault(id, chunk, "after its owner has left"));
         }
     }

@@ -8,19 +8,19 @@ use std::collections::HashMap;
 
 use super::deadlock;
 use super::matching::{Traffic, of_block};
-use super::order::{Event, Order, Strand};
-use super::{Barrier, Kernel, Op, OpId};
+use super::order::{Event, Order, Timeline};
+use super::{Barrier, BlockProgram, Op, OpId};
 use crate::Chunk;
 use crate::formats::{FormatError, FormatErrorKind, Result};
 use crate::layout::Layout;
 
 /// A finished run.
-pub(super) struct Trace {
+pub(super) struct Execution {
     pub(super) order: Order,
     /// Every operation, in the order in which it took effect.
     pub(super) done: Vec<(OpId, Event)>,
     /// For each rank, when it entered the call and when it left.
-    pub(super) stays: Vec<(Event, Event)>,
+    pub(super) entry_and_exit: Vec<(Event, Event)>,
 }
 
 /// What a block is waiting for.
@@ -32,18 +32,22 @@ pub(super) enum Wait {
     Packet(Chunk),
 }
 
-pub(super) fn run(kernel: &Kernel, layout: &Layout, traffic: &[Traffic]) -> Result<Trace> {
-    let mut run = Run::new(kernel, layout, traffic, false);
+pub(super) fn run(
+    program: &BlockProgram,
+    layout: &Layout,
+    traffic: &[Traffic],
+) -> Result<Execution> {
+    let mut run = Run::new(program, layout, traffic, false);
     run.finish()?;
     if run.saw_contention {
-        run = Run::new(kernel, layout, traffic, true);
+        run = Run::new(program, layout, traffic, true);
         run.finish()?;
     }
-    Ok(run.into_trace())
+    Ok(run.into_execution())
 }
 
 struct Run<'a> {
-    kernel: &'a Kernel,
+    program: &'a BlockProgram,
     layout: &'a Layout,
     traffic: &'a [Traffic],
     assume_worst: bool,
@@ -64,7 +68,7 @@ struct Run<'a> {
 }
 
 struct Progress {
-    strand: Strand,
+    timeline: Timeline,
     /// When each operation so far took effect.
     effects: Vec<Event>,
     /// What the next operation has waited for so far.
@@ -85,24 +89,24 @@ struct Meeting {
 
 struct PortUse {
     block: usize,
-    strand: Strand,
+    timeline: Timeline,
     asked: Event,
 }
 
 impl<'a> Run<'a> {
     fn new(
-        kernel: &'a Kernel,
+        program: &'a BlockProgram,
         layout: &'a Layout,
         traffic: &'a [Traffic],
         assume_worst: bool,
     ) -> Self {
         let mut order = Order::default();
         let entered: Vec<Event> = (0..layout.ranks).map(|_| lone_event(&mut order, [])).collect();
-        let blocks = kernel.blocks.iter().map(|block| {
-            let strand = order.new_strand();
-            order.push(strand, [entered[block.rank]]);
+        let blocks = program.blocks.iter().map(|block| {
+            let timeline = order.new_timeline();
+            order.push(timeline, [entered[block.rank]]);
             Progress {
-                strand,
+                timeline,
                 effects: Vec::with_capacity(block.ops.len()),
                 causes: Vec::new(),
                 packets_seen: 0,
@@ -112,7 +116,7 @@ impl<'a> Run<'a> {
             }
         });
         Self {
-            kernel,
+            program,
             layout,
             traffic,
             assume_worst,
@@ -120,7 +124,7 @@ impl<'a> Run<'a> {
             blocks: blocks.collect(),
             order,
             entered,
-            runnable: (0..kernel.blocks.len()).rev().collect(),
+            runnable: (0..program.blocks.len()).rev().collect(),
             sleepers: HashMap::new(),
             queues: vec![Default::default(); traffic.len()],
             meetings: HashMap::new(),
@@ -136,22 +140,22 @@ impl<'a> Run<'a> {
             self.advance(block)?;
         }
         let stuck = self.blocks.iter().map(|block| Some((block.effects.len(), block.waiting?)));
-        deadlock::check(self.kernel, self.traffic, &stuck.collect::<Vec<_>>(), self.assume_worst)
+        deadlock::check(self.program, self.traffic, &stuck.collect::<Vec<_>>(), self.assume_worst)
     }
 
-    fn into_trace(mut self) -> Trace {
+    fn into_execution(mut self) -> Execution {
         let mut ends: Vec<Vec<Event>> = self.entered.iter().map(|&entry| vec![entry]).collect();
-        for (block, progress) in self.kernel.blocks.iter().zip(&self.blocks) {
-            ends[block.rank].extend(self.order.latest(progress.strand));
+        for (block, progress) in self.program.blocks.iter().zip(&self.blocks) {
+            ends[block.rank].extend(self.order.latest(progress.timeline));
         }
         let left = ends.into_iter().map(|ends| lone_event(&mut self.order, ends));
-        let stays = self.entered.into_iter().zip(left).collect();
-        Trace { order: self.order, done: self.done, stays }
+        let entry_and_exit = self.entered.into_iter().zip(left).collect();
+        Execution { order: self.order, done: self.done, entry_and_exit }
     }
 
     /// Runs a block until it ends or must wait.
     fn advance(&mut self, block: usize) -> Result<()> {
-        let ops = &self.kernel.blocks[block].ops;
+        let ops = &self.program.blocks[block].ops;
         for (index, op) in ops.iter().enumerate().skip(self.blocks[block].effects.len()) {
             let id = OpId { block, index };
             self.blocks[block].waiting = self.obstacle(id, op)?;
@@ -196,17 +200,17 @@ impl<'a> Run<'a> {
     fn perform(&mut self, id: OpId, op: &Op) -> Result<()> {
         let mut causes = std::mem::take(&mut self.blocks[id.block].causes);
         causes.extend(op.after.and_then(|other| self.effect(other)));
-        let strand = self.blocks[id.block].strand;
-        if let Some((queue, reached)) = op.take.zip(self.order.latest(strand)) {
+        let timeline = self.blocks[id.block].timeline;
+        if let Some((queue, reached)) = op.take.zip(self.order.latest(timeline)) {
             // Judged before the take, since what it learns would hide that it could have been first.
             self.note_contention(self.queues[queue].1.last().copied(), reached)?;
             self.learn_from(queue, id, &mut causes)?;
         }
-        let mut event = self.order.push(strand, causes);
+        let mut event = self.order.push(timeline, causes);
         if let Some(port) = op.port {
             event = self.hand_to_port(port, id.block, event)?;
             if op.flush {
-                self.order.push(strand, [event]);
+                self.order.push(timeline, [event]);
             }
         }
         let progress = &mut self.blocks[id.block];
@@ -246,14 +250,14 @@ impl<'a> Run<'a> {
 
     fn can_take(&self, queue: usize, id: OpId) -> bool {
         let available =
-            self.kernel.queues[queue].initial.saturating_add(self.queues[queue].0.len());
+            self.program.queues[queue].initial.saturating_add(self.queues[queue].0.len());
         self.takes_before(queue, id).1 < available
     }
 
     /// Adds the posts that must have happened by the time that `id` takes from `queue`.
     fn learn_from(&mut self, queue: usize, id: OpId, causes: &mut Vec<Event>) -> Result<()> {
         let Some(nth) =
-            self.takes_before(queue, id).0.checked_sub(self.kernel.queues[queue].initial)
+            self.takes_before(queue, id).0.checked_sub(self.program.queues[queue].initial)
         else {
             return Ok(());
         };
@@ -277,19 +281,19 @@ impl<'a> Run<'a> {
         let mut causes = vec![asked];
         for other in users.iter().filter(|user| user.block != block) {
             if self.order.happens_before(other.asked, asked)? {
-                causes.extend(self.order.latest(other.strand));
+                causes.extend(self.order.latest(other.timeline));
             }
         }
         let own = users.iter().position(|user| user.block == block).unwrap_or_else(|| {
-            users.push(PortUse { block, strand: self.order.new_strand(), asked });
+            users.push(PortUse { block, timeline: self.order.new_timeline(), asked });
             users.len() - 1
         });
         users[own].asked = asked;
-        Ok(self.order.push(users[own].strand, causes))
+        Ok(self.order.push(users[own].timeline, causes))
     }
 
     fn meet(&mut self, id: OpId, barrier: Barrier) -> Result<Option<Wait>> {
-        let wait = Wait::Barrier { rank: self.kernel.blocks[id.block].rank, id: barrier.id };
+        let wait = Wait::Barrier { rank: self.program.blocks[id.block].rank, id: barrier.id };
         if !std::mem::replace(&mut self.blocks[id.block].arrived, true) {
             self.arrive(id, barrier, wait)?;
         }
@@ -297,10 +301,10 @@ impl<'a> Run<'a> {
     }
 
     fn arrive(&mut self, id: OpId, barrier: Barrier, wait: Wait) -> Result<()> {
-        let arrival = self.order.push(self.blocks[id.block].strand, []);
+        let arrival = self.order.push(self.blocks[id.block].timeline, []);
         let meeting = self.meetings.entry(wait).or_default();
         let clash = |other, problem| {
-            let (first, second) = (self.kernel.place(other), self.kernel.place(id));
+            let (first, second) = (self.program.place(other), self.program.place(id));
             let message =
                 format!("race: {first} and {second} use barrier {} {problem}", barrier.id);
             Err(FormatError::new(FormatErrorKind::Race, message))
@@ -311,7 +315,7 @@ impl<'a> Run<'a> {
             return clash(other, "in different meetings, and nothing orders them");
         }
         if let Some(&(other, _)) = meeting.arrivals.first()
-            && self.kernel.op(other).barrier != Some(barrier)
+            && self.program.op(other).barrier != Some(barrier)
         {
             return clash(other, "with different numbers of blocks");
         }
@@ -329,14 +333,14 @@ impl<'a> Run<'a> {
     }
 
     fn fill_packets(&mut self, id: OpId, op: &Op) -> Result<()> {
-        let ranges = op.writes.iter().filter(|&&first| self.kernel.is_packet(first));
+        let ranges = op.writes.iter().filter(|&&first| self.program.is_packet(first));
         for chunk in ranges.flat_map(|first| (0..op.count).map(|part| first.offset(part))) {
             if let Some(other) = self.packets.insert(self.layout.cell(chunk), id) {
                 let message = format!(
                     "race on {}: {} and {} both write them, and a reader takes whichever is there",
-                    self.kernel.describe(chunk),
-                    self.kernel.place(other),
-                    self.kernel.place(id),
+                    self.program.describe(chunk),
+                    self.program.place(other),
+                    self.program.place(id),
                 );
                 return Err(FormatError::new(FormatErrorKind::Race, message));
             }
@@ -348,6 +352,6 @@ impl<'a> Run<'a> {
 
 /// An event that belongs to no block.
 fn lone_event(order: &mut Order, causes: impl IntoIterator<Item = Event>) -> Event {
-    let strand = order.new_strand();
-    order.push(strand, causes)
+    let timeline = order.new_timeline();
+    order.push(timeline, causes)
 }

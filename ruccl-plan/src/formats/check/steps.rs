@@ -6,18 +6,18 @@
 use std::collections::VecDeque;
 
 use super::order::Event;
-use super::{Kernel, Op, OpId};
+use super::{BlockProgram, Op, OpId};
 use crate::layout::Layout;
 use crate::{Area, Chunk, Origin, Schedule, Transfer};
 
-pub(super) fn lay_out(kernel: &Kernel, layout: &Layout, done: &[(OpId, Event)]) -> Schedule {
+pub(super) fn lay_out(program: &BlockProgram, layout: &Layout, done: &[(OpId, Event)]) -> Schedule {
     let mut steps = Steps {
-        kernel,
+        program,
         layout,
-        schedule: kernel.frame.clone(),
+        schedule: program.frame.clone(),
         cells: vec![Cell::default(); layout.cells()],
-        in_flight: vec![VecDeque::new(); kernel.queues.len()],
-        scratch_used: vec![kernel.frame.scratch_chunks; layout.ranks],
+        in_flight: vec![VecDeque::new(); program.queues.len()],
+        scratch_used: vec![program.frame.scratch_chunks; layout.ranks],
     };
     done.iter().for_each(|&(id, _)| steps.add(id));
     steps.schedule.scratch_chunks = steps.scratch_used.into_iter().max().unwrap_or(0);
@@ -25,11 +25,11 @@ pub(super) fn lay_out(kernel: &Kernel, layout: &Layout, done: &[(OpId, Event)]) 
 }
 
 struct Steps<'a> {
-    kernel: &'a Kernel,
+    program: &'a BlockProgram,
     layout: &'a Layout,
     schedule: Schedule,
     cells: Vec<Cell>,
-    in_flight: Vec<VecDeque<Message>>,
+    in_flight: Vec<VecDeque<InFlight>>,
     scratch_used: Vec<usize>,
 }
 
@@ -43,7 +43,7 @@ struct Cell {
 }
 
 #[derive(Clone, Copy)]
-struct Message {
+struct InFlight {
     sender: OpId,
     source: Chunk,
     /// The first step in which `source` holds it.
@@ -52,22 +52,22 @@ struct Message {
 
 impl Steps<'_> {
     fn add(&mut self, id: OpId) {
-        let (op, block) = (self.kernel.op(id), &self.kernel.blocks[id.block]);
+        let (op, block) = (self.program.op(id), &self.program.blocks[id.block]);
         let message = op.take.and_then(|queue| self.in_flight[queue].pop_front());
-        let queue = op.post.filter(|&queue| self.kernel.queues[queue].carries_data);
+        let queue = op.post.filter(|&queue| self.program.queues[queue].carries_data);
         if op.count == 0 || (queue.is_none() && op.writes.is_empty()) {
             return;
         }
         let mut step = self.earliest(op);
         let mut sent = op.reads.first().map(|&source| (source, step));
         if message.is_some() || !op.writes.is_empty() {
-            let mut origin = self.kernel.place(id);
+            let mut origin = self.program.place(id);
             let mut transfer =
                 Transfer::new(block.rank, op.count, op.reads.clone(), op.writes.clone());
             if let Some(message) = message {
                 transfer.sources.insert(0, self.receive(message, op.count, &mut step));
                 origin =
-                    format!("{origin} with the message of {}", self.kernel.place(message.sender));
+                    format!("{origin} with the message of {}", self.program.place(message.sender));
             }
             if op.writes.is_empty() {
                 transfer.destinations.push(self.extra_scratch(block.rank, op.count));
@@ -77,7 +77,7 @@ impl Steps<'_> {
         }
         if let Some((queue, (source, ready))) = queue.zip(sent) {
             self.note_read(source, op.count, ready);
-            self.in_flight[queue].push_back(Message { sender: id, source, ready });
+            self.in_flight[queue].push_back(InFlight { sender: id, source, ready });
         }
     }
 
@@ -101,8 +101,8 @@ impl Steps<'_> {
     }
 
     /// Where a transfer can read `message`, and in which `step` at the earliest.
-    fn receive(&mut self, message: Message, count: usize, step: &mut u32) -> Chunk {
-        let Message { sender, source, ready } = message;
+    fn receive(&mut self, message: InFlight, count: usize, step: &mut u32) -> Chunk {
+        let InFlight { sender, source, ready } = message;
         *step = ready.max(*step);
         let intact = |cell: &Cell| {
             cell.read_from <= ready || (cell.was_read_from <= ready && *step < cell.read_from)
@@ -112,7 +112,7 @@ impl Steps<'_> {
         }
         let aside = self.extra_scratch(source.rank, count);
         let copy = Transfer::new(source.rank, count, vec![source], vec![aside]);
-        self.place(copy, ready, sender, self.kernel.place(sender));
+        self.place(copy, ready, sender, self.program.place(sender));
         *step = (ready + 1).max(*step);
         aside
     }
@@ -136,7 +136,7 @@ impl Steps<'_> {
                 };
             }
         }
-        transfer.channel = self.kernel.blocks[id.block].channel;
+        transfer.channel = self.program.blocks[id.block].channel;
         transfer.origin = Some(Origin::File(origin.into()));
         let steps = &mut self.schedule.steps;
         steps.resize_with(steps.len().max(step as usize + 1), Vec::new);

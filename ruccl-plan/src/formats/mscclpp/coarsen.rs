@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::grain::gcd;
+use super::subdivision::gcd;
 use crate::{Chunk, Schedule, Transfer};
 
 /// Joins neighbouring transfers and makes the chunks as large as they can be, up to `cuts` of the

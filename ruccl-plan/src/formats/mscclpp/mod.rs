@@ -1,15 +1,15 @@
 //! The JSON of MSCCL++ 0.8 and later: thread blocks that use one-sided access and signals.
 
 mod coarsen;
-mod grain;
 mod model;
+mod operations;
 mod quirks;
 mod scope;
-mod shapes;
+mod subdivision;
 mod translate;
 
-use grain::Grain;
 use model::File;
+use subdivision::Subdivision;
 
 use super::{FormatError, ReadOptions, Result, purpose};
 use crate::layout::Layout;
@@ -18,9 +18,9 @@ use crate::{Area, Plan, Schedule};
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<String>)> {
     let file = File::parse(text)?;
     let frame = frame(&file, options)?;
-    let plan = prove(&file, &frame, Grain::one_pass(&file)?)?;
-    if let Some(grain) = Grain::several_passes(&file)? {
-        prove(&file, &frame, grain).map_err(|error| {
+    let plan = prove(&file, &frame, Subdivision::one_pass(&file)?)?;
+    if let Some(subdivision) = Subdivision::several_passes(&file)? {
+        prove(&file, &frame, subdivision).map_err(|error| {
             error.noting("on messages so large that its pipelines make several passes")
         })?;
     }
@@ -29,9 +29,9 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
     Ok((plan, warnings))
 }
 
-fn prove(file: &File, frame: &Schedule, grain: Grain) -> Result<Plan> {
-    let steps = translate::translate(file, frame, grain)?.check()?;
-    let (steps, cuts) = coarsen::coarsen(steps, grain.cuts);
+fn prove(file: &File, frame: &Schedule, subdivision: Subdivision) -> Result<Plan> {
+    let steps = translate::translate(file, frame, subdivision)?.check()?;
+    let (steps, cuts) = coarsen::coarsen(steps, subdivision.cuts);
     steps.verify().map_err(|error| match cuts {
         1 => error.into(),
         _ => FormatError::from(error).noting(format!("counting {cuts} to each chunk of the file")),

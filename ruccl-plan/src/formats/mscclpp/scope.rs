@@ -3,19 +3,19 @@
 use std::collections::HashMap;
 
 use super::model::{ChannelType, Gpu, Operand, Selection, ThreadBlock};
-use super::shapes::Reach;
+use super::operations::Locality;
 use crate::Area;
 
 /// One end of a pair of channels. A rank's `nth` channel to a peer pairs with that peer's `nth` to it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Link {
+pub(super) struct ChannelEnd {
     pub(super) kind: ChannelType,
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) nth: usize,
 }
 
-impl Link {
+impl ChannelEnd {
     pub(super) fn reversed(self) -> Self {
         Self { from: self.to, to: self.from, ..self }
     }
@@ -24,19 +24,24 @@ impl Link {
 /// A rank's channels, numbered by type.
 pub(super) struct RankScope<'a> {
     pub(super) gpu: &'a Gpu,
-    links: HashMap<ChannelType, Vec<Link>>,
+    channels: HashMap<ChannelType, Vec<ChannelEnd>>,
     switches: Vec<(Option<Area>, &'a [usize])>,
 }
 
 impl<'a> RankScope<'a> {
     pub(super) fn new(gpu: &'a Gpu) -> Self {
-        let mut scope = Self { gpu, links: HashMap::new(), switches: Vec::new() };
+        let mut scope = Self { gpu, channels: HashMap::new(), switches: Vec::new() };
         let mut seen = HashMap::new();
         for channels in &gpu.channels {
             let kind = channels.channel_type;
             for &to in &channels.connected_to {
                 let nth = *seen.entry((kind, to)).and_modify(|nth| *nth += 1).or_insert(0);
-                scope.links.entry(kind).or_default().push(Link { kind, from: gpu.id, to, nth });
+                scope.channels.entry(kind).or_default().push(ChannelEnd {
+                    kind,
+                    from: gpu.id,
+                    to,
+                    nth,
+                });
             }
             let area = channels.buffer_type.map(Area::from);
             scope
@@ -70,35 +75,35 @@ impl<'a> Scope<'a> {
         }
     }
 
-    pub(super) fn link(&self, kind: ChannelType, id: usize) -> Result<Link, String> {
-        let links = self.rank.links.get(&kind).map_or(&[][..], Vec::as_slice);
-        look_up(&self.channels, links, kind, "channel", id).copied()
+    pub(super) fn channel(&self, kind: ChannelType, id: usize) -> Result<ChannelEnd, String> {
+        let channels = self.rank.channels.get(&kind).map_or(&[][..], Vec::as_slice);
+        look_up(&self.channels, channels, kind, "channel", id).copied()
     }
 
     /// The buffer that an operand names, and the ranks on which it does.
     pub(super) fn buffers(
         &self,
         operand: &Operand,
-        reach: Reach,
+        locality: Locality,
         kind: ChannelType,
     ) -> Result<(Area, &'a [usize]), String> {
         let gpu = self.rank.gpu;
         let lacks = |key| format!("has an operand without the {key} that its place needs");
-        match reach {
-            Reach::Local => {
+        match locality {
+            Locality::Local => {
                 let buffer = operand.buffer.filter(|_| operand.buffer_id.is_none());
                 Ok((
                     buffer.ok_or_else(|| lacks("local type"))?.into(),
                     std::slice::from_ref(&gpu.id),
                 ))
             }
-            Reach::Remote => {
+            Locality::Remote => {
                 let id = operand.buffer_id.ok_or_else(|| lacks("buffer_id"))?;
                 let remote =
                     look_up(&self.remote_buffers, &gpu.remote_buffers, kind, "remote buffer", id)?;
                 Ok((remote.buffer.into(), std::slice::from_ref(&remote.rank)))
             }
-            Reach::Switch => {
+            Locality::Switch => {
                 let id = operand.switch_channel_id.ok_or_else(|| lacks("switch_channel_id"))?;
                 match *look_up(
                     &self.channels,

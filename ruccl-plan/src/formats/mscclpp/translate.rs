@@ -1,13 +1,13 @@
-//! From a file to a kernel for the checker.
+//! From a file to a program for the checker.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::grain::Grain;
 use super::model::{ChannelType, File, Operand, Operation, ThreadBlock};
-use super::scope::{Link, RankScope, Scope};
-use super::shapes::{Class, Effect, Operands};
-use crate::formats::check::{Barrier, Block, Kernel, Label, Op, Queue};
+use super::operations::{Effect, OperandType, Operands};
+use super::scope::{ChannelEnd, RankScope, Scope};
+use super::subdivision::Subdivision;
+use crate::formats::check::{Barrier, Block, BlockProgram, Label, Op, Queue};
 use crate::formats::{FormatError, Result};
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, MAX_ELEMENTS, within};
@@ -15,9 +15,13 @@ use crate::{Area, Chunk, Protocol, Schedule};
 
 const WHOLE: Range<usize> = 0..usize::MAX;
 
-/// `frame` counts in the file's chunks, and the kernel in cells of `grain`.
-pub(super) fn translate(file: &File, frame: &Schedule, grain: Grain) -> Result<Kernel> {
-    let mut translator = Translator::new(file, frame, grain)?;
+/// `frame` counts in the file's chunks, and the program in cells of `subdivision`.
+pub(super) fn translate(
+    file: &File,
+    frame: &Schedule,
+    subdivision: Subdivision,
+) -> Result<BlockProgram> {
+    let mut translator = Translator::new(file, frame, subdivision)?;
     for (rank, gpu) in file.gpus.iter().enumerate() {
         let misplaced =
             gpu.threadblocks.iter().enumerate().find(|(place, block)| *place != block.id);
@@ -36,13 +40,13 @@ pub(super) fn translate(file: &File, frame: &Schedule, grain: Grain) -> Result<K
             translator.add_block(&Scope::new(&rank_scope, block), block)?;
         }
     }
-    check_packets_apart(&translator.kernel)?;
-    Ok(translator.kernel)
+    check_packets_apart(&translator.program)?;
+    Ok(translator.program)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Counter {
-    Signals(Link),
+    Signals(ChannelEnd),
     Semaphore { rank: usize, id: usize },
 }
 
@@ -50,41 +54,41 @@ struct Translator<'a> {
     file: &'a File,
     /// In the file's chunks.
     layout: Layout,
-    grain: Grain,
-    kernel: Kernel,
+    subdivision: Subdivision,
+    program: BlockProgram,
     queues: HashMap<Counter, usize>,
-    ports: HashMap<Link, usize>,
+    ports: HashMap<ChannelEnd, usize>,
     ops_made: usize,
     operands_made: usize,
 }
 
 /// One pass of one operation.
-struct Task<'a> {
+struct OperationPass<'a> {
     scope: &'a Scope<'a>,
     operation: &'a Operation,
     label: Label,
     window: Range<usize>,
 }
 
-type Classed<'a> = (&'a Operand, Class);
+type TypedOperand<'a> = (&'a Operand, OperandType);
 
 impl<'a> Translator<'a> {
-    fn new(file: &'a File, frame: &Schedule, grain: Grain) -> Result<Self> {
-        let mut kernel = Kernel::new(frame.clone(), "op");
-        kernel.cuts = grain.cuts;
-        kernel.frame.chunks_per_share = frame.chunks_per_share.saturating_mul(grain.cuts);
-        kernel.frame.scratch_chunks = frame.scratch_chunks.saturating_mul(grain.cuts);
+    fn new(file: &'a File, frame: &Schedule, subdivision: Subdivision) -> Result<Self> {
+        let mut program = BlockProgram::new(frame.clone(), "op");
+        program.cuts = subdivision.cuts;
+        program.frame.chunks_per_share = frame.chunks_per_share.saturating_mul(subdivision.cuts);
+        program.frame.scratch_chunks = frame.scratch_chunks.saturating_mul(subdivision.cuts);
         if file.operations().any(Operation::uses_packets) {
-            kernel.first_packet = kernel.frame.scratch_chunks;
-            kernel.frame.scratch_chunks = kernel.first_packet.saturating_mul(2);
+            program.first_packet = program.frame.scratch_chunks;
+            program.frame.scratch_chunks = program.first_packet.saturating_mul(2);
         }
-        Layout::of(&kernel.frame)?;
+        Layout::of(&program.frame)?;
         let (queues, ports) = (HashMap::new(), HashMap::new());
         Ok(Self {
             file,
             layout: Layout::of(frame)?,
-            grain,
-            kernel,
+            subdivision,
+            program,
             queues,
             ports,
             ops_made: 0,
@@ -94,7 +98,7 @@ impl<'a> Translator<'a> {
 
     fn add_block(&mut self, scope: &Scope, block: &ThreadBlock) -> Result<()> {
         let rank = scope.rank.gpu.id;
-        self.kernel.blocks.push(Block {
+        self.program.blocks.push(Block {
             rank,
             name: block.name(rank),
             channel: None,
@@ -104,7 +108,7 @@ impl<'a> Translator<'a> {
             let pipeline =
                 outer.iter_context.filter(|it| outer.name == "pipeline" && it.unit_size > 0);
             let Some(pipeline) = pipeline else {
-                self.add(Task {
+                self.add(OperationPass {
                     scope,
                     operation: outer,
                     label: outer.label(number, None),
@@ -112,12 +116,12 @@ impl<'a> Translator<'a> {
                 })?;
                 continue;
             };
-            let windows = self.grain.windows(pipeline);
+            let windows = self.subdivision.windows(pipeline);
             within("operations", windows.len().saturating_mul(outer.ops.len()), MAX_ELEMENTS)?;
             for window in windows.take_while(|_| !outer.ops.is_empty()) {
                 for (inner, operation) in outer.ops.iter().enumerate() {
                     let window = if operation.uses_packets() { WHOLE } else { window.clone() };
-                    self.add(Task {
+                    self.add(OperationPass {
                         scope,
                         operation,
                         label: operation.label(number, Some(inner)),
@@ -129,39 +133,39 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    fn add(&mut self, task: Task) -> Result<()> {
-        let ops = self.ops(&task);
+    fn add(&mut self, pass: OperationPass) -> Result<()> {
+        let ops = self.ops(&pass);
         within("chunk accesses", self.operands_made, MAX_ACCESSES)?;
-        let block = self.kernel.blocks.last_mut().expect("a block is added before its operations");
+        let block = self.program.blocks.last_mut().expect("a block is added before its operations");
         let ops = ops.map_err(|problem| {
-            FormatError::invalid(format!("{} {problem}", task.label.within(&block.name, "op")))
+            FormatError::invalid(format!("{} {problem}", pass.label.within(&block.name, "op")))
         })?;
         self.ops_made = within("operations", self.ops_made + ops.len().max(1), MAX_ELEMENTS)?;
-        block.ops.extend(ops.into_iter().map(|op| Op { label: task.label, ..op }));
+        block.ops.extend(ops.into_iter().map(|op| Op { label: pass.label, ..op }));
         Ok(())
     }
 
-    fn ops(&mut self, task: &Task) -> Result<Vec<Op>, String> {
-        let operation = task.operation;
+    fn ops(&mut self, pass: &OperationPass) -> Result<Vec<Op>, String> {
+        let operation = pass.operation;
         let unknown =
             || format!("is {:?}, which is not an operation that the runtime loads", operation.name);
-        if operation.uses_packets() && self.kernel.frame.spec.protocol == Protocol::Simple {
+        if operation.uses_packets() && self.program.frame.spec.protocol == Protocol::Simple {
             return Err("uses packets, which need the protocol LL".to_owned());
         }
         match operation.effect().ok_or_else(unknown)? {
-            Effect::Fold(sources, destinations) => self.fold(task, sources, destinations),
-            Effect::Pairs(source, destination) => self.pairs(task, source, destination),
+            Effect::Fold(sources, destinations) => self.fold(pass, sources, destinations),
+            Effect::Pairs(source, destination) => self.pairs(pass, source, destination),
             effect @ (Effect::Signal | Effect::Wait | Effect::Flush) => {
-                let links = operation
+                let channels = operation
                     .channel_ids
                     .iter()
-                    .map(|&id| task.scope.link(operation.channel_type, id));
-                links.map(|link| Ok(self.on_link(effect, link?))).collect()
+                    .map(|&id| pass.scope.channel(operation.channel_type, id));
+                channels.map(|channel| Ok(self.on_channel(effect, channel?))).collect()
             }
             effect @ (Effect::Acquire | Effect::Release) => operation
                 .semaphore_ids
                 .iter()
-                .map(|&id| self.on_semaphore(task.scope, effect, id))
+                .map(|&id| self.on_semaphore(pass.scope, effect, id))
                 .collect(),
             Effect::Barrier => match operation.barrier_id.zip(operation.num_threadblocks) {
                 Some((id, blocks @ 1..)) => {
@@ -177,11 +181,13 @@ impl<'a> Translator<'a> {
         }
     }
 
-    fn on_link(&mut self, effect: Effect, link: Link) -> Op {
+    fn on_channel(&mut self, effect: Effect, channel: ChannelEnd) -> Op {
         match effect {
-            Effect::Wait => Op { take: Some(self.signals(link.reversed())), ..Op::default() },
-            Effect::Flush => Op { port: self.port(link), flush: true, ..Op::default() },
-            _ => Op { port: self.port(link), post: Some(self.signals(link)), ..Op::default() },
+            Effect::Wait => Op { take: Some(self.signals(channel.reversed())), ..Op::default() },
+            Effect::Flush => Op { port: self.port(channel), flush: true, ..Op::default() },
+            _ => {
+                Op { port: self.port(channel), post: Some(self.signals(channel)), ..Op::default() }
+            }
         }
     }
 
@@ -198,10 +204,10 @@ impl<'a> Translator<'a> {
         })
     }
 
-    fn signals(&mut self, link: Link) -> usize {
-        let Link { kind, from, to, nth } = link;
+    fn signals(&mut self, channel: ChannelEnd) -> usize {
+        let ChannelEnd { kind, from, to, nth } = channel;
         self.queue(
-            Counter::Signals(link),
+            Counter::Signals(channel),
             || format!("{kind} channel {nth} from gpu {from} to gpu {to}"),
             0,
         )
@@ -209,40 +215,45 @@ impl<'a> Translator<'a> {
 
     fn queue(&mut self, counter: Counter, name: impl FnOnce() -> String, initial: usize) -> usize {
         *self.queues.entry(counter).or_insert_with(|| {
-            self.kernel.queues.push(Queue { name: name(), initial, carries_data: false });
-            self.kernel.queues.len() - 1
+            self.program.queues.push(Queue { name: name(), initial, carries_data: false });
+            self.program.queues.len() - 1
         })
     }
 
-    fn port(&mut self, link: Link) -> Option<usize> {
+    fn port(&mut self, channel: ChannelEnd) -> Option<usize> {
         let next = self.ports.len();
-        (link.kind == ChannelType::Port).then(|| *self.ports.entry(link).or_insert(next))
+        (channel.kind == ChannelType::Port).then(|| *self.ports.entry(channel).or_insert(next))
     }
 
     fn fold(
         &mut self,
-        task: &Task,
+        pass: &OperationPass,
         sources: Operands,
         destinations: Operands,
     ) -> Result<Vec<Op>, String> {
-        let operation = task.operation;
-        let sources = classed(&operation.src_buff, sources, "src_buff")?;
-        let destinations = classed(&operation.dst_buff, destinations, "dst_buff")?;
+        let operation = pass.operation;
+        let sources = typed(&operation.src_buff, sources, "src_buff")?;
+        let destinations = typed(&operation.dst_buff, destinations, "dst_buff")?;
         let polled = sources.iter().filter(|source| source.1.is_packet).count();
         if operation.channel_type != ChannelType::Port {
-            return Ok(vec![Op { polled, ..self.access(task, &sources, &destinations)? }]);
+            return Ok(vec![Op { polled, ..self.access(pass, &sources, &destinations)? }]);
         } else if operation.name != "rppkt" {
             return Err("cannot go through a port channel".to_owned());
         }
         let forward = |(nth, &destination)| {
-            let op = Op { polled, ..self.access(task, &sources, &[destination])? };
-            self.through_port(task, nth, op)
+            let op = Op { polled, ..self.access(pass, &sources, &[destination])? };
+            self.through_port(pass, nth, op)
         };
         destinations.iter().enumerate().map(forward).collect()
     }
 
-    fn pairs(&mut self, task: &Task, source: Class, destination: Class) -> Result<Vec<Op>, String> {
-        let Operation { name, src_buff, dst_buff, channel_type, .. } = task.operation;
+    fn pairs(
+        &mut self,
+        pass: &OperationPass,
+        source: OperandType,
+        destination: OperandType,
+    ) -> Result<Vec<Op>, String> {
+        let Operation { name, src_buff, dst_buff, channel_type, .. } = pass.operation;
         let is_port = *channel_type == ChannelType::Port;
         if src_buff.len() != dst_buff.len() {
             return Err(format!(
@@ -254,65 +265,69 @@ impl<'a> Translator<'a> {
             return Err("needs a port channel; on any other the runtime sends no signal".to_owned());
         }
         let pair = |(nth, (from, to))| {
-            let op = self.access(task, &[(from, source)], &[(to, destination)])?;
-            if is_port { self.through_port(task, nth, op) } else { Ok(op) }
+            let op = self.access(pass, &[(from, source)], &[(to, destination)])?;
+            if is_port { self.through_port(pass, nth, op) } else { Ok(op) }
         };
         src_buff.iter().zip(dst_buff).enumerate().map(pair).collect()
     }
 
     /// Hands `op`, the write to the operation's `nth` destination, to the port that leads there.
-    fn through_port(&mut self, task: &Task, nth: usize, op: Op) -> Result<Op, String> {
-        let Operation { name, channel_ids, .. } = task.operation;
+    fn through_port(&mut self, pass: &OperationPass, nth: usize, op: Op) -> Result<Op, String> {
+        let Operation { name, channel_ids, .. } = pass.operation;
         let id = *channel_ids.get(nth).ok_or("needs a channel id for each destination")?;
-        let (link, owner) = (task.scope.link(ChannelType::Port, id)?, op.writes[0].rank);
-        if link.to != owner {
+        let (channel, owner) = (pass.scope.channel(ChannelType::Port, id)?, op.writes[0].rank);
+        if channel.to != owner {
             return Err(format!(
                 "writes to gpu {owner} through a channel that leads to gpu {}",
-                link.to
+                channel.to
             ));
         }
-        let post = name.starts_with("pws").then(|| self.signals(link));
-        Ok(Op { port: self.port(link), post, flush: name == "pwsf", ..op })
+        let post = name.starts_with("pws").then(|| self.signals(channel));
+        Ok(Op { port: self.port(channel), post, flush: name == "pwsf", ..op })
     }
 
     fn access(
         &mut self,
-        task: &Task,
-        sources: &[Classed],
-        destinations: &[Classed],
+        pass: &OperationPass,
+        sources: &[TypedOperand],
+        destinations: &[TypedOperand],
     ) -> Result<Op, String> {
         let size = sources[0].0.size;
         if let Some((other, _)) = sources.iter().chain(destinations).find(|it| it.0.size != size) {
             return Err(format!("has operands of {size} and of {} chunks", other.size));
         }
-        let group = task.operation.tbg_info;
+        let group = pass.operation.tbg_info;
         if let Some(group) = group.filter(|group| group.tb_id >= group.tbg_size) {
             return Err(format!("is block {} of a group of {}", group.tb_id, group.tbg_size));
         }
         let (mut reads, mut writes) =
-            (self.locate(task, sources)?, self.locate(task, destinations)?);
-        let part = self.grain.part(size, group, &task.window);
+            (self.locate(pass, sources)?, self.locate(pass, destinations)?);
+        let part = self.subdivision.part(size, group, &pass.window);
         reads.iter_mut().chain(&mut writes).for_each(|first| *first = first.offset(part.start));
         Ok(Op { count: part.len(), reads, writes, ..Op::default() })
     }
 
     /// The first cell of each range that `operands` name.
-    fn locate(&mut self, task: &Task, operands: &[Classed]) -> Result<Vec<Chunk>, String> {
+    fn locate(
+        &mut self,
+        pass: &OperationPass,
+        operands: &[TypedOperand],
+    ) -> Result<Vec<Chunk>, String> {
         let mut firsts = Vec::new();
-        for &(operand, class) in operands {
+        for &(operand, operand_type) in operands {
             let (area, ranks) =
-                task.scope.buffers(operand, class.reach, task.operation.channel_type)?;
-            if class.is_packet && area != Area::Scratch {
+                pass.scope.buffers(operand, operand_type.locality, pass.operation.channel_type)?;
+            if operand_type.is_packet && area != Area::Scratch {
                 return Err(format!("has packets in the {area}, but they belong in the scratch"));
             }
             self.operands_made += ranks.len();
             if self.operands_made > MAX_ACCESSES {
                 return Err("has too many operands".to_owned());
             }
-            let base = if class.is_packet { self.kernel.first_packet } else { 0 };
+            let base = if operand_type.is_packet { self.program.first_packet } else { 0 };
             for &rank in ranks {
                 self.check_bounds(Chunk::new(rank, area, operand.index), operand.size)?;
-                firsts.push(Chunk::new(rank, area, base + operand.index * self.grain.cuts));
+                firsts.push(Chunk::new(rank, area, base + operand.index * self.subdivision.cuts));
             }
         }
         Ok(firsts)
@@ -333,23 +348,22 @@ impl<'a> Translator<'a> {
     }
 }
 
-fn classed<'a>(
+fn typed<'a>(
     operands: &'a [Operand],
     shape: Operands,
     key: &str,
-) -> Result<Vec<Classed<'a>>, String> {
-    let classes = shape.classes(operands.len());
-    let classes =
-        classes.ok_or_else(|| format!("cannot take {} operands in {key}", operands.len()))?;
-    Ok(operands.iter().zip(classes).collect())
+) -> Result<Vec<TypedOperand<'a>>, String> {
+    let types = shape.types(operands.len());
+    let types = types.ok_or_else(|| format!("cannot take {} operands in {key}", operands.len()))?;
+    Ok(operands.iter().zip(types).collect())
 }
 
-/// The kernel keeps packets apart from plain scratch. The runtime keeps both in the same bytes,
+/// The program keeps packets apart from plain scratch. The runtime keeps both in the same bytes,
 /// packets at twice their index and twice as long.
-fn check_packets_apart(kernel: &Kernel) -> Result<()> {
-    let first_packet = kernel.first_packet;
+fn check_packets_apart(program: &BlockProgram) -> Result<()> {
+    let first_packet = program.first_packet;
     let scratch = || {
-        let ops = kernel.blocks.iter().flat_map(|block| &block.ops);
+        let ops = program.blocks.iter().flat_map(|block| &block.ops);
         let ranges =
             ops.flat_map(|op| op.reads.iter().chain(&op.writes).map(|&first| (first, op.count)));
         ranges.filter(|&(first, count)| first.area == Area::Scratch && count > 0)
@@ -364,7 +378,7 @@ fn check_packets_apart(kernel: &Kernel) -> Result<()> {
     let mut ends = [None; 2];
     for (first, count, is_packet) in bytes {
         if ends[usize::from(!is_packet)] > Some(first) {
-            let chunk = Chunk { index: first.index / kernel.cuts, ..first };
+            let chunk = Chunk { index: first.index / program.cuts, ..first };
             return Err(FormatError::invalid(format!(
                 "{chunk} holds plain data and also packets, which lie at twice their index"
             )));

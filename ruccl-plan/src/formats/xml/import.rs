@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use ruccl_core::Collective;
 
 use super::model::{Algo, Fifo, Gpu, Kind, Slot, Step, ThreadBlock, letter};
-use crate::formats::check::{Block, Kernel, Op, OpId, Queue};
+use crate::formats::check::{Block, BlockProgram, Op, OpId, Queue};
 use crate::formats::{FormatError, Result, purpose};
 use crate::layout::Layout;
 use crate::{Area, Chunk, Plan, Schedule};
@@ -94,17 +94,17 @@ fn sizes(algo: &Algo) -> RangeInclusive<u64> {
 struct Translator<'a> {
     algo: &'a Algo,
     layout: Layout,
-    kernel: Kernel,
+    program: BlockProgram,
     /// Each FIFO's queue, and the blocks that send on it and receive from it.
     fifos: HashMap<Fifo, (usize, [Option<usize>; 2])>,
 }
 
 /// The gpu that is being translated.
 #[derive(Clone, Copy)]
-struct Host<'a> {
+struct GpuContext<'a> {
     rank: usize,
     gpu: &'a Gpu,
-    /// The kernel's number for its tb 0.
+    /// The program's number for its tb 0.
     first_block: usize,
     /// The operations that come before each block's step 0.
     preamble: usize,
@@ -115,37 +115,37 @@ struct Host<'a> {
 impl<'a> Translator<'a> {
     fn new(algo: &'a Algo, frame: Schedule) -> Result<Self> {
         let layout = Layout::of(&frame)?;
-        Ok(Self { algo, layout, kernel: Kernel::new(frame, "step"), fifos: HashMap::new() })
+        Ok(Self { algo, layout, program: BlockProgram::new(frame, "step"), fifos: HashMap::new() })
     }
 
-    fn translate(mut self) -> Result<Kernel> {
+    fn translate(mut self) -> Result<BlockProgram> {
         for (rank, gpu) in self.algo.gpus.iter().enumerate() {
             let preamble = usize::from(!gpu.copies.is_empty());
-            let host = Host {
+            let context = GpuContext {
                 rank,
                 gpu,
-                first_block: self.kernel.blocks.len() + preamble,
+                first_block: self.program.blocks.len() + preamble,
                 preamble,
                 scratch_follows_output: self.algo.coll.is_none()
                     && slots(gpu).all(|slot| slot.area != Area::Scratch),
             };
             let mut start = Vec::new();
             if let Some(index) = gpu.copies.len().checked_sub(1) {
-                let after = Some(OpId { block: self.kernel.blocks.len(), index });
+                let after = Some(OpId { block: self.program.blocks.len(), index });
                 start.push(Op { after, ..Op::default() });
                 let copies = ThreadBlock { steps: gpu.copies.clone(), ..ThreadBlock::default() };
-                self.add_block(host, format!("gpu {rank} <copy>"), 0, &copies, Vec::new())?;
+                self.add_block(context, format!("gpu {rank} <copy>"), 0, &copies, Vec::new())?;
             }
             for (id, block) in gpu.blocks.iter().enumerate() {
-                self.add_block(host, ThreadBlock::name(rank, id), id, block, start.clone())?;
+                self.add_block(context, ThreadBlock::name(rank, id), id, block, start.clone())?;
             }
         }
-        Ok(self.kernel)
+        Ok(self.program)
     }
 
     fn add_block(
         &mut self,
-        host: Host,
+        context: GpuContext,
         name: String,
         id: usize,
         block: &ThreadBlock,
@@ -153,16 +153,21 @@ impl<'a> Translator<'a> {
     ) -> Result<()> {
         let invalid = |place: &str, problem| FormatError::invalid(format!("{place} {problem}"));
         let queues =
-            self.connect(host.rank, id, block).map_err(|problem| invalid(&name, problem))?;
+            self.connect(context.rank, id, block).map_err(|problem| invalid(&name, problem))?;
         ops.reserve_exact(block.steps.len());
         for (number, step) in block.steps.iter().enumerate() {
             let label = step.label(number);
             let op = self
-                .op(host, step, queues)
+                .op(context, step, queues)
                 .map_err(|it| invalid(&label.within(&name, "step"), it))?;
             ops.push(Op { label, ..op });
         }
-        self.kernel.blocks.push(Block { rank: host.rank, name, channel: Some(block.channel), ops });
+        self.program.blocks.push(Block {
+            rank: context.rank,
+            name,
+            channel: Some(block.channel),
+            ops,
+        });
         Ok(())
     }
 
@@ -188,12 +193,12 @@ impl<'a> Translator<'a> {
         for (end, fifo) in [block.outgoing(rank), block.incoming(rank)].into_iter().enumerate() {
             let Some(fifo) = fifo else { continue };
             let (queue, owners) = self.fifos.entry(fifo).or_insert_with(|| {
-                self.kernel.queues.push(Queue {
+                self.program.queues.push(Queue {
                     name: fifo.to_string(),
                     initial: 0,
                     carries_data: true,
                 });
-                (self.kernel.queues.len() - 1, [None; 2])
+                (self.program.queues.len() - 1, [None; 2])
             });
             if let Some(other) = owners[end].replace(id) {
                 return Err(format!("and tb {other} both use {fifo}; one block owns each end"));
@@ -205,7 +210,7 @@ impl<'a> Translator<'a> {
 
     fn op(
         &self,
-        host: Host,
+        context: GpuContext,
         step: &Step,
         [outgoing, incoming]: [Option<usize>; 2],
     ) -> Result<Op, String> {
@@ -216,9 +221,9 @@ impl<'a> Translator<'a> {
             used.then(|| queue.ok_or_else(|| format!("is in a block with {attribute}=\"-1\"")))
                 .transpose()
         };
-        let locate = |slot| self.locate(host, slot, step.count);
+        let locate = |slot| self.locate(context, slot, step.count);
         Ok(Op {
-            after: step.dependency.map(|it| dependency(host, it)).transpose()?,
+            after: step.dependency.map(|it| dependency(context, it)).transpose()?,
             take: queue(step.kind.receives(), incoming, "recv")?,
             post: queue(step.kind.sends(), outgoing, "send")?,
             count: step.count,
@@ -228,17 +233,20 @@ impl<'a> Translator<'a> {
         })
     }
 
-    fn locate(&self, host: Host, slot: Slot, count: usize) -> Result<Chunk, String> {
+    fn locate(&self, context: GpuContext, slot: Slot, count: usize) -> Result<Chunk, String> {
         let len = |area| match area {
-            Area::Scratch => host.gpu.scratch_chunks,
+            Area::Scratch => context.gpu.scratch_chunks,
             _ => self.layout.len(area),
         };
         let (mut area, mut index) = (slot.area, usize::try_from(slot.offset).unwrap_or(usize::MAX));
-        if host.scratch_follows_output && area == Area::Output && index >= host.gpu.output_chunks {
-            (area, index) = (Area::Scratch, index - host.gpu.output_chunks);
+        if context.scratch_follows_output
+            && area == Area::Output
+            && index >= context.gpu.output_chunks
+        {
+            (area, index) = (Area::Scratch, index - context.gpu.output_chunks);
         }
         if index.checked_add(count).is_some_and(|end| end <= len(area)) {
-            return Ok(Chunk::new(host.rank, area, index));
+            return Ok(Chunk::new(context.rank, area, index));
         }
         let (buffer, offset) = (letter(slot.area), slot.offset);
         Err(format!(
@@ -248,13 +256,16 @@ impl<'a> Translator<'a> {
     }
 }
 
-fn dependency(host: Host, (block, number): (usize, usize)) -> Result<OpId, String> {
-    let problem = match host.gpu.blocks.get(block).and_then(|it| it.steps.get(number)) {
+fn dependency(context: GpuContext, (block, number): (usize, usize)) -> Result<OpId, String> {
+    let problem = match context.gpu.blocks.get(block).and_then(|it| it.steps.get(number)) {
         None => "does not exist",
         Some(Step { kind: Kind::Nop, .. }) => "is a nop, and so never announces itself",
         Some(Step { announces: false, .. }) => "has hasdep=\"0\", and so never announces itself",
         Some(_) => {
-            return Ok(OpId { block: host.first_block + block, index: host.preamble + number });
+            return Ok(OpId {
+                block: context.first_block + block,
+                index: context.preamble + number,
+            });
         }
     };
     Err(format!("depends on tb {block} step {number}, which {problem}"))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::lower::{Instruction, Program, Route};
+use super::lower::{Instruction, Lowered, Route};
 use crate::formats::xml::model::{Fifo, Kind, ThreadBlock};
 use crate::layout::Layout;
 use crate::{Area, Chunk};
@@ -17,14 +17,14 @@ pub(super) struct Placement {
 /// A connection shares a block with another only if no message of it is longer than
 /// `longest_shared`. A block gets at most `load` local steps.
 pub(super) fn place(
-    program: &Program,
+    lowered: &Lowered,
     layout: &Layout,
     longest_shared: usize,
     load: usize,
 ) -> Placement {
-    let forwarded = forwarded(program, layout);
-    let partners = pair(program, &forwarded, longest_shared);
-    let mut instructions: Vec<_> = program.instructions.iter().copied().map(Some).collect();
+    let forwarded = forwarded(lowered, layout);
+    let partners = pair(lowered, &forwarded, longest_shared);
+    let mut instructions: Vec<_> = lowered.instructions.iter().copied().map(Some).collect();
     fuse(&mut instructions, &forwarded, &partners);
     skip_dead_stores(&mut instructions, layout);
 
@@ -33,7 +33,7 @@ pub(super) fn place(
         blocks[rank].push(ThreadBlock { send, recv, channel, steps: Vec::new() });
         (rank, blocks[rank].len() - 1)
     };
-    let fifo = |connection: usize| program.connections[connection].fifo;
+    let fifo = |connection: usize| lowered.connections[connection].fifo;
     let (mut senders, mut receivers) = (vec![None; partners.len()], Vec::new());
     for (incoming, &outgoing) in partners.iter().enumerate() {
         let Fifo { from, to, channel } = fifo(incoming);
@@ -72,28 +72,28 @@ fn connection(instruction: &Instruction) -> Option<usize> {
 }
 
 /// For each send of exactly what a receive stored, that receive.
-fn forwarded(program: &Program, layout: &Layout) -> Vec<Option<usize>> {
+fn forwarded(lowered: &Lowered, layout: &Layout) -> Vec<Option<usize>> {
     let mut writers = vec![u32::MAX; layout.cells()];
     let feeder = |(index, instruction): (usize, &Instruction)| {
         instruction.writes(layout).inspect(|cells| writers[cells.clone()].fill(index as u32));
         let cells = instruction.reads(layout).next().filter(|_| instruction.kind == Kind::Send)?;
         let writer = writers[cells.start];
-        let receive = program.instructions.get(writer as usize).filter(|it| it.kind.receives())?;
+        let receive = lowered.instructions.get(writer as usize).filter(|it| it.kind.receives())?;
         let is_whole =
             receive.count == cells.len() && writers[cells].iter().all(|&it| it == writer);
         is_whole.then_some(writer as usize)
     };
-    program.instructions.iter().enumerate().map(feeder).collect()
+    lowered.instructions.iter().enumerate().map(feeder).collect()
 }
 
 /// For each connection, the outgoing one that shares its receiver's block: first one that forwards
 /// its messages, or else the one back to its sender.
 fn pair(
-    program: &Program,
+    lowered: &Lowered,
     forwarded: &[Option<usize>],
     longest_shared: usize,
 ) -> Vec<Option<usize>> {
-    let Program { instructions, connections, .. } = program;
+    let Lowered { instructions, connections, .. } = lowered;
     let forwards = forwarded
         .iter()
         .zip(instructions)

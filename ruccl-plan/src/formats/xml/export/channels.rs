@@ -23,7 +23,7 @@ pub(super) struct Channels {
     /// For each FIFO that was asked for, the connection that now serves it.
     current: HashMap<Fifo, usize>,
     /// The connections of each rank and channel: outgoing, and incoming.
-    crowds: [HashMap<(usize, u32), usize>; 2],
+    per_channel: [HashMap<(usize, u32), usize>; 2],
 }
 
 impl Channels {
@@ -35,7 +35,7 @@ impl Channels {
             load,
             stride: highest.unwrap_or(0).saturating_add(1),
             current: HashMap::new(),
-            crowds: Default::default(),
+            per_channel: Default::default(),
         }
     }
 
@@ -62,14 +62,15 @@ impl Channels {
     fn open(&mut self, asked: Fifo, mut fifo: Fifo) -> usize {
         let ends = |fifo: Fifo| [(fifo.from, fifo.channel), (fifo.to, fifo.channel)];
         let is_crowded = |fifo| {
-            let mut crowds = self.crowds.iter().zip(ends(fifo));
-            crowds.any(|(crowds, end)| crowds.get(&end) >= Some(&MAX_BLOCKS_PER_CHANNEL))
+            let mut per_channel = self.per_channel.iter().zip(ends(fifo));
+            per_channel
+                .any(|(per_channel, end)| per_channel.get(&end) >= Some(&MAX_BLOCKS_PER_CHANNEL))
         };
         while let Some(next) = self.above(fifo).filter(|_| is_crowded(fifo)) {
             fifo = next;
         }
-        for (crowds, end) in self.crowds.iter_mut().zip(ends(fifo)) {
-            *crowds.entry(end).or_default() += 1;
+        for (per_channel, end) in self.per_channel.iter_mut().zip(ends(fifo)) {
+            *per_channel.entry(end).or_default() += 1;
         }
         self.current.insert(asked, self.connections.len());
         self.connections.push(Connection { fifo, messages: 0, longest: 0 });

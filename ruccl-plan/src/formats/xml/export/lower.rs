@@ -12,7 +12,7 @@ use crate::formats::xml::runtime::MAX_COUNT;
 use crate::layout::Layout;
 use crate::{Area, Chunk, Plan, Transfer};
 
-pub(super) struct Program {
+pub(super) struct Lowered {
     pub(super) instructions: Vec<Instruction>,
     pub(super) connections: Vec<Connection>,
     pub(super) scratch_chunks: usize,
@@ -59,7 +59,7 @@ enum Phase {
     Commit,
 }
 
-pub(super) fn lower(plan: &Plan, load: usize) -> Program {
+pub(super) fn lower(plan: &Plan, load: usize) -> Lowered {
     let (schedule, layout) = (plan.schedule(), plan.layout());
     let mut lowering = Lowering {
         channels: Channels::new(schedule, load),
@@ -77,7 +77,7 @@ pub(super) fn lower(plan: &Plan, load: usize) -> Program {
         lowering.phases.iter_mut().for_each(|phase| instructions.append(phase));
     }
     let Lowering { channels, scratch_chunks, .. } = lowering;
-    Program { instructions, connections: channels.connections, scratch_chunks }
+    Lowered { instructions, connections: channels.connections, scratch_chunks }
 }
 
 /// Who reads a cell in the current step.
@@ -163,7 +163,7 @@ impl Lowering {
         let result = match sources {
             &[source] if source.rank == rank => source,
             _ => {
-                let result = self.landing(rank, own);
+                let result = self.arrival_place(rank, own);
                 self.fold(sources, result);
                 result
             }
@@ -171,7 +171,7 @@ impl Lowering {
         for group in targets.chunk_by(|a, b| a.chunk.rank == b.chunk.rank) {
             let mut held = result;
             if group[0].chunk.rank != rank {
-                held = self.landing(group[0].chunk.rank, Some(group[0]));
+                held = self.arrival_place(group[0].chunk.rank, Some(group[0]));
                 self.message([Phase::SendResults, Phase::Store], result, None, held);
             }
             group.iter().for_each(|&target| self.store(held, target));
@@ -179,7 +179,7 @@ impl Lowering {
     }
 
     /// Where a value first arrives on `rank`.
-    fn landing(&mut self, rank: usize, target: Option<Target>) -> Chunk {
+    fn arrival_place(&mut self, rank: usize, target: Option<Target>) -> Chunk {
         match target {
             Some(Target { chunk, is_still_read: false }) => chunk,
             _ => self.extra_scratch(rank),

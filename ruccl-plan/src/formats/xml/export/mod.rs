@@ -35,20 +35,20 @@ pub(super) fn export(plan: &Plan, runtime: Option<Runtime>) -> Result<Algo> {
 
 /// Makes the gpus, with at most `load` messages on a connection.
 fn fill(algo: &mut Algo, plan: &Plan, load: usize) -> Result<()> {
-    let program = lower::lower(plan, load);
+    let lowered = lower::lower(plan, load);
     let layout =
-        Layout::new(plan.spec(), plan.schedule().chunks_per_share, program.scratch_chunks)?;
+        Layout::new(plan.spec(), plan.schedule().chunks_per_share, lowered.scratch_chunks)?;
     let gpu = |blocks| Gpu {
         input_chunks: layout.len(Area::Input),
         output_chunks: layout.len(Area::Output),
-        scratch_chunks: program.scratch_chunks,
+        scratch_chunks: lowered.scratch_chunks,
         copies: Vec::new(),
         blocks,
     };
     // A block that both sends and receives is fastest, but can stall in a short FIFO if its messages
     // are long. Blocks with one connection each never do.
     for longest_shared in [usize::MAX, 1, 0] {
-        let placement = blocks::place(&program, &layout, longest_shared, load);
+        let placement = blocks::place(&lowered, &layout, longest_shared, load);
         algo.gpus = dependencies::add(placement, &layout).into_iter().map(gpu).collect();
         if stall::find(algo).is_none() {
             break;

@@ -5,7 +5,7 @@ use crate::formats::check::Label;
 
 /// Whose memory an operand is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Locality {
     Local,
     Remote,
     /// The same range on every rank of a switch channel's group.
@@ -14,28 +14,28 @@ pub(super) enum Reach {
 
 /// What an operand must be.
 #[derive(Clone, Copy)]
-pub(super) struct Class {
-    pub(super) reach: Reach,
+pub(super) struct OperandType {
+    pub(super) locality: Locality,
     pub(super) is_packet: bool,
 }
 
-const LOCAL: Class = Class { reach: Reach::Local, is_packet: false };
-const REMOTE: Class = Class { reach: Reach::Remote, is_packet: false };
-const SWITCH: Class = Class { reach: Reach::Switch, is_packet: false };
-const PACKETS: Class = Class { is_packet: true, ..LOCAL };
-const REMOTE_PACKETS: Class = Class { is_packet: true, ..REMOTE };
-const SWITCH_PACKETS: Class = Class { is_packet: true, ..SWITCH };
+const LOCAL: OperandType = OperandType { locality: Locality::Local, is_packet: false };
+const REMOTE: OperandType = OperandType { locality: Locality::Remote, is_packet: false };
+const SWITCH: OperandType = OperandType { locality: Locality::Switch, is_packet: false };
+const PACKETS: OperandType = OperandType { is_packet: true, ..LOCAL };
+const REMOTE_PACKETS: OperandType = OperandType { is_packet: true, ..REMOTE };
+const SWITCH_PACKETS: OperandType = OperandType { is_packet: true, ..SWITCH };
 
 /// The operands that a list starts with, and what any number of further ones may be.
 #[derive(Clone, Copy)]
-pub(super) struct Operands(&'static [Class], Option<Class>);
+pub(super) struct Operands(&'static [OperandType], Option<OperandType>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Effect {
     /// The sum of all sources goes to every destination. It waits for the packets that it reads.
     Fold(Operands, Operands),
     /// Each source goes to the destination in the same place of its list.
-    Pairs(Class, Class),
+    Pairs(OperandType, OperandType),
     Signal,
     Wait,
     Flush,
@@ -49,12 +49,12 @@ pub(super) enum Effect {
     Refused,
 }
 
-const fn only(classes: &'static [Class]) -> Operands {
-    Operands(classes, None)
+const fn only(types: &'static [OperandType]) -> Operands {
+    Operands(types, None)
 }
 
-const fn then(classes: &'static [Class], more: Class) -> Operands {
-    Operands(classes, Some(more))
+const fn then(types: &'static [OperandType], more: OperandType) -> Operands {
+    Operands(types, Some(more))
 }
 
 const EFFECTS: &[(&str, Effect)] = &[
@@ -92,11 +92,11 @@ const EFFECTS: &[(&str, Effect)] = &[
 ];
 
 impl Operands {
-    /// The class of each of `len` operands, if the list may be that long.
-    pub(super) fn classes(self, len: usize) -> Option<Vec<Class>> {
+    /// The type of each of `len` operands, if the list may be that long.
+    pub(super) fn types(self, len: usize) -> Option<Vec<OperandType>> {
         let Self(first, more) = self;
-        let classes: Vec<_> = first.iter().chain(more.iter().cycle()).copied().take(len).collect();
-        (classes.len() == len && len >= first.len()).then_some(classes)
+        let types: Vec<_> = first.iter().chain(more.iter().cycle()).copied().take(len).collect();
+        (types.len() == len && len >= first.len()).then_some(types)
     }
 }
 

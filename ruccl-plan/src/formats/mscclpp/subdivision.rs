@@ -10,7 +10,7 @@ use crate::limits::{MAX_CHUNKS, within};
 const PASSES: usize = 3;
 
 #[derive(Clone, Copy)]
-pub(super) struct Grain {
+pub(super) struct Subdivision {
     /// The cells in a chunk.
     pub(super) cuts: usize,
     /// So many bytes of a pipeline's unit are so many cells. Without it, one pass covers everything.
@@ -30,7 +30,7 @@ fn checked_cuts(cuts: usize) -> Result<usize> {
     Ok(within("slices and windows to a chunk", cuts, MAX_CHUNKS)?)
 }
 
-impl Grain {
+impl Subdivision {
     /// For a message so small that every pipeline makes one pass.
     pub(super) fn one_pass(file: &File) -> Result<Self> {
         let sizes = file.operations().filter_map(|op| Some(op.tbg_info?.tbg_size));
