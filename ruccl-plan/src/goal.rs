@@ -29,6 +29,14 @@ impl From<CustomCollective> for Goal {
 }
 
 impl Goal {
+    #[cfg(feature = "formats")]
+    pub(crate) fn standard(&self) -> Option<Collective> {
+        match self {
+            Self::Standard(collective) => Some(*collective),
+            Self::Custom(_) => None,
+        }
+    }
+
     /// Whether it says what the outputs must hold. Only a custom collective may not.
     pub fn has_result(&self) -> bool {
         !matches!(self, Self::Custom(custom) if custom.results.is_empty())

@@ -1,7 +1,5 @@
 //! Which earlier accesses each access must come after.
 
-use std::ops::Range;
-
 const NONE: u32 = u32::MAX;
 
 /// For each cell, its last write and the reads since. Accessors are numbered by the caller.
@@ -20,12 +18,12 @@ impl History {
         Self { writes: none.clone(), last_reads: none, reads: Vec::new(), conflicts: Vec::new() }
     }
 
-    /// Notes what `accessor` reads and then writes, and returns those that it must follow.
+    /// Notes the cells that `accessor` reads and then writes, and returns those that it must follow.
     pub(super) fn record(
         &mut self,
         accessor: usize,
-        reads: impl IntoIterator<Item = Range<usize>>,
-        writes: impl IntoIterator<Item = Range<usize>>,
+        reads: impl IntoIterator<Item = usize>,
+        writes: impl IntoIterator<Item = usize>,
     ) -> &[usize] {
         let conflicts = &mut self.conflicts;
         conflicts.clear();
@@ -36,12 +34,12 @@ impl History {
                 conflicts.push(earlier as usize);
             }
         };
-        for cell in reads.into_iter().flatten() {
+        for cell in reads {
             follow(self.writes[cell]);
             self.reads.push((accessor as u32, self.last_reads[cell]));
             self.last_reads[cell] = self.reads.len() as u32 - 1;
         }
-        for cell in writes.into_iter().flatten() {
+        for cell in writes {
             let writer = std::mem::replace(&mut self.writes[cell], accessor as u32);
             let mut read = std::mem::replace(&mut self.last_reads[cell], NONE);
             // Any read since that write follows it, and so stands in for it.

@@ -4,6 +4,7 @@
 //! byte-order mark, and inside a Markdown code fence. Reading succeeds only if the plan is right.
 
 mod check;
+mod dependencies;
 mod detect;
 mod error;
 pub(crate) mod file;
@@ -16,11 +17,13 @@ mod native;
 mod options;
 mod purpose;
 mod sccl;
+mod step_reads;
 mod text;
 mod unit;
 mod xml;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
@@ -47,6 +50,8 @@ pub struct Report {
     pub lockstep: Option<Algorithm>,
     /// For a description of a machine, that machine. The content is the topology of one copy.
     pub machine: Option<Machine>,
+    /// A file of thread blocks, and its plan, which says nothing of the blocks.
+    original: Option<(Arc<str>, Plan)>,
 }
 
 /// The things that a file can hold.
@@ -63,12 +68,32 @@ pub enum Content {
 
 impl Report {
     fn new(format: Format, content: Content, warnings: Vec<String>) -> Self {
-        Self { format, content, warnings, lockstep: None, machine: None }
+        Self { format, content, warnings, lockstep: None, machine: None, original: None }
     }
 
     fn of_machine(format: Format, (machine, warnings): (Machine, Vec<String>)) -> Result<Self> {
         let content = Content::Topology(machine.topology(1)?);
         Ok(Self { machine: Some(machine), ..Self::new(format, content, warnings) })
+    }
+
+    /// Writes the plan as [`write()`] does. If `format` is the file's own, its thread blocks are kept
+    /// where the runtime can run them, so a file that fits a runtime still fits it.
+    ///
+    /// ```
+    /// use ruccl_plan::formats::{self, Format, ReadOptions, Runtime, WriteOptions};
+    /// use ruccl_plan::{Collective, algorithms};
+    ///
+    /// let plan = algorithms::ring(Collective::ReduceScatter, 4)?;
+    /// let for_rccl = WriteOptions::default().with_runtime(Runtime::Rccl);
+    /// let xml = formats::write(&plan, Format::MscclXml, &for_rccl)?.text;
+    /// let report = formats::read(xml.as_bytes(), &ReadOptions::default())?;
+    /// assert_eq!(report.convert(Format::MscclXml, &WriteOptions::default())?.text, xml);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn convert(&self, format: Format, options: &WriteOptions) -> Result<Export> {
+        let plan = self.plan()?;
+        let original = self.original.as_ref().filter(|it| format == self.format && it.1 == *plan);
+        write_from(plan, format, options, original.map(|it| &*it.0))
     }
 
     /// The plan, or an error if the file holds something else.
@@ -120,6 +145,9 @@ pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
     };
     if let Content::Plan(plan) = &report.content {
         report.warnings.extend(purpose::unchecked(plan.spec()));
+        if matches!(format, Format::MscclXml | Format::MscclppJson) {
+            report.original = Some((Arc::from(&*text), plan.clone()));
+        }
     }
     Ok(report)
 }
@@ -132,9 +160,19 @@ pub fn read_file(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Report
 
 /// Writes `plan` in `format`.
 pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Export> {
+    write_from(plan, format, options, None)
+}
+
+/// `original` is the text in `format` that `plan` was read from.
+fn write_from(
+    plan: &Plan,
+    format: Format,
+    options: &WriteOptions,
+    original: Option<&str>,
+) -> Result<Export> {
     check_runtime_applies(format, options.runtime)?;
     let export = match format {
-        Format::MscclXml => xml::write(plan, options.runtime)?,
+        Format::MscclXml => xml::write(plan, options.runtime, original)?,
         Format::MscclJson => sccl::write(plan)?,
         Format::MscclppJson => {
             return Err(FormatError::unsupported(format!("{format} is read, but not written")));
@@ -158,9 +196,9 @@ pub fn write_file(path: impl AsRef<Path>, plan: &Plan, options: &WriteOptions) -
 
 fn check_runtime_applies(format: Format, runtime: Option<Runtime>) -> Result<()> {
     match runtime {
-        Some(runtime) if format != Format::MscclXml => Err(FormatError::unsupported(format!(
+        Some(runtime) if format != runtime.format() => Err(FormatError::unsupported(format!(
             "the runtime {runtime} loads {}, not {format}",
-            Format::MscclXml
+            runtime.format()
         ))),
         _ => Ok(()),
     }

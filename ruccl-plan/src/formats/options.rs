@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use ruccl_core::Collective;
 
-use super::FormatError;
+use super::{Format, FormatError, FormatErrorKind};
 
 /// How to read a file.
 #[derive(Clone, Debug, Default)]
@@ -13,7 +13,7 @@ use super::FormatError;
 pub struct ReadOptions {
     /// What the plan must compute, whatever the file says.
     pub collective: Option<Collective>,
-    /// A runtime that must be able to load and finish the plan. Only MSCCL XML has one.
+    /// A runtime that must be able to load and finish the plan. It must be one for this format.
     pub runtime: Option<Runtime>,
     /// Whether to mend a header that contradicts a right schedule, with a warning.
     pub repair: bool,
@@ -43,7 +43,7 @@ impl ReadOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct WriteOptions {
-    /// A runtime that must be able to load and finish the plan. Only MSCCL XML has one.
+    /// A runtime that must be able to load and finish the plan. It must be one for this format.
     pub runtime: Option<Runtime>,
 }
 
@@ -56,7 +56,8 @@ impl WriteOptions {
     }
 }
 
-/// A GPU runtime that loads MSCCL XML. It prints and parses as `msccl` or `rccl`.
+/// A GPU runtime that loads plans. It prints and parses as `msccl`, `rccl`, `msccl-executor` or
+/// `mscclpp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Runtime {
@@ -64,10 +65,30 @@ pub enum Runtime {
     Msccl,
     /// AMD's RCCL, as of October 2024.
     Rccl,
+    /// Azure's msccl-executor-nccl, as of December 2024.
+    MscclExecutor,
+    /// MSCCL++, as of August 2026. It loads its own JSON, and the others load XML.
+    Mscclpp,
 }
 
 impl Runtime {
-    pub(crate) const ALL: [Self; 2] = [Self::Msccl, Self::Rccl];
+    const ALL: [Self; 4] = [Self::Msccl, Self::Rccl, Self::MscclExecutor, Self::Mscclpp];
+
+    pub(super) fn format(self) -> Format {
+        if self == Self::Mscclpp { Format::MscclppJson } else { Format::MscclXml }
+    }
+
+    /// Its objections to a plan in one sentence, if it has any.
+    pub(super) fn refusal(self, objections: Vec<String>) -> Option<String> {
+        (!objections.is_empty())
+            .then(|| format!("{self} cannot run this: {}", objections.join("; ")))
+    }
+
+    /// Fails if it has objections to a plan.
+    pub(super) fn require(self, objections: Vec<String>) -> Result<(), FormatError> {
+        let error = |message| FormatError::new(FormatErrorKind::RuntimeLimit, message);
+        self.refusal(objections).map(error).map_or(Ok(()), Err)
+    }
 }
 
 impl fmt::Display for Runtime {
@@ -75,6 +96,8 @@ impl fmt::Display for Runtime {
         f.pad(match self {
             Self::Msccl => "msccl",
             Self::Rccl => "rccl",
+            Self::MscclExecutor => "msccl-executor",
+            Self::Mscclpp => "mscclpp",
         })
     }
 }
@@ -83,9 +106,13 @@ impl FromStr for Runtime {
     type Err = FormatError;
 
     fn from_str(text: &str) -> Result<Self, FormatError> {
-        let found = Self::ALL.into_iter().find(|name| text.eq_ignore_ascii_case(&name.to_string()));
-        found.ok_or_else(|| {
-            FormatError::unsupported(format!("unknown runtime {text:?}; choose from msccl, rccl"))
+        let name = match &*text.to_ascii_lowercase() {
+            "msccl-executor-nccl" => Self::MscclExecutor.to_string(),
+            name => name.replace("++", "pp"),
+        };
+        Self::ALL.into_iter().find(|runtime| runtime.to_string() == name).ok_or_else(|| {
+            let names = Self::ALL.map(|runtime| runtime.to_string()).join(", ");
+            FormatError::unsupported(format!("unknown runtime {text:?}; choose from {names}"))
         })
     }
 }

@@ -10,6 +10,7 @@
 //!
 //! Without races every interleaving gives the same values, so verifying those steps proves the file.
 
+mod dead_scratch;
 mod deadlock;
 mod matching;
 mod order;
@@ -19,10 +20,10 @@ mod steps;
 
 use std::ops::Range;
 
-use super::Result;
+use super::{FormatErrorKind, Result};
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
-use crate::{Area, Chunk, Schedule};
+use crate::{Area, Chunk, Plan, Schedule};
 
 /// Thread blocks on all ranks, and what they synchronise through.
 pub(super) struct BlockProgram {
@@ -117,9 +118,9 @@ impl BlockProgram {
         }
     }
 
-    /// Finds unmatched messages, deadlocks and races, and returns the steps that remain to be
-    /// verified. The reader has checked that all ranges are in bounds.
-    pub(super) fn check(mut self) -> Result<Schedule> {
+    /// Finds unmatched messages, deadlocks and races, and then hands the steps to `verify`. The
+    /// reader has checked that all ranges are in bounds.
+    pub(super) fn prove(mut self, verify: impl Fn(Schedule) -> Result<Plan>) -> Result<Plan> {
         let layout = Layout::of(&self.frame)?;
         let accesses =
             self.ops().map(|(_, op)| op.count.saturating_mul(op.reads.len() + op.writes.len()));
@@ -128,8 +129,29 @@ impl BlockProgram {
 
         let traffic = matching::check(&self)?;
         let mut execution = run::run(&self, &layout, &traffic)?;
-        races::check(&self, &layout, &mut execution)?;
-        Ok(steps::lay_out(&self, &layout, &execution.done))
+        let fault = match races::check(&self, &layout, &mut execution, |_| true)
+            .and_then(|()| verify(steps::lay_out(&self, &layout, &execution.done)))
+        {
+            Ok(plan) => return Ok(plan),
+            Err(fault) => fault,
+        };
+        let is_in_data =
+            matches!(fault.kind(), FormatErrorKind::Race | FormatErrorKind::WrongResult);
+        if is_in_data && self.has_right_outputs(&layout, &mut execution) {
+            return Err(fault.noting("it lies only in scratch that reaches no output"));
+        }
+        Err(fault)
+    }
+
+    /// Whether the stated result is reached in every run, whatever happens in unused scratch.
+    fn has_right_outputs(&self, layout: &Layout, execution: &mut run::Execution) -> bool {
+        if !self.frame.spec.goal.has_result() || self.frame.scratch_chunks == 0 {
+            return false;
+        }
+        let schedule = steps::lay_out(self, layout, &execution.done);
+        dead_scratch::live_cells(&schedule, layout)
+            .is_some_and(|live| races::check(self, layout, execution, |it| live[it]).is_ok())
+            && dead_scratch::with_scratch_filled(schedule, layout).verify().is_ok()
     }
 
     /// Copying a range onto itself changes nothing, whoever else is reading it.

@@ -8,18 +8,20 @@ use crate::formats::{FormatError, FormatErrorKind, Result};
 use crate::layout::Layout;
 use crate::{Area, Chunk};
 
+/// Only the cells for which `matters` holds are looked at.
 pub(super) fn check(
     program: &BlockProgram,
     layout: &Layout,
     execution: &mut Execution,
+    matters: impl Fn(usize) -> bool,
 ) -> Result<()> {
     let mut history = History::new(layout.cells());
     for (position, &(id, event)) in execution.done.iter().enumerate() {
         check_overlap(program, layout, id)?;
         let op = program.op(id);
-        let cells = |&first: &Chunk| op.cells(first, layout);
-        let conflicts =
-            history.record(position, op.reads.iter().map(cells), op.writes.iter().map(cells));
+        let cells = |&first: &Chunk| op.cells(first, layout).filter(|&cell| matters(cell));
+        let (reads, writes) = (op.reads.iter().flat_map(cells), op.writes.iter().flat_map(cells));
+        let conflicts = history.record(position, reads, writes);
         let conflicts: Vec<Event> =
             conflicts.iter().map(|&earlier| execution.done[earlier].1).collect();
         if let Some(other) = execution.order.find_unordered(&conflicts, event)? {

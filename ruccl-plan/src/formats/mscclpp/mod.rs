@@ -30,11 +30,13 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
 }
 
 fn prove(file: &File, frame: &Schedule, subdivision: Subdivision) -> Result<Plan> {
-    let steps = translate::translate(file, frame, subdivision)?.check()?;
-    let (steps, cuts) = coarsen::coarsen(steps, subdivision.cuts);
-    steps.verify().map_err(|error| match cuts {
-        1 => error.into(),
-        _ => FormatError::from(error).noting(format!("counting {cuts} to each chunk of the file")),
+    translate::translate(file, frame, subdivision)?.prove(|steps| {
+        let (steps, cuts) = coarsen::coarsen(steps, subdivision.cuts);
+        steps.verify().map_err(|error| match cuts {
+            1 => error.into(),
+            _ => FormatError::from(error)
+                .noting(format!("counting {cuts} to each chunk of the file")),
+        })
     })
 }
 

@@ -101,9 +101,13 @@ impl<'a> Document<'a> {
     }
 
     /// All data is in attributes, so text is something that has strayed into the file.
-    fn check_blank(&self, offset: usize) -> Result<()> {
-        let stray = self.text[offset..self.reader.buffer_position() as usize].trim_start();
+    fn check_blank(&mut self, offset: usize) -> Result<()> {
+        let text = &self.text[offset..self.reader.buffer_position() as usize];
+        let stray = text.trim_start();
         if stray.is_empty() {
+            if text.contains('\t') {
+                self.oddities.insert("tabs between elements");
+            }
             return Ok(());
         }
         let start: String = stray.lines().next().unwrap_or_default().chars().take(60).collect();
@@ -133,12 +137,7 @@ impl<'a> Document<'a> {
             attributes
                 .push((str::from_utf8(attribute.key.into_inner()).unwrap_or_default(), value));
         }
-        if attributes.len() > 16 {
-            self.oddities.insert("more than 16 attributes on an element");
-        }
-        if tag.matches('"').count() < 2 * attributes.len() {
-            self.oddities.insert("single quotes");
-        }
+        self.oddities.extend(oddities(tag, &attributes));
         self.open.push(offset);
         Ok(Element { text: self.text, offset, depth: self.open.len() - 1, name, attributes })
     }
@@ -146,6 +145,26 @@ impl<'a> Document<'a> {
     fn malformed(&self, offset: usize, problem: impl Display) -> FormatError {
         FormatError::malformed(problem.to_string()).at(self.text, offset)
     }
+}
+
+/// What a start tag uses that the runtimes' own parsers refuse or misread.
+fn oddities(tag: &str, attributes: &[(&str, Cow<str>)]) -> impl Iterator<Item = &'static str> {
+    let outside_values = || tag.split('"').step_by(2);
+    let is_spaced = |part: &str| part.contains(" =") || part.contains("= ");
+    let values = || attributes.iter().filter(|(key, _)| *key != "name").map(|(_, value)| value);
+    let is_octal =
+        |value: &str| value.starts_with('0') && value.parse::<u64>().is_ok_and(|it| it > 7);
+    let found = [
+        (attributes.len() > 16, "more than 16 attributes on an element"),
+        (tag.matches('"').count() < 2 * attributes.len(), "single quotes"),
+        (
+            outside_values().any(|it| it.contains(['\t', '\r', '\n'])),
+            "tabs or line breaks in a tag",
+        ),
+        (outside_values().any(is_spaced), "spaces around ="),
+        (values().any(|value| is_octal(value)), "leading zeros, which mean octal to it"),
+    ];
+    found.into_iter().filter_map(|(is_used, oddity)| is_used.then_some(oddity))
 }
 
 impl Element<'_> {

@@ -1,7 +1,6 @@
 //! From an [`Algo`] to a verified plan.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 
 use ruccl_core::Collective;
 
@@ -11,14 +10,8 @@ use crate::formats::{FormatError, Result, purpose};
 use crate::layout::Layout;
 use crate::{Area, Chunk, Plan, Schedule};
 
-/// The `maxBytes` that means no limit to both runtimes, which hold it in 64 signed bits.
-pub(super) const UNLIMITED_BYTES: u64 = i64::MAX as u64;
-
-/// What MSCCL assumes where `maxBytes` is absent.
-const DEFAULT_MAX_BYTES: u64 = 1 << 27;
-
 pub(super) fn import(algo: &Algo, expected: Option<Collective>) -> Result<Plan> {
-    let mut frame = frame(algo, expected.or_else(|| stated_collective(algo)))?;
+    let mut frame = frame(algo, expected.or_else(|| algo.stated_collective()))?;
     // A file that offers itself for both kinds of call must be right for both.
     if frame.spec.in_place && algo.out_of_place == Some(true) {
         prove(algo, frame.clone())?;
@@ -27,9 +20,27 @@ pub(super) fn import(algo: &Algo, expected: Option<Collective>) -> Result<Plan> 
     prove(algo, frame)
 }
 
+/// Removes the `<copy>` elements if `plan`, which was read from `algo`, is the same without them.
+pub(super) fn drop_needless_copies(algo: &mut Algo, plan: &Plan) {
+    let layout = plan.layout();
+    for (rank, gpu) in algo.gpus.iter_mut().enumerate() {
+        let cell = |slot: Slot| layout.cell(Chunk::new(rank, slot.area, slot.offset as usize));
+        gpu.copies.retain(|copy| cell(copy.source) != cell(copy.destination));
+    }
+    // Steps may repeat what the other copies do. Only a stated result can show that.
+    let collective = plan.spec().goal.standard();
+    if collective.is_some() && algo.gpus.iter().any(|gpu| !gpu.copies.is_empty()) {
+        let copies: Vec<_> =
+            algo.gpus.iter_mut().map(|it| std::mem::take(&mut it.copies)).collect();
+        if import(algo, collective).is_err() {
+            algo.gpus.iter_mut().zip(copies).for_each(|(gpu, copies)| gpu.copies = copies);
+        }
+    }
+}
+
 fn prove(algo: &Algo, frame: Schedule) -> Result<Plan> {
     let aliased = frame.spec.in_place;
-    let proof = Translator::new(algo, frame)?.translate()?.check().and_then(|it| Ok(it.verify()?));
+    let proof = Translator::new(algo, frame)?.translate()?.prove(|steps| Ok(steps.verify()?));
     proof.map_err(|error| match aliased && names_both_buffers(algo) {
         true => error.noting("the file says inplace=\"1\", so input and output are one buffer"),
         false => error,
@@ -47,16 +58,6 @@ fn names_both_buffers(algo: &Algo) -> bool {
         .all(|&it| algo.gpus.iter().flat_map(slots).any(|slot| slot.area == it))
 }
 
-/// The collective, unless the file leaves it or its root open.
-fn stated_collective(algo: &Algo) -> Option<Collective> {
-    let named = algo.coll.as_deref().and_then(purpose::collective_called);
-    let collective = named.or(algo.extras.collective)?;
-    match collective.root() {
-        Some(_) => algo.extras.root.map(|root| collective.with_root(root)),
-        None => Some(collective),
-    }
-}
-
 fn frame(algo: &Algo, collective: Option<Collective>) -> Result<Schedule> {
     let ranks = algo.gpus.len();
     if let Some(stated) = algo.ranks.filter(|&stated| stated != ranks) {
@@ -64,31 +65,22 @@ fn frame(algo: &Algo, collective: Option<Collective>) -> Result<Schedule> {
             "ngpus is {stated}, but {ranks} gpus are listed"
         )));
     }
-    let most = |area| algo.gpus.iter().map(|gpu| gpu.chunks(area)).max().unwrap_or(0);
+    let most = |area| algo.most_chunks(area);
     // A buffer that no step names is declared empty, so the counts are the last resort.
-    let chunks = match algo.chunks_per_loop.filter(|_| collective.is_some()) {
+    let chunks = match algo.chunks_in_larger_buffer().filter(|_| collective.is_some()) {
         Some(larger) => [larger; 2],
         None => [most(Area::Input), most(Area::Output)],
     };
-    let mut frame = purpose::frame(&algo.name, collective, ranks, chunks)?;
+    let name = algo.name.as_deref().unwrap_or("unnamed");
+    let mut frame = purpose::frame(name, collective, ranks, chunks)?;
     frame.scratch_chunks = most(Area::Scratch);
     let spec = &mut frame.spec;
     spec.in_place = algo.in_place.unwrap_or(false);
     spec.protocol = algo.protocol.unwrap_or_default();
     spec.ranks_per_node = algo.extras.ranks_per_node;
     spec.instances = algo.extras.instances.unwrap_or(1);
-    spec.bytes = sizes(algo);
+    spec.bytes = algo.sizes();
     Ok(frame)
-}
-
-/// RCCL, whose files have `outofplace`, includes the upper end. MSCCL excludes it.
-fn sizes(algo: &Algo) -> RangeInclusive<u64> {
-    let most = match (algo.max_bytes, algo.out_of_place) {
-        (Some(UNLIMITED_BYTES..), _) | (Some(0) | None, Some(_)) => u64::MAX,
-        (Some(most), Some(_)) => most,
-        (end, None) => end.unwrap_or(DEFAULT_MAX_BYTES).saturating_sub(1),
-    };
-    algo.min_bytes.unwrap_or(0)..=most
 }
 
 struct Translator<'a> {

@@ -2,53 +2,79 @@
 
 mod element;
 mod export;
+mod header;
 mod import;
 mod model;
 mod parse;
 mod print;
 mod runtime;
-mod stall;
 pub(super) mod system;
 
-use super::{Export, FormatError, FormatErrorKind, ReadOptions, Result, Runtime, purpose};
-use crate::Plan;
+use header::Dialect;
+use model::Algo;
+use runtime::{Profile, stall};
+
+use super::{Export, ReadOptions, Result, Runtime, purpose};
+use crate::{Goal, Plan};
 
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<String>)> {
-    let algo = parse::parse(text)?;
+    let mut algo = parse::parse(text)?;
     let plan = import::import(&algo, options.collective)?;
+    import::drop_needless_copies(&mut algo, &plan);
     let mut warnings = Vec::from_iter(purpose::overwrites_input(&plan));
-    let stall = stall::find(&algo);
-    match options.runtime {
-        Some(runtime) => {
-            require(runtime, runtime::objections(&algo, runtime).into_iter().chain(stall))?
+    match options.runtime.and_then(Profile::of) {
+        Some(profile) => {
+            profile.runtime.require(runtime::objections(&algo, profile))?;
+            warnings.extend(only_for_root(&plan));
         }
-        None => warnings.extend(stall),
+        None => {
+            warnings.extend(runtime::silent_faults(&algo));
+            let is_for_rccl = algo.dialect() == Dialect::Rccl;
+            let likely = if is_for_rccl { &Profile::RCCL } else { &Profile::MSCCL };
+            warnings.extend(stall::find(&algo, likely));
+        }
     }
     Ok((plan, warnings))
 }
 
-pub(super) fn write(plan: &Plan, runtime: Option<Runtime>) -> Result<Export> {
-    let algo = export::export(plan, runtime)?;
-    let mut warnings = export::losses(plan, &algo);
+/// `original` is the XML that `plan` was read from. Its thread blocks are kept if they can run.
+pub(super) fn write(
+    plan: &Plan,
+    runtime: Option<Runtime>,
+    original: Option<&str>,
+) -> Result<Export> {
+    let target = runtime.and_then(Profile::of);
+    let kept = original.and_then(|text| export::keep(parse::parse(text).ok()?, plan, target));
+    let algo = kept.map_or_else(|| export::export(plan, target), Ok)?;
+    let mut warnings = losses(plan, &algo);
     warnings.extend(purpose::overwrites_input(plan));
-    match runtime {
-        Some(runtime) => require(runtime, runtime::objections(&algo, runtime))?,
+    match target {
+        Some(profile) => profile.runtime.require(runtime::objections(&algo, profile))?,
         None => warnings.extend(
-            Runtime::ALL
-                .into_iter()
-                .filter_map(|runtime| refusal(runtime, runtime::objections(&algo, runtime))),
+            Profile::ALL.iter().filter_map(|it| it.runtime.refusal(runtime::objections(&algo, it))),
         ),
     }
     Ok(Export { text: algo.to_string(), warnings })
 }
 
-fn refusal(runtime: Runtime, objections: impl IntoIterator<Item = String>) -> Option<String> {
-    let objections: Vec<_> = objections.into_iter().collect();
-    (!objections.is_empty())
-        .then(|| format!("{runtime} cannot run this: {}", objections.join("; ")))
+/// Warnings about what the file cannot say.
+fn losses(plan: &Plan, algo: &Algo) -> Vec<String> {
+    let spec = plan.spec();
+    let has_own_result = matches!(spec.goal, Goal::Custom(_)) && spec.goal.has_result();
+    let losses = [
+        has_own_result.then(|| format!("XML cannot state the result of {}", spec.goal)),
+        only_for_root(plan),
+        algo.extras.max_bytes.map(|_| {
+            "msccl allocates scratch for the largest size at once, so it will use this only below \
+             128 MiB; add maxBytes to change that"
+                .to_owned()
+        }),
+        (!spec.tags.is_empty()).then(|| "XML has no place for the plan's tags".to_owned()),
+    ];
+    losses.into_iter().flatten().collect()
 }
 
-fn require(runtime: Runtime, objections: impl IntoIterator<Item = String>) -> Result<()> {
-    refusal(runtime, objections)
-        .map_or(Ok(()), |message| Err(FormatError::new(FormatErrorKind::RuntimeLimit, message)))
+fn only_for_root(plan: &Plan) -> Option<String> {
+    let root = plan.spec().goal.standard()?.root()?;
+    Some(format!("the runtimes do not know that it is only for root {root}"))
 }

@@ -10,7 +10,7 @@ use crate::{Area, Protocol};
 /// The root element. The earliest files have few of its attributes.
 #[derive(Default)]
 pub(super) struct Algo {
-    pub(super) name: String,
+    pub(super) name: Option<String>,
     pub(super) protocol: Option<Protocol>,
     pub(super) channels: Option<usize>,
     pub(super) chunks_per_loop: Option<usize>,
@@ -35,6 +35,8 @@ pub(super) struct Extras {
     pub(super) root: Option<usize>,
     pub(super) ranks_per_node: Option<usize>,
     pub(super) instances: Option<usize>,
+    /// The plan's largest size, where `maxBytes` is left to MSCCL's default.
+    pub(super) max_bytes: Option<u64>,
 }
 
 #[derive(Default)]
@@ -42,7 +44,7 @@ pub(super) struct Gpu {
     pub(super) input_chunks: usize,
     pub(super) output_chunks: usize,
     pub(super) scratch_chunks: usize,
-    /// In early files, `cpy` steps that are made before any block starts.
+    /// In early files, `cpy` steps that are made before any block starts. The runtimes skip them.
     pub(super) copies: Vec<Step>,
     pub(super) blocks: Vec<ThreadBlock>,
 }
@@ -100,6 +102,11 @@ impl Algo {
         self.gpus.iter().enumerate().flat_map(|(rank, gpu)| {
             gpu.blocks.iter().enumerate().map(move |(id, block)| (rank, id, block))
         })
+    }
+
+    /// The most chunks that any gpu declares for `area`.
+    pub(super) fn most_chunks(&self, area: Area) -> usize {
+        self.gpus.iter().map(|gpu| gpu.chunks(area)).max().unwrap_or(0)
     }
 }
 
@@ -195,6 +202,11 @@ impl Kind {
                 | Self::ReceiveReduceSend
                 | Self::ReceiveReduceCopySend
         )
+    }
+
+    /// Whether it receives, and also adds or forwards.
+    pub(super) fn is_fused(self) -> bool {
+        self.receives() && self != Self::Receive
     }
 
     pub(super) fn reads_source(self) -> bool {

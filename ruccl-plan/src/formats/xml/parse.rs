@@ -31,7 +31,7 @@ fn header(algo: &Element) -> Result<Algo> {
     let ranks = algo.number("ngpus")?;
     within("ranks", ranks.unwrap_or(0), MAX_RANKS).map_err(|error| algo.locate(error))?;
     Ok(Algo {
-        name: algo.text("name").unwrap_or("unnamed").to_owned(),
+        name: algo.text("name").map(str::to_owned),
         protocol: algo.parsed("proto", "Simple, LL or LL128", |text| text.parse().ok())?,
         channels: algo.number("nchannels")?,
         chunks_per_loop: algo.number("nchunksperloop")?,
@@ -48,6 +48,7 @@ fn header(algo: &Element) -> Result<Algo> {
             root: algo.number("ruccl_root")?,
             ranks_per_node: algo.number("ruccl_ranks_per_node")?,
             instances: algo.number("ruccl_instances")?,
+            max_bytes: algo.number("ruccl_max_bytes")?,
         },
         ..Algo::default()
     })
@@ -69,10 +70,7 @@ fn gpu(document: &mut Document, element: &Element) -> Result<Gpu> {
     while let Some(child) = document.child(element)? {
         match child.name {
             "tb" => blocks.push((child.required("id", Element::number)?, block(document, &child)?)),
-            "copy" => {
-                document.oddities.insert("<copy> elements, which they pass over");
-                copies.push(early_copy(&child)?);
-            }
+            "copy" => copies.push(early_copy(&child)?),
             _ => {}
         }
     }

@@ -7,7 +7,7 @@ use super::model::{Algo, Step, ThreadBlock, letter};
 impl Display for Algo {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str("<algo")?;
-        attribute(f, "name", Some(Escaped(&self.name)))?;
+        attribute(f, "name", self.name.as_deref().map(Escaped))?;
         attribute(f, "proto", self.protocol)?;
         attribute(f, "nchannels", self.channels)?;
         attribute(f, "nchunksperloop", self.chunks_per_loop)?;
@@ -17,10 +17,12 @@ impl Display for Algo {
         attribute(f, "outofplace", self.out_of_place.map(u8::from))?;
         attribute(f, "minBytes", self.min_bytes)?;
         attribute(f, "maxBytes", self.max_bytes)?;
+        attribute(f, "nthreads", self.threads)?;
         attribute(f, "ruccl_collective", self.extras.collective)?;
         attribute(f, "ruccl_root", self.extras.root)?;
         attribute(f, "ruccl_ranks_per_node", self.extras.ranks_per_node)?;
         attribute(f, "ruccl_instances", self.extras.instances)?;
+        attribute(f, "ruccl_max_bytes", self.extras.max_bytes)?;
         f.write_str(">\n")?;
         for (rank, gpu) in self.gpus.iter().enumerate() {
             writeln!(
@@ -67,7 +69,7 @@ fn step(f: &mut Formatter<'_>, number: usize, step: &Step) -> fmt::Result {
 }
 
 /// Free text, safe inside double quotes. The runtimes keep an entity as its letters.
-struct Escaped<'a>(&'a str);
+pub(super) struct Escaped<'a>(pub(super) &'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -25,8 +25,10 @@ pub(super) fn place(
     let forwarded = forwarded(lowered, layout);
     let partners = pair(lowered, &forwarded, longest_shared);
     let mut instructions: Vec<_> = lowered.instructions.iter().copied().map(Some).collect();
-    fuse(&mut instructions, &forwarded, &partners);
-    skip_dead_stores(&mut instructions, layout);
+    if lowered.may_fuse {
+        fuse(&mut instructions, &forwarded, &partners);
+        skip_dead_stores(&mut instructions, layout);
+    }
 
     let mut blocks: Vec<Vec<ThreadBlock>> = (0..layout.ranks).map(|_| Vec::new()).collect();
     let mut add = |rank: usize, send, recv, channel| {
@@ -44,7 +46,7 @@ pub(super) fn place(
     let mut locals = HashMap::new();
     let instructions = instructions.into_iter().flatten().map(|instruction| {
         let (rank, block) = match instruction.route {
-            Route::Connection(index) if instruction.kind.receives() => receivers[index],
+            Route::Connection(index) if instruction.kind != Kind::Send => receivers[index],
             Route::Connection(index) => *senders[index].get_or_insert_with(|| {
                 let Fifo { from, to, channel } = fifo(index);
                 add(from, Some(to), None, channel)
@@ -71,14 +73,15 @@ fn connection(instruction: &Instruction) -> Option<usize> {
     }
 }
 
-/// For each send of exactly what a receive stored, that receive.
+/// For each send of exactly what a receiving block stored, the instruction that stored it.
 fn forwarded(lowered: &Lowered, layout: &Layout) -> Vec<Option<usize>> {
     let mut writers = vec![u32::MAX; layout.cells()];
     let feeder = |(index, instruction): (usize, &Instruction)| {
         instruction.writes(layout).inspect(|cells| writers[cells.clone()].fill(index as u32));
         let cells = instruction.reads(layout).next().filter(|_| instruction.kind == Kind::Send)?;
         let writer = writers[cells.start];
-        let receive = lowered.instructions.get(writer as usize).filter(|it| it.kind.receives())?;
+        let receive =
+            lowered.instructions.get(writer as usize).filter(|it| connection(it).is_some())?;
         let is_whole =
             receive.count == cells.len() && writers[cells].iter().all(|&it| it == writer);
         is_whole.then_some(writer as usize)

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::channels::{Channels, Connection};
+use crate::formats::step_reads::{StepReads, Target};
 use crate::formats::xml::model::{Fifo, Kind};
 use crate::formats::xml::runtime::MAX_COUNT;
 use crate::layout::Layout;
@@ -16,6 +17,7 @@ pub(super) struct Lowered {
     pub(super) instructions: Vec<Instruction>,
     pub(super) connections: Vec<Connection>,
     pub(super) scratch_chunks: usize,
+    pub(super) may_fuse: bool,
 }
 
 /// A step of the file. The ranges that its kind does not use are the peer's.
@@ -30,8 +32,11 @@ pub(super) struct Instruction {
 
 #[derive(Clone, Copy)]
 pub(super) enum Route {
+    /// A send goes in the block that sends on it, and anything else in the one that receives.
     Connection(usize),
-    Local { channel: u32 },
+    Local {
+        channel: u32,
+    },
 }
 
 impl Instruction {
@@ -59,12 +64,14 @@ enum Phase {
     Commit,
 }
 
-pub(super) fn lower(plan: &Plan, load: usize) -> Lowered {
+/// Unless `may_fuse`, a receive only stores.
+pub(super) fn lower(plan: &Plan, load: usize, may_fuse: bool) -> Lowered {
     let (schedule, layout) = (plan.schedule(), plan.layout());
     let mut lowering = Lowering {
         channels: Channels::new(schedule, load),
         phases: Default::default(),
-        readers: vec![Reader::Nobody; layout.cells()],
+        reads: StepReads::new(layout.clone()),
+        may_fuse,
         scratch_used: vec![0; layout.ranks],
         scratch_chunks: schedule.scratch_chunks,
         layout,
@@ -77,26 +84,15 @@ pub(super) fn lower(plan: &Plan, load: usize) -> Lowered {
         lowering.phases.iter_mut().for_each(|phase| instructions.append(phase));
     }
     let Lowering { channels, scratch_chunks, .. } = lowering;
-    Lowered { instructions, connections: channels.connections, scratch_chunks }
-}
-
-/// Who reads a cell in the current step.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reader {
-    Nobody,
-    /// One transfer, as this chunk of a range.
-    One {
-        transfer: u32,
-        part: u32,
-    },
-    Several,
+    Lowered { instructions, connections: channels.connections, scratch_chunks, may_fuse }
 }
 
 struct Lowering {
     layout: Layout,
     channels: Channels,
     phases: [Vec<Instruction>; 5],
-    readers: Vec<Reader>,
+    reads: StepReads,
+    may_fuse: bool,
     /// For each rank, the extra scratch that the current step has taken.
     scratch_used: Vec<usize>,
     scratch_chunks: usize,
@@ -105,56 +101,23 @@ struct Lowering {
     channel: u32,
 }
 
-/// A destination, and whether it must be left as it is until the step ends.
-#[derive(Clone, Copy)]
-struct Target {
-    chunk: Chunk,
-    is_still_read: bool,
-}
-
 impl Lowering {
     fn add_step(&mut self, step: &[Transfer]) {
-        self.mark_reads(step, |known, own| match known {
-            Reader::Nobody => own,
-            _ if known == own => own,
-            _ => Reader::Several,
-        });
+        self.reads.begin(step);
         for (index, transfer) in step.iter().enumerate() {
             self.channel = transfer.channel.unwrap_or(0);
             for start in (0..transfer.count).step_by(MAX_COUNT) {
                 self.count = MAX_COUNT.min(transfer.count - start);
                 let piece = transfer.with_chunks(|first| first.offset(start));
-                let targets = piece.destinations.iter().map(|&it| self.target(it, index, start));
-                let mut targets: Vec<_> = targets.collect();
-                targets.sort_by_key(|target| (target.chunk.rank, target.is_still_read));
+                let targets = self.reads.targets(step, index, start..start + self.count);
                 self.add_piece(piece.rank, &piece.sources, &targets);
             }
         }
-        self.mark_reads(step, |_, _| Reader::Nobody);
+        self.reads.end(step);
         let chunks = step
             .iter()
             .flat_map(|it| it.destinations.iter().map(|chunk| chunk.rank).chain([it.rank]));
         chunks.for_each(|rank| self.scratch_used[rank] = 0);
-    }
-
-    fn mark_reads(&mut self, step: &[Transfer], mark: impl Fn(Reader, Reader) -> Reader) {
-        for (index, transfer) in step.iter().enumerate() {
-            for &first in &transfer.sources {
-                let cells = &mut self.readers[self.layout.cell(first)..][..transfer.count];
-                for (part, cell) in (0..).zip(cells) {
-                    *cell = mark(*cell, Reader::One { transfer: index as u32, part });
-                }
-            }
-        }
-    }
-
-    /// A transfer may overwrite its own source, chunk for chunk, but nothing else that is read.
-    fn target(&self, chunk: Chunk, transfer: usize, first_part: usize) -> Target {
-        let cells = &self.readers[self.layout.cell(chunk)..][..self.count];
-        let is_still_read = (first_part as u32..).zip(cells).any(|(part, &reader)| {
-            reader != Reader::Nobody && reader != Reader::One { transfer: transfer as u32, part }
-        });
-        Target { chunk, is_still_read }
     }
 
     /// `targets` are grouped by rank, and those that can be written at once come first.
@@ -250,10 +213,20 @@ impl Lowering {
             route,
         };
         self.phases[sent as usize].push(send);
-        self.phases[received as usize].push(match addend {
-            Some(source) => Instruction { kind: Kind::ReceiveReduceCopy, source, ..send },
-            None => Instruction { kind: Kind::Receive, ..send },
-        });
+        let step = |kind, source, destination| Instruction { kind, source, destination, ..send };
+        let (first, second) = match addend {
+            None => (step(Kind::Receive, from, to), None),
+            Some(addend) if self.may_fuse => (step(Kind::ReceiveReduceCopy, addend, to), None),
+            // Adding the two the other way round does not change a bit of their sum.
+            Some(addend) if !self.is_same(addend, to) => {
+                (step(Kind::Receive, from, to), Some(step(Kind::Reduce, addend, to)))
+            }
+            Some(_) => {
+                let aside = self.extra_scratch(to.rank);
+                (step(Kind::Receive, from, aside), Some(step(Kind::Reduce, aside, to)))
+            }
+        };
+        self.phases[received as usize].extend([first].into_iter().chain(second));
     }
 
     fn local(&mut self, phase: Phase, kind: Kind, source: Chunk, destination: Chunk) {
