@@ -59,5 +59,5 @@ pub use ruccl_core::engine::Area;
 pub use schedule::{Chunk, Origin, Schedule, Transfer};
 pub use spec::{Protocol, Spec};
 #[cfg(feature = "store")]
-pub use store::PlanStore;
+pub use store::{MscclppCache, PlanStore};
 pub use topology::{Link, Switch, Topology, TopologyError};

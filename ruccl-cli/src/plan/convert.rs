@@ -3,17 +3,17 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use ruccl_plan::formats::Runtime;
+use ruccl_plan::formats::{Content, Format, Runtime, WriteOptions};
 
-use super::shared::{Expectation, load, save, save_algorithm};
-use crate::exit::Outcome;
+use super::shared::{Expectation, load, save_algorithm, summary, warn};
+use crate::exit::{Failure, Outcome, Status};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A plan file in any format.
     #[arg(value_name = "IN")]
     input: PathBuf,
-    /// The file to write. Its name picks the format: .xml, .msccl.json or .ruccl.json.
+    /// The file to write. Its name picks the format: .xml, .msccl.json, .mscclpp.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// Mend a header that contradicts a right schedule.
@@ -21,21 +21,40 @@ pub(crate) struct Args {
     repair: bool,
     #[command(flatten)]
     expectation: Expectation,
-    /// Write XML for this runtime, and fail if it passes its limits: msccl or rccl.
+    /// Write for this runtime, and fail if it passes its limits: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
+    /// The node size that the plan is for. MSCCL++ reaches other nodes through port channels.
+    #[arg(long, value_name = "G")]
+    ranks_per_node: Option<usize>,
 }
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let mut options = self.expectation.options()?;
         options.repair = self.repair;
-        let report = load(&self.input, &options)?;
-        match &report.lockstep {
-            Some(algorithm) if self.runtime.is_none() && algorithm.plan() == report.plan()? => {
-                save_algorithm(&self.output, algorithm, out)
-            }
-            _ => save(&self.output, report.plan()?, self.runtime, out),
+        let mut report = load(&self.input, &options)?;
+        if let Some(size) = self.ranks_per_node {
+            let mut schedule = report.plan()?.schedule().clone();
+            schedule.spec.ranks_per_node = Some(size);
+            report.content = Content::Plan(schedule.verify()?);
         }
+        let plan = report.plan()?;
+        if let Some(algorithm) = &report.lockstep
+            && self.runtime.is_none()
+            && algorithm.plan() == plan
+        {
+            return save_algorithm(&self.output, algorithm, out);
+        }
+        let mut options = WriteOptions::default();
+        options.runtime = self.runtime;
+        let export = Format::for_path(&self.output).and_then(|it| report.convert(it, &options));
+        let export = export.map_err(|error| {
+            Failure::new(Status::from(&error), format_args!("{}: {error}", self.output.display()))
+        })?;
+        export.save(&self.output)?;
+        warn(&self.output, &export.warnings);
+        writeln!(out, "wrote {}: {}", self.output.display(), summary(plan))?;
+        Ok(Status::Good)
     }
 }

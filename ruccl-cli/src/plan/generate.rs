@@ -44,10 +44,10 @@ pub(crate) struct Args {
     /// The plan's name [default: the algorithm, the collective and the shape].
     #[arg(long)]
     name: Option<String>,
-    /// Write XML for this runtime, and fail if it passes its limits: msccl or rccl.
+    /// Write for this runtime, and fail if it passes its limits: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
-    /// The file to write. Its name picks the format: .xml, .msccl.json or .ruccl.json.
+    /// The file to write. Its name picks the format: .xml, .msccl.json, .mscclpp.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
 }
@@ -118,12 +118,16 @@ enum Schedule {
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
-        Format::for_path(&self.output)?;
+        let format = Format::for_path(&self.output)?;
         let mut schedule = self.built_in()?.into_schedule();
         let spec = &mut schedule.spec;
         let shaped = format!("{} {}x{}", spec.name, self.nodes, self.ranks_per_node);
         spec.name = self.name.unwrap_or(shaped);
         spec.protocol = self.protocol;
+        // MSCCL++ reaches other nodes in another way, even in an algorithm that knows of none.
+        if format == Format::MscclppJson {
+            spec.ranks_per_node = Some(self.ranks_per_node);
+        }
         spec.in_place =
             self.in_place || (self.collective == Collective::AllReduce && !self.out_of_place);
         let plan = schedule.verify().map_err(|error| match error {

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use ruccl_plan::{Plan, PlanStore};
+use ruccl_plan::formats::Runtime;
+use ruccl_plan::{MscclppCache, Plan, PlanStore};
 
 use super::shared::{Expectation, load, summary};
 use crate::exit::{Failure, Outcome, Status};
@@ -18,10 +19,17 @@ pub(crate) struct Args {
     name: Option<String>,
     #[command(flatten)]
     expectation: Expectation,
+    /// Install the default plans for this runtime instead: mscclpp. They go into MSCCLPP_CACHE_DIR,
+    /// or else ~/.cache/mscclpp.
+    #[arg(long, conflicts_with = "files")]
+    runtime: Option<Runtime>,
 }
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
+        if let Some(runtime) = self.runtime {
+            return install_for(runtime, out);
+        }
         let store = PlanStore::from_env()?;
         let plans = match &self.files[..] {
             [] => PlanStore::default_plans()?,
@@ -40,4 +48,21 @@ impl Args {
         schedule.spec.name.clone_from(name);
         Ok(schedule.verify()?)
     }
+}
+
+fn install_for(runtime: Runtime, out: &mut dyn Write) -> Outcome {
+    if runtime != Runtime::Mscclpp {
+        return Err(Failure::trouble(format!(
+            "only mscclpp has a cache to install into; for {runtime}, write XML with generate or convert"
+        )));
+    }
+    for (path, plan) in MscclppCache::from_env()?.install_default_plans()? {
+        writeln!(out, "installed {}: {}", path.display(), summary(&plan))?;
+    }
+    writeln!(
+        out,
+        "MSCCL++ loads the plans for 2 and 4 nodes by itself, and the other by its path."
+    )?;
+    writeln!(out, "They are verified here, but none has run on a GPU.")?;
+    Ok(Status::Good)
 }

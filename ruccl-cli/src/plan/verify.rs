@@ -20,7 +20,7 @@ pub(crate) struct Args {
     json: bool,
     #[command(flatten)]
     expectation: Expectation,
-    /// Also check XML against this runtime's limits and finite buffers: msccl or rccl.
+    /// Also check that this runtime can load and finish it: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
 }

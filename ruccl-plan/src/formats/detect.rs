@@ -17,7 +17,7 @@ pub enum Format {
     MscclXml,
     /// The JSON of msccl-tools, formerly SCCL: an algorithm, a topology or a collective.
     MscclJson,
-    /// The JSON of MSCCL++ 0.8 and later: thread blocks that use one-sided access. Only read.
+    /// The JSON of MSCCL++ 0.8 and later: thread blocks that use one-sided access.
     MscclppJson,
     /// ruccl's own JSON, which holds any plan exactly.
     RucclJson,
@@ -65,18 +65,21 @@ struct TopLevelKeys {
 }
 
 impl Format {
-    /// The format to write for a name that ends in `.xml`, `.msccl.json` or `.ruccl.json`.
+    /// The format to write for a name that ends in `.xml`, `.msccl.json`, `.mscclpp.json` or
+    /// `.ruccl.json`.
     pub fn for_path(path: impl AsRef<Path>) -> Result<Self> {
         let name = path.as_ref().file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let endings = [
             (".xml", Self::MscclXml),
             (".msccl.json", Self::MscclJson),
+            (".mscclpp.json", Self::MscclppJson),
             (".ruccl.json", Self::RucclJson),
         ];
         let found = endings.into_iter().find(|(ending, _)| name.ends_with(ending));
         found.map(|(_, format)| format).ok_or_else(|| {
             FormatError::unsupported(
-                "the name picks the format, and must end in .xml, .msccl.json or .ruccl.json",
+                "the name picks the format, and must end in .xml, .msccl.json, .mscclpp.json or \
+                 .ruccl.json",
             )
         })
     }

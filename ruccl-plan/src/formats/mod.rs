@@ -174,9 +174,7 @@ fn write_from(
     let export = match format {
         Format::MscclXml => xml::write(plan, options.runtime, original)?,
         Format::MscclJson => sccl::write(plan)?,
-        Format::MscclppJson => {
-            return Err(FormatError::unsupported(format!("{format} is read, but not written")));
-        }
+        Format::MscclppJson => mscclpp::write(plan, original)?,
         Format::RucclJson => Export { text: native::write(plan)?, warnings: Vec::new() },
         Format::NcclTopology | Format::NvidiaSmi => {
             return Err(FormatError::unsupported(format!("{format} holds a machine, not a plan")));

@@ -78,16 +78,13 @@ impl Runtime {
         if self == Self::Mscclpp { Format::MscclppJson } else { Format::MscclXml }
     }
 
-    /// Its objections to a plan in one sentence, if it has any.
-    pub(super) fn refusal(self, objections: Vec<String>) -> Option<String> {
-        (!objections.is_empty())
-            .then(|| format!("{self} cannot run this: {}", objections.join("; ")))
+    pub(super) fn cannot_run(self, reason: impl fmt::Display) -> FormatError {
+        FormatError::new(FormatErrorKind::RuntimeLimit, format!("{self} cannot run this: {reason}"))
     }
 
     /// Fails if it has objections to a plan.
-    pub(super) fn require(self, objections: Vec<String>) -> Result<(), FormatError> {
-        let error = |message| FormatError::new(FormatErrorKind::RuntimeLimit, message);
-        self.refusal(objections).map(error).map_or(Ok(()), Err)
+    pub(super) fn require(self, objections: &[String]) -> Result<(), FormatError> {
+        if objections.is_empty() { Ok(()) } else { Err(self.cannot_run(objections.join("; "))) }
     }
 }
 

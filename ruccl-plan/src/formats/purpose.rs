@@ -11,6 +11,14 @@ pub(super) fn collective_called(name: &str) -> Option<Collective> {
     Collective::ALL.iter().copied().find(|collective| bare(&collective.to_string()) == bare(name))
 }
 
+/// `collective` with the root that its file gives. A root is never guessed.
+pub(super) fn with_stated_root(collective: Collective, root: Option<usize>) -> Option<Collective> {
+    match collective.root() {
+        Some(_) => root.map(|root| collective.with_root(root)),
+        None => Some(collective),
+    }
+}
+
 /// A schedule without steps, for buffers of these many chunks. With no `collective`, any result
 /// will do.
 pub(super) fn frame(
@@ -56,4 +64,22 @@ pub(super) fn overwrites_input(plan: &Plan) -> Option<String> {
     let chunk =
         written.find(|chunk| chunk.area == Area::Input).filter(|_| !plan.spec().in_place)?;
     Some(format!("it is out of place, yet writes to its input buffer on rank {}", chunk.rank))
+}
+
+/// Warnings about what a file of thread blocks, in the format called `format`, cannot say.
+pub(super) fn losses(plan: &Plan, format: &str) -> impl Iterator<Item = String> {
+    let spec = plan.spec();
+    let has_own_result = spec.goal.standard().is_none() && spec.goal.has_result();
+    let losses = [
+        has_own_result.then(|| format!("{format} cannot state the result of {}", spec.goal)),
+        only_for_root(plan),
+        (!spec.tags.is_empty()).then(|| format!("{format} has no place for the plan's tags")),
+    ];
+    losses.into_iter().flatten()
+}
+
+/// The warning that a runtime selects a rooted plan whatever the call's root.
+pub(super) fn only_for_root(plan: &Plan) -> Option<String> {
+    let root = plan.spec().goal.standard()?.root()?;
+    Some(format!("the runtimes do not know that it is only for root {root}"))
 }

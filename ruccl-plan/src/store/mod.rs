@@ -1,12 +1,16 @@
 //! Plans kept in a folder, from which a [`Registry`] is loaded.
 
 mod defaults;
+mod lock;
+mod mscclpp;
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use etcetera::BaseStrategy;
+use lock::FolderLock;
+pub use mscclpp::MscclppCache;
 use serde::Deserialize;
 
 use crate::formats::{
@@ -50,7 +54,7 @@ impl PlanStore {
 
     /// The store in `RUCCL_CACHE_DIR`, or else in `ruccl` within the user's cache folder.
     pub fn from_env() -> Result<Self> {
-        if let Some(folder) = std::env::var_os("RUCCL_CACHE_DIR").filter(|it| !it.is_empty()) {
+        if let Some(folder) = env_folder("RUCCL_CACHE_DIR") {
             return Ok(Self::new(folder));
         }
         let folders = etcetera::base_strategy::choose_native_strategy().map_err(|error| {
@@ -68,6 +72,7 @@ impl PlanStore {
     ///
     /// A plan replaces an installed one of the same name that is meant for the same calls. If any
     /// other file is in the way, nothing is written. Each file appears whole or not at all.
+    /// Installs into one folder take turns, also between processes.
     pub fn install(&self, plans: &[Plan]) -> Result<Vec<PathBuf>> {
         let mut files: Vec<(PathBuf, Export)> = Vec::new();
         for plan in plans {
@@ -75,13 +80,9 @@ impl PlanStore {
             if files.iter().any(|(other, _)| *other == path) {
                 return Err(name_taken(plan, "another of these plans"));
             }
-            check_replaceable(&path, plan).map_err(|error| error.in_file(&path))?;
-            let mut export = formats::write(plan, Format::RucclJson, &WriteOptions::default())?;
-            export.text.insert_str("{\n".len(), MARK);
-            files.push((path, export));
+            files.push((path, marked(plan, Format::RucclJson)?));
         }
-        fs::create_dir_all(&self.folder).map_err(|error| self.io_error(error))?;
-        files.into_iter().map(|(path, export)| export.save(&path).map(|()| path)).collect()
+        install_files(&self.folder, files, |index, path| check_same_calls(path, &plans[index]))
     }
 
     /// Its plan files, ordered by name.
@@ -125,21 +126,52 @@ fn name_taken(plan: &Plan, holder: &str) -> FormatError {
     ))
 }
 
-fn check_replaceable(path: &Path, plan: &Plan) -> Result<()> {
+fn env_folder(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from)
+}
+
+/// `plan` in one of the JSON formats, marked as installed.
+fn marked(plan: &Plan, format: Format) -> Result<Export> {
+    let mut export = formats::write(plan, format, &WriteOptions::default())?;
+    export.text.insert_str("{\n".len(), MARK);
+    Ok(export)
+}
+
+/// Writes `files` into `folder`, unless any is in the way. An installed one is replaced if
+/// `may_replace` passes for its index and path.
+fn install_files(
+    folder: &Path,
+    files: Vec<(PathBuf, Export)>,
+    may_replace: impl Fn(usize, &Path) -> Result<()>,
+) -> Result<Vec<PathBuf>> {
+    let _lock = FolderLock::acquire(folder)?;
+    for (index, (path, _)) in files.iter().enumerate() {
+        if is_installed(path).map_err(|error| error.in_file(path))? {
+            may_replace(index, path).map_err(|error| error.in_file(path))?;
+        }
+    }
+    files.into_iter().map(|(path, export)| export.save(&path).map(|()| path)).collect()
+}
+
+/// Whether there is a file at `path`. One that ruccl did not install is an error.
+fn is_installed(path: &Path) -> Result<bool> {
     let is_marked = || {
         let marked = formats::file::read(path).ok().and_then(|it| serde_json::from_slice(&it).ok());
         matches!(marked, Some(Marked { installed: true }))
     };
     match fs::symlink_metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        Err(error) => return Err(error.into()),
-        Ok(metadata) if metadata.is_file() && is_marked() => {}
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error.into()),
+        Ok(metadata) if metadata.is_file() && is_marked() => Ok(true),
         Ok(_) => {
             let problem =
                 "this file was not installed by ruccl, so it is not replaced; move it away";
-            return Err(FormatError::new(FormatErrorKind::Io, problem));
+            Err(FormatError::new(FormatErrorKind::Io, problem))
         }
     }
+}
+
+fn check_same_calls(path: &Path, plan: &Plan) -> Result<()> {
     let calls = |plan: &Plan| {
         let spec = plan.spec().clone();
         (spec.name, spec.goal, spec.ranks, spec.ranks_per_node, spec.in_place, spec.bytes)

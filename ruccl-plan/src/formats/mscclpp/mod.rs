@@ -1,6 +1,7 @@
 //! The JSON of MSCCL++ 0.8 and later: thread blocks that use one-sided access and signals.
 
 mod coarsen;
+mod export;
 mod model;
 mod operations;
 mod quirks;
@@ -11,9 +12,9 @@ mod translate;
 use model::File;
 use subdivision::Subdivision;
 
-use super::{FormatError, ReadOptions, Result, purpose};
+use super::{Export, FormatError, ReadOptions, Result, Runtime, purpose};
 use crate::layout::Layout;
-use crate::{Area, Plan, Schedule};
+use crate::{Area, Collective, Plan, Schedule};
 
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<String>)> {
     let file = File::parse(text)?;
@@ -24,9 +25,48 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
             error.noting("on messages so large that its pipelines make several passes")
         })?;
     }
-    let mut warnings = quirks::warnings(&file);
+    let mut warnings = quirks::find(&file);
+    if let Some(runtime) = options.runtime {
+        runtime.require(&warnings)?;
+        warnings.extend(purpose::only_for_root(&plan));
+    }
     warnings.extend(purpose::overwrites_input(&plan));
     Ok((plan, warnings))
+}
+
+/// `original` is the JSON that `plan` was read from. It is kept if the runtime can run it.
+pub(super) fn write(plan: &Plan, original: Option<&str>) -> Result<Export> {
+    let can_stay = |text: &&str| {
+        File::parse(text).is_ok_and(|file| {
+            stated_collective(&file) == plan.spec().goal.standard()
+                && quirks::find(&file).is_empty()
+        })
+    };
+    if let Some(text) = original.filter(can_stay) {
+        return Ok(Export { text: text.to_owned(), warnings: Vec::new() });
+    }
+    let (file, mut warnings) = export::export(plan)?;
+    Runtime::Mscclpp.require(&quirks::find(&file))?;
+    warnings.extend(purpose::losses(plan, "MSCCL++ JSON").chain(purpose::overwrites_input(plan)));
+    Ok(Export { text: file.print()?, warnings })
+}
+
+/// The collective, unless the file leaves it or its root open.
+fn stated_collective(file: &File) -> Option<Collective> {
+    let extra = || file.ruccl_collective.as_deref()?.parse().ok();
+    purpose::with_stated_root(
+        purpose::collective_called(&file.collective).or_else(extra)?,
+        file.ruccl_root,
+    )
+}
+
+/// How many times the size that the runtime measures goes into the larger buffer. It measures the
+/// input of everything but an all-gather.
+fn size_scale(layout: &Layout) -> u64 {
+    match layout.goal.standard() {
+        Some(Collective::Gather { .. }) => layout.ranks as u64,
+        _ => 1,
+    }
 }
 
 fn prove(file: &File, frame: &Schedule, subdivision: Subdivision) -> Result<Plan> {
@@ -41,7 +81,7 @@ fn prove(file: &File, frame: &Schedule, subdivision: Subdivision) -> Result<Plan
 }
 
 fn frame(file: &File, options: &ReadOptions) -> Result<Schedule> {
-    let stated = purpose::collective_called(&file.collective).filter(|it| it.root().is_none());
+    let stated = stated_collective(file);
     let most = |area| file.gpus.iter().map(|gpu| gpu.chunks(area)).max().unwrap_or(0);
     let chunks = [most(Area::Input), most(Area::Output)];
     let mut frame =
@@ -49,9 +89,13 @@ fn frame(file: &File, options: &ReadOptions) -> Result<Schedule> {
     frame.scratch_chunks = most(Area::Scratch);
     frame.spec.in_place = file.inplace;
     frame.spec.protocol = file.protocol.parse()?;
-    frame.spec.bytes = file.min_message_size..=file.max_message_size.unwrap_or(u64::MAX);
+    frame.spec.ranks_per_node = file.ruccl_ranks_per_node;
+    frame.spec.instances = file.ruccl_instances.unwrap_or(1);
 
     let layout = Layout::of(&frame)?;
+    let scaled = |bytes: u64| bytes.saturating_mul(size_scale(&layout));
+    frame.spec.bytes =
+        scaled(file.min_message_size)..=file.max_message_size.map_or(u64::MAX, scaled);
     for (area, found) in [Area::Input, Area::Output].into_iter().zip(chunks) {
         let (goal, expected) = (&frame.spec.goal, layout.len(area));
         if found != 0 && found != expected {

@@ -1,49 +1,62 @@
-//! The file's objects, as far as they bear on what the plan does.
+//! The file's objects, as far as they bear on what the plan does. Keys that ruccl has no use for
+//! when it writes are only read.
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
 use crate::Area;
 use crate::formats::check::Label;
 use crate::formats::{FormatError, Result};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct File {
     pub(super) name: String,
     pub(super) collective: String,
     pub(super) protocol: String,
     pub(super) inplace: bool,
-    pub(super) gpus: Vec<Gpu>,
+    #[serde(default)]
+    pub(super) reuse_resources: bool,
+    #[serde(default)]
+    pub(super) use_double_scratch_buffer: bool,
     #[serde(default)]
     pub(super) min_message_size: u64,
     pub(super) max_message_size: Option<u64>,
+    // The runtime ignores these four.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ruccl_collective: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ruccl_root: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ruccl_ranks_per_node: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ruccl_instances: Option<usize>,
+    pub(super) gpus: Vec<Gpu>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct Gpu {
     pub(super) id: usize,
-    input_chunks: usize,
-    output_chunks: usize,
-    scratch_chunks: usize,
-    pub(super) threadblocks: Vec<ThreadBlock>,
+    pub(super) input_chunks: usize,
+    pub(super) output_chunks: usize,
+    pub(super) scratch_chunks: usize,
     #[serde(default)]
     pub(super) channels: Vec<Channels>,
     #[serde(default)]
     pub(super) remote_buffers: Vec<RemoteBuffer>,
     #[serde(default)]
     pub(super) semaphores: Vec<Semaphore>,
+    pub(super) threadblocks: Vec<ThreadBlock>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum ChannelType {
-    #[default]
     Memory,
     Port,
     Switch,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) enum Buffer {
     #[serde(rename = "i")]
     Input,
@@ -53,14 +66,17 @@ pub(super) enum Buffer {
     Scratch,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct Channels {
     pub(super) channel_type: ChannelType,
     #[serde(default)]
     pub(super) connected_to: Vec<usize>,
-    #[serde(alias = "buff")]
+    #[serde(skip_serializing)]
     pub(super) buffer_type: Option<Buffer>,
-    #[serde(default)]
+    /// What an interim version called `buffer_type`.
+    #[serde(skip_serializing)]
+    pub(super) buff: Option<Buffer>,
+    #[serde(default, skip_serializing)]
     pub(super) rank_groups: Vec<RankGroup>,
 }
 
@@ -69,67 +85,82 @@ pub(super) struct RankGroup {
     pub(super) ranks: Vec<usize>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct RemoteBuffer {
     pub(super) rank: usize,
     #[serde(rename = "type")]
     pub(super) buffer: Buffer,
+    #[serde(default)]
+    pub(super) access_channel_types: Vec<ChannelType>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Semaphore {
     pub(super) init_value: usize,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 pub(super) struct ThreadBlock {
     pub(super) id: usize,
+    #[serde(default)]
+    pub(super) channels: Vec<ChannelSelection>,
+    #[serde(default)]
+    pub(super) remote_buffer_refs: Vec<BufferSelection>,
     pub(super) ops: Vec<Operation>,
-    #[serde(default)]
-    pub(super) channels: Vec<Selection>,
-    #[serde(default)]
-    pub(super) remote_buffer_refs: Vec<Selection>,
 }
 
-/// Those of a rank's channels, or remote buffers, of one type that a block uses.
-#[derive(Deserialize)]
-pub(super) struct Selection {
-    #[serde(alias = "access_channel_type")]
+/// Those of a rank's channels of one type that a block uses.
+#[derive(Deserialize, Serialize)]
+pub(super) struct ChannelSelection {
     pub(super) channel_type: ChannelType,
-    #[serde(alias = "remote_buffer_ids")]
     pub(super) channel_ids: Vec<usize>,
 }
 
-#[derive(Deserialize)]
+/// Those of a rank's remote buffers that a block reaches through one type of channel.
+#[derive(Deserialize, Serialize)]
+pub(super) struct BufferSelection {
+    pub(super) access_channel_type: ChannelType,
+    pub(super) remote_buffer_ids: Vec<usize>,
+}
+
+/// Unused keys are left out, since the runtime keeps several of them in the same bytes.
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Operation {
     pub(super) name: String,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) src_buff: Vec<Operand>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) dst_buff: Vec<Operand>,
-    #[serde(default)]
-    pub(super) channel_type: ChannelType,
-    #[serde(default)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) channel_type: Option<ChannelType>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) channel_ids: Vec<usize>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) semaphore_ids: Vec<usize>,
+    #[serde(skip_serializing)]
     pub(super) barrier_id: Option<usize>,
+    #[serde(skip_serializing)]
     pub(super) num_threadblocks: Option<usize>,
+    #[serde(skip_serializing)]
     pub(super) tbg_info: Option<Group>,
+    #[serde(skip_serializing)]
     pub(super) reduce_op: Option<String>,
+    #[serde(skip_serializing)]
     pub(super) iter_context: Option<Iteration>,
-    #[serde(default)]
+    #[serde(default, skip_serializing)]
     pub(super) ops: Vec<Operation>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct Operand {
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub(super) buffer: Option<Buffer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) buffer_id: Option<usize>,
+    #[serde(skip_serializing)]
+    pub(super) switch_channel_id: Option<usize>,
     pub(super) index: usize,
     pub(super) size: usize,
-    #[serde(rename = "type")]
-    pub(super) buffer: Option<Buffer>,
-    pub(super) buffer_id: Option<usize>,
-    pub(super) switch_channel_id: Option<usize>,
 }
 
 /// One block's place among those that share an operation.
@@ -171,6 +202,13 @@ impl File {
         })
     }
 
+    /// The text, with a line for each gpu, block and operation.
+    pub(super) fn print(&self) -> Result<String> {
+        // Quotes inside a string are escaped, so these patterns match only the starts of objects.
+        let text = serde_json::to_string(self)?.replace("{\"id\":", "\n{\"id\":");
+        Ok(format!("{{\n{}\n", text[1..].replace("{\"name\":", "\n  {\"name\":")))
+    }
+
     /// Every operation, those inside pipelines too.
     pub(super) fn operations(&self) -> impl Iterator<Item = &Operation> {
         let blocks = self.gpus.iter().flat_map(|gpu| &gpu.threadblocks);
@@ -185,6 +223,23 @@ impl Gpu {
             Area::Output => self.output_chunks,
             Area::Scratch => self.scratch_chunks,
         }
+    }
+}
+
+impl Channels {
+    pub(super) fn to_peers(channel_type: ChannelType, connected_to: Vec<usize>) -> Self {
+        Self { channel_type, connected_to, buffer_type: None, buff: None, rank_groups: Vec::new() }
+    }
+}
+
+impl Operation {
+    pub(super) fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    /// The type of the channels and remote buffers that its ids stand for.
+    pub(super) fn channel_type(&self) -> ChannelType {
+        self.channel_type.unwrap_or(ChannelType::Memory)
     }
 }
 
@@ -210,6 +265,16 @@ impl From<Buffer> for Area {
             Buffer::Input => Self::Input,
             Buffer::Output => Self::Output,
             Buffer::Scratch => Self::Scratch,
+        }
+    }
+}
+
+impl From<Area> for Buffer {
+    fn from(area: Area) -> Self {
+        match area {
+            Area::Input => Self::Input,
+            Area::Output => Self::Output,
+            Area::Scratch => Self::Scratch,
         }
     }
 }

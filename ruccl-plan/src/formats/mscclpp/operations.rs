@@ -106,7 +106,7 @@ impl Operation {
     }
 
     pub(super) fn effect(&self) -> Option<Effect> {
-        match (self.name.as_str(), self.channel_type) {
+        match (self.name.as_str(), self.channel_type()) {
             // A port cannot make packets. It sends those that are there, without waiting for them.
             ("ppkt", ChannelType::Port) => Some(Effect::Pairs(PACKETS, REMOTE_PACKETS)),
             _ => self.entry().map(|entry| entry.1),

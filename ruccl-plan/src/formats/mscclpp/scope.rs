@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::model::{ChannelType, Gpu, Operand, Selection, ThreadBlock};
+use super::model::{ChannelType, Gpu, Operand, ThreadBlock};
 use super::operations::Locality;
 use crate::Area;
 
@@ -43,7 +43,7 @@ impl<'a> RankScope<'a> {
                     nth,
                 });
             }
-            let area = channels.buffer_type.map(Area::from);
+            let area = channels.buffer_type.or(channels.buff).map(Area::from);
             scope
                 .switches
                 .extend(channels.rank_groups.iter().map(|group| (area, &group.ranks[..])));
@@ -61,18 +61,15 @@ pub(super) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub(super) fn new(rank: &'a RankScope<'a>, block: &ThreadBlock) -> Self {
-        let by_type = |selections: &[Selection]| {
-            let mut lists: HashMap<_, Vec<usize>> = HashMap::new();
-            for selection in selections {
-                lists.entry(selection.channel_type).or_default().extend(&selection.channel_ids);
-            }
-            lists
-        };
-        Self {
-            rank,
-            channels: by_type(&block.channels),
-            remote_buffers: by_type(&block.remote_buffer_refs),
+        let mut scope = Self { rank, channels: HashMap::new(), remote_buffers: HashMap::new() };
+        for it in &block.channels {
+            scope.channels.entry(it.channel_type).or_default().extend(&it.channel_ids);
         }
+        for it in &block.remote_buffer_refs {
+            let selected = scope.remote_buffers.entry(it.access_channel_type).or_default();
+            selected.extend(&it.remote_buffer_ids);
+        }
+        scope
     }
 
     pub(super) fn channel(&self, kind: ChannelType, id: usize) -> Result<ChannelEnd, String> {

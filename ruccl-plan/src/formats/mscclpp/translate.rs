@@ -159,7 +159,7 @@ impl<'a> Translator<'a> {
                 let channels = operation
                     .channel_ids
                     .iter()
-                    .map(|&id| pass.scope.channel(operation.channel_type, id));
+                    .map(|&id| pass.scope.channel(operation.channel_type(), id));
                 channels.map(|channel| Ok(self.on_channel(effect, channel?))).collect()
             }
             effect @ (Effect::Acquire | Effect::Release) => operation
@@ -235,7 +235,7 @@ impl<'a> Translator<'a> {
         let sources = typed(&operation.src_buff, sources, "src_buff")?;
         let destinations = typed(&operation.dst_buff, destinations, "dst_buff")?;
         let polled = sources.iter().filter(|source| source.1.is_packet).count();
-        if operation.channel_type != ChannelType::Port {
+        if operation.channel_type() != ChannelType::Port {
             return Ok(vec![Op { polled, ..self.access(pass, &sources, &destinations)? }]);
         } else if operation.name != "rppkt" {
             return Err("cannot go through a port channel".to_owned());
@@ -253,8 +253,8 @@ impl<'a> Translator<'a> {
         source: OperandType,
         destination: OperandType,
     ) -> Result<Vec<Op>, String> {
-        let Operation { name, src_buff, dst_buff, channel_type, .. } = pass.operation;
-        let is_port = *channel_type == ChannelType::Port;
+        let Operation { name, src_buff, dst_buff, .. } = pass.operation;
+        let is_port = pass.operation.channel_type() == ChannelType::Port;
         if src_buff.len() != dst_buff.len() {
             return Err(format!(
                 "has {} sources for {} destinations",
@@ -315,8 +315,11 @@ impl<'a> Translator<'a> {
     ) -> Result<Vec<Chunk>, String> {
         let mut firsts = Vec::new();
         for &(operand, operand_type) in operands {
-            let (area, ranks) =
-                pass.scope.buffers(operand, operand_type.locality, pass.operation.channel_type)?;
+            let (area, ranks) = pass.scope.buffers(
+                operand,
+                operand_type.locality,
+                pass.operation.channel_type(),
+            )?;
             if operand_type.is_packet && area != Area::Scratch {
                 return Err(format!("has packets in the {area}, but they belong in the scratch"));
             }

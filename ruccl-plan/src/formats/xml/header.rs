@@ -75,10 +75,7 @@ impl Algo {
     /// The collective, unless the file leaves it or its root open.
     pub(super) fn stated_collective(&self) -> Option<Collective> {
         let collective = self.named_collective().or(self.extras.collective)?;
-        match collective.root() {
-            Some(_) => self.extras.root.map(|root| collective.with_root(root)),
-            None => Some(collective),
-        }
+        purpose::with_stated_root(collective, self.extras.root)
     }
 
     /// The dialect that the file seems to be in.

@@ -15,7 +15,7 @@ use model::Algo;
 use runtime::{Profile, stall};
 
 use super::{Export, ReadOptions, Result, Runtime, purpose};
-use crate::{Goal, Plan};
+use crate::Plan;
 
 pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<String>)> {
     let mut algo = parse::parse(text)?;
@@ -24,8 +24,8 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
     let mut warnings = Vec::from_iter(purpose::overwrites_input(&plan));
     match options.runtime.and_then(Profile::of) {
         Some(profile) => {
-            profile.runtime.require(runtime::objections(&algo, profile))?;
-            warnings.extend(only_for_root(&plan));
+            profile.runtime.require(&runtime::objections(&algo, profile))?;
+            warnings.extend(purpose::only_for_root(&plan));
         }
         None => {
             warnings.extend(runtime::silent_faults(&algo));
@@ -48,33 +48,22 @@ pub(super) fn write(
     let algo = kept.map_or_else(|| export::export(plan, target), Ok)?;
     let mut warnings = losses(plan, &algo);
     warnings.extend(purpose::overwrites_input(plan));
+    let check = |it: &Profile| it.runtime.require(&runtime::objections(&algo, it));
     match target {
-        Some(profile) => profile.runtime.require(runtime::objections(&algo, profile))?,
-        None => warnings.extend(
-            Profile::ALL.iter().filter_map(|it| it.runtime.refusal(runtime::objections(&algo, it))),
-        ),
+        Some(profile) => check(profile)?,
+        None => {
+            warnings.extend(Profile::ALL.iter().filter_map(|it| Some(check(it).err()?.to_string())))
+        }
     }
     Ok(Export { text: algo.to_string(), warnings })
 }
 
 /// Warnings about what the file cannot say.
 fn losses(plan: &Plan, algo: &Algo) -> Vec<String> {
-    let spec = plan.spec();
-    let has_own_result = matches!(spec.goal, Goal::Custom(_)) && spec.goal.has_result();
-    let losses = [
-        has_own_result.then(|| format!("XML cannot state the result of {}", spec.goal)),
-        only_for_root(plan),
-        algo.extras.max_bytes.map(|_| {
-            "msccl allocates scratch for the largest size at once, so it will use this only below \
-             128 MiB; add maxBytes to change that"
-                .to_owned()
-        }),
-        (!spec.tags.is_empty()).then(|| "XML has no place for the plan's tags".to_owned()),
-    ];
-    losses.into_iter().flatten().collect()
-}
-
-fn only_for_root(plan: &Plan) -> Option<String> {
-    let root = plan.spec().goal.standard()?.root()?;
-    Some(format!("the runtimes do not know that it is only for root {root}"))
+    let narrowed = algo.extras.max_bytes.map(|_| {
+        "msccl allocates scratch for the largest size at once, so it will use this only below \
+         128 MiB; add maxBytes to change that"
+            .to_owned()
+    });
+    purpose::losses(plan, "XML").chain(narrowed).collect()
 }
