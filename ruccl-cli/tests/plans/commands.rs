@@ -87,7 +87,8 @@ fn convert_goes_through_every_format_and_writes_no_wrong_plan() {
     desk.run("convert a.msccl.json -o a.xml --runtime rccl").ends(0, "wrote");
     desk.run("verify a.xml --runtime rccl").ends(0, "all-reduce on 4 ranks");
     desk.run("convert wrong.xml -o b.xml --repair").ends(1, "missing");
-    desk.run("convert right.xml -o b.json").ends(2, "must end in .xml, .msccl.json or .ruccl.json");
+    desk.run("convert right.xml -o b.json")
+        .ends(2, "must end in .xml, .msccl.json, .mscclpp.json or .ruccl.json");
     assert!(!desk.path().join("b.xml").exists());
 }
 

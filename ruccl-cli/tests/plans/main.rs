@@ -2,6 +2,7 @@
 
 mod commands;
 mod manifest;
+mod runtimes;
 mod safeguards;
 mod synthesis;
 mod topologies;

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::Desk;
 
-fn folder() -> PathBuf {
+pub(crate) fn folder() -> PathBuf {
     let folder = std::env::var_os("RUCCL_PLAN_SAMPLES").expect("RUCCL_PLAN_SAMPLES is not set");
     std::path::absolute(folder).unwrap()
 }
@@ -114,9 +114,9 @@ fn check_use(desk: &Desk, path: &Path, options: &str, plan: &Value) {
     let result = if plan["result_checked"] == true { "the result is right" } else { "not checked" };
     desk.run_on(&format!("run {options}"), Some(path)).ends(0, result);
     desk.run_on(&format!("explain {options}"), Some(path)).ends(0, "step by step");
-    for (export, keeps_result) in
-        [("out.ruccl.json", true), ("out.xml", plan["collective"] != "custom")]
-    {
+    let is_standard = plan["collective"] != "custom";
+    let exports = [("out.ruccl.json", true), ("out.xml", is_standard)];
+    for (export, keeps_result) in exports.into_iter().chain(is_standard.then_some(("out.mscclpp.json", true))) {
         desk.run_on(&format!("convert {options} -o {export}"), Some(path)).ends(0, "wrote");
         let ran =
             desk.run(&format!("run {export}")).ends(0, if keeps_result { result } else { "" });

@@ -1,19 +1,22 @@
 //! Plan files: reading, proving, writing and keeping them.
 
+mod executor;
 mod limits;
 mod mscclpp;
+mod mscclpp_export;
 mod mutation;
 mod oracle;
+mod released;
 mod round_trip;
 mod runtimes;
 mod saved;
 mod store;
 mod xml;
 
-use ruccl_plan::Plan;
 use ruccl_plan::formats::{
     self, Format, FormatError, FormatErrorKind, ReadOptions, Report, WriteOptions,
 };
+use ruccl_plan::{Plan, Spec};
 
 /// One small right plan in each format.
 const SAMPLES: [(Format, &str); 4] = [
@@ -35,6 +38,13 @@ fn plan_of(text: impl AsRef<[u8]>) -> Plan {
 #[track_caller]
 fn write(plan: &Plan, format: Format) -> String {
     formats::write(plan, format, &WriteOptions::default()).unwrap().text
+}
+
+#[track_caller]
+fn with_spec(plan: &Plan, change: impl FnOnce(&mut Spec)) -> Plan {
+    let mut schedule = plan.schedule().clone();
+    change(&mut schedule.spec);
+    schedule.verify().unwrap()
 }
 
 /// Asserts that `text` is refused with an error of this kind that contains `words`.

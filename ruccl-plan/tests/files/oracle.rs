@@ -11,17 +11,19 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 }
 
 /// One number for each chunk of each rank.
-struct Memory<'a> {
+pub(crate) struct Memory<'a> {
     plan: &'a Plan,
+    /// Picks the inputs.
+    seed: u64,
     cells: HashMap<Chunk, u64>,
 }
 
 impl<'a> Memory<'a> {
-    fn new(plan: &'a Plan) -> Self {
-        let mut memory = Self { plan, cells: HashMap::new() };
+    pub(crate) fn new(plan: &'a Plan, seed: u64) -> Self {
+        let mut memory = Self { plan, seed, cells: HashMap::new() };
         for rank in 0..plan.spec().ranks {
             for index in 0..plan.input_shares() * plan.schedule().chunks_per_share {
-                memory.set(Chunk::new(rank, Area::Input, index), hash((rank, index)));
+                memory.set(Chunk::new(rank, Area::Input, index), hash((seed, rank, index)));
             }
         }
         memory
@@ -41,19 +43,21 @@ impl<'a> Memory<'a> {
         Chunk::new(chunk.rank, Area::Input, start + chunk.index)
     }
 
-    fn get(&self, chunk: Chunk) -> u64 {
+    pub(crate) fn get(&self, chunk: Chunk) -> u64 {
         self.cells.get(&self.cell(chunk)).copied().unwrap_or_else(|| hash(("junk", chunk)))
     }
 
-    fn set(&mut self, chunk: Chunk, value: u64) {
+    pub(crate) fn set(&mut self, chunk: Chunk, value: u64) {
         self.cells.insert(self.cell(chunk), value);
     }
 
-    fn assert_right(&self) {
+    pub(crate) fn assert_right(&self) {
         let chunks = self.plan.schedule().chunks_per_share;
         for ((rank, share), terms) in self.plan.results() {
             for part in 0..chunks {
-                let terms = terms.iter().map(|&(rank, share)| hash((rank, share * chunks + part)));
+                let terms = terms
+                    .iter()
+                    .map(|&(rank, share)| hash((self.seed, rank, share * chunks + part)));
                 let output = Chunk::new(rank, Area::Output, share * chunks + part);
                 assert_eq!(self.get(output), terms.fold(0, u64::wrapping_add), "{output}");
             }
@@ -67,7 +71,7 @@ fn after(first: Chunk, by: usize) -> Chunk {
 
 /// Runs the steps of a plan.
 pub(crate) fn check_plan(plan: &Plan) {
-    let mut memory = Memory::new(plan);
+    let mut memory = Memory::new(plan, 0);
     for step in &plan.schedule().steps {
         let mut writes = Vec::new();
         for transfer in step {
@@ -112,7 +116,7 @@ fn blocks(xml: &str) -> Vec<Block<'_>> {
 pub(crate) fn check_xml(xml: &str, plan: &Plan) {
     for seed in 0..6 {
         let mut blocks = blocks(xml);
-        let (mut memory, mut fifos) = (Memory::new(plan), HashMap::new());
+        let (mut memory, mut fifos) = (Memory::new(plan, 0), HashMap::new());
         // A fixed priority lets some blocks run far ahead of others, which is what shows a race.
         let mut order: Vec<_> = (0..blocks.len()).collect();
         order.sort_by_key(|block| hash((seed, block)));

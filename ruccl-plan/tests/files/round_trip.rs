@@ -11,7 +11,7 @@ use ruccl_plan::{
 use crate::{SAMPLES, edited, oracle, plan_of, read, refused, write};
 
 /// Every built-in algorithm for every collective that it has, in place too where that works.
-fn built_ins(nodes: usize, size: usize) -> Vec<Plan> {
+pub(crate) fn built_ins(nodes: usize, size: usize) -> Vec<Plan> {
     let ranks = nodes * size;
     let mut plans = vec![
         algorithms::two_step_all_to_all(nodes, size),
@@ -40,7 +40,7 @@ fn all_built_ins() -> impl Iterator<Item = Plan> {
 }
 
 /// The chunks that cross each link.
-fn traffic(plan: &Plan) -> BTreeMap<(usize, usize), usize> {
+pub(crate) fn traffic(plan: &Plan) -> BTreeMap<(usize, usize), usize> {
     let mut links = BTreeMap::new();
     for transfer in plan.schedule().steps.iter().flatten() {
         transfer.crossings().for_each(|link| *links.entry(link).or_default() += transfer.count);
@@ -80,7 +80,7 @@ fn built_in_algorithms_survive_msccl_json_with_the_same_traffic() {
 }
 
 /// Steps of arbitrary transfers, with exchanges and shifts, for the collective that they compute.
-fn arbitrary_plan(random: &mut fastrand::Rng) -> Plan {
+pub(crate) fn arbitrary_plan(random: &mut fastrand::Rng) -> Plan {
     const CHUNKS: usize = 4;
     let (ranks, in_place) = (random.usize(1..=4), random.bool());
     let areas = [Area::Scratch, Area::Output, Area::Input];
@@ -156,9 +156,9 @@ fn arbitrary_plans_survive_xml_and_ruccl_json() {
 #[test]
 fn names_stay_text_in_every_format() {
     let mut schedule = algorithms::ring(Collective::AllGather, 2).unwrap().into_schedule();
-    schedule.spec.name = "a\"/><gpu id='9'> &amp; \\ // \n\t名 }".to_owned();
+    schedule.spec.name = "a\"/><gpu id='9'> &amp; \\ // \n\t名 {\"id\":{\"name\": }".to_owned();
     let plan = schedule.verify().unwrap();
-    for format in [Format::MscclXml, Format::MscclJson, Format::RucclJson] {
+    for (format, _) in SAMPLES {
         assert_eq!(plan_of(write(&plan, format)).spec().name, plan.spec().name, "{format}");
     }
 }
@@ -193,6 +193,7 @@ fn the_name_of_a_file_picks_its_format_and_a_failure_leaves_nothing() {
     let names = [
         ("a.XML", Format::MscclXml),
         ("a.msccl.json", Format::MscclJson),
+        ("a.mscclpp.json", Format::MscclppJson),
         ("a.ruccl.json", Format::RucclJson),
     ];
     for (name, format) in names {
@@ -202,5 +203,5 @@ fn the_name_of_a_file_picks_its_format_and_a_failure_leaves_nothing() {
     assert_eq!(save("a.json").unwrap_err().kind(), FormatErrorKind::Unsupported);
     std::fs::create_dir(folder.path().join("folder.xml")).unwrap();
     assert_eq!(save("folder.xml").unwrap_err().kind(), FormatErrorKind::Io);
-    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 4);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 5);
 }

@@ -1,8 +1,12 @@
 //! Installing plans, and choosing among them.
 
-use std::fs;
+use std::sync::Barrier;
+use std::time::SystemTime;
+use std::{fs, thread};
 
-use ruccl_plan::{Collective, Plan, PlanStore, Query, algorithms};
+use ruccl_plan::{Collective, MscclppCache, Plan, PlanStore, Query, algorithms};
+
+use crate::{executor, read};
 
 fn ring(name: &str, ranks: usize) -> Plan {
     let mut schedule = algorithms::ring(Collective::AllReduce, ranks).unwrap().into_schedule();
@@ -69,4 +73,52 @@ fn any_name_stays_inside_the_folder() {
     }
     fs::write(store.folder().join("notes.txt"), "other files are passed over").unwrap();
     assert_eq!(store.registry().unwrap().plans().len(), plans.len());
+}
+
+#[test]
+fn of_concurrent_installs_under_one_name_one_succeeds() {
+    let plans = [2, 3, 4, 5].map(|ranks| [ring("mine", ranks)]);
+    for _ in 0..10 {
+        let ((_parent, store), start) = (store(), Barrier::new(plans.len()));
+        let install = |plan| {
+            start.wait();
+            store.install(plan).ok().map(|_| plan)
+        };
+        let winners: Vec<_> = thread::scope(|scope| {
+            let threads = plans.each_ref().map(|plan| scope.spawn(|| install(&plan[..])));
+            threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
+        });
+        assert_eq!(winners, [store.registry().unwrap().plans()]);
+    }
+}
+
+#[test]
+fn the_lock_of_a_killed_install_is_named() {
+    let (_parent, store) = store();
+    store.install(&[]).unwrap();
+    let lock = store.folder().join(".ruccl-install.lock");
+    fs::File::create(&lock).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    assert_eq!(store.install(&[ring("mine", 2)]).unwrap_err().path(), Some(&*lock));
+    assert!(lock.exists() && store.files().unwrap().is_empty());
+}
+
+#[test]
+fn the_default_set_is_installed_for_mscclpp_beside_its_own_files() {
+    let root = tempfile::tempdir().unwrap();
+    let cache = MscclppCache::new(root.path());
+    let installed = cache.install_default_plans().unwrap();
+    for (path, plan) in &installed {
+        let nodes = format!("allreduce_{}nodes_", plan.spec().ranks / 8);
+        assert!(path.to_str().unwrap().contains(&nodes));
+        let report = read(fs::read(path).unwrap()).unwrap();
+        assert_eq!((report.plan().unwrap().spec(), &report.warnings[..]), (plan.spec(), &[][..]));
+    }
+    let (path, plan) = &installed[0];
+    executor::check(&fs::read_to_string(path).unwrap(), plan, 0);
+
+    // The error is about the last file, so the others could have been replaced.
+    let last = &installed[3].0;
+    fs::write(last, "{\"name\": \"from MSCCL++\"}").unwrap();
+    assert_eq!(cache.install_default_plans().unwrap_err().path(), Some(&**last));
+    assert!(fs::read_to_string(last).unwrap().contains("from MSCCL++"));
 }

@@ -134,6 +134,28 @@ fn a_wrong_result_names_the_step_that_wrote_it() {
 }
 
 #[test]
+fn a_fault_in_scratch_that_reaches_no_output_is_called_so() {
+    let note = "(it lies only in scratch that reaches no output)";
+    let sum = "s i 0 i 0 1 -1 -1 1; rrc i 0 i 0 1 -1 -1 1";
+    for (blocks, kind, is_harmless) in [
+        // Junk is copied, or travels.
+        (&[&*format!("{sum}; cpy s 0 s 1 1")][..], WrongResult, true),
+        (&[sum, "s s 0 s 0 1; r s 0 s 1 1"], WrongResult, true),
+        (&[&format!("{sum}; re s 0 i 0 1")], WrongResult, false),
+        // The junk is harmless, but the sum is missing.
+        (&["cpy s 0 s 1 1"], WrongResult, false),
+        (&[&format!("{sum}; cpy i 0 s 0 1"), "cpy i 0 s 0 1 0 1 0"], Race, true),
+        (&[&format!("{sum}; cpy i 0 s 0 1"), "cpy i 0 s 0 1 0 1 0; cpy s 0 i 0 1"], Race, false),
+        // The race is harmless, but another follows it.
+        (&[&format!("cpy i 0 s 0 1; {sum}"), "cpy i 0 s 0 1"], Race, false),
+    ] {
+        let xml = all_reduce(blocks).replace("s_chunks=\"1\"", "s_chunks=\"3\"");
+        let error = read(xml).unwrap_err();
+        assert_eq!((error.kind(), error.message().contains(note)), (kind, is_harmless), "{error}");
+    }
+}
+
+#[test]
 fn a_file_for_both_kinds_of_call_must_be_right_for_both() {
     let both =
         |steps| edited(&all_reduce(&[steps]), "inplace=\"1\"", "inplace=\"1\" outofplace=\"1\"");

@@ -25,9 +25,9 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
             error.noting("on messages so large that its pipelines make several passes")
         })?;
     }
-    let mut warnings = quirks::find(&file);
+    let mut warnings = quirks::warnings(&file);
     if let Some(runtime) = options.runtime {
-        runtime.require(&warnings)?;
+        runtime.require(&quirks::objections(&file))?;
         warnings.extend(purpose::only_for_root(&plan));
     }
     warnings.extend(purpose::overwrites_input(&plan));
@@ -39,14 +39,14 @@ pub(super) fn write(plan: &Plan, original: Option<&str>) -> Result<Export> {
     let can_stay = |text: &&str| {
         File::parse(text).is_ok_and(|file| {
             stated_collective(&file) == plan.spec().goal.standard()
-                && quirks::find(&file).is_empty()
+                && quirks::objections(&file).is_empty()
         })
     };
     if let Some(text) = original.filter(can_stay) {
         return Ok(Export { text: text.to_owned(), warnings: Vec::new() });
     }
     let (file, mut warnings) = export::export(plan)?;
-    Runtime::Mscclpp.require(&quirks::find(&file))?;
+    Runtime::Mscclpp.require(&quirks::objections(&file))?;
     warnings.extend(purpose::losses(plan, "MSCCL++ JSON").chain(purpose::overwrites_input(plan)));
     Ok(Export { text: file.print()?, warnings })
 }

@@ -12,14 +12,22 @@ pub(super) const MAX_OPERANDS: usize = 10;
 
 pub(super) const MAX_SEMAPHORE_IDS: usize = 16;
 
-/// The first place at which each quirk or limit applies.
-pub(super) fn find(file: &File) -> Vec<String> {
+/// All that keeps the runtime from running the file: what it cannot load, and its quirks.
+pub(super) fn objections(file: &File) -> Vec<String> {
     let mut found: BTreeMap<_, _> =
         of_header(file).map(|it| (it, "the header".to_owned())).collect();
     for gpu in &file.gpus {
         for problem in of_gpu(gpu) {
             found.entry(problem).or_insert_with(|| format!("gpu {}", gpu.id));
         }
+    }
+    [in_words(found), warnings(file)].concat()
+}
+
+/// The first place at which each quirk or limit of the kernel applies.
+pub(super) fn warnings(file: &File) -> Vec<String> {
+    let mut found = BTreeMap::new();
+    for gpu in &file.gpus {
         let rank_scope = RankScope::new(gpu);
         for block in &gpu.threadblocks {
             for problem in of_block(block) {
@@ -33,7 +41,11 @@ pub(super) fn find(file: &File) -> Vec<String> {
             }
         }
     }
-    found
+    in_words(found)
+}
+
+fn in_words(places: BTreeMap<&str, String>) -> Vec<String> {
+    places
         .into_iter()
         .map(|(problem, place)| format!("{place}: the MSCCL++ runtime {problem}"))
         .collect()

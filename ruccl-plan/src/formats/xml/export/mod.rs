@@ -64,6 +64,11 @@ fn with_load(plan: &Plan, target: Option<&Profile>, load: usize) -> Result<Algo>
     let lowered = lower::lower(plan, load, profile.has_fused_steps);
     let layout =
         Layout::new(plan.spec(), plan.schedule().chunks_per_share, lowered.scratch_chunks)?;
+    let mut algo = Algo::header_for(plan, target);
+    // MSCCL's custom collective has two buffers of one size, which overlap wholly or not at all.
+    let is_widened = algo.extras.collective.is_some() && !plan.spec().in_place;
+    let larger = layout.len(Area::Input).max(layout.len(Area::Output));
+    let declared = |area| if is_widened { larger } else { layout.len(area) };
     let gpu = |mut blocks: Vec<ThreadBlock>| {
         // A kernel cannot be launched with no block.
         blocks.resize_with(blocks.len().max(1), ThreadBlock::default);
@@ -71,14 +76,13 @@ fn with_load(plan: &Plan, target: Option<&Profile>, load: usize) -> Result<Algo>
             merging::cut_passes(&mut block.steps, profile, plan.spec().protocol);
         }
         Gpu {
-            input_chunks: layout.len(Area::Input),
-            output_chunks: layout.len(Area::Output),
+            input_chunks: declared(Area::Input),
+            output_chunks: declared(Area::Output),
             scratch_chunks: lowered.scratch_chunks,
             copies: Vec::new(),
             blocks,
         }
     };
-    let mut algo = Algo::header_for(plan, target);
     // A block that both sends and receives is fastest, but can stall in a short FIFO if its messages
     // are long. Blocks with one connection each never do.
     for longest_shared in [usize::MAX, 1, 0] {

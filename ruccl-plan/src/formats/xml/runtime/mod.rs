@@ -189,7 +189,7 @@ fn declared_sizes(algo: &Algo, gpu: &Gpu) -> Option<String> {
             let declared = gpu.chunks(area);
             (declared != 0 && declared != expected).then(|| {
                 format!(
-                    "has {}_chunks {declared}, and the loader requires {expected}",
+                    "has {}_chunks {declared}, and the loader requires {expected} for coll={coll:?}",
                     letter(area)
                 )
             })
