@@ -116,7 +116,9 @@ fn check_use(desk: &Desk, path: &Path, options: &str, plan: &Value) {
     desk.run_on(&format!("explain {options}"), Some(path)).ends(0, "step by step");
     let is_standard = plan["collective"] != "custom";
     let exports = [("out.ruccl.json", true), ("out.xml", is_standard)];
-    for (export, keeps_result) in exports.into_iter().chain(is_standard.then_some(("out.mscclpp.json", true))) {
+    for (export, keeps_result) in
+        exports.into_iter().chain(is_standard.then_some(("out.mscclpp.json", true)))
+    {
         desk.run_on(&format!("convert {options} -o {export}"), Some(path)).ends(0, "wrote");
         let ran =
             desk.run(&format!("run {export}")).ends(0, if keeps_result { result } else { "" });

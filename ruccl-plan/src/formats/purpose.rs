@@ -1,8 +1,9 @@
-//! What a thread-block file should compute, and how its buffers divide into shares.
+//! What a thread-block file should compute, how its buffers divide into shares, and what it cannot hold.
 
 use ruccl_core::Collective;
 
 use super::{FormatError, Result};
+use crate::limits::{MAX_FILE_BYTES, within};
 use crate::{Area, CustomCollective, Goal, Plan, Schedule, Spec};
 
 /// The collective that the MSCCL family calls `name`, with root 0 if it has one.
@@ -64,6 +65,15 @@ pub(super) fn overwrites_input(plan: &Plan) -> Option<String> {
     let chunk =
         written.find(|chunk| chunk.area == Area::Input).filter(|_| !plan.spec().in_place)?;
     Some(format!("it is out of place, yet writes to its input buffer on rank {}", chunk.rank))
+}
+
+/// Refuses, before any work, a plan whose thread blocks cannot fit a file.
+pub(super) fn check_message_count(plan: &Plan) -> Result<()> {
+    // In both formats a message takes at least this much text.
+    const MESSAGE_BYTES: usize = 100;
+    let messages = plan.schedule().steps.iter().flatten().map(|it| it.crossings().count()).sum();
+    within("messages to write", messages, MAX_FILE_BYTES / MESSAGE_BYTES)?;
+    Ok(())
 }
 
 /// Warnings about what a file of thread blocks, in the format called `format`, cannot say.

@@ -48,7 +48,7 @@ fn every_built_in_algorithm_is_written_with_the_same_meaning_and_traffic() {
 fn arbitrary_plans_are_written_right() {
     for seed in 0..120 {
         let plan = arbitrary_plan(&mut fastrand::Rng::with_seed(seed));
-        let size = if plan.spec().ranks % 2 == 0 { 2 } else { 1 };
+        let size = if plan.spec().ranks.is_multiple_of(2) { 2 } else { 1 };
         let plan = on_nodes(&plan, size, [Protocol::Simple, Protocol::Ll][seed as usize % 2]);
         let json = export(&plan).unwrap().text;
         // The format cannot state the result, so it is put back.

@@ -4,7 +4,9 @@
 mod oracle;
 
 use libfuzzer_sys::Corpus;
-use ruccl_plan::formats::{self, Content, Export, Format, ReadOptions, WriteOptions};
+use ruccl_plan::formats::{
+    self, Content, Export, Format, ReadOptions, Report, Runtime, WriteOptions,
+};
 use ruccl_plan::{Plan, Topology};
 
 /// The oracles are slow, and a few changed digits can ask for a very large plan.
@@ -22,6 +24,7 @@ pub fn read(bytes: &[u8], format: Format) -> Corpus {
             oracle::check_xml(xml, plan);
         }
         check_exports(plan);
+        check_runtimes(bytes, &report);
     }
     if let Content::Topology(topology) = &report.content {
         check_topology(topology);
@@ -95,5 +98,22 @@ fn check_exports(plan: &Plan) {
         (again.spec.goal, again.chunks_per_share) =
             (plan.spec().goal.clone(), plan.schedule().chunks_per_share);
         again.verify().unwrap();
+    }
+}
+
+/// What is written for a runtime fits it, and a file that fits one can be converted for it.
+fn check_runtimes(bytes: &[u8], report: &Report) {
+    for (runtime, format) in [
+        (Runtime::Msccl, Format::MscclXml),
+        (Runtime::Rccl, Format::MscclXml),
+        (Runtime::MscclExecutor, Format::MscclXml),
+        (Runtime::Mscclpp, Format::MscclppJson),
+    ] {
+        let read =
+            |bytes: &[u8]| formats::read(bytes, &ReadOptions::default().with_runtime(runtime));
+        match report.convert(format, &WriteOptions::default().with_runtime(runtime)) {
+            Ok(export) => _ = read(export.text.as_bytes()).unwrap(),
+            Err(error) => assert!(read(bytes).is_err(), "{error}"),
+        }
     }
 }

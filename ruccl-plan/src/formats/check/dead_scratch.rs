@@ -5,8 +5,8 @@ use fixedbitset::FixedBitSet;
 use crate::layout::Layout;
 use crate::{Area, Chunk, Schedule, Transfer};
 
-/// The cells of `layout` that count: the caller's, and the scratch that any chain of transfers links
-/// to an output. The order of the steps is ignored, since a race could change it.
+/// The cells of `layout` that count: the caller's, and the scratch from which any chain of
+/// transfers leads to them. The order of the steps is ignored, since a race could change it.
 pub(super) fn live_cells(schedule: &Schedule, layout: &Layout) -> Option<FixedBitSet> {
     // The steps may use more scratch than the file declares.
     let full = Layout::of(schedule).ok()?;
@@ -28,8 +28,8 @@ pub(super) fn live_cells(schedule: &Schedule, layout: &Layout) -> Option<FixedBi
     // A transfer with several destinations is followed once, which keeps the work linear.
     let mut followed: Vec<_> =
         transfers.iter().map(|it| FixedBitSet::with_capacity(it.count)).collect();
-    let mut pending: Vec<Chunk> = layout.outputs().chain(layout.inputs()).collect();
-    while let Some(chunk) = pending.pop() {
+    let (mut callers, mut pending) = (layout.outputs().chain(layout.inputs()), Vec::new());
+    while let Some(chunk) = pending.pop().or_else(|| callers.next()) {
         let cell = full.cell(chunk);
         if seen.put(cell) {
             continue;

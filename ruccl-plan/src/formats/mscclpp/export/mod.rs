@@ -18,7 +18,7 @@ use ruccl_core::Collective;
 
 use super::model::{File, Gpu};
 use super::quirks;
-use crate::formats::{FormatError, Result, Runtime};
+use crate::formats::{FormatError, Result, Runtime, purpose};
 use crate::layout::Layout;
 use crate::{Area, Plan, Protocol};
 use lower::Lowered;
@@ -35,6 +35,7 @@ const SHARED_SCRATCH_BYTES: u64 = 32 << 20;
 
 /// The file, and warnings about it.
 pub(super) fn export(plan: &Plan) -> Result<(File, Vec<String>)> {
+    purpose::check_message_count(plan)?;
     let spec = plan.spec();
     if plan.output_shares() == 0 {
         return Err(FormatError::unsupported("MSCCL++ needs a plan to have an output"));

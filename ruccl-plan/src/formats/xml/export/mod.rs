@@ -13,7 +13,7 @@ use super::header::Dialect;
 use super::import;
 use super::model::{Algo, Gpu, ThreadBlock};
 use super::runtime::{self, Profile, merging, stall};
-use crate::formats::Result;
+use crate::formats::{Result, purpose};
 use crate::layout::Layout;
 use crate::{Area, Plan};
 
@@ -39,6 +39,7 @@ pub(super) fn keep(mut original: Algo, plan: &Plan, target: Option<&Profile>) ->
 
 /// New thread blocks for `plan`, within the limits of `target` if a way is found.
 pub(super) fn export(plan: &Plan, target: Option<&Profile>) -> Result<Algo> {
+    purpose::check_message_count(plan)?;
     let profile = target.unwrap_or(&Profile::MSCCL);
     let steps_fit = |algo: &Algo| algo.blocks().all(|(.., it)| it.steps.len() <= profile.steps);
     let blocks_fit = |algo: &Algo| algo.gpus.iter().all(|it| it.blocks.len() <= profile.blocks);
