@@ -17,7 +17,7 @@ mod native;
 mod options;
 mod purpose;
 mod sccl;
-mod step_reads;
+mod step_order;
 mod text;
 mod unit;
 mod xml;

@@ -7,7 +7,7 @@
 use super::nodes::Nodes;
 use crate::formats::mscclpp::model::ChannelType;
 use crate::formats::mscclpp::quirks::MAX_OPERANDS;
-use crate::formats::step_reads::{StepReads, Target};
+use crate::formats::step_order::{Phase, StepReads, Target};
 use crate::layout::Layout;
 use crate::{Area, Chunk, Plan, Transfer};
 
@@ -62,16 +62,6 @@ impl From<Chunk> for Region {
     fn from(first: Chunk) -> Self {
         Self { first, is_packet: false }
     }
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    SendSources,
-    Fold,
-    SendResults,
-    Store,
-    /// Writes to what the step reads.
-    Commit,
 }
 
 pub(super) fn lower(plan: &Plan, nodes: Nodes, uses_packets: bool, has_barrier: bool) -> Lowered {

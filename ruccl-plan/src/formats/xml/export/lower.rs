@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::channels::{Channels, Connection};
-use crate::formats::step_reads::{StepReads, Target};
+use crate::formats::step_order::{Phase, StepReads, Target};
 use crate::formats::xml::model::{Fifo, Kind};
 use crate::formats::xml::runtime::MAX_COUNT;
 use crate::layout::Layout;
@@ -52,16 +52,6 @@ impl Instruction {
     pub(super) fn writes(&self, layout: &Layout) -> Option<Range<usize>> {
         self.kind.stores().then(|| self.cells(self.destination, layout))
     }
-}
-
-/// The parts of a step. Sends come before receives, so that no rank waits for another to receive.
-#[derive(Clone, Copy)]
-enum Phase {
-    SendSources,
-    Fold,
-    SendResults,
-    Store,
-    Commit,
 }
 
 /// Unless `may_fuse`, a receive only stores.

@@ -1,10 +1,23 @@
-//! For the writers: which destinations of a step other transfers of that step still have to read.
+//! For the writers: an order for the work of one step.
 //!
-//! A step's reads see the state before it, so such a destination may be written only at its end.
+//! A step's reads see the state before it, so a destination that another of its transfers reads may
+//! be written only at its end.
 
 use crate::layout::Layout;
 use crate::{Chunk, Transfer};
 
+/// The parts of a step. Sends come before receives, so that no rank waits for another to receive.
+#[derive(Clone, Copy)]
+pub(super) enum Phase {
+    SendSources,
+    Fold,
+    SendResults,
+    Store,
+    /// Writes to what the step reads.
+    Commit,
+}
+
+/// What the current step reads.
 pub(super) struct StepReads {
     layout: Layout,
     readers: Vec<Reader>,
