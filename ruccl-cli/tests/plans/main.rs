@@ -2,7 +2,10 @@
 
 mod commands;
 mod manifest;
+mod runtimes;
+mod safeguards;
 mod synthesis;
+mod topologies;
 
 use std::ffi::OsStr;
 use std::path::Path;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ruccl_core::Collective;
 
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Chunks, Plan, PlanBuilder, PlanError};
 
 /// Reduce-scatter by recursive halving, all-gather by recursive doubling, and all-reduce by one
@@ -21,7 +21,8 @@ use crate::{Chunks, Plan, PlanBuilder, PlanError};
 pub fn halving_doubling(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let paired = ranks.checked_ilog2().map_or(1, |levels| 1 << levels);
     let chunks = if collective == Collective::AllReduce { paired } else { 1 };
-    let mut plan = start("halving-doubling", collective, ranks, None, chunks)?;
+    let count = || accesses::halving_doubling(collective, ranks);
+    let mut plan = start("halving-doubling", collective, ranks, None, chunks, count)?;
     let (input, output) = (plan.input(), plan.output());
     match collective {
         Collective::AllReduce => all_reduce(&mut plan, ranks, paired),
@@ -78,19 +79,19 @@ fn halve(
     own: impl Fn(usize, Range<usize>) -> Chunks,
     total: impl Fn(usize, Range<usize>) -> Chunks,
 ) {
-    let mut held: Vec<_> = (0..ranks).map(|rank| own(rank, 0..ranks)).collect();
     if ranks == 1 {
-        plan.copy(held[0], total(0, 0..1));
+        plan.copy(own(0, 0..1), total(0, 0..1));
     }
     for distance in (0..ranks.ilog2()).rev().map(|level| 1 << level) {
-        let keep = |rank: usize| {
-            let half = if rank & distance == 0 { 0..distance } else { distance..2 * distance };
-            let halves = [rank, rank ^ distance].map(|rank| held[rank].slice(half.clone()));
-            let kept = total(rank, part_of(rank, distance));
-            plan.transfer(rank, halves, [kept]);
-            kept
+        let held = |rank| match 2 * distance {
+            len if len == ranks => own(rank, 0..ranks),
+            len => total(rank, part_of(rank, len)),
         };
-        held = (0..ranks).map(keep).collect();
+        for rank in 0..ranks {
+            let half = if rank & distance == 0 { 0..distance } else { distance..2 * distance };
+            let halves = [rank, rank ^ distance].map(|rank| held(rank).slice(half.clone()));
+            plan.transfer(rank, halves, [total(rank, part_of(rank, distance))]);
+        }
     }
 }
 

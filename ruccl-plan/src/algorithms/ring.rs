@@ -3,7 +3,7 @@
 use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
-use super::{start, unsupported};
+use super::{accesses, start, unsupported};
 use crate::{Plan, PlanBuilder, PlanError};
 
 /// Moves data only from each rank to the next. A share is folded around the ring, starting after
@@ -18,7 +18,8 @@ use crate::{Plan, PlanBuilder, PlanError};
 /// | all-gather | N-1 | N(N-1)L |
 pub fn ring(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
-    let mut plan = start("ring", collective, ranks, None, chunks)?;
+    let count = || accesses::ring(collective, ranks);
+    let mut plan = start("ring", collective, ranks, None, chunks, count)?;
     match collective {
         Collective::Broadcast { root } => spread(&mut plan, ranks, root, 0),
         Collective::AllGather => (0..ranks).for_each(|rank| spread(&mut plan, ranks, rank, rank)),
@@ -71,10 +72,10 @@ fn all_reduce(plan: &mut PlanBuilder, ranks: usize) {
 fn relay(plan: &mut PlanBuilder, ranks: usize, route: impl Fn(usize) -> [(usize, usize); 2]) {
     let (input, output) = (plan.input(), plan.output());
     let transit = plan.scratch("transit", ranks);
-    for parcel in 0..ranks {
-        let [(from, input_share), (to, output_share)] = route(parcel);
+    for share in 0..ranks {
+        let [(from, input_share), (to, output_share)] = route(share);
         let between = after(from, ranks).take_while(|&rank| from != to && rank != to);
-        let stops = between.map(|rank| transit.chunk(rank, parcel));
+        let stops = between.map(|rank| transit.chunk(rank, share));
         forward(
             plan,
             input.chunk(from, input_share),

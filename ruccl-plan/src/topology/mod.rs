@@ -1,5 +1,6 @@
 //! Interconnects: which ranks are linked, how fast, and which links share a switch.
 
+mod display;
 mod error;
 mod shapes;
 mod traffic;
@@ -8,8 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use display::name_speed;
 pub use error::TopologyError;
-#[cfg(any(feature = "formats", feature = "synthesis"))]
 pub(crate) use error::name_ranks;
 pub(crate) use traffic::Traffic;
 #[cfg(feature = "formats")]
@@ -17,10 +18,15 @@ pub(crate) use traffic::{Bottleneck, Resource};
 
 use crate::limits::MAX_RANKS;
 
+/// The latency of a link between nodes, where nothing states it.
+pub(crate) const NETWORK_LATENCY: Duration = Duration::from_micros(5);
+
 /// An interconnect, for the [cost model](crate::Cost) and for synthesis.
 ///
 /// Bandwidths are whole numbers: the chunks that can cross in one *round*. A bandwidth of 1 stands
 /// for [`unit_bandwidth`](Self::unit_bandwidth) bytes a second.
+///
+/// It prints as a list of its links and switches.
 ///
 /// These parse from text. Their links run both ways, with a bandwidth of 1 and a latency of 1 µs
 /// unless the table says otherwise.
@@ -50,7 +56,7 @@ pub struct Topology {
     ranks_per_node: Option<usize>,
     unit_bandwidth: f64,
     /// The bandwidth and the nanoseconds of each pair, at `from * ranks + to`.
-    wires: Vec<(u32, u32)>,
+    pairs: Vec<(u32, u32)>,
     switches: Vec<Switch>,
     /// Each switch is listed under the ranks of its smaller side, which keeps the lists short.
     switches_by_source: Vec<Vec<usize>>,
@@ -148,7 +154,7 @@ impl Topology {
             ranks,
             ranks_per_node: None,
             unit_bandwidth: Self::DEFAULT_UNIT_BANDWIDTH,
-            wires: vec![(0, 0); ranks * ranks],
+            pairs: vec![(0, 0); ranks * ranks],
             switches: Vec::new(),
             switches_by_source: vec![Vec::new(); ranks],
             switches_by_destination: vec![Vec::new(); ranks],
@@ -167,7 +173,7 @@ impl Topology {
         } else if latency > Duration::from_secs(1) {
             format!("its latency of {latency:?} is above a second")
         } else {
-            self.wires[from * self.ranks + to] = (bandwidth, latency.as_nanos() as u32);
+            self.pairs[from * self.ranks + to] = (bandwidth, latency.as_nanos() as u32);
             return Ok(());
         };
         Err(invalid(format!("cannot link rank {from} to rank {to}: {problem}")))
@@ -191,6 +197,23 @@ impl Topology {
         };
         side.iter().for_each(|&rank| index[rank].push(self.switches.len()));
         self.switches.push(switch);
+        Ok(())
+    }
+
+    /// Limits all that `rank` sends to `peers`, and all that it receives from them. `peers` is sorted.
+    pub(crate) fn add_port(
+        &mut self,
+        rank: usize,
+        port: &str,
+        peers: &Arc<[usize]>,
+        bandwidth: u32,
+    ) -> Result<(), TopologyError> {
+        let own: Arc<[usize]> = Arc::new([rank]);
+        for (direction, sources, destinations) in [("out", &own, peers), ("in", peers, &own)] {
+            let name = format!("rank {rank} {port} {direction}");
+            let (sources, destinations) = (Arc::clone(sources), Arc::clone(destinations));
+            self.add_switch(Switch { name, sources, destinations, bandwidth })?;
+        }
         Ok(())
     }
 
@@ -250,7 +273,7 @@ impl Topology {
         if from.max(to) >= self.ranks {
             return None;
         }
-        let (bandwidth, nanoseconds) = self.wires[from * self.ranks + to];
+        let (bandwidth, nanoseconds) = self.pairs[from * self.ranks + to];
         let latency = Duration::from_nanos(nanoseconds.into());
         (bandwidth > 0).then_some(Link { from, to, bandwidth, latency })
     }

@@ -2,15 +2,13 @@
 
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Link, Switch, Topology, TopologyError, invalid};
+use super::{Link, NETWORK_LATENCY, Topology, TopologyError, invalid};
 
 const SHAPES: &str = "ring:N, line:N, star:N, full:N, torus:AxB, dgx1, cluster:NODESxRANKS";
 
 /// What a rank of a cluster can send, and receive, inside its node. Its network card has 1.
 const NODE_BANDWIDTH: u32 = 12;
-const NETWORK_LATENCY: Duration = Duration::from_micros(5);
 
 impl FromStr for Topology {
     type Err = TopologyError;
@@ -42,10 +40,10 @@ fn pairs(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
 fn both_ways(
     name: &str,
     ranks: usize,
-    cables: impl Iterator<Item = (usize, usize, u32)>,
+    links: impl Iterator<Item = (usize, usize, u32)>,
 ) -> Result<Topology, TopologyError> {
     let mut topology = Topology::new(name, ranks)?;
-    for (a, b, bandwidth) in cables.filter(|(a, b, _)| a != b) {
+    for (a, b, bandwidth) in links.filter(|(a, b, _)| a != b) {
         topology.add_link(Link::new(a, b, bandwidth))?;
         topology.add_link(Link::new(b, a, bandwidth))?;
     }
@@ -54,20 +52,20 @@ fn both_ways(
 
 fn torus(name: &str, rows: usize, columns: usize) -> Result<Topology, TopologyError> {
     let ranks = rows.saturating_mul(columns);
-    let cables = (0..ranks).flat_map(|rank| {
+    let links = (0..ranks).flat_map(|rank| {
         let beside = rank / columns * columns + (rank + 1) % columns;
         [(rank, beside, 1), (rank, (rank + columns) % ranks, 1)]
     });
-    both_ways(name, ranks, cables)
+    both_ways(name, ranks, links)
 }
 
 /// The hybrid cube mesh is two rings through all eight GPUs, one of them of doubled links.
 fn dgx1(name: &str) -> Result<Topology, TopologyError> {
     let rings = [([0, 1, 3, 2, 6, 7, 5, 4], 2), ([0, 2, 1, 5, 6, 4, 7, 3], 1)];
-    let cables = rings.into_iter().flat_map(|(ring, bandwidth)| {
+    let links = rings.into_iter().flat_map(|(ring, bandwidth)| {
         (0..8).map(move |place| (ring[place], ring[(place + 1) % 8], bandwidth))
     });
-    both_ways(name, 8, cables)
+    both_ways(name, 8, links)
 }
 
 fn cluster(name: &str, nodes: usize, size: usize) -> Result<Topology, TopologyError> {
@@ -86,26 +84,9 @@ fn cluster(name: &str, nodes: usize, size: usize) -> Result<Topology, TopologyEr
         let inside: Arc<[usize]> = members.clone().collect();
         let outside: Arc<[usize]> = (0..members.start).chain(members.end..ranks).collect();
         for rank in members {
-            add_port(&mut topology, rank, "node port", &inside, NODE_BANDWIDTH)?;
-            add_port(&mut topology, rank, "network card", &outside, 1)?;
+            topology.add_port(rank, "node port", &inside, NODE_BANDWIDTH)?;
+            topology.add_port(rank, "network card", &outside, 1)?;
         }
     }
     Ok(topology)
-}
-
-/// Limits all that `rank` sends to `peers`, and all that it receives from them.
-fn add_port(
-    topology: &mut Topology,
-    rank: usize,
-    port: &str,
-    peers: &Arc<[usize]>,
-    bandwidth: u32,
-) -> Result<(), TopologyError> {
-    let own: Arc<[usize]> = Arc::new([rank]);
-    for (direction, sources, destinations) in [("out", &own, peers), ("in", peers, &own)] {
-        let name = format!("rank {rank} {port} {direction}");
-        let (sources, destinations) = (Arc::clone(sources), Arc::clone(destinations));
-        topology.add_switch(Switch { name, sources, destinations, bandwidth })?;
-    }
-    Ok(())
 }

@@ -1,24 +1,17 @@
 //! From an [`Algo`] to a verified plan.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 
 use ruccl_core::Collective;
 
 use super::model::{Algo, Fifo, Gpu, Kind, Slot, Step, ThreadBlock, letter};
-use crate::formats::check::{Block, Kernel, Op, OpId, Queue};
+use crate::formats::check::{Block, BlockProgram, Op, OpId, Queue};
 use crate::formats::{FormatError, Result, purpose};
 use crate::layout::Layout;
 use crate::{Area, Chunk, Plan, Schedule};
 
-/// The `maxBytes` that means no limit to both runtimes, which hold it in 64 signed bits.
-pub(super) const UNLIMITED_BYTES: u64 = i64::MAX as u64;
-
-/// What MSCCL assumes where `maxBytes` is absent.
-const DEFAULT_MAX_BYTES: u64 = 1 << 27;
-
 pub(super) fn import(algo: &Algo, expected: Option<Collective>) -> Result<Plan> {
-    let mut frame = frame(algo, expected.or_else(|| stated_collective(algo)))?;
+    let mut frame = frame(algo, expected.or_else(|| algo.stated_collective()))?;
     // A file that offers itself for both kinds of call must be right for both.
     if frame.spec.in_place && algo.out_of_place == Some(true) {
         prove(algo, frame.clone())?;
@@ -27,9 +20,27 @@ pub(super) fn import(algo: &Algo, expected: Option<Collective>) -> Result<Plan> 
     prove(algo, frame)
 }
 
+/// Removes the `<copy>` elements if `plan`, which was read from `algo`, is the same without them.
+pub(super) fn drop_needless_copies(algo: &mut Algo, plan: &Plan) {
+    let layout = plan.layout();
+    for (rank, gpu) in algo.gpus.iter_mut().enumerate() {
+        let cell = |slot: Slot| layout.cell(Chunk::new(rank, slot.area, slot.offset as usize));
+        gpu.copies.retain(|copy| cell(copy.source) != cell(copy.destination));
+    }
+    // Steps may repeat what the other copies do. Only a stated result can show that.
+    let collective = plan.spec().goal.standard();
+    if collective.is_some() && algo.gpus.iter().any(|gpu| !gpu.copies.is_empty()) {
+        let copies: Vec<_> =
+            algo.gpus.iter_mut().map(|it| std::mem::take(&mut it.copies)).collect();
+        if import(algo, collective).is_err() {
+            algo.gpus.iter_mut().zip(copies).for_each(|(gpu, copies)| gpu.copies = copies);
+        }
+    }
+}
+
 fn prove(algo: &Algo, frame: Schedule) -> Result<Plan> {
     let aliased = frame.spec.in_place;
-    let proof = Translator::new(algo, frame)?.translate()?.check().and_then(|it| Ok(it.verify()?));
+    let proof = Translator::new(algo, frame)?.translate()?.prove(|steps| Ok(steps.verify()?));
     proof.map_err(|error| match aliased && names_both_buffers(algo) {
         true => error.noting("the file says inplace=\"1\", so input and output are one buffer"),
         false => error,
@@ -47,16 +58,6 @@ fn names_both_buffers(algo: &Algo) -> bool {
         .all(|&it| algo.gpus.iter().flat_map(slots).any(|slot| slot.area == it))
 }
 
-/// The collective, unless the file leaves it or its root open.
-fn stated_collective(algo: &Algo) -> Option<Collective> {
-    let named = algo.coll.as_deref().and_then(purpose::collective_called);
-    let collective = named.or(algo.extras.collective)?;
-    match collective.root() {
-        Some(_) => algo.extras.root.map(|root| collective.with_root(root)),
-        None => Some(collective),
-    }
-}
-
 fn frame(algo: &Algo, collective: Option<Collective>) -> Result<Schedule> {
     let ranks = algo.gpus.len();
     if let Some(stated) = algo.ranks.filter(|&stated| stated != ranks) {
@@ -64,47 +65,38 @@ fn frame(algo: &Algo, collective: Option<Collective>) -> Result<Schedule> {
             "ngpus is {stated}, but {ranks} gpus are listed"
         )));
     }
-    let most = |area| algo.gpus.iter().map(|gpu| gpu.chunks(area)).max().unwrap_or(0);
+    let most = |area| algo.most_chunks(area);
     // A buffer that no step names is declared empty, so the counts are the last resort.
-    let chunks = match algo.chunks_per_loop.filter(|_| collective.is_some()) {
+    let chunks = match algo.chunks_in_larger_buffer().filter(|_| collective.is_some()) {
         Some(larger) => [larger; 2],
         None => [most(Area::Input), most(Area::Output)],
     };
-    let mut frame = purpose::frame(&algo.name, collective, ranks, chunks)?;
+    let name = algo.name.as_deref().unwrap_or("unnamed");
+    let mut frame = purpose::frame(name, collective, ranks, chunks)?;
     frame.scratch_chunks = most(Area::Scratch);
     let spec = &mut frame.spec;
     spec.in_place = algo.in_place.unwrap_or(false);
     spec.protocol = algo.protocol.unwrap_or_default();
     spec.ranks_per_node = algo.extras.ranks_per_node;
     spec.instances = algo.extras.instances.unwrap_or(1);
-    spec.bytes = sizes(algo);
+    spec.bytes = algo.sizes();
     Ok(frame)
-}
-
-/// RCCL, whose files have `outofplace`, includes the upper end. MSCCL excludes it.
-fn sizes(algo: &Algo) -> RangeInclusive<u64> {
-    let most = match (algo.max_bytes, algo.out_of_place) {
-        (Some(UNLIMITED_BYTES..), _) | (Some(0) | None, Some(_)) => u64::MAX,
-        (Some(most), Some(_)) => most,
-        (end, None) => end.unwrap_or(DEFAULT_MAX_BYTES).saturating_sub(1),
-    };
-    algo.min_bytes.unwrap_or(0)..=most
 }
 
 struct Translator<'a> {
     algo: &'a Algo,
     layout: Layout,
-    kernel: Kernel,
+    program: BlockProgram,
     /// Each FIFO's queue, and the blocks that send on it and receive from it.
     fifos: HashMap<Fifo, (usize, [Option<usize>; 2])>,
 }
 
 /// The gpu that is being translated.
 #[derive(Clone, Copy)]
-struct Host<'a> {
+struct GpuContext<'a> {
     rank: usize,
     gpu: &'a Gpu,
-    /// The kernel's number for its tb 0.
+    /// The program's number for its tb 0.
     first_block: usize,
     /// The operations that come before each block's step 0.
     preamble: usize,
@@ -115,37 +107,37 @@ struct Host<'a> {
 impl<'a> Translator<'a> {
     fn new(algo: &'a Algo, frame: Schedule) -> Result<Self> {
         let layout = Layout::of(&frame)?;
-        Ok(Self { algo, layout, kernel: Kernel::new(frame, "step"), fifos: HashMap::new() })
+        Ok(Self { algo, layout, program: BlockProgram::new(frame, "step"), fifos: HashMap::new() })
     }
 
-    fn translate(mut self) -> Result<Kernel> {
+    fn translate(mut self) -> Result<BlockProgram> {
         for (rank, gpu) in self.algo.gpus.iter().enumerate() {
             let preamble = usize::from(!gpu.copies.is_empty());
-            let host = Host {
+            let context = GpuContext {
                 rank,
                 gpu,
-                first_block: self.kernel.blocks.len() + preamble,
+                first_block: self.program.blocks.len() + preamble,
                 preamble,
                 scratch_follows_output: self.algo.coll.is_none()
                     && slots(gpu).all(|slot| slot.area != Area::Scratch),
             };
             let mut start = Vec::new();
             if let Some(index) = gpu.copies.len().checked_sub(1) {
-                let after = Some(OpId { block: self.kernel.blocks.len(), index });
+                let after = Some(OpId { block: self.program.blocks.len(), index });
                 start.push(Op { after, ..Op::default() });
                 let copies = ThreadBlock { steps: gpu.copies.clone(), ..ThreadBlock::default() };
-                self.add_block(host, format!("gpu {rank} <copy>"), 0, &copies, Vec::new())?;
+                self.add_block(context, format!("gpu {rank} <copy>"), 0, &copies, Vec::new())?;
             }
             for (id, block) in gpu.blocks.iter().enumerate() {
-                self.add_block(host, ThreadBlock::name(rank, id), id, block, start.clone())?;
+                self.add_block(context, ThreadBlock::name(rank, id), id, block, start.clone())?;
             }
         }
-        Ok(self.kernel)
+        Ok(self.program)
     }
 
     fn add_block(
         &mut self,
-        host: Host,
+        context: GpuContext,
         name: String,
         id: usize,
         block: &ThreadBlock,
@@ -153,16 +145,21 @@ impl<'a> Translator<'a> {
     ) -> Result<()> {
         let invalid = |place: &str, problem| FormatError::invalid(format!("{place} {problem}"));
         let queues =
-            self.connect(host.rank, id, block).map_err(|problem| invalid(&name, problem))?;
+            self.connect(context.rank, id, block).map_err(|problem| invalid(&name, problem))?;
         ops.reserve_exact(block.steps.len());
         for (number, step) in block.steps.iter().enumerate() {
             let label = step.label(number);
             let op = self
-                .op(host, step, queues)
+                .op(context, step, queues)
                 .map_err(|it| invalid(&label.within(&name, "step"), it))?;
             ops.push(Op { label, ..op });
         }
-        self.kernel.blocks.push(Block { rank: host.rank, name, channel: Some(block.channel), ops });
+        self.program.blocks.push(Block {
+            rank: context.rank,
+            name,
+            channel: Some(block.channel),
+            ops,
+        });
         Ok(())
     }
 
@@ -188,12 +185,12 @@ impl<'a> Translator<'a> {
         for (end, fifo) in [block.outgoing(rank), block.incoming(rank)].into_iter().enumerate() {
             let Some(fifo) = fifo else { continue };
             let (queue, owners) = self.fifos.entry(fifo).or_insert_with(|| {
-                self.kernel.queues.push(Queue {
+                self.program.queues.push(Queue {
                     name: fifo.to_string(),
                     initial: 0,
                     carries_data: true,
                 });
-                (self.kernel.queues.len() - 1, [None; 2])
+                (self.program.queues.len() - 1, [None; 2])
             });
             if let Some(other) = owners[end].replace(id) {
                 return Err(format!("and tb {other} both use {fifo}; one block owns each end"));
@@ -205,7 +202,7 @@ impl<'a> Translator<'a> {
 
     fn op(
         &self,
-        host: Host,
+        context: GpuContext,
         step: &Step,
         [outgoing, incoming]: [Option<usize>; 2],
     ) -> Result<Op, String> {
@@ -216,9 +213,9 @@ impl<'a> Translator<'a> {
             used.then(|| queue.ok_or_else(|| format!("is in a block with {attribute}=\"-1\"")))
                 .transpose()
         };
-        let locate = |slot| self.locate(host, slot, step.count);
+        let locate = |slot| self.locate(context, slot, step.count);
         Ok(Op {
-            after: step.dependency.map(|it| dependency(host, it)).transpose()?,
+            after: step.dependency.map(|it| dependency(context, it)).transpose()?,
             take: queue(step.kind.receives(), incoming, "recv")?,
             post: queue(step.kind.sends(), outgoing, "send")?,
             count: step.count,
@@ -228,17 +225,20 @@ impl<'a> Translator<'a> {
         })
     }
 
-    fn locate(&self, host: Host, slot: Slot, count: usize) -> Result<Chunk, String> {
+    fn locate(&self, context: GpuContext, slot: Slot, count: usize) -> Result<Chunk, String> {
         let len = |area| match area {
-            Area::Scratch => host.gpu.scratch_chunks,
+            Area::Scratch => context.gpu.scratch_chunks,
             _ => self.layout.len(area),
         };
         let (mut area, mut index) = (slot.area, usize::try_from(slot.offset).unwrap_or(usize::MAX));
-        if host.scratch_follows_output && area == Area::Output && index >= host.gpu.output_chunks {
-            (area, index) = (Area::Scratch, index - host.gpu.output_chunks);
+        if context.scratch_follows_output
+            && area == Area::Output
+            && index >= context.gpu.output_chunks
+        {
+            (area, index) = (Area::Scratch, index - context.gpu.output_chunks);
         }
         if index.checked_add(count).is_some_and(|end| end <= len(area)) {
-            return Ok(Chunk::new(host.rank, area, index));
+            return Ok(Chunk::new(context.rank, area, index));
         }
         let (buffer, offset) = (letter(slot.area), slot.offset);
         Err(format!(
@@ -248,13 +248,16 @@ impl<'a> Translator<'a> {
     }
 }
 
-fn dependency(host: Host, (block, number): (usize, usize)) -> Result<OpId, String> {
-    let problem = match host.gpu.blocks.get(block).and_then(|it| it.steps.get(number)) {
+fn dependency(context: GpuContext, (block, number): (usize, usize)) -> Result<OpId, String> {
+    let problem = match context.gpu.blocks.get(block).and_then(|it| it.steps.get(number)) {
         None => "does not exist",
         Some(Step { kind: Kind::Nop, .. }) => "is a nop, and so never announces itself",
         Some(Step { announces: false, .. }) => "has hasdep=\"0\", and so never announces itself",
         Some(_) => {
-            return Ok(OpId { block: host.first_block + block, index: host.preamble + number });
+            return Ok(OpId {
+                block: context.first_block + block,
+                index: context.preamble + number,
+            });
         }
     };
     Err(format!("depends on tb {block} step {number}, which {problem}"))
