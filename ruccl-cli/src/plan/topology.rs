@@ -48,12 +48,18 @@ fn save(topology: &Topology, path: &Path) -> Result<(), Failure> {
 
 fn print(topology: &Topology, machine: Option<&Machine>, out: &mut dyn Write) -> io::Result<()> {
     let (name, ranks) = (topology.name(), topology.ranks());
-    let nodes = counted(ranks / topology.ranks_per_node().unwrap_or(ranks), "node");
-    writeln!(out, "{name:?}: {} in {nodes}\n", counted(ranks, "rank"))?;
+    let nodes = ranks / topology.ranks_per_node().unwrap_or(ranks);
+    writeln!(out, "{name:?}: {} in {}\n", counted(ranks, "rank"), counted(nodes, "node"))?;
     let Some(machine) = machine else { return write!(out, "{topology}") };
     writeln!(out, "{machine}\n{topology}\nAssumed, not measured:")?;
     machine.assumptions().iter().try_for_each(|assumption| writeln!(out, "  {assumption}"))?;
     writeln!(out, "  A link's latency is 1µs, or 5µs between nodes.")?;
+    if nodes > 1 {
+        writeln!(
+            out,
+            "  Any card reaches any other, and the network between them limits nothing."
+        )?;
+    }
     let unit = (topology.unit_bandwidth() / 1e6).round() / 1e3;
     writeln!(out, "  Speeds are rounded, by at most 5%, to multiples of {unit} GB/s.")
 }
