@@ -7,7 +7,7 @@ use ruccl_core::{Collective, ElementType, ReduceOp};
 use super::values::hash;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Operation {
+pub(super) enum CaseOperation {
     Even(Collective),
     Uneven(Collective),
     /// One caller's `send_recv`, of a range in the middle of a buffer.
@@ -16,22 +16,31 @@ pub(super) enum Operation {
     Shift,
 }
 
+impl CaseOperation {
+    fn collective(self) -> Option<Collective> {
+        match self {
+            Self::Even(collective) | Self::Uneven(collective) => Some(collective),
+            Self::CopyRange | Self::Shift => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum CallStyle {
     InPlace,
     Into,
     Allocating,
 }
 
-/// Everything about a call follows from these, so ranks need not share memory to agree on it.
+/// One call. Its arguments and values follow from the seed, so ranks agree without sharing memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Case {
-    pub(super) operation: Operation,
-    pub(super) form: Form,
+    pub(super) operation: CaseOperation,
+    pub(super) style: CallStyle,
     pub(super) element: ElementType,
     pub(super) op: Option<ReduceOp>,
     /// Whether the values are such that the result depends on the order of the fold.
-    pub(super) rounds: bool,
+    pub(super) is_order_sensitive: bool,
     pub(super) ranks: usize,
     /// The length of a share, or the greatest if they are uneven.
     pub(super) len: usize,
@@ -40,14 +49,14 @@ pub(super) struct Case {
 
 /// The independent choices that a case makes from its seed.
 #[derive(Clone, Copy)]
-pub(super) enum Draw {
+pub(super) enum Choice {
     Sample,
     Root,
     Peer,
     Count,
     Placement,
     Input,
-    Litter,
+    InitialOutput,
 }
 
 pub(super) fn grid(
@@ -58,11 +67,20 @@ pub(super) fn grid(
 ) -> Vec<Case> {
     let mut cases = Vec::new();
     for &len in lengths {
-        for (operation, form) in calls() {
+        for (operation, style) in calls() {
             for &element in elements {
-                for (op, rounds) in operators(operation, element) {
+                for (op, is_order_sensitive) in operators(operation, element) {
                     let seed = hash(hash(seed, ranks), cases.len());
-                    cases.push(Case { operation, form, element, op, rounds, ranks, len, seed });
+                    cases.push(Case {
+                        operation,
+                        style,
+                        element,
+                        op,
+                        is_order_sensitive,
+                        ranks,
+                        len,
+                        seed,
+                    });
                 }
             }
         }
@@ -70,35 +88,35 @@ pub(super) fn grid(
     cases
 }
 
-/// Every form of every operation that either door has.
-fn calls() -> Vec<(Operation, Form)> {
+/// Every form of every operation that either interface has.
+fn calls() -> Vec<(CaseOperation, CallStyle)> {
+    use CallStyle::{Allocating, InPlace, Into};
     use Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter, Scan};
-    use Form::{Allocating, InPlace, Into};
 
     let mut calls = vec![
-        (Operation::CopyRange, InPlace),
-        (Operation::CopyRange, Into),
-        (Operation::Shift, Into),
+        (CaseOperation::CopyRange, InPlace),
+        (CaseOperation::CopyRange, Into),
+        (CaseOperation::Shift, Into),
     ];
     for &collective in Collective::ALL {
-        let (even, uneven): (&[Form], &[Form]) = match collective {
+        let (even, uneven): (&[CallStyle], &[CallStyle]) = match collective {
             Broadcast { .. } => (&[InPlace], &[]),
             AllReduce | Scan => (&[InPlace, Into], &[]),
             Reduce { .. } => (&[InPlace, Into, Allocating], &[]),
             AllGather | ReduceScatter => (&[InPlace, Into, Allocating], &[Into, Allocating]),
             _ => (&[Into, Allocating], &[Into, Allocating]),
         };
-        calls.extend(even.iter().map(|&form| (Operation::Even(collective), form)));
-        calls.extend(uneven.iter().map(|&form| (Operation::Uneven(collective), form)));
+        calls.extend(even.iter().map(|&style| (CaseOperation::Even(collective), style)));
+        calls.extend(uneven.iter().map(|&style| (CaseOperation::Uneven(collective), style)));
     }
     calls
 }
 
 /// Each operator that applies, with each kind of values that it needs.
-fn operators(operation: Operation, element: ElementType) -> Vec<(Option<ReduceOp>, bool)> {
+fn operators(operation: CaseOperation, element: ElementType) -> Vec<(Option<ReduceOp>, bool)> {
     use ReduceOp::{BitAnd, BitOr, BitXor, Max, Mean, Min, Product, Sum};
 
-    if !matches!(operation, Operation::Even(it) | Operation::Uneven(it) if it.reduces()) {
+    if !operation.collective().is_some_and(Collective::reduces) {
         return vec![(None, false)];
     }
     let (exact, rounding): (&[ReduceOp], &[ReduceOp]) = match element {
@@ -111,48 +129,48 @@ fn operators(operation: Operation, element: ElementType) -> Vec<(Option<ReduceOp
 }
 
 impl Case {
-    pub(super) fn draw(&self, purpose: Draw, index: usize) -> u64 {
+    pub(super) fn random(&self, purpose: Choice, index: usize) -> u64 {
         hash(hash(self.seed, purpose as usize), index)
     }
 
-    fn below(&self, limit: usize, purpose: Draw, index: usize) -> usize {
-        (self.draw(purpose, index) % limit.max(1) as u64) as usize
+    fn random_below(&self, limit: usize, purpose: Choice, index: usize) -> usize {
+        (self.random(purpose, index) % limit.max(1) as u64) as usize
     }
 
     pub(super) fn is_sampled(&self, one_in: usize) -> bool {
-        self.below(one_in, Draw::Sample, 0) == 0
+        self.random_below(one_in, Choice::Sample, 0) == 0
     }
 
     pub(super) fn suits_one_caller(&self) -> bool {
-        self.operation != Operation::Shift
+        self.operation != CaseOperation::Shift
     }
 
     pub(super) fn suits_communicator(&self) -> bool {
-        self.operation != Operation::CopyRange && self.form != Form::Allocating
+        self.operation != CaseOperation::CopyRange && self.style != CallStyle::Allocating
     }
 
     /// The root, or the rank that sends a range.
     pub(super) fn root(&self) -> usize {
-        self.below(self.ranks, Draw::Root, 0)
+        self.random_below(self.ranks, Choice::Root, 0)
     }
 
     /// The rank that receives a range.
     pub(super) fn peer(&self) -> usize {
-        self.below(self.ranks, Draw::Peer, 0)
+        self.random_below(self.ranks, Choice::Peer, 0)
     }
 
     /// The length of the share that goes from one rank to another. A quarter of the uneven ones
     /// are empty.
     pub(super) fn count(&self, from: usize, to: usize) -> usize {
         let share = match self.operation {
-            Operation::Uneven(Collective::AllToAll) => from * self.ranks + to,
-            Operation::Uneven(Collective::Gather { .. } | Collective::AllGather) => from,
-            Operation::Uneven(_) => to,
+            CaseOperation::Uneven(Collective::AllToAll) => from * self.ranks + to,
+            CaseOperation::Uneven(Collective::Gather { .. } | Collective::AllGather) => from,
+            CaseOperation::Uneven(_) => to,
             _ => return self.len,
         };
-        match self.below(4, Draw::Count, 2 * share) {
+        match self.random_below(4, Choice::Count, 2 * share) {
             0 => 0,
-            _ => self.len - self.below(self.len, Draw::Count, 2 * share + 1),
+            _ => self.len - self.random_below(self.len, Choice::Count, 2 * share + 1),
         }
     }
 
@@ -165,13 +183,15 @@ impl Case {
         match self.placement() {
             Placement::Host => [false; 2],
             Placement::Resident => [true; 2],
-            Placement::Mixed => [1, 2].map(|n| self.below(2, Draw::Placement, 2 * rank + n) == 0),
+            Placement::Mixed => {
+                [1, 2].map(|n| self.random_below(2, Choice::Placement, 2 * rank + n) == 0)
+            }
         }
     }
 
     fn placement(&self) -> Placement {
         use Placement::{Host, Mixed, Resident};
-        [Host, Resident, Resident, Mixed][self.below(4, Draw::Placement, 0)]
+        [Host, Resident, Resident, Mixed][self.random_below(4, Choice::Placement, 0)]
     }
 }
 
@@ -185,22 +205,23 @@ enum Placement {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.operation {
-            Operation::Even(collective) => write!(f, "{collective}"),
-            Operation::Uneven(collective) => write!(f, "uneven {collective}"),
-            Operation::CopyRange => write!(f, "send_recv from {} to {}", self.root(), self.peer()),
-            Operation::Shift => write!(f, "send_recv to the next rank"),
+            CaseOperation::Even(collective) => write!(f, "{collective}"),
+            CaseOperation::Uneven(collective) => write!(f, "uneven {collective}"),
+            CaseOperation::CopyRange => {
+                write!(f, "send_recv from {} to {}", self.root(), self.peer())
+            }
+            CaseOperation::Shift => write!(f, "send_recv to the next rank"),
         }?;
-        let form = match self.form {
-            Form::InPlace => "in place",
-            Form::Into => "out of place",
-            Form::Allocating => "allocating",
+        let style = match self.style {
+            CallStyle::InPlace => "in place",
+            CallStyle::Into => "out of place",
+            CallStyle::Allocating => "allocating",
         };
-        write!(f, " ({form}, {} x {}", self.len, self.element)?;
+        write!(f, " ({style}, {} x {}", self.len, self.element)?;
         if let Some(op) = self.op {
             write!(f, ", {op}")?;
         }
-        if matches!(self.operation, Operation::Even(it) | Operation::Uneven(it) if it.root().is_some())
-        {
+        if self.operation.collective().and_then(Collective::root).is_some() {
             write!(f, ", root {}", self.root())?;
         }
         f.write_str(match self.placement() {

@@ -17,20 +17,21 @@
 //! Outputs must match the reference bit for bit, and inputs must not change; only a NaN that a
 //! reduction makes may be any NaN. Float sums, products and means run twice: on values that give
 //! the same result in any order, and on values that round at every step. The second kind binds
-//! the direct algorithm to the reference, and every algorithm to itself through the other door.
+//! the direct algorithm to the reference, and every algorithm to itself through the other
+//! interface.
 
 mod arithmetic;
+mod buffer;
 mod case;
-mod doors;
-mod held;
+mod comparison;
+mod interfaces;
 mod reference;
 mod values;
-mod verdict;
 
 use ruccl_core::{CollectiveAlgorithm, Communicator, ElementType, InProcessDevice, Result};
 
 use self::case::Case;
-use self::verdict::{Seen, failure};
+use self::comparison::{ResultDigest, failure};
 use crate::settings::invalid;
 use crate::{InProcessCollective, Strategy, World};
 
@@ -118,9 +119,10 @@ impl Suite {
             }
             for &strategy in &self.strategies {
                 for node in node_sizes(strategy, ranks) {
-                    count += self.check_doors(&devices, strategy, node).map_err(|error| {
-                        error.context(format!("{strategy} on {ranks} ranks in nodes of {node}"))
-                    })?;
+                    count +=
+                        self.check_both_interfaces(&devices, strategy, node).map_err(|error| {
+                            error.context(format!("{strategy} on {ranks} ranks in nodes of {node}"))
+                        })?;
                 }
             }
         }
@@ -135,10 +137,10 @@ impl Suite {
     pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
         let mut cases = self.cases(comm.world_size(), 0);
         cases.retain(Case::suits_communicator);
-        at_least_one(on_rank(comm, &cases)?.len())
+        at_least_one(run_on_rank(comm, &cases)?.len())
     }
 
-    fn check_doors<D: InProcessDevice>(
+    fn check_both_interfaces<D: InProcessDevice>(
         &self,
         devices: &[D],
         strategy: Strategy,
@@ -154,18 +156,19 @@ impl Suite {
 
         let cases = self.cases(devices.len(), values::hash(strategy as u64, node));
         let shared: Vec<Case> = cases.iter().copied().filter(Case::suits_communicator).collect();
-        let threads = world.run(|comm| on_rank(&comm, &shared));
+        let threads = world.run(|comm| run_on_rank(&comm, &shared));
         let mut threads: Vec<_> =
             threads.map_err(|e| e.context("World"))?.into_iter().map(Vec::into_iter).collect();
         for case in &cases {
-            let threads: Option<Vec<Seen>> = case
+            let threads: Option<Vec<ResultDigest>> = case
                 .suits_communicator()
                 .then(|| threads.iter_mut().filter_map(Iterator::next).collect());
             if case.suits_one_caller() {
-                let one_caller = on_group(&group, case, strategy)
+                let one_caller = run_on_group(&group, case, strategy)
                     .map_err(|error| error.context(case).context("InProcessCollective"))?;
                 if let Some(threads) = threads {
-                    verdict::compare_doors(&one_caller, &threads).map_err(|e| e.context(case))?;
+                    comparison::compare_interfaces(&one_caller, &threads)
+                        .map_err(|e| e.context(case))?;
                 }
             }
         }
@@ -179,31 +182,33 @@ impl Suite {
     }
 }
 
-fn on_group<D: InProcessDevice>(
+fn run_on_group<D: InProcessDevice>(
     group: &InProcessCollective<D>,
     case: &Case,
     strategy: Strategy,
-) -> Result<Vec<Seen>> {
+) -> Result<Vec<ResultDigest>> {
     let before: Vec<_> = (0..case.ranks).map(|rank| case.before(rank)).collect();
-    let (after, stats) = doors::one_caller(group, case, &before)?;
-    // Otherwise a wrong name would excuse a result from the comparison.
-    let promised = matches!(strategy, Strategy::Auto | Strategy::Direct);
-    if promised && stats.algorithm != CollectiveAlgorithm::Direct {
+    let (after, stats) = interfaces::call_as_one_caller(group, case, &before)?;
+    // Order-sensitive results are compared only if the algorithm is direct, so check that too.
+    let must_be_direct = matches!(strategy, Strategy::Auto | Strategy::Direct);
+    if must_be_direct && stats.algorithm != CollectiveAlgorithm::Direct {
         return Err(failure(format!("the {} algorithm ran", stats.algorithm)));
     }
     let each = before.iter().zip(&after).enumerate();
-    each.map(|(rank, (before, after))| case.judge(rank, before, after, stats.clone())).collect()
+    each.map(|(rank, (before, after))| case.check_result(rank, before, after, stats.clone()))
+        .collect()
 }
 
-fn on_rank(comm: &impl Communicator, cases: &[Case]) -> Result<Vec<Seen>> {
+fn run_on_rank(comm: &impl Communicator, cases: &[Case]) -> Result<Vec<ResultDigest>> {
     let (comm, rank) = (comm.to_comm(), comm.rank());
-    let mut verdicts = Vec::new();
+    let mut digests = Vec::new();
     for case in cases {
         let before = case.before(rank);
-        let (after, stats) = doors::rank(&comm, case, &before).map_err(|e| e.context(case))?;
-        verdicts.push(case.judge(rank, &before, &after, stats).map_err(|e| e.context(case)));
+        let (after, stats) =
+            interfaces::call_as_rank(&comm, case, &before).map_err(|e| e.context(case))?;
+        digests.push(case.check_result(rank, &before, &after, stats).map_err(|e| e.context(case)));
     }
-    verdicts.into_iter().collect()
+    digests.into_iter().collect()
 }
 
 /// The smallest and largest nodes that leave work both inside and across them, if there are any.

@@ -8,11 +8,11 @@ use ruccl_core::Collective::{
 };
 
 use super::arithmetic;
-use super::case::Operation::{CopyRange, Even, Shift, Uneven};
-use super::case::{Case, Draw, Form};
+use super::case::CaseOperation::{CopyRange, Even, Shift, Uneven};
+use super::case::{CallStyle, Case, Choice};
 use super::values::hash;
 
-/// A copied range starts here, and lands at [`RANGE_TO`], in buffers with [`RANGE_SLACK`] to spare.
+/// A range is copied from here to [`RANGE_TO`], in buffers with [`RANGE_SLACK`] elements to spare.
 pub(super) const RANGE_FROM: usize = 1;
 pub(super) const RANGE_TO: usize = 2;
 const RANGE_SLACK: usize = 3;
@@ -26,17 +26,17 @@ pub(super) struct Contents {
 
 impl Case {
     pub(super) fn before(&self, rank: usize) -> Contents {
-        let brought = self.values(rank, 0..self.brought_len(rank)).collect();
-        match self.form {
-            Form::InPlace => Contents { input: Vec::new(), output: brought },
-            Form::Into => Contents { input: brought, output: self.litter(rank) },
-            Form::Allocating => Contents { input: brought, output: Vec::new() },
+        let input = self.values(rank, 0..self.input_len(rank)).collect();
+        match self.style {
+            CallStyle::InPlace => Contents { input: Vec::new(), output: input },
+            CallStyle::Into => Contents { input, output: self.initial_output(rank) },
+            CallStyle::Allocating => Contents { input, output: Vec::new() },
         }
     }
 
     /// The output of `rank`, which held `before`.
     pub(super) fn expected(&self, rank: usize, before: &[u64]) -> Vec<u64> {
-        let (root, len, in_place) = (self.root(), self.len, self.form == Form::InPlace);
+        let (root, len, in_place) = (self.root(), self.len, self.style == CallStyle::InPlace);
         let all = 0..self.ranks;
         let collective = match self.operation {
             Even(collective) | Uneven(collective) => collective,
@@ -66,12 +66,12 @@ impl Case {
     }
 
     /// The length of the input of `rank`, or of its one buffer.
-    fn brought_len(&self, rank: usize) -> usize {
+    fn input_len(&self, rank: usize) -> usize {
         let all_shares = self.share(rank, self.ranks - 1).end;
         match self.operation {
             Even(it) | Uneven(it) => match it {
                 Scatter { .. } if rank != self.root() => 0,
-                AllGather if self.form == Form::InPlace => all_shares,
+                AllGather if self.style == CallStyle::InPlace => all_shares,
                 Scatter { .. } | ReduceScatter | AllToAll => all_shares,
                 _ => self.count(rank, rank),
             },
@@ -81,16 +81,16 @@ impl Case {
     }
 
     /// What a separate output starts with, so that an element left unwritten shows.
-    fn litter(&self, rank: usize) -> Vec<u64> {
+    fn initial_output(&self, rank: usize) -> Vec<u64> {
         let len = match self.operation {
             Even(it) | Uneven(it) => match it {
                 Reduce { .. } | Gather { .. } if rank != self.root() => 0,
                 Gather { .. } | AllGather | AllToAll => self.counts(|q| (q, rank)).iter().sum(),
                 _ => self.count(rank, rank),
             },
-            CopyRange | Shift => self.brought_len(rank),
+            CopyRange | Shift => self.input_len(rank),
         };
-        let seed = self.draw(Draw::Litter, rank);
+        let seed = self.random(Choice::InitialOutput, rank);
         (0..len).map(|index| arithmetic::truncate(self.element, hash(seed, index))).collect()
     }
 
@@ -101,7 +101,7 @@ impl Case {
     }
 
     fn values(&self, rank: usize, range: Range<usize>) -> impl Iterator<Item = u64> {
-        let seed = self.draw(Draw::Input, rank);
+        let seed = self.random(Choice::Input, rank);
         range.map(move |index| self.element_from(hash(seed, index)))
     }
 

@@ -15,59 +15,59 @@ pub(super) fn hash(seed: u64, index: usize) -> u64 {
 }
 
 impl Case {
-    /// Turns noise into an element that tests this case's operator.
-    pub(super) fn element_from(&self, noise: u64) -> u64 {
+    /// Turns random bits into an element that tests this case's operator.
+    pub(super) fn element_from(&self, bits: u64) -> u64 {
         let element = self.element;
         match self.op {
-            None => truncate(element, noise),
-            Some(op) if !element.is_float() => truncate(element, self.integer(op, noise)),
-            Some(ReduceOp::Min | ReduceOp::Max) => self.awkward_float(noise),
-            Some(_) if self.rounds => self.awkward_float(noise),
-            Some(op) => from_float(element, self.exact_float(op, noise)),
+            None => truncate(element, bits),
+            Some(op) if !element.is_float() => truncate(element, self.integer(op, bits)),
+            Some(ReduceOp::Min | ReduceOp::Max) => self.edge_case_float(bits),
+            Some(_) if self.is_order_sensitive => self.edge_case_float(bits),
+            Some(op) => from_float(element, self.exact_float(op, bits)),
         }
     }
 
     /// Any bits, but leaning away from those that would make nearly every result the same.
-    fn integer(&self, op: ReduceOp, noise: u64) -> u64 {
-        let sparse = || noise & hash(noise, 0) & hash(noise, 1);
+    fn integer(&self, op: ReduceOp, bits: u64) -> u64 {
+        let sparse = || bits & hash(bits, 0) & hash(bits, 1);
         match op {
-            ReduceOp::Product => noise | u64::from(noise >> 61 != 0),
+            ReduceOp::Product => bits | u64::from(bits >> 61 != 0),
             ReduceOp::BitAnd => !sparse(),
             ReduceOp::BitOr => sparse(),
-            _ => noise,
+            _ => bits,
         }
     }
 
     /// Values whose partial results fit every float type, in any order.
-    fn exact_float(&self, op: ReduceOp, noise: u64) -> f64 {
-        let sign = if noise >> 63 == 0 { 1.0 } else { -1.0 };
+    fn exact_float(&self, op: ReduceOp, bits: u64) -> f64 {
+        let sign = if bits >> 63 == 0 { 1.0 } else { -1.0 };
         // An `f16` has 14 powers of two on each side of 1, and a `bf16` counts to 256.
         let magnitude = match op {
             ReduceOp::Product if self.ranks > 14 => 1.0,
-            ReduceOp::Product => [0.5, 1.0, 2.0][(noise % 3) as usize],
-            _ => (noise % (256 / self.ranks as u64 + 1)) as f64,
+            ReduceOp::Product => [0.5, 1.0, 2.0][(bits % 3) as usize],
+            _ => (bits % (256 / self.ranks as u64 + 1)) as f64,
         };
         sign * magnitude
     }
 
     /// Mostly full mantissas of several sizes, with zeros, subnormals, extremes and NaN among them.
-    fn awkward_float(&self, noise: u64) -> u64 {
+    fn edge_case_float(&self, bits: u64) -> u64 {
         let element = self.element;
-        let sign = (noise >> 63) << (8 * element.size() - 1);
-        let magnitude = match noise % 64 {
+        let sign = (bits >> 63) << (8 * element.size() - 1);
+        let magnitude = match bits % 64 {
             0 => from_float(element, f64::NAN),
             1 => from_float(element, f64::INFINITY),
             2 => from_float(element, f64::INFINITY) - 1,
             3..=6 => 0,
-            7..=9 => (noise >> 8) % 100,
-            scale => from_float(element, mantissa(noise) * scales(element)[scale as usize % 4]),
+            7..=9 => (bits >> 8) % 100,
+            scale => from_float(element, mantissa(bits) * scales(element)[scale as usize % 4]),
         };
         sign | magnitude
     }
 }
 
-fn mantissa(noise: u64) -> f64 {
-    1.0 + ((noise >> 8) % (1 << 52)) as f64 / (1u64 << 52) as f64
+fn mantissa(bits: u64) -> f64 {
+    1.0 + ((bits >> 8) % (1 << 52)) as f64 / (1u64 << 52) as f64
 }
 
 fn scales(element: ElementType) -> [f64; 4] {

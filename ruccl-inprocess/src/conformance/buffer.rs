@@ -40,12 +40,12 @@ bits! {
     bool: u8, |byte| byte != 0, u8::from;
 }
 
-pub(super) enum Held<T, D: InProcessDevice> {
+pub(super) enum CaseBuffer<T, D: InProcessDevice> {
     Host(Vec<T>),
     Resident(DeviceBuffer<T, D>),
 }
 
-impl<T: Bits, D: InProcessDevice> Held<T, D> {
+impl<T: Bits, D: InProcessDevice> CaseBuffer<T, D> {
     pub(super) fn new(device: &D, bits: &[u64], resident: bool) -> Result<Self> {
         let values = T::decode(bits);
         Ok(if resident {
@@ -63,7 +63,7 @@ impl<T: Bits, D: InProcessDevice> Held<T, D> {
     }
 }
 
-impl<T: Element, D: InProcessDevice> Buffer<D> for Held<T, D> {
+impl<T: Element, D: InProcessDevice> Buffer<D> for CaseBuffer<T, D> {
     type Element = T;
 
     fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, T>> {
@@ -74,7 +74,7 @@ impl<T: Element, D: InProcessDevice> Buffer<D> for Held<T, D> {
     }
 }
 
-impl<T: Element, D: InProcessDevice> BufferMut<D> for Held<T, D> {
+impl<T: Element, D: InProcessDevice> BufferMut<D> for CaseBuffer<T, D> {
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
         match self {
             Self::Host(values) => values.lend_mut(device),

@@ -8,30 +8,30 @@ use super::arithmetic::{is_nan, show};
 use super::case::Case;
 use super::reference::Contents;
 
-/// What one rank got from one case, in brief.
+/// A hash of one rank's buffers after a case, by which the two interfaces are compared.
 #[derive(Debug)]
-pub(super) struct Seen {
-    digest: u64,
+pub(super) struct ResultDigest {
+    hash: u64,
     stats: CollectiveStats,
 }
 
 impl Case {
-    pub(super) fn judge(
+    pub(super) fn check_result(
         &self,
         rank: usize,
         before: &Contents,
         after: &Contents,
         stats: CollectiveStats,
-    ) -> Result<Seen> {
-        let blame = |problem| failure(format!("on rank {rank}, {problem}")).with_ranks([rank]);
-        self.compare("input", &after.input, &before.input, false).map_err(blame)?;
-        if !self.rounds || stats.algorithm == CollectiveAlgorithm::Direct {
+    ) -> Result<ResultDigest> {
+        let on_rank = |problem| failure(format!("on rank {rank}, {problem}")).with_ranks([rank]);
+        self.compare("input", &after.input, &before.input, false).map_err(on_rank)?;
+        if !self.is_order_sensitive || stats.algorithm == CollectiveAlgorithm::Direct {
             let expected = self.expected(rank, &before.output);
-            self.compare("output", &after.output, &expected, self.op.is_some()).map_err(blame)?;
+            self.compare("output", &after.output, &expected, self.op.is_some()).map_err(on_rank)?;
         }
         let mut hasher = DefaultHasher::new();
         after.hash(&mut hasher);
-        Ok(Seen { digest: hasher.finish(), stats })
+        Ok(ResultDigest { hash: hasher.finish(), stats })
     }
 
     fn compare(
@@ -57,9 +57,12 @@ impl Case {
     }
 }
 
-pub(super) fn compare_doors(one_caller: &[Seen], threads: &[Seen]) -> Result<()> {
+pub(super) fn compare_interfaces(
+    one_caller: &[ResultDigest],
+    threads: &[ResultDigest],
+) -> Result<()> {
     for (rank, (one, other)) in one_caller.iter().zip(threads).enumerate() {
-        let problem = if one.digest != other.digest {
+        let problem = if one.hash != other.hash {
             "different bits".to_owned()
         } else if one.stats != other.stats {
             format!("{:?} and {:?}", one.stats, other.stats)

@@ -1,4 +1,4 @@
-//! Making a case's call through each front door. Only this and its buffers are typed.
+//! Making a case's call through each interface. The rest of the suite sees only untyped bits.
 
 use ruccl_core::Collective::{
     AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scan, Scatter,
@@ -8,10 +8,10 @@ use ruccl_core::{
     Result, bf16, f16,
 };
 
+use super::buffer::{Bits, CaseBuffer};
+use super::case::CallStyle::{Allocating, InPlace, Into};
 use super::case::Case;
-use super::case::Form::{Allocating, InPlace, Into};
-use super::case::Operation::{CopyRange, Even, Shift, Uneven};
-use super::held::{Bits, Held};
+use super::case::CaseOperation::{CopyRange, Even, Shift, Uneven};
 use super::reference::{Contents, RANGE_FROM, RANGE_TO};
 use crate::{DistributedBuffer, InProcessCollective, PointToPointTransfer, RootedBuffer};
 
@@ -37,7 +37,7 @@ macro_rules! typed {
     };
 }
 
-pub(super) fn one_caller<D: InProcessDevice>(
+pub(super) fn call_as_one_caller<D: InProcessDevice>(
     group: &InProcessCollective<D>,
     case: &Case,
     before: &[Contents],
@@ -45,7 +45,7 @@ pub(super) fn one_caller<D: InProcessDevice>(
     typed!(typed_one_caller, case.element)(group, case, before)
 }
 
-pub(super) fn rank<D: InProcessDevice>(
+pub(super) fn call_as_rank<D: InProcessDevice>(
     comm: &Comm<D>,
     case: &Case,
     before: &Contents,
@@ -60,11 +60,12 @@ fn typed_one_caller<T: Bits, D: InProcessDevice>(
 ) -> Result<(Vec<Contents>, CollectiveStats)> {
     let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
     for (rank, before) in before.iter().enumerate() {
-        let (input, output) = hold::<T, D>(&group.devices()[rank], before, case.resident(rank))?;
+        let (input, output) =
+            make_buffers::<T, D>(&group.devices()[rank], before, case.resident(rank))?;
         inputs.push(input);
         outputs.push(output);
     }
-    let stats = match case.form {
+    let stats = match case.style {
         InPlace | Into => call_group(group, case, &inputs, &mut outputs),
         Allocating => call_allocating(group, case, &inputs, &mut outputs),
     }?;
@@ -80,17 +81,21 @@ fn typed_rank<T: Bits, D: InProcessDevice>(
     case: &Case,
     before: &Contents,
 ) -> Result<(Contents, CollectiveStats)> {
-    let (input, mut output) = hold::<T, D>(comm.device(), before, case.resident(comm.rank()))?;
+    let (input, mut output) =
+        make_buffers::<T, D>(comm.device(), before, case.resident(comm.rank()))?;
     let stats = call_rank(comm, case, &input, &mut output)?;
     Ok((Contents { input: input.bits()?, output: output.bits()? }, stats))
 }
 
-fn hold<T: Bits, D: InProcessDevice>(
+fn make_buffers<T: Bits, D: InProcessDevice>(
     device: &D,
     contents: &Contents,
     [input, output]: [bool; 2],
-) -> Result<(Held<T, D>, Held<T, D>)> {
-    Ok((Held::new(device, &contents.input, input)?, Held::new(device, &contents.output, output)?))
+) -> Result<(CaseBuffer<T, D>, CaseBuffer<T, D>)> {
+    Ok((
+        CaseBuffer::new(device, &contents.input, input)?,
+        CaseBuffer::new(device, &contents.output, output)?,
+    ))
 }
 
 /// The operator, the root and the counts, for whichever calls take them.
@@ -105,15 +110,15 @@ fn matrix(case: &Case) -> Vec<Vec<usize>> {
 fn call_group<T: Bits, D: InProcessDevice>(
     group: &InProcessCollective<D>,
     case: &Case,
-    inputs: &[Held<T, D>],
-    outputs: &mut [Held<T, D>],
+    inputs: &[CaseBuffer<T, D>],
+    outputs: &mut [CaseBuffer<T, D>],
 ) -> Result<CollectiveStats> {
     let (op, root, counts) = arguments(case);
     let range = RANGE_FROM..RANGE_FROM + case.len;
     let transfer = PointToPointTransfer::new(root, range, case.peer(), RANGE_TO);
     let input = RootedBuffer::new(&inputs[root], root);
     let mut output = RootedBuffer::new(&mut outputs[root], root);
-    match (case.operation, case.form) {
+    match (case.operation, case.style) {
         (Even(Broadcast { .. }), _) => group.broadcast(outputs, root),
         (Even(Reduce { .. }), InPlace) => group.reduce_in_place(outputs, op, root),
         (Even(AllReduce), InPlace) => group.all_reduce(outputs, op),
@@ -143,14 +148,14 @@ fn call_group<T: Bits, D: InProcessDevice>(
 fn call_allocating<T: Bits, D: InProcessDevice>(
     group: &InProcessCollective<D>,
     case: &Case,
-    inputs: &[Held<T, D>],
-    outputs: &mut Vec<Held<T, D>>,
+    inputs: &[CaseBuffer<T, D>],
+    outputs: &mut Vec<CaseBuffer<T, D>>,
 ) -> Result<CollectiveStats> {
     let (op, root, counts) = arguments(case);
     let input = RootedBuffer::new(&inputs[root], root);
     let mut on_root = |(output, stats): (RootedBuffer<DeviceBuffer<T, D>>, _)| {
         let root = output.root();
-        outputs[root] = Held::Resident(output.into_inner());
+        outputs[root] = CaseBuffer::Resident(output.into_inner());
         stats
     };
     let (on_all, stats): (DistributedBuffer<T, D>, _) = match case.operation {
@@ -167,19 +172,19 @@ fn call_allocating<T: Bits, D: InProcessDevice>(
         Uneven(AllToAll) => group.all_to_all_v(inputs, &matrix(case)),
         _ => unreachable!("one caller has no {case}"),
     }?;
-    *outputs = on_all.into_iter().map(Held::Resident).collect();
+    *outputs = on_all.into_iter().map(CaseBuffer::Resident).collect();
     Ok(stats)
 }
 
 fn call_rank<T: Bits, D: InProcessDevice>(
     comm: &Comm<D>,
     case: &Case,
-    input: &Held<T, D>,
-    output: &mut Held<T, D>,
+    input: &CaseBuffer<T, D>,
+    output: &mut CaseBuffer<T, D>,
 ) -> Result<CollectiveStats> {
     let (op, root, counts) = arguments(case);
     let (rank, ranks) = (comm.rank(), case.ranks);
-    match (case.operation, case.form) {
+    match (case.operation, case.style) {
         (Even(Broadcast { .. }), _) => comm.broadcast(output, root),
         (Even(Reduce { .. }), InPlace) => comm.reduce_in_place(output, op, root),
         (Even(AllReduce), InPlace) => comm.all_reduce(output, op),
