@@ -52,7 +52,10 @@ pub(crate) type Contender<'a> = Box<dyn FnMut(usize) -> Result<Duration> + 'a>;
 const BATCH: Duration = Duration::from_millis(8);
 
 /// Gives the contenders turns, and returns each one's median seconds for a call.
-pub(crate) fn race(contenders: &mut [Contender<'_>], rounds: usize) -> Result<Vec<f64>> {
+pub(crate) fn time_interleaved(
+    contenders: &mut [Contender<'_>],
+    rounds: usize,
+) -> Result<Vec<f64>> {
     let calls = contenders.iter_mut().map(calls_in_a_batch).collect::<Result<Vec<_>>>()?;
     let mut times = vec![Vec::new(); contenders.len()];
     for _ in 0..rounds {
@@ -79,7 +82,7 @@ fn median(mut times: Vec<f64>) -> f64 {
     times[times.len() / 2]
 }
 
-pub(crate) fn warm_up(calls: usize) -> usize {
+pub(crate) fn warm_up_calls(calls: usize) -> usize {
     calls / 4 + 1
 }
 

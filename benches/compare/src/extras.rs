@@ -7,9 +7,9 @@ use clap::ValueEnum;
 use ruccl_inprocess::{Collective, Communicator, ReduceOp, Strategy, World, bf16, f16};
 
 use crate::Result;
-use crate::cell::{Cell, race};
-use crate::doors::Buffers;
+use crate::cell::{Cell, time_interleaved};
 use crate::grid::MEMORY_BOUND;
+use crate::interfaces::Buffers;
 
 /// Times for a 16 MiB all-reduce, each over that of direct `f32`.
 pub(crate) struct Variants {
@@ -23,19 +23,18 @@ pub(crate) struct Variants {
 pub(crate) fn variants(ranks: usize, rounds: usize) -> Result<Variants> {
     let cell = Cell::new(Collective::AllReduce, ranks, MEMORY_BOUND);
     let world = || World::cpu(ranks);
-    let singles = Buffers::new(cell, 1.5f32);
-    let (brains, halves) =
+    let f32s = Buffers::new(cell, 1.5f32);
+    let (bf16s, f16s) =
         (Buffers::new(cell, bf16::from_f32(1.5)), Buffers::new(cell, f16::from_f32(1.5)));
     let node_size = if ranks.is_multiple_of(2) { ranks / 2 } else { ranks };
     let mut contenders = [
-        singles.threads(world()),
-        singles.threads(world().with_strategy(Strategy::Ring)),
-        singles
-            .threads(world().with_strategy(Strategy::Hierarchical).with_ranks_per_node(node_size)),
-        brains.threads(world()),
-        halves.threads(world()),
+        f32s.on_world(world()),
+        f32s.on_world(world().with_strategy(Strategy::Ring)),
+        f32s.on_world(world().with_strategy(Strategy::Hierarchical).with_ranks_per_node(node_size)),
+        bf16s.on_world(world()),
+        f16s.on_world(world()),
     ];
-    let times = race(&mut contenders, 3 * rounds)?;
+    let times = time_interleaved(&mut contenders, 3 * rounds)?;
     let [ring, hierarchical, bf16, f16] = [1, 2, 3, 4].map(|index| times[index] / times[0]);
     Ok(Variants { ring, hierarchical, bf16, f16 })
 }
@@ -44,20 +43,20 @@ pub(crate) fn variants(ranks: usize, rounds: usize) -> Result<Variants> {
 pub(crate) fn quiet_and_busy() -> Result<[f64; 2]> {
     const CALLS: usize = 20_000;
     let buffers = Buffers::new(Cell::new(Collective::AllReduce, 8, 8), 1.5f32);
-    let mut contender = buffers.threads(World::cpu(8));
+    let mut contender = buffers.on_world(World::cpu(8));
     let quiet = contender(CALLS)?;
     let pin = |core: usize| {
         let mut command = Command::new("taskset");
         command.args(["--cpu-list", &core.to_string()]).arg(std::env::current_exe()?);
-        command.args(["--probe", "spin"]).spawn().map(Busy)
+        command.args(["--probe", "spin"]).spawn().map(KillOnDrop)
     };
     let _busy = (0..crate::cores()).map(pin).collect::<std::io::Result<Vec<_>>>()?;
     Ok([quiet, contender(CALLS)?].map(|time| time.as_secs_f64() / CALLS as f64))
 }
 
-struct Busy(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Busy {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -93,7 +92,7 @@ impl Probe {
         let before = if buffers.is_some() { resident_kib("RssAnon:")? } else { 0.0 };
         let start = Instant::now();
         match (self, &buffers) {
-            (_, Some(buffers)) => drop(buffers.threads(World::cpu(8))(2)?),
+            (_, Some(buffers)) => drop(buffers.on_world(World::cpu(8))(2)?),
             (Self::Spin, _) => while start.elapsed().as_secs() < 60 {},
             _ => drop(World::cpu(1024).run(|comm| {
                 (0..100)

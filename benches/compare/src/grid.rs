@@ -2,9 +2,9 @@
 
 use ruccl_inprocess::{Collective, World};
 
-use crate::cell::{Cell, Contender, race, size_name};
-use crate::doors::Buffers;
-use crate::open_mpi::{OpenMpi, Session};
+use crate::cell::{Cell, Contender, size_name, time_interleaved};
+use crate::interfaces::Buffers;
+use crate::open_mpi::{MpiJob, OpenMpi};
 use crate::{Options, Result, limit};
 
 /// From this size on, a cell is also measured against the machine's limit.
@@ -55,9 +55,9 @@ pub(crate) fn measure(options: &Options) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     println!("{}", Row::HEADER);
     for &ranks in &options.ranks {
-        let mut sessions = open_mpi.start(ranks, (largest / size_of::<f32>()).max(ranks))?;
+        let mut mpi_jobs = open_mpi.start(ranks, (largest / size_of::<f32>()).max(ranks))?;
         for cell in cells(options, ranks) {
-            rows.extend(measure_cell(cell, &mut sessions, options.rounds)?.inspect(Row::print));
+            rows.extend(measure_cell(cell, &mut mpi_jobs, options.rounds)?.inspect(Row::print));
         }
     }
     Ok(rows)
@@ -77,21 +77,23 @@ fn cells(options: &Options, ranks: usize) -> impl Iterator<Item = Cell> {
 }
 
 /// Measures a cell, unless there is nothing to compare it with.
-fn measure_cell(cell: Cell, sessions: &mut [Session], rounds: usize) -> Result<Option<Row>> {
+fn measure_cell(cell: Cell, mpi_jobs: &mut [MpiJob], rounds: usize) -> Result<Option<Row>> {
     let buffers = Buffers::new(cell, 1.5f32);
-    let one_caller = (!cell.rewrite).then(|| buffers.one_caller()).transpose()?;
+    let one_caller = (!cell.rewrite).then(|| buffers.on_one_caller()).transpose()?;
     let has_limit = cell.bytes >= MEMORY_BOUND && !cell.rewrite;
-    let teams: [Vec<Contender<'_>>; 4] = [
-        vec![buffers.threads(World::cpu(cell.ranks))],
+    let by_column: [Vec<Contender<'_>>; 4] = [
+        vec![buffers.on_world(World::cpu(cell.ranks))],
         one_caller.into_iter().collect(),
-        sessions.iter_mut().filter_map(|session| session.contender(cell)).collect(),
+        mpi_jobs.iter_mut().filter_map(|job| job.contender(cell)).collect(),
         limit::contenders(&buffers).filter(|_| has_limit).collect(),
     ];
-    let sizes = teams.each_ref().map(Vec::len);
+    let sizes = by_column.each_ref().map(Vec::len);
     if sizes[2] + sizes[3] == 0 {
         return Ok(None);
     }
-    let mut times = race(&mut teams.into_iter().flatten().collect::<Vec<_>>(), rounds)?.into_iter();
+    let mut times =
+        time_interleaved(&mut by_column.into_iter().flatten().collect::<Vec<_>>(), rounds)?
+            .into_iter();
     let [threads, one_caller, open_mpi, limit] =
         sizes.map(|size| times.by_ref().take(size).reduce(f64::min));
     Ok(threads.map(|threads| Row { cell, threads, one_caller, open_mpi, limit }))

@@ -8,8 +8,8 @@ use std::time::Instant;
 use ruccl_inprocess::kernel::{Kernel, Operands};
 use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
-use crate::cell::{Contender, warm_up};
-use crate::doors::Buffers;
+use crate::cell::{Contender, warm_up_calls};
+use crate::interfaces::Buffers;
 
 /// One thread's slices, one for each share of each buffer.
 #[derive(Default)]
@@ -57,7 +57,7 @@ pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contend
 
             let barrier = Barrier::new(threads);
             let time = |mut own: Slices<'_>| {
-                (0..warm_up(calls)).for_each(|_| own.pass(style));
+                (0..warm_up_calls(calls)).for_each(|_| own.pass(style));
                 barrier.wait();
                 let start = Instant::now();
                 (0..calls).for_each(|_| own.pass(style));
@@ -98,7 +98,8 @@ impl Slices<'_> {
         for (sources, destinations) in
             reads.chunks(reads.len() / groups).zip(writes.chunks(writes.len() / groups))
         {
-            // SAFETY: the slices have one length, are this thread's alone, and are apart or the same.
+            // SAFETY: every slice has `bytes` bytes and is borrowed by this thread alone, and a
+            // destination either is a source or overlaps none.
             unsafe { kernel.run(&Operands { sources, destinations, bytes, divisor: 1 }) };
         }
     }

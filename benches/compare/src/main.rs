@@ -3,9 +3,9 @@
 //! It needs Linux, with Open MPI's `mpicc` and `mpirun`.
 
 mod cell;
-mod doors;
 mod extras;
 mod grid;
+mod interfaces;
 mod limit;
 mod open_mpi;
 mod plot;
@@ -71,7 +71,7 @@ fn run(options: &Options) -> Result<()> {
     println!("Microseconds a call, on {} cores.\n", cores());
     let rows = grid::measure(options)?;
     println!("\nAgainst Open MPI {}:\n", open_mpi::OpenMpi::version()?);
-    targets::judge(&rows, options)?;
+    targets::print_table(&rows, options)?;
     if let Some(path) = &options.plot {
         std::fs::write(path, plot::svg(&rows, options)?)?;
     }

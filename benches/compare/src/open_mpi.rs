@@ -13,8 +13,8 @@ use tempfile::TempDir;
 use crate::Result;
 use crate::cell::{Cell, Contender};
 
-const ALWAYS: &str = "--mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo";
-const CROWDED: &str = "--oversubscribe --mca mpi_yield_when_idle 1";
+const COMMON_FLAGS: &str = "--mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo";
+const OVERSUBSCRIBED: &str = "--oversubscribe --mca mpi_yield_when_idle 1";
 /// Open MPI allocates inside calls, and this keeps the allocator from returning that memory.
 const TUNABLES: &str = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8589934592";
 
@@ -24,7 +24,7 @@ pub(crate) struct OpenMpi {
 }
 
 /// One running `mpirun`.
-pub(crate) struct Session {
+pub(crate) struct MpiJob {
     ranks: Vec<BufReader<UnixStream>>,
     mpirun: Child,
 }
@@ -58,22 +58,22 @@ impl OpenMpi {
     }
 
     /// Starts every configuration for `ranks`, with buffers of `capacity` elements.
-    pub(crate) fn start(&self, ranks: usize, capacity: usize) -> Result<Vec<Session>> {
+    pub(crate) fn start(&self, ranks: usize, capacity: usize) -> Result<Vec<MpiJob>> {
         let placements = if ranks <= crate::cores() {
             vec!["--bind-to core".to_owned()]
         } else {
             let bindings = ["--bind-to none", "--map-by core --bind-to core:overload-allowed"];
-            bindings.map(|binding| format!("{CROWDED} {binding}")).into()
+            bindings.map(|binding| format!("{OVERSUBSCRIBED} {binding}")).into()
         };
         let flags = placements.iter().flat_map(|placement| {
             ["cma", "none"].map(|copy| {
-                format!("{ALWAYS} {placement} --mca btl_vader_single_copy_mechanism {copy}")
+                format!("{COMMON_FLAGS} {placement} --mca btl_vader_single_copy_mechanism {copy}")
             })
         });
         flags.map(|flags| self.launch(ranks, capacity, &flags)).collect()
     }
 
-    fn launch(&self, ranks: usize, capacity: usize, flags: &str) -> Result<Session> {
+    fn launch(&self, ranks: usize, capacity: usize, flags: &str) -> Result<MpiJob> {
         let socket = self.folder.path().join("socket");
         let listener = UnixListener::bind(&socket)?;
         listener.set_nonblocking(true)?;
@@ -87,26 +87,26 @@ impl OpenMpi {
             .env("GLIBC_TUNABLES", TUNABLES)
             .stdin(Stdio::null())
             .spawn()?;
-        let mut session = Session { ranks: Vec::new(), mpirun };
-        while session.ranks.len() < ranks {
+        let mut job = MpiJob { ranks: Vec::new(), mpirun };
+        while job.ranks.len() < ranks {
             match listener.accept() {
                 Ok((stream, _)) => {
                     stream.set_nonblocking(false)?;
-                    session.ranks.push(BufReader::new(stream));
+                    job.ranks.push(BufReader::new(stream));
                 }
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
-                Err(_) if session.mpirun.try_wait()?.is_some() => {
+                Err(_) if job.mpirun.try_wait()?.is_some() => {
                     return Err(format!("mpirun {flags} ended before its ranks started").into());
                 }
                 Err(_) => std::thread::sleep(Duration::from_millis(5)),
             }
         }
         std::fs::remove_file(socket)?;
-        Ok(session)
+        Ok(job)
     }
 }
 
-impl Session {
+impl MpiJob {
     /// This configuration as a contender, if the C program has the operation.
     pub(crate) fn contender(&mut self, cell: Cell) -> Option<Contender<'_>> {
         use Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
@@ -129,7 +129,7 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for MpiJob {
     fn drop(&mut self) {
         // The ranks finish when their sockets close.
         self.ranks.clear();

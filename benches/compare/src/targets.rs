@@ -1,4 +1,4 @@
-//! Judging the measurements against the targets.
+//! Comparing the measurements with the targets.
 
 use ruccl_inprocess::Collective::{self, AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
 
@@ -19,7 +19,7 @@ use Bound::{AtLeast, AtMost};
 /// A figure, and where it was measured if it is the worst of several.
 type Figure = Option<(f64, String)>;
 
-fn report(what: &str, bound: Bound, figure: Figure) {
+fn print_row(what: &str, bound: Bound, figure: Figure) {
     let Some((value, place)) = figure else { return };
     let (target, met) = match bound {
         AtLeast(least) => (format!("at least {least}"), value >= least),
@@ -53,7 +53,7 @@ fn worst_speed_up<'a>(rows: impl Iterator<Item = &'a Row>) -> Figure {
 }
 
 /// Prints the table of targets, measuring those that are not cells of the grid.
-pub(crate) fn judge(rows: &[Row], options: &Options) -> Result<()> {
+pub(crate) fn print_table(rows: &[Row], options: &Options) -> Result<()> {
     println!("| What | Target | Measured | |\n|---|---|---|---|");
     against_open_mpi(rows);
     against_the_limit(rows);
@@ -69,17 +69,17 @@ pub(crate) fn judge(rows: &[Row], options: &Options) -> Result<()> {
             variants.iter().max_by(|a, b| ratio(&a.1).total_cmp(&ratio(&b.1)))?;
         Some((ratio(variants), format!(" ({ranks} ranks)")))
     };
-    report("ring all-reduce of 16 MiB, times direct, worst", AtMost(1.7), worst(|v| v.ring));
-    report(
+    print_row("ring all-reduce of 16 MiB, times direct, worst", AtMost(1.7), worst(|v| v.ring));
+    print_row(
         "hierarchical all-reduce of 16 MiB, times direct, worst",
         AtMost(1.7),
         worst(|v| v.hierarchical),
     );
-    report("bf16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.bf16));
-    report("f16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.f16));
+    print_row("bf16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.bf16));
+    print_row("f16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.f16));
 
     let [quiet, busy] = extras::quiet_and_busy()?;
-    report(
+    print_row(
         "all-reduce of 8 B on 8 ranks, a busy process on each core, times quiet",
         AtMost(20.0),
         Some((
@@ -88,14 +88,14 @@ pub(crate) fn judge(rows: &[Row], options: &Options) -> Result<()> {
         )),
     );
     let [_, extra] = Probe::Memory.measure()?;
-    report("all-reduce of 64 MiB on 8 ranks, MiB beyond the buffers", AtMost(1.0), plain(extra));
+    print_row("all-reduce of 64 MiB on 8 ranks, MiB beyond the buffers", AtMost(1.0), plain(extra));
     let [seconds, mebibytes] = Probe::Scale.measure()?;
-    report(
+    print_row(
         "1,024 ranks start, all-reduce 100 times and finish, seconds",
         AtMost(1.5),
         plain(seconds),
     );
-    report("the same, MiB", AtMost(64.0), plain(mebibytes));
+    print_row("the same, MiB", AtMost(64.0), plain(mebibytes));
     Ok(())
 }
 
@@ -107,54 +107,68 @@ fn against_open_mpi(rows: &[Row]) {
     };
     let small =
         |cell: Cell| cell.bytes < LARGE && !cell.rewrite && cell.collective.root().is_none();
-    let judge = |what: &str, selects: &dyn Fn(Cell) -> bool, mean: f64, least: f64| {
+    let print_speed_ups = |what: &str, selects: &dyn Fn(Cell) -> bool, mean: f64, least: f64| {
         let rows = || rows.iter().filter(|row| selects(row.cell));
-        report(
+        print_row(
             &format!("{what}: speed-up over Open MPI"),
             AtLeast(mean),
             geometric_mean(rows().filter_map(Row::speed_up)),
         );
-        report("the same, worst cell", AtLeast(least), worst_speed_up(rows()));
+        print_row("the same, worst cell", AtLeast(least), worst_speed_up(rows()));
     };
-    judge(
+    print_speed_ups(
         "all-reduce and reduce-scatter, 64 KiB and up",
         &large(&[AllReduce, ReduceScatter], false),
         5.0,
         2.5,
     );
-    judge("all-reduce, 64 KiB and up, inputs rewritten", &large(&[AllReduce], true), 3.2, 1.8);
-    judge(
+    print_speed_ups(
+        "all-reduce, 64 KiB and up, inputs rewritten",
+        &large(&[AllReduce], true),
+        3.2,
+        1.8,
+    );
+    print_speed_ups(
         "all-gather and broadcast, 64 KiB and up",
         &large(&[AllGather, Broadcast { root: 0 }], false),
         2.5,
         1.3,
     );
-    judge("all-to-all, 64 KiB and up", &large(&[AllToAll], false), 1.9, 1.2);
-    judge("all-reduce, all-gather, reduce-scatter, all-to-all, 8 B and 1 KiB", &small, 1.6, 0.8);
+    print_speed_ups("all-to-all, 64 KiB and up", &large(&[AllToAll], false), 1.9, 1.2);
+    print_speed_ups(
+        "all-reduce, all-gather, reduce-scatter, all-to-all, 8 B and 1 KiB",
+        &small,
+        1.6,
+        0.8,
+    );
     let pairs = rows.iter().filter(|row| small(row.cell) && row.cell.ranks == 2);
-    report("the same, worst cell of 2 ranks", AtLeast(1.1), worst_speed_up(pairs));
+    print_row("the same, worst cell of 2 ranks", AtLeast(1.1), worst_speed_up(pairs));
 
     let tiny = find(rows, Cell::new(AllReduce, 8, 8))
         .and_then(|row| plain(row.open_mpi? / row.one_caller?));
-    report("one caller, all-reduce of 8 B on 8 ranks: speed-up over Open MPI", AtLeast(75.0), tiny);
+    print_row(
+        "one caller, all-reduce of 8 B on 8 ranks: speed-up over Open MPI",
+        AtLeast(75.0),
+        tiny,
+    );
 }
 
 fn against_the_limit(rows: &[Row]) {
     let one_caller = |row: &Row| Some(row.one_caller? / row.limit?);
     let threads = rows.iter().filter_map(|row| Some(row.threads / row.limit?));
-    report(
+    print_row(
         "every operation, 16 MiB and up, `World`: times the limit",
         AtMost(1.15),
         geometric_mean(threads),
     );
-    report(
+    print_row(
         "the same, one caller",
         AtMost(1.15),
         geometric_mean(rows.iter().filter_map(one_caller)),
     );
     let cell =
         find(rows, Cell::new(AllReduce, 4, MEMORY_BOUND)).and_then(one_caller).and_then(plain);
-    report("one caller, all-reduce of 16 MiB on 4 ranks: times the limit", AtMost(1.5), cell);
+    print_row("one caller, all-reduce of 16 MiB on 4 ranks: times the limit", AtMost(1.5), cell);
 }
 
 fn find(rows: &[Row], cell: Cell) -> Option<&Row> {

@@ -1,4 +1,4 @@
-//! ruccl's two front doors as contenders.
+//! ruccl's two interfaces, `World` and `InProcessCollective`, as contenders.
 
 use std::hint::black_box;
 use std::sync::{Mutex, MutexGuard};
@@ -10,7 +10,7 @@ use ruccl_inprocess::{
 };
 
 use crate::Result;
-use crate::cell::{Cell, Contender, warm_up};
+use crate::cell::{Cell, Contender, warm_up_calls};
 
 /// Every rank's input and output for one cell, on the ordinary heap. The contenders share them.
 pub(crate) struct Buffers<T> {
@@ -34,7 +34,7 @@ impl<T: Element> Buffers<T> {
         self.ranks[rank].lock().expect("no contender has panicked")
     }
 
-    pub(crate) fn threads(&self, world: World) -> Contender<'_> {
+    pub(crate) fn on_world(&self, world: World) -> Contender<'_> {
         Box::new(move |calls| {
             let times = world.run(|comm| {
                 let [input, output] = &mut *self.lock(comm.rank());
@@ -44,7 +44,7 @@ impl<T: Element> Buffers<T> {
                     }
                     call_on_thread(&comm, self.cell.collective, input, output).map(drop)
                 };
-                (0..warm_up(calls)).try_for_each(|_| call())?;
+                (0..warm_up_calls(calls)).try_for_each(|_| call())?;
                 comm.barrier()?;
                 let start = Instant::now();
                 (0..calls).try_for_each(|_| call())?;
@@ -55,7 +55,7 @@ impl<T: Element> Buffers<T> {
         })
     }
 
-    pub(crate) fn one_caller(&self) -> Result<Contender<'_>> {
+    pub(crate) fn on_one_caller(&self) -> Result<Contender<'_>> {
         let group = InProcessCollective::new(vec![CpuDevice::default(); self.cell.ranks])?;
         Ok(Box::new(move |calls| {
             let mut ranks: Vec<_> = (0..self.cell.ranks).map(|rank| self.lock(rank)).collect();
@@ -73,7 +73,7 @@ impl<T: Element> Buffers<T> {
                 }
                 Ok(start.elapsed())
             };
-            time(warm_up(calls))?;
+            time(warm_up_calls(calls))?;
             time(calls)
         }))
     }
