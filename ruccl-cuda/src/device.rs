@@ -10,7 +10,7 @@ use ruccl_core::engine::{Access, Engine};
 use ruccl_core::{Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
 
 use crate::CudaMemory;
-use crate::driver::{self, KeepContext, StreamExt, call, failure};
+use crate::driver::{self, ContextGuard, StreamExt, driver_error, in_context};
 use crate::engine::CudaEngine;
 use crate::gpu::Gpu;
 
@@ -105,15 +105,15 @@ impl CudaDevice {
 
     /// Waits for everything queued on the stream, and reports any kernel that has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.stream().drain()
+        self.stream().wait_until_idle()
     }
 
     /// Measures with events how long the stream takes over what `work` queues, and waits for it.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         let (stream, context) = (self.stream(), self.stream().context());
         let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);
-        let now = || call(context, "record a timer", || stream.record_event(timed));
-        let _caller = KeepContext::new();
+        let now = || in_context(context, "record a timer", || stream.record_event(timed));
+        let _restore_context = ContextGuard::new();
         let start = now()?;
         work()?;
         let end = now()?;
@@ -122,7 +122,7 @@ impl CudaDevice {
     }
 
     fn on_new_stream(gpu: Arc<Gpu>) -> Result<Self> {
-        let stream = call(&gpu.context, "create a stream", || gpu.context.new_stream())?;
+        let stream = in_context(&gpu.context, "create a stream", || gpu.context.new_stream())?;
         Ok(Self::with_engine(CudaEngine::new(gpu, stream)?))
     }
 
@@ -140,7 +140,7 @@ impl CudaDevice {
         if let Some(shared) = self.shared_stream.get() {
             return Ok(shared);
         }
-        let forked = call(own.context(), "create a stream", || own.fork())?;
+        let forked = in_context(own.context(), "create a stream", || own.fork())?;
         Ok(self.shared_stream.get_or_init(|| forked))
     }
 }
@@ -155,9 +155,9 @@ fn open_gpu(ordinal: usize, visible: usize) -> Result<Arc<Gpu>> {
             ),
         ));
     }
-    let _caller = KeepContext::new();
-    let context =
-        CudaContext::new(ordinal).map_err(|error| failure(format!("open GPU {ordinal}"), error))?;
+    let _restore_context = ContextGuard::new();
+    let context = CudaContext::new(ordinal)
+        .map_err(|error| driver_error(format!("open GPU {ordinal}"), error))?;
     Gpu::new(&context)
 }
 

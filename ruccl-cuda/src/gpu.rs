@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use ruccl_core::Result;
 
-use crate::driver::{self, StreamExt, call};
-use crate::kernel::Kernels;
+use crate::driver::{self, StreamExt, in_context};
+use crate::kernel::CudaKernels;
 use crate::peer::Peers;
 
 /// A context, with the kernels loaded.
 pub(crate) struct Gpu {
     pub(crate) context: Arc<CudaContext>,
-    pub(crate) kernels: Kernels,
+    pub(crate) kernels: CudaKernels,
     pub(crate) peers: Peers,
     idle_events: Mutex<Vec<CudaEvent>>,
 }
@@ -23,35 +23,35 @@ impl Gpu {
         driver::check_capability(context)?;
         Ok(Arc::new(Self {
             context: context.clone(),
-            kernels: Kernels::load(context)?,
+            kernels: CudaKernels::load(context)?,
             peers: Peers::default(),
             idle_events: Mutex::default(),
         }))
     }
 
     /// Marks the work queued so far on `stream`, which is one of this GPU's.
-    pub(crate) fn mark(self: &Arc<Self>, stream: &CudaStream) -> Result<Mark> {
+    pub(crate) fn record(self: &Arc<Self>, stream: &CudaStream) -> Result<RecordedEvent> {
         let idle = lock(&self.idle_events).pop();
-        call(&self.context, "record an event", || {
+        in_context(&self.context, "record an event", || {
             let event = idle.map_or_else(|| self.context.new_event(None), Ok)?;
             event.record(stream)?;
-            Ok(Mark { event: Some(event), gpu: self.clone() })
+            Ok(RecordedEvent { event: Some(event), gpu: self.clone() })
         })
     }
 
     /// Orders later work on `second` after the work so far on `first`, one of this GPU's streams.
     pub(crate) fn order(self: &Arc<Self>, first: &CudaStream, second: &CudaStream) -> Result<()> {
-        if first == second { Ok(()) } else { second.follow(&*self.mark(first)?) }
+        if first == second { Ok(()) } else { second.wait_for(&*self.record(first)?) }
     }
 }
 
 /// A recorded event. Dropping it frees it for reuse, which does not disturb waits already queued.
-pub(crate) struct Mark {
+pub(crate) struct RecordedEvent {
     event: Option<CudaEvent>,
     gpu: Arc<Gpu>,
 }
 
-impl Deref for Mark {
+impl Deref for RecordedEvent {
     type Target = CudaEvent;
 
     fn deref(&self) -> &CudaEvent {
@@ -59,7 +59,7 @@ impl Deref for Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for RecordedEvent {
     fn drop(&mut self) {
         lock(&self.gpu.idle_events).extend(self.event.take());
     }

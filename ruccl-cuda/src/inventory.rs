@@ -6,7 +6,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use cudarc::driver::{DriverError, result::device};
 use ruccl_core::Result;
 
-use crate::driver::{self, failure};
+use crate::driver::{self, driver_error};
 
 /// The driver and the GPUs of this machine.
 ///
@@ -42,7 +42,8 @@ impl Inventory {
     pub fn take() -> Result<Self> {
         let (cuda_version, count) = driver::start()?;
         let gpus = (0..count).map(|ordinal| {
-            describe(ordinal).map_err(|error| failure(format!("describe GPU {ordinal}"), error))
+            describe(ordinal)
+                .map_err(|error| driver_error(format!("describe GPU {ordinal}"), error))
         });
         Ok(Self { cuda_version, gpus: gpus.collect::<Result<_>>()? })
     }
@@ -50,7 +51,7 @@ impl Inventory {
 
 fn describe(ordinal: usize) -> Result<GpuInfo, DriverError> {
     let gpu = device::get(ordinal as i32)?;
-    // SAFETY: the driver gave this handle.
+    // SAFETY: `gpu` came from `cuDeviceGet`.
     let attribute = |name| unsafe { device::get_attribute(gpu, name) }.map(i32::unsigned_abs);
     Ok(GpuInfo {
         name: device::get_name(gpu)?,
@@ -58,7 +59,7 @@ fn describe(ordinal: usize) -> Result<GpuInfo, DriverError> {
             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         ),
-        // SAFETY: as above.
+        // SAFETY: `gpu` came from `cuDeviceGet`.
         memory_bytes: unsafe { device::total_mem(gpu) }?,
     })
 }

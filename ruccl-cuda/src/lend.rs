@@ -12,24 +12,24 @@ use cudarc::driver::{
 use ruccl_core::engine::{Engine, EngineMemory, Resident};
 use ruccl_core::{Buffer, BufferMut, Element, Error, ErrorKind, Loan, LoanMut, Result};
 
-use crate::driver::{KeepContext, StreamExt, call};
+use crate::driver::{ContextGuard, StreamExt, in_context};
 use crate::engine::CudaEngine;
 use crate::{CudaDevice, CudaMemory};
 
 /// Hands a slice back to its own stream when dropped.
-struct HandBack<'a> {
+struct SliceGuard<'a> {
     engine: &'a CudaEngine,
     owner: &'a CudaStream,
     /// Tells cudarc's tracking about the use, when dropped.
     tracking: Option<SyncOnDrop<'a>>,
 }
 
-impl Drop for HandBack<'_> {
+impl Drop for SliceGuard<'_> {
     fn drop(&mut self) {
-        let _caller = KeepContext::new();
+        let _restore_context = ContextGuard::new();
         if self.engine.gpu.order(&self.engine.stream, self.owner).is_err() {
             // Waiting here gives the same order. If that fails too, the GPU runs nothing more.
-            let _ = self.engine.stream.drain();
+            let _ = self.engine.stream.wait_until_idle();
         }
         self.tracking = None;
     }
@@ -38,17 +38,17 @@ impl Drop for HandBack<'_> {
 impl CudaDevice {
     fn borrow<'a, T>(&'a self, buffer: &'a impl DevicePtr<T>) -> Result<Resident<'a>> {
         let owner = buffer.stream();
-        self.hand_over(owner, buffer.num_bytes(), false, || buffer.device_ptr(owner))
+        self.lend_slice(owner, buffer.num_bytes(), false, || buffer.device_ptr(owner))
     }
 
     fn borrow_mut<'a, T>(&'a self, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Resident<'a>> {
-        // SAFETY: cudarc's slice holds the stream, in an `Arc` that it never replaces, and the
-        // slice is borrowed for `'a`.
+        // SAFETY: `buffer` is one of cudarc's own slices or views. It holds the stream in an `Arc`
+        // that it never replaces, and is borrowed for `'a`.
         let owner: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
-        self.hand_over(owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(owner))
+        self.lend_slice(owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(owner))
     }
 
-    fn hand_over<'a>(
+    fn lend_slice<'a>(
         &'a self,
         owner: &'a CudaStream,
         bytes: usize,
@@ -59,11 +59,11 @@ impl CudaDevice {
         if *context != engine.gpu.context {
             return Err(wrong_context(context.ordinal(), self.ordinal()));
         }
-        let (address, tracking) = call(context, "use a slice", || {
+        let (address, tracking) = in_context(context, "use a slice", || {
             let pointer = take_pointer();
             context.check_err().map(|()| pointer)
         })?;
-        let guard = HandBack { engine, owner, tracking: Some(tracking) };
+        let guard = SliceGuard { engine, owner, tracking: Some(tracking) };
         engine.gpu.order(owner, &engine.stream)?;
         // SAFETY: the slice is borrowed for `'a`, in this context. Its earlier uses are now ordered
         // before the device's stream, and the guard orders its later ones after it.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, DevicePtr};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::driver::{StreamExt, call};
+use crate::driver::{StreamExt, in_context};
 
 /// An allocation of a [`CudaDevice`](crate::CudaDevice).
 pub struct CudaMemory {
@@ -26,8 +26,8 @@ impl CudaMemory {
 
     /// Allocates in the order of `stream`. The contents are undefined.
     pub(crate) fn uninitialised(stream: &Arc<CudaStream>, bytes: usize) -> Result<Self> {
-        call(stream.context(), format_args!("allocate {bytes} bytes"), || {
-            // SAFETY: any bits are a byte.
+        in_context(stream.context(), format_args!("allocate {bytes} bytes"), || {
+            // SAFETY: every bit pattern is a valid `u8`.
             let slice = unsafe { stream.alloc(bytes.max(1)) }?;
             Ok(Self { slice: ManuallyDrop::new(slice), bytes })
         })
@@ -35,7 +35,7 @@ impl CudaMemory {
 
     pub(crate) fn zeroed(stream: &Arc<CudaStream>, bytes: usize) -> Result<Self> {
         let mut memory = Self::uninitialised(stream, bytes)?;
-        call(stream.context(), "clear memory", || stream.memset_zeros(&mut *memory.slice))?;
+        in_context(stream.context(), "clear memory", || stream.memset_zeros(&mut *memory.slice))?;
         Ok(memory)
     }
 
@@ -47,7 +47,7 @@ impl CudaMemory {
     /// The address. Other streams that use it must be joined to its own before it is dropped.
     pub(crate) fn address(&self) -> Result<u64> {
         let stream = self.stream();
-        call(stream.context(), "use memory", || Ok(self.slice.device_ptr(stream).0))
+        in_context(stream.context(), "use memory", || Ok(self.slice.device_ptr(stream).0))
     }
 
     /// Copies from the host, and waits, since `from` could be pinned.
@@ -55,8 +55,8 @@ impl CudaMemory {
         let Some(range) = self.range(offset, from.len())? else { return Ok(()) };
         let stream = self.stream().clone();
         let copy = || stream.memcpy_htod(from, &mut self.slice.slice_mut(range));
-        call(stream.context(), format_args!("upload {} bytes", from.len()), copy)?;
-        stream.drain()
+        in_context(stream.context(), format_args!("upload {} bytes", from.len()), copy)?;
+        stream.wait_until_idle()
     }
 
     /// Copies to the host, and waits.
@@ -64,8 +64,8 @@ impl CudaMemory {
         let Some(range) = self.range(offset, to.len())? else { return Ok(()) };
         let (stream, bytes) = (self.stream(), to.len());
         let copy = || stream.memcpy_dtoh(&self.slice.slice(range), to);
-        call(stream.context(), format_args!("download {bytes} bytes"), copy)?;
-        stream.drain()
+        in_context(stream.context(), format_args!("download {bytes} bytes"), copy)?;
+        stream.wait_until_idle()
     }
 
     /// The `len` bytes at `offset`, unless there are none.
@@ -85,8 +85,8 @@ impl Drop for CudaMemory {
         // cudarc frees in the current context, whichever that is. If this one cannot be made
         // current, leaking is all that is safe.
         let context = self.slice.context().clone();
-        let _ = call(&context, "free memory", || {
-            // SAFETY: it is not used again.
+        let _ = in_context(&context, "free memory", || {
+            // SAFETY: this is the destructor, so the slice is not used again.
             unsafe { ManuallyDrop::drop(&mut self.slice) };
             Ok(())
         });

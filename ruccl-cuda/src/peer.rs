@@ -10,9 +10,9 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use ruccl_core::{ElementType, ErrorKind, ReduceOp, Result};
 
 use crate::CudaMemory;
-use crate::driver::{SideStream, StreamExt, call};
+use crate::driver::{SideStream, StreamExt, in_context};
 use crate::gpu::{Gpu, lock};
-use crate::kernel::Table;
+use crate::kernel::TransferTable;
 
 /// The verdict on each context that a GPU has met. Holding a context keeps its grants in force.
 #[derive(Default)]
@@ -42,23 +42,23 @@ impl Gpu {
 fn grant_and_test(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
     let user = &gpu.context;
     // Asked first, since a grant that the hardware cannot honour may succeed and break the pool.
-    if !call(user, "ask about peer access", || can_access(user, owner))? {
+    if !in_context(user, "ask about peer access", || can_access(user, owner))? {
         return Ok(false);
     }
-    let before = call(user, "grant peer access", || {
+    let before = in_context(user, "grant peer access", || {
         enable_peer_access(owner)?;
         open_pool(user, owner)
     })?;
     let verdict = pattern_arrives(gpu, owner);
     if let Some(before) = before.filter(|_| !matches!(verdict, Ok(true))) {
-        call(user, "withdraw peer access", || set_pool_access(user, owner, before))?;
+        in_context(user, "withdraw peer access", || set_pool_access(user, owner, before))?;
     }
     verdict
 }
 
 fn can_access(user: &CudaContext, owner: &CudaContext) -> Result<bool, DriverError> {
     let mut can = 0;
-    // SAFETY: the handles are live devices, and it writes one integer.
+    // SAFETY: both handles came from `cuDeviceGet`, and the function writes one integer.
     unsafe { sys::cuDeviceCanAccessPeer(&mut can, user.cu_device(), owner.cu_device()) }
         .result()?;
     Ok(can != 0)
@@ -66,7 +66,7 @@ fn can_access(user: &CudaContext, owner: &CudaContext) -> Result<bool, DriverErr
 
 /// Opens the owner's plain allocations to the current context.
 fn enable_peer_access(owner: &CudaContext) -> Result<(), DriverError> {
-    // SAFETY: the borrow keeps the context alive.
+    // SAFETY: `owner` is borrowed, so its handle is valid.
     match unsafe { sys::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) } {
         CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
         status => status.result(),
@@ -84,7 +84,7 @@ fn open_pool(
     }
     let mut before = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
     let mut who = access_for(user, before).location;
-    // SAFETY: the pool is the driver's, and it writes one set of flags.
+    // SAFETY: the pool came from `cuDeviceGetMemPool`, and the function writes one set of flags.
     unsafe { sys::cuMemPoolGetAccess(&mut before, pool_of(owner)?, &mut who) }.result()?;
     if before == read_write {
         return Ok(None);
@@ -97,19 +97,20 @@ fn set_pool_access(
     owner: &CudaContext,
     flags: CUmemAccess_flags,
 ) -> Result<(), DriverError> {
-    // SAFETY: the pool is the driver's, and there is one description.
+    // SAFETY: the pool came from `cuDeviceGetMemPool`, and the count of descriptions is right.
     unsafe { sys::cuMemPoolSetAccess(pool_of(owner)?, &access_for(user, flags), 1) }.result()
 }
 
 fn pool_of(context: &CudaContext) -> Result<sys::CUmemoryPool, DriverError> {
-    // SAFETY: the handle is a live device.
+    // SAFETY: the handle came from `cuDeviceGet`.
     unsafe { result::device::get_mem_pool(context.cu_device()) }
 }
 
 fn access_for(user: &CudaContext, flags: CUmemAccess_flags) -> sys::CUmemAccessDesc {
     let device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
     let words = [device as u32, user.cu_device() as u32, flags as u32];
-    // SAFETY: these are its three fields, whose names differ between CUDA versions.
+    // SAFETY: the struct is these three 32-bit fields in every CUDA version, though their names
+    // differ, and each word is a valid value of its field.
     unsafe { std::mem::transmute::<[u32; 3], sys::CUmemAccessDesc>(words) }
 }
 
@@ -124,7 +125,7 @@ fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
     remote.write(0, &pattern)?;
 
     let (near, far, step) = (local.address()?, remote.address()?, BYTES as u64);
-    let mut table = Table::new(1);
+    let mut table = TransferTable::new(1);
     table.push(step, 1, &[far], &[far + step]);
     let copier = gpu.kernels.get(ElementType::U8, ReduceOp::BitOr)?;
     // SAFETY: every range lies in the two allocations, which are used by this stream alone until it
@@ -135,7 +136,7 @@ fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
             .and_then(|()| stream.copy_between((user, near), (owner, far + step), BYTES))
             .and_then(|()| stream.copy_between((owner, far + 2 * step), (user, near), BYTES))
     };
-    queued.and(stream.drain())?;
+    queued.and(stream.wait_until_idle())?;
 
     let mut arrived = [0; BYTES];
     remote.read(2 * BYTES, &mut arrived)?;

@@ -5,7 +5,7 @@ use cudarc::driver::{CudaContext, CudaEvent, DriverError, sys};
 use libloading::Library;
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::{call, failure};
+use super::{driver_error, in_context};
 
 /// The usual names among those that cudarc tries, in its order.
 const NAMES: &[&str] =
@@ -20,10 +20,10 @@ const OLDEST_GPU: Version = (7, 0);
 
 /// Starts the driver, and returns the CUDA version that it supports and the number of GPUs.
 pub(crate) fn start() -> Result<(Version, usize)> {
-    let _open_until_cudarc_has_it = open(NAMES)?;
-    let failed = |error| failure("start the CUDA driver", error);
+    let _open_until_cudarc_has_it = load_library(NAMES)?;
+    let failed = |error| driver_error("start the CUDA driver", error);
     let mut number = 0;
-    // SAFETY: it writes one integer, and needs no initialisation.
+    // SAFETY: the function writes one integer, and may be called before `cuInit`.
     unsafe { sys::cuDriverGetVersion(&mut number) }.result().map_err(failed)?;
     let (major, minor) = (number.unsigned_abs() / 1000, number.unsigned_abs() % 1000 / 10);
     if (major, minor) < OLDEST_CUDA {
@@ -41,7 +41,7 @@ pub(crate) fn start() -> Result<(Version, usize)> {
 /// Checks that the GPU can run the kernels.
 pub(crate) fn check_capability(context: &CudaContext) -> Result<()> {
     let (major, minor) =
-        call(context, "read the compute capability", || context.compute_capability())?;
+        in_context(context, "read the compute capability", || context.compute_capability())?;
     if (major.unsigned_abs(), minor.unsigned_abs()) < OLDEST_GPU {
         return Err(unsupported(format!(
             "GPU {} has compute capability {major}.{minor}, and ruccl needs 7.0 (Volta) or later; \
@@ -57,19 +57,19 @@ pub(crate) fn check_capability(context: &CudaContext) -> Result<()> {
 /// cudarc's own function, built for CUDA 13, calls a newer symbol that many drivers lack.
 pub(crate) fn elapsed(start: &CudaEvent, end: &CudaEvent) -> Result<f32> {
     type ElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
-    let library = open(NAMES)?;
-    // SAFETY: that is the function's signature.
+    let library = load_library(NAMES)?;
+    // SAFETY: `ElapsedTime` is the signature that cuda.h gives this symbol.
     let measure =
         unsafe { library.get::<ElapsedTime>("cuEventElapsedTime") }.map_err(Error::device)?;
     let mut milliseconds = 0.0;
-    call(start.context(), "read a timer", || {
-        // SAFETY: the events are alive, and it writes one float.
+    in_context(start.context(), "read a timer", || {
+        // SAFETY: both events are borrowed, and the function writes one float.
         unsafe { measure(&mut milliseconds, start.cu_event(), end.cu_event()) }.result()
     })?;
     Ok(milliseconds)
 }
 
-fn open(names: &[&str]) -> Result<Library> {
+fn load_library(names: &[&str]) -> Result<Library> {
     // SAFETY: loading NVIDIA's driver has no preconditions.
     names.iter().find_map(|name| unsafe { Library::new(*name) }.ok()).ok_or_else(|| {
         unsupported(format!(
@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_missing_driver_is_an_error_that_says_what_to_do() {
-        let error = open(&["libabsent.so"]).unwrap_err();
+        let error = load_library(&["libabsent.so"]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert!(error.to_string().contains("(looked for libabsent.so); install release 520"));
     }

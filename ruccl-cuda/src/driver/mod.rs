@@ -1,6 +1,6 @@
 //! The boundary with cudarc: finding the driver, and calling it without side effects.
 
-mod failure;
+mod error;
 mod library;
 mod stream;
 
@@ -9,7 +9,7 @@ use std::fmt::Display;
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use ruccl_core::Result;
 
-pub(crate) use failure::failure;
+pub(crate) use error::driver_error;
 pub(crate) use library::{check_capability, elapsed, start};
 pub(crate) use stream::{SideStream, StreamExt};
 
@@ -17,36 +17,36 @@ pub(crate) use stream::{SideStream, StreamExt};
 ///
 /// The thread keeps its context. Leaving another one current would send the caller's own work on
 /// default streams, such as the freeing of a slice, to the wrong GPU.
-pub(crate) fn call<T>(
+pub(crate) fn in_context<T>(
     context: &CudaContext,
     action: impl Display,
     work: impl FnOnce() -> Result<T, DriverError>,
 ) -> Result<T> {
     let attempt = || {
-        let caller = KeepContext::new()?;
-        if caller.0 != Some(context.cu_ctx()) {
-            // SAFETY: the borrow keeps the context alive.
+        let previous = ContextGuard::new()?;
+        if previous.0 != Some(context.cu_ctx()) {
+            // SAFETY: `context` is borrowed, so its handle is valid.
             unsafe { result::ctx::set_current(context.cu_ctx()) }?;
         }
         work()
     };
-    attempt().map_err(|error| failure(format!("{action} on GPU {}", context.ordinal()), error))
+    attempt().map_err(|error| driver_error(format!("{action} on GPU {}", context.ordinal()), error))
 }
 
-/// When dropped, makes current the context that was so when it was made, if there was one.
-pub(crate) struct KeepContext(Option<sys::CUcontext>);
+/// Restores this thread's current context when dropped, if it had one.
+pub(crate) struct ContextGuard(Option<sys::CUcontext>);
 
-impl KeepContext {
+impl ContextGuard {
     pub(crate) fn new() -> Result<Self, DriverError> {
         result::ctx::get_current().map(Self)
     }
 }
 
-impl Drop for KeepContext {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         if let Some(context) = self.0 {
-            // SAFETY: the driver gave this handle. It fails only if the context has since been
-            // destroyed, and then there is nothing to go back to.
+            // SAFETY: the context was current on this thread when the guard was made, and a
+            // thread's current context must be kept alive.
             let _ = unsafe { result::ctx::set_current(context) };
         }
     }

@@ -7,7 +7,7 @@ use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys};
 use ruccl_core::Result;
 
-use super::call;
+use super::in_context;
 
 /// What ruccl does with a stream.
 pub(crate) trait StreamExt {
@@ -15,10 +15,10 @@ pub(crate) trait StreamExt {
     fn is_per_thread(&self) -> bool;
 
     /// Orders later work on this stream after `event`, which may be another GPU's.
-    fn follow(&self, event: &CudaEvent) -> Result<()>;
+    fn wait_for(&self, event: &CudaEvent) -> Result<()>;
 
     /// Blocks until the stream is idle.
-    fn drain(&self) -> Result<()>;
+    fn wait_until_idle(&self) -> Result<()>;
 
     /// Copies `bytes` bytes from the host. Memory that is not pinned has been read on return.
     ///
@@ -38,7 +38,7 @@ pub(crate) trait StreamExt {
     ///
     /// # Safety
     ///
-    /// As for [`upload`](Self::upload).
+    /// Both ranges are valid, and free of conflicting use, until the stream has done the copy.
     unsafe fn copy_between(
         &self,
         to: (&CudaContext, u64),
@@ -53,30 +53,30 @@ impl StreamExt for CudaStream {
         self.cu_stream().addr() == CU_STREAM_PER_THREAD
     }
 
-    fn follow(&self, event: &CudaEvent) -> Result<()> {
-        call(self.context(), "order a stream after an event", || self.wait(event))
+    fn wait_for(&self, event: &CudaEvent) -> Result<()> {
+        in_context(self.context(), "order a stream after an event", || self.wait(event))
     }
 
-    fn drain(&self) -> Result<()> {
+    fn wait_until_idle(&self) -> Result<()> {
         // Not cudarc's `synchronize`, which skips the wait if it has an old error to report.
-        // SAFETY: the borrow keeps the stream alive.
+        // SAFETY: the stream is borrowed, so its handle is valid.
         let wait = || unsafe { result::stream::synchronize(self.cu_stream()) };
-        call(self.context(), "finish a stream's work", wait)
+        in_context(self.context(), "finish a stream's work", wait)
     }
 
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize) -> Result<()> {
-        call(self.context(), format_args!("upload {bytes} bytes"), || {
-            // SAFETY: the caller's promise.
+        in_context(self.context(), format_args!("upload {bytes} bytes"), || {
+            // SAFETY: the caller keeps both ranges valid until the stream has done the copy.
             unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, self.cu_stream()) }.result()
         })
     }
 
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
-        call(self.context(), format_args!("download {bytes} bytes"), || {
-            // SAFETY: the caller's promise, and the wait below.
+        in_context(self.context(), format_args!("download {bytes} bytes"), || {
+            // SAFETY: both ranges are valid until this returns, and it waits for the copy first.
             unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.cu_stream()) }.result()
         })?;
-        self.drain()
+        self.wait_until_idle()
     }
 
     unsafe fn copy_between(
@@ -86,11 +86,11 @@ impl StreamExt for CudaStream {
         bytes: usize,
     ) -> Result<()> {
         let (to_context, from_context) = (to_context.cu_ctx(), from_context.cu_ctx());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges valid until the stream has done the copy.
         let copy = || unsafe {
             result::memcpy_peer_async(to_context, to, from_context, from, bytes, self.cu_stream())
         };
-        call(self.context(), format_args!("copy {bytes} bytes to or from a peer"), copy)
+        in_context(self.context(), format_args!("copy {bytes} bytes to or from a peer"), copy)
     }
 }
 
@@ -102,9 +102,11 @@ pub(crate) struct SideStream(Arc<CudaStream>);
 
 impl SideStream {
     pub(crate) fn new(context: &Arc<CudaContext>) -> Result<Self> {
-        let handle =
-            call(context, "create a stream", || result::stream::create(StreamKind::NonBlocking))?;
-        // SAFETY: the stream is this context's, and outlives the scratch that is allocated on it.
+        let handle = in_context(context, "create a stream", || {
+            result::stream::create(StreamKind::NonBlocking)
+        })?;
+        // SAFETY: the stream was just made in this context. The only clones of the wrapper are in
+        // scratch memory, which is dropped before the job or self-test lets go of the stream.
         Ok(Self(unsafe { context.wrap_borrowed_stream(handle) }))
     }
 }
@@ -121,6 +123,6 @@ impl Drop for SideStream {
     fn drop(&mut self) {
         // SAFETY: nothing uses the handle again, and the driver lets queued work finish.
         let destroy = || unsafe { result::stream::destroy(self.cu_stream()) };
-        let _ = call(self.context(), "destroy a stream", destroy);
+        let _ = in_context(self.context(), "destroy a stream", destroy);
     }
 }

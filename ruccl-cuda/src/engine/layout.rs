@@ -1,4 +1,4 @@
-//! Where everything in a job lies: which ranks share a site, and the memory that each site needs.
+//! Where everything in a job lies: which ranks share a GPU, and the memory that each GPU needs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,55 +7,56 @@ use cudarc::driver::CudaStream;
 use ruccl_core::Result;
 use ruccl_core::engine::{Area, Job, Member, Place, Region};
 
-use super::Entered;
-use super::route::{Operand, bounce_bytes};
+use super::EntryFence;
+use super::route::{PartAddress, bounce_bytes};
 use super::staging::Staging;
 use crate::CudaMemory;
 use crate::gpu::Gpu;
 use crate::kernel::PACK;
 
-/// The ranks of a job that share a context.
-pub(super) struct Site<'a> {
+/// The part of a job that one GPU runs, for the ranks that share its context.
+pub(super) struct GpuPart<'a> {
     pub(super) gpu: &'a Arc<Gpu>,
     pub(super) stream: &'a Arc<CudaStream>,
-    /// Whether its kernels can use each site's memory.
+    /// Whether its kernels can use each part's memory.
     pub(super) reaches: Vec<bool>,
     pub(super) staging: Staging,
-    /// Stand-ins for host buffers, then its ranks' scratch, then room for bouncing.
+    /// Copies of host buffers, then its ranks' scratch, then bounce buffers.
     pub(super) memory: Option<CudaMemory>,
+    /// The address of `memory`.
     pub(super) base: u64,
-    /// Where the room for bouncing starts in `memory`.
-    pub(super) bounce: u64,
+    /// Where the bounce buffers start in `memory`.
+    pub(super) bounce_offset: u64,
 }
 
 /// A job, with a device address for every place.
 pub(super) struct Layout<'a> {
     pub(super) job: &'a Job,
-    pub(super) sites: Vec<Site<'a>>,
-    /// For each member, its site.
-    pub(super) site_of: Vec<usize>,
-    /// For each member, where its scratch starts in its site's memory.
+    pub(super) parts: Vec<GpuPart<'a>>,
+    /// For each member, its part.
+    pub(super) part_of: Vec<usize>,
+    /// For each member, where its scratch starts in its part's memory.
     scratch: Vec<u64>,
 }
 
 impl<'a> Layout<'a> {
     /// Allocates all that the job needs, so that running out of memory changes no buffer.
-    pub(super) fn new(job: &'a Job, members: &[&'a Entered]) -> Result<Self> {
-        let (leaders, site_of) = group_by_context(members);
+    pub(super) fn new(job: &'a Job, members: &[&'a EntryFence]) -> Result<Self> {
+        let (first_members, part_of) = group_by_context(members);
         let peer_access = members.iter().all(|member| member.engine.peer_access);
-        let sites = leaders.iter().enumerate().map(|(index, leader)| {
-            let gpu = &leader.engine.gpu;
-            let reaches = leaders.iter().enumerate().map(|(other, owner)| {
+        let parts = first_members.iter().enumerate().map(|(index, first)| {
+            let gpu = &first.engine.gpu;
+            let reaches = first_members.iter().enumerate().map(|(other, owner)| {
                 other == index || (peer_access && gpu.reaches(&owner.engine.gpu))
             });
-            let ranks = job.members.iter().zip(&site_of).filter(|(_, site)| **site == index);
+            let ranks = job.members.iter().zip(&part_of).filter(|(_, part)| **part == index);
             let buffers = ranks.flat_map(|(member, _)| [member.input, member.output]);
             let buffers = buffers.filter_map(|region| host_bytes(job, region)).collect();
-            Site::new(gpu, leader.engine.stream_for(job), reaches.collect(), buffers)
+            GpuPart::new(gpu, first.engine.stream_for(job), reaches.collect(), buffers)
         });
-        let mut layout = Self { job, sites: sites.collect(), site_of, scratch: Vec::new() };
+        let mut layout = Self { job, parts: parts.collect(), part_of, scratch: Vec::new() };
         layout.reserve_scratch()?;
-        layout.note_host_accesses();
+        layout.record_host_accesses();
         layout.allocate()?;
         Ok(layout)
     }
@@ -65,27 +66,27 @@ impl<'a> Layout<'a> {
         len * self.job.element.size()
     }
 
-    pub(super) fn locate(&self, place: Place) -> Operand {
-        let index = self.site_of[place.member];
-        let (site, offset) = (&self.sites[index], self.bytes(place.offset));
+    pub(super) fn locate(&self, place: Place) -> PartAddress {
+        let index = self.part_of[place.member];
+        let (part, offset) = (&self.parts[index], self.bytes(place.offset));
         let address = match region(&self.job.members[place.member], place.area) {
-            None => site.base + self.scratch[place.member] + offset as u64,
+            None => part.base + self.scratch[place.member] + offset as u64,
             Some(region) if region.on_device() => (region.address().addr() + offset) as u64,
-            Some(region) => site.base + site.staging.offset_of(region.address().addr() + offset),
+            Some(region) => part.base + part.staging.offset_of(region.address().addr() + offset),
         };
-        Operand { site: index, address }
+        PartAddress { part: index, address }
     }
 
     fn reserve_scratch(&mut self) -> Result<()> {
-        for (member, &site) in self.job.members.iter().zip(&self.site_of) {
+        for (member, &part) in self.job.members.iter().zip(&self.part_of) {
             let bytes = self.job.element.bytes(member.scratch_len)?;
-            self.scratch.push(reserve(&mut self.sites[site].bounce, bytes, 0));
+            self.scratch.push(reserve(&mut self.parts[part].bounce_offset, bytes, 0));
         }
         Ok(())
     }
 
-    fn note_host_accesses(&mut self) {
-        if self.sites.iter().all(|site| site.staging.is_empty()) {
+    fn record_host_accesses(&mut self) {
+        if self.parts.iter().all(|part| part.staging.is_empty()) {
             return;
         }
         for transfer in self.job.steps.iter().flatten() {
@@ -96,28 +97,29 @@ impl<'a> Layout<'a> {
                 if let Some(host) = buffer.and_then(|region| host_bytes(self.job, region)) {
                     let start = host.start + self.bytes(place.offset);
                     let range = start..start + self.bytes(transfer.len);
-                    self.sites[self.site_of[place.member]].staging.note(range, is_written);
+                    self.parts[self.part_of[place.member]].staging.record_access(range, is_written);
                 }
             }
         }
     }
 
     fn allocate(&mut self) -> Result<()> {
-        let for_bouncing = bounce_bytes(self);
-        for (site, extra) in self.sites.iter_mut().zip(for_bouncing) {
-            let bytes = usize::try_from(site.bounce.saturating_add(extra)).unwrap_or(usize::MAX);
+        let bounce_sizes = bounce_bytes(self);
+        for (part, extra) in self.parts.iter_mut().zip(bounce_sizes) {
+            let bytes =
+                usize::try_from(part.bounce_offset.saturating_add(extra)).unwrap_or(usize::MAX);
             if bytes > 0 {
-                let memory = CudaMemory::uninitialised(site.stream, bytes)
+                let memory = CudaMemory::uninitialised(part.stream, bytes)
                     .map_err(|error| error.context("the call needs scratch memory"))?;
-                site.base = memory.address()?;
-                site.memory = Some(memory);
+                part.base = memory.address()?;
+                part.memory = Some(memory);
             }
         }
         Ok(())
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> GpuPart<'a> {
     fn new(
         gpu: &'a Arc<Gpu>,
         stream: &'a Arc<CudaStream>,
@@ -127,7 +129,7 @@ impl<'a> Site<'a> {
         let mut used = 0;
         let staging =
             Staging::new(host_buffers, |host| reserve(&mut used, host.len(), host.start as u64));
-        Self { gpu, stream, reaches, staging, memory: None, base: 0, bounce: used }
+        Self { gpu, stream, reaches, staging, memory: None, base: 0, bounce_offset: used }
     }
 }
 
@@ -142,16 +144,16 @@ pub(super) fn reserve(cursor: &mut u64, bytes: usize, address: u64) -> u64 {
 }
 
 /// The first member in each context, and for each member the index of its own among those.
-fn group_by_context<'a>(members: &[&'a Entered]) -> (Vec<&'a Entered>, Vec<usize>) {
-    let mut leaders: Vec<&Entered> = Vec::new();
-    let mut site_of = Vec::with_capacity(members.len());
+fn group_by_context<'a>(members: &[&'a EntryFence]) -> (Vec<&'a EntryFence>, Vec<usize>) {
+    let mut first_members: Vec<&EntryFence> = Vec::new();
+    let mut part_of = Vec::with_capacity(members.len());
     for &member in members {
         let context = &member.engine.gpu.context;
-        let known = leaders.iter().position(|leader| leader.engine.gpu.context == *context);
-        site_of.push(known.unwrap_or(leaders.len()));
-        leaders.extend(known.is_none().then_some(member));
+        let known = first_members.iter().position(|first| first.engine.gpu.context == *context);
+        part_of.push(known.unwrap_or(first_members.len()));
+        first_members.extend(known.is_none().then_some(member));
     }
-    (leaders, site_of)
+    (first_members, part_of)
 }
 
 /// The member's buffer, unless the area is scratch.

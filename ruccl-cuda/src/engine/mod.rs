@@ -1,16 +1,16 @@
 //! Running jobs on GPUs.
 //!
-//! The ranks that share a context form a *site*, which works on one stream and makes one launch for
-//! each step. Only events order the work, so nothing on the host or in a kernel ever waits for a
-//! peer. An event is always recorded before anything is told to wait for it, so the streams cannot
-//! deadlock.
+//! A job has one *part* for each context among its ranks, which works on one stream and makes one
+//! launch a step. Only events order the work, so nothing on the host or in a kernel ever waits for
+//! a peer. An event is always recorded before anything is told to wait for it, so the streams
+//! cannot deadlock.
 //!
 //! ```text
 //! rank's stream  ── enter ─┐                                  ┌─ exit ──
-//! site's stream            └─ join ─ step ─ join ─ step ─ join ┘
+//! part's stream            └─ join ─ step ─ join ─ step ─ join ┘
 //! ```
 //!
-//! A *join* makes every site wait for all the others, by way of the first. A site borrows the
+//! A *join* makes every part wait for all the others, by way of the first. A part borrows the
 //! stream of its first rank where it can, and otherwise uses that rank's side stream: for a call
 //! that runs in the background, or a per-thread stream, which the launching thread cannot name.
 
@@ -25,8 +25,8 @@ use cudarc::driver::CudaStream;
 use ruccl_core::engine::{Engine, Fence, Job};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::driver::{SideStream, StreamExt, call};
-use crate::gpu::{Gpu, Mark};
+use crate::driver::{SideStream, StreamExt, in_context};
+use crate::gpu::{Gpu, RecordedEvent};
 
 /// One rank's view of its GPU.
 #[derive(Clone)]
@@ -38,9 +38,9 @@ pub(crate) struct CudaEngine {
 }
 
 /// The fence that `enter` makes.
-struct Entered {
+struct EntryFence {
     engine: CudaEngine,
-    ready: Mark,
+    ready: RecordedEvent,
 }
 
 impl CudaEngine {
@@ -49,7 +49,7 @@ impl CudaEngine {
         Ok(Self { gpu, stream, peer_access: true, side })
     }
 
-    /// The stream on which a site that this rank leads runs `job`.
+    /// The stream on which a part that this rank leads runs `job`.
     fn stream_for(&self, job: &Job) -> &Arc<CudaStream> {
         if job.background || self.stream.is_per_thread() { &self.side } else { &self.stream }
     }
@@ -57,32 +57,33 @@ impl CudaEngine {
 
 // SAFETY: `run::launch` touches only what the job's transfers name. It waits for its streams if any
 // region is on the host, or if it fails; otherwise `exit` orders the rank after its last join.
-// Staged `bool`s are normalised, nothing panics, and `open` refuses foreign fences.
+// Staged `bool`s are normalised, nothing panics, and `downcast` refuses foreign fences.
 unsafe impl Engine for CudaEngine {
     fn enter(&self) -> Result<Fence> {
-        Ok(Arc::new(Entered { engine: self.clone(), ready: self.gpu.mark(&self.stream)? }))
+        Ok(Arc::new(EntryFence { engine: self.clone(), ready: self.gpu.record(&self.stream)? }))
     }
 
     unsafe fn launch(&self, job: &Job) -> Result<Fence> {
-        let members = job.members.iter().map(|member| open(&member.entered));
-        let members = members.collect::<Result<Vec<&Entered>>>()?;
+        let members = job.members.iter().map(|member| downcast(&member.entered));
+        let members = members.collect::<Result<Vec<&EntryFence>>>()?;
         if members.is_empty() {
-            return Ok(Arc::new(self.gpu.mark(&self.stream)?));
+            return Ok(Arc::new(self.gpu.record(&self.stream)?));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the regions lent until each member exits, and `members` are the
+        // job's own fences.
         Ok(Arc::new(unsafe { run::launch(job, &members) }?))
     }
 
     fn exit(&self, done: &Fence) -> Result<()> {
-        let done: &Mark = open(done)?;
-        self.stream.follow(done).inspect_err(|_| {
+        let done: &RecordedEvent = downcast(done)?;
+        self.stream.wait_for(done).inspect_err(|_| {
             // The rank is about to get its buffers back, so the job must be over.
-            let _ = call(done.context(), "finish a call", || done.synchronize());
+            let _ = in_context(done.context(), "finish a call", || done.synchronize());
         })
     }
 }
 
-fn open<T: 'static>(fence: &Fence) -> Result<&T> {
+fn downcast<T: 'static>(fence: &Fence) -> Result<&T> {
     fence.downcast_ref().ok_or_else(|| {
         Error::new(ErrorKind::WrongDevice, "one call cannot mix CUDA devices with other engines")
     })

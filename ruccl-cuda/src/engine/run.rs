@@ -1,26 +1,27 @@
-//! Queueing a job on its sites' streams.
+//! Queueing a job on its parts' streams.
 
 use ruccl_core::engine::{Job, Transfer};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::Entered;
-use super::layout::{Layout, Site};
-use super::route::{Operand, PeerCopy, route};
+use super::EntryFence;
+use super::layout::{GpuPart, Layout};
+use super::route::{PartAddress, PeerCopy, route};
 use crate::driver::StreamExt;
-use crate::gpu::Mark;
+use crate::gpu::RecordedEvent;
 
 /// Queues `job`, and returns the point at which it is complete.
 ///
 /// # Safety
 ///
-/// As for `Engine::launch`. `members` are the job's entry fences, and there is at least one.
-pub(super) unsafe fn launch(job: &Job, members: &[&Entered]) -> Result<Mark> {
+/// The job's regions stay lent until their members exit, and its transfers lie within them.
+/// `members` are the job's entry fences, and there is at least one.
+pub(super) unsafe fn launch(job: &Job, members: &[&EntryFence]) -> Result<RecordedEvent> {
     let layout = Layout::new(job, members)?;
-    // SAFETY: the caller's promise. The regions go back to their owners only once they follow the
-    // mark, or the streams have been drained.
+    // SAFETY: a region goes back to its owner only after `exit` has waited for the event, or after
+    // the streams are idle.
     unsafe { layout.queue(members) }.map_err(|error| {
-        for site in &layout.sites {
-            let _ = site.stream.drain();
+        for part in &layout.parts {
+            let _ = part.stream.wait_until_idle();
         }
         // Buffers may have changed by now, which only this kind of error allows.
         if error.kind() == ErrorKind::Device { error } else { Error::device(error) }
@@ -30,72 +31,73 @@ pub(super) unsafe fn launch(job: &Job, members: &[&Entered]) -> Result<Mark> {
 impl Layout<'_> {
     /// # Safety
     ///
-    /// The job's regions are lent until the mark, or on failure until the streams are drained.
-    unsafe fn queue(&self, members: &[&Entered]) -> Result<Mark> {
-        for (member, &site) in members.iter().zip(&self.site_of) {
-            let stream = self.sites[site].stream;
+    /// The job's regions are lent until the event, or on failure until the streams are idle.
+    unsafe fn queue(&self, members: &[&EntryFence]) -> Result<RecordedEvent> {
+        for (member, &part) in members.iter().zip(&self.part_of) {
+            let stream = self.parts[part].stream;
             if *stream != member.engine.stream {
-                stream.follow(&member.ready)?;
+                stream.wait_for(&member.ready)?;
             }
         }
-        let staged = || self.sites.iter().filter(|site| !site.staging.is_empty());
-        // SAFETY: these streams are drained below.
-        staged().try_for_each(|site| unsafe { site.staging.upload(site.stream, site.base) })?;
+        let staged = || self.parts.iter().filter(|part| !part.staging.is_empty());
+        // SAFETY: the host buffers stay lent until these streams are idle, which is awaited below.
+        staged().try_for_each(|part| unsafe { part.staging.upload(part.stream, part.base) })?;
 
         for step in &self.job.steps {
             self.join(|_| true)?;
-            // SAFETY: every site now follows every rank's entry, and the step before.
+            // SAFETY: the join has ordered every part after every rank's entry and the step before.
             unsafe { self.queue_step(step) }?;
         }
-        // A site with memory of its own must not read or free it while its peers still use it.
-        let done = self.join(|site| site.memory.is_some())?;
-        let done = done.map_or_else(|| self.sites[0].mark(), Ok)?;
+        // A part with memory of its own must not read or free it while its peers still use it.
+        let done = self.join(|part| part.memory.is_some())?;
+        let done = done.map_or_else(|| self.parts[0].record(), Ok)?;
 
-        for site in staged() {
-            // SAFETY: the site follows every transfer.
-            unsafe { site.staging.download(site.stream, site.base, self.job.element) }?;
-            site.stream.drain()?;
+        for part in staged() {
+            // SAFETY: a part that stages has memory, so the last join ordered it after every step.
+            unsafe { part.staging.download(part.stream, part.base, self.job.element) }?;
+            part.stream.wait_until_idle()?;
         }
         Ok(done)
     }
 
-    /// Makes the first site, and each other one that `waits`, follow the work so far of them all.
+    /// Makes the first part, and each other one that `waits`, follow the work so far of them all.
     /// Returns the point at which they meet, unless there is only one.
-    fn join(&self, waits: impl Fn(&Site) -> bool) -> Result<Option<Mark>> {
-        let [hub, others @ ..] = &self.sites[..] else { return Ok(None) };
+    fn join(&self, waits: impl Fn(&GpuPart) -> bool) -> Result<Option<RecordedEvent>> {
+        let [first, others @ ..] = &self.parts[..] else { return Ok(None) };
         if others.is_empty() {
             return Ok(None);
         }
-        others.iter().try_for_each(|site| site.gpu.order(site.stream, hub.stream))?;
-        let met = hub.mark()?;
-        let mut waiting = others.iter().filter(|site| waits(site));
-        waiting.try_for_each(|site| site.stream.follow(&met))?;
-        Ok(Some(met))
+        others.iter().try_for_each(|part| part.gpu.order(part.stream, first.stream))?;
+        let joined = first.record()?;
+        let mut waiting = others.iter().filter(|part| waits(part));
+        waiting.try_for_each(|part| part.stream.wait_for(&joined))?;
+        Ok(Some(joined))
     }
 
     /// # Safety
     ///
-    /// Each site's stream may use what the transfers name, until the next join.
+    /// Each part's stream may use what the transfers name, until the next join.
     unsafe fn queue_step(&self, step: &[Transfer]) -> Result<()> {
-        let in_context = |at: Operand| (&*self.sites[at.site].gpu.context, at.address);
-        for (site, work) in self.sites.iter().zip(route(self, step)) {
-            // SAFETY: the caller's promise; and the room for bouncing is this stream's alone.
+        let with_owner = |at: PartAddress| (&*self.parts[at.part].gpu.context, at.address);
+        for (part, work) in self.parts.iter().zip(route(self, step)) {
+            // SAFETY: one end is a range that a transfer names, which this stream may use until the
+            // next join. The other is that too, or a bounce buffer of this stream's alone.
             let copy = |copy: &PeerCopy| unsafe {
-                site.stream.copy_between(in_context(copy.to), in_context(copy.from), copy.bytes)
+                part.stream.copy_between(with_owner(copy.to), with_owner(copy.from), copy.bytes)
             };
-            let kernel = site.gpu.kernels.get(self.job.element, self.job.op)?;
+            let kernel = part.gpu.kernels.get(self.job.element, self.job.op)?;
             work.copies_in.iter().try_for_each(copy)?;
-            // SAFETY: as above. A step's transfers do not conflict, and the table holds only
-            // addresses that the site reaches.
-            unsafe { kernel.launch(site.stream, &work.table) }?;
+            // SAFETY: a step's transfers do not conflict, this stream may use their ranges until
+            // the next join, and `route` puts only addresses that the GPU reaches in the table.
+            unsafe { kernel.launch(part.stream, &work.table) }?;
             work.copies_out.iter().try_for_each(copy)?;
         }
         Ok(())
     }
 }
 
-impl Site<'_> {
-    fn mark(&self) -> Result<Mark> {
-        self.gpu.mark(self.stream)
+impl GpuPart<'_> {
+    fn record(&self) -> Result<RecordedEvent> {
+        self.gpu.record(self.stream)
     }
 }

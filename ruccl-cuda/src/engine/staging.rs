@@ -1,4 +1,4 @@
-//! Stand-ins on the GPU for buffers that are in host memory.
+//! GPU copies of buffers that are in host memory.
 //!
 //! Only what transfers read is uploaded, and only what they write is downloaded, so the rest of an
 //! output keeps its values.
@@ -10,20 +10,20 @@ use ruccl_core::{ElementType, Result};
 
 use crate::driver::StreamExt;
 
-/// The host memory of one site's ranks, by host address.
+/// The host memory of one part's ranks, by host address.
 pub(super) struct Staging(Vec<Span>);
 
-/// Buffers that overlap, as a call in place makes them, and so need one stand-in.
+/// Buffers that overlap, as a call in place makes them, and so need one GPU copy.
 struct Span {
     host: Range<usize>,
-    /// Where the stand-in starts in the site's memory.
+    /// Where the GPU copy starts in the part's memory.
     offset: u64,
     read: Vec<Range<usize>>,
     written: Vec<Range<usize>>,
 }
 
 impl Staging {
-    /// Gives `buffers` their stand-ins, at the offsets that `reserve` chooses.
+    /// Gives `buffers` their GPU copies, at the offsets that `reserve` chooses.
     pub(super) fn new(
         buffers: Vec<Range<usize>>,
         mut reserve: impl FnMut(&Range<usize>) -> u64,
@@ -38,13 +38,13 @@ impl Staging {
         self.0.is_empty()
     }
 
-    /// The offset that stands in for `host`, an address within one of the buffers.
+    /// The offset of the GPU copy of `host`, an address within one of the buffers.
     pub(super) fn offset_of(&self, host: usize) -> u64 {
         self.0[self.span_of(host)].offset_of(host)
     }
 
-    /// Notes that a transfer reads or writes `range`, which is within one of the buffers.
-    pub(super) fn note(&mut self, range: Range<usize>, is_written: bool) {
+    /// Records that a transfer reads or writes `range`, which is within one of the buffers.
+    pub(super) fn record_access(&mut self, range: Range<usize>, is_written: bool) {
         let index = self.span_of(range.start);
         let span = &mut self.0[index];
         if is_written { &mut span.written } else { &mut span.read }.push(range);
@@ -54,8 +54,8 @@ impl Staging {
         self.0.partition_point(|span| span.host.end <= host)
     }
 
-    /// The noted ranges of one kind, each with the offset of its stand-in.
-    fn noted(
+    /// The ranges that are read, or those that are written, each with the offset of its GPU copy.
+    fn accessed(
         &self,
         kind: fn(&Span) -> &Vec<Range<usize>>,
     ) -> impl Iterator<Item = (Range<usize>, u64)> {
@@ -67,31 +67,33 @@ impl Staging {
 
     /// # Safety
     ///
-    /// The buffers stay lent, and the site's memory at `base` valid, until `stream` is drained.
+    /// The buffers stay lent, and the part's memory at `base` valid, until `stream` is idle.
     pub(super) unsafe fn upload(&self, stream: &CudaStream, base: u64) -> Result<()> {
-        self.noted(|span| &span.read).try_for_each(|(host, offset)| {
+        self.accessed(|span| &span.read).try_for_each(|(host, offset)| {
             let from = std::ptr::with_exposed_provenance(host.start);
-            // SAFETY: the caller's promise.
+            // SAFETY: the range is within a lent buffer, and its copy within the part's memory.
+            // The caller keeps both until the stream is idle.
             unsafe { stream.upload(base + offset, from, host.len()) }
         })
     }
 
     /// # Safety
     ///
-    /// As for `upload`; and `stream` is ordered after every transfer.
+    /// The buffers are lent, the part's memory at `base` is valid, and `stream` is ordered after
+    /// every transfer.
     pub(super) unsafe fn download(
         &self,
         stream: &CudaStream,
         base: u64,
         element: ElementType,
     ) -> Result<()> {
-        self.noted(|span| &span.written).try_for_each(|(host, offset)| {
+        self.accessed(|span| &span.written).try_for_each(|(host, offset)| {
             let to = std::ptr::with_exposed_provenance_mut::<u8>(host.start);
             // SAFETY: the range is within an output, which is lent for writing.
             let outcome = unsafe { stream.download(to, base + offset, host.len()) };
             if element == ElementType::Bool {
                 // A kernel of the caller's may have left any byte in a peer's buffer.
-                // SAFETY: as above, and the copy is over.
+                // SAFETY: the range is lent for writing, and `download` has waited for the copy.
                 let bytes = unsafe { std::slice::from_raw_parts_mut(to, host.len()) };
                 bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
             }

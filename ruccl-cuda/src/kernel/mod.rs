@@ -10,8 +10,8 @@ use cudarc::nvrtc::Ptx;
 use ruccl_core::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 use crate::CudaMemory;
-use crate::driver::{StreamExt, call};
-pub(crate) use table::{PACK, Table};
+use crate::driver::{StreamExt, in_context};
+pub(crate) use table::{PACK, TransferTable};
 
 const PTX: &str = include_str!("../../kernels/fold.ptx");
 
@@ -22,32 +22,32 @@ const WORDS_BY_VALUE: usize = 500;
 const ASYNCHRONOUS_UPLOAD: usize = 64 << 10;
 
 /// The kernels, loaded into one context.
-pub(crate) struct Kernels(HashMap<(ElementType, ReduceOp), Kernel>);
+pub(crate) struct CudaKernels(HashMap<(ElementType, ReduceOp), CudaKernel>);
 
 /// Runs transfers of one element type under one operator.
-pub(crate) struct Kernel {
+pub(crate) struct CudaKernel {
     name: String,
     function: CudaFunction,
 }
 
-impl Kernels {
+impl CudaKernels {
     /// Loads every kernel now, since a load in the middle of a call could wait for the whole GPU.
     pub(crate) fn load(context: &Arc<CudaContext>) -> Result<Self> {
-        call(context, "load ruccl's kernels", || {
+        in_context(context, "load ruccl's kernels", || {
             let module = context.load_module(Ptx::from_src(PTX))?;
             let mut kernels = HashMap::new();
             for &element in ElementType::ALL {
                 for &op in ReduceOp::ALL {
                     let name = kernel_name(element, op);
                     let function = module.load_function(&name)?;
-                    kernels.insert((element, op), Kernel { name, function });
+                    kernels.insert((element, op), CudaKernel { name, function });
                 }
             }
             Ok(Self(kernels))
         })
     }
 
-    pub(crate) fn get(&self, element: ElementType, op: ReduceOp) -> Result<&Kernel> {
+    pub(crate) fn get(&self, element: ElementType, op: ReduceOp) -> Result<&CudaKernel> {
         self.0.get(&(element, op)).ok_or_else(|| {
             Error::new(ErrorKind::Unsupported, format!("there is no kernel for {op} of {element}"))
         })
@@ -68,14 +68,18 @@ fn kernel_name(element: ElementType, op: ReduceOp) -> String {
     }
 }
 
-impl Kernel {
+impl CudaKernel {
     /// Queues one launch for all of the table's transfers, if it has any.
     ///
     /// # Safety
     ///
     /// In the order of `stream`, this GPU may use every range in the table, and no transfer writes
     /// what another, or anything else, reads or writes.
-    pub(crate) unsafe fn launch(&self, stream: &Arc<CudaStream>, table: &Table) -> Result<()> {
+    pub(crate) unsafe fn launch(
+        &self,
+        stream: &Arc<CudaStream>,
+        table: &TransferTable,
+    ) -> Result<()> {
         let Some(shape) = table.launch_shape() else { return Ok(()) };
         let (words, transfers) = table.encode()?;
         let mut by_value = [0u64; WORDS_BY_VALUE];
@@ -87,10 +91,11 @@ impl Kernel {
             None => Some(spill(stream, bytemuck::cast_slice(&words))?),
         };
         let spilled_at = spilled.as_ref().map_or(Ok(0), CudaMemory::address)?;
-        call(stream.context(), format_args!("launch {}", self.name), || {
+        in_context(stream.context(), format_args!("launch {}", self.name), || {
             let mut launch = stream.launch_builder(&self.function);
             launch.arg(&by_value).arg(&spilled_at).arg(&transfers);
-            // SAFETY: these are the kernel's parameters, and the caller vouches for the table.
+            // SAFETY: these are the parameters that fold.cu declares, and the caller has made the
+            // table's ranges usable in the order of this stream.
             unsafe { launch.launch(shape) }.map(drop)
         })
     }
@@ -101,7 +106,8 @@ fn spill(stream: &Arc<CudaStream>, bytes: &[u8]) -> Result<CudaMemory> {
     let memory = CudaMemory::uninitialised(stream, bytes.len())?;
     let addresses = (memory.address()?..).step_by(ASYNCHRONOUS_UPLOAD);
     for (piece, to) in bytes.chunks(ASYNCHRONOUS_UPLOAD).zip(addresses) {
-        // SAFETY: the piece is not pinned, so it is read at once, and the memory is this stream's.
+        // SAFETY: the piece is not pinned, so it is read before this returns, and `memory` was just
+        // allocated on this stream.
         unsafe { stream.upload(to, piece.as_ptr(), piece.len()) }?;
     }
     Ok(memory)

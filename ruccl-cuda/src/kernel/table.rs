@@ -9,13 +9,13 @@ pub(crate) const PACK: u64 = 16;
 const WORDS_PER_HEADER: usize = 4;
 const THREADS_PER_BLOCK: u64 = 256;
 /// CUDA's limit on a grid's second dimension.
-const MOST_ROWS: u64 = 65_535;
+const MAX_ROWS: u64 = 65_535;
 /// Beyond about this many blocks, threads loop instead; but a row may always fill a large GPU.
-const MOST_BLOCKS: u64 = 1 << 16;
+const MAX_BLOCKS: u64 = 1 << 16;
 const BLOCKS_TO_FILL_A_GPU: u64 = 1 << 10;
 
 /// Transfers between device addresses.
-pub(crate) struct Table {
+pub(crate) struct TransferTable {
     element_size: u64,
     headers: Vec<Header>,
     addresses: Vec<u64>,
@@ -30,7 +30,7 @@ struct Header {
     destinations: usize,
 }
 
-impl Table {
+impl TransferTable {
     pub(crate) fn new(element_size: usize) -> Self {
         Self { element_size: element_size as u64, headers: Vec::new(), addresses: Vec::new() }
     }
@@ -56,8 +56,8 @@ impl Table {
     pub(super) fn launch_shape(&self) -> Option<LaunchConfig> {
         let threads = self.headers.iter().map(|header| header.packs.max(header.singles));
         let threads = threads.max().filter(|&threads| threads > 0)?;
-        let rows = MOST_ROWS.min(self.headers.len() as u64);
-        let widest = BLOCKS_TO_FILL_A_GPU.max(MOST_BLOCKS / rows);
+        let rows = MAX_ROWS.min(self.headers.len() as u64);
+        let widest = BLOCKS_TO_FILL_A_GPU.max(MAX_BLOCKS / rows);
         Some(LaunchConfig {
             grid_dim: (threads.div_ceil(THREADS_PER_BLOCK).min(widest) as u32, rows as u32, 1),
             block_dim: (threads.min(THREADS_PER_BLOCK) as u32, 1, 1),
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
 
     fn packs_and_singles(bytes: u64, from: u64, to: u64) -> (u64, u64) {
-        let mut table = Table::new(4);
+        let mut table = TransferTable::new(4);
         table.push(bytes, 1, &[from], &[to]);
         (table.headers[0].packs, table.headers[0].singles)
     }
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn keeps_the_grid_within_cudas_limits() {
-        let mut table = Table::new(1);
+        let mut table = TransferTable::new(1);
         (0..70_000).for_each(|_| table.push(1 << 40, 1, &[0], &[1]));
         let shape = table.launch_shape().unwrap();
         assert_eq!((shape.grid_dim, shape.block_dim), ((1024, 65_535, 1), (256, 1, 1)));

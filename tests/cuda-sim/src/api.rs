@@ -37,21 +37,27 @@ macro_rules! driver {
 const ASYNCHRONOUS_UPLOAD: usize = 64 << 10;
 const READ_WRITE: u32 = 3;
 
-fn expect_flags(flags: u32, known: &[u32]) -> Outcome {
+fn expect_flags(flags: u32, known: &[u32]) -> DriverResult {
     if known.contains(&flags) { Ok(()) } else { unknown(format!("flags {flags:#x}")) }
 }
 
 impl Machine {
     /// The owner of a pool, and the GPU at a `CUmemLocation`.
-    fn pool_and_user(&self, pool: Handle, [kind, user]: [u32; 2]) -> Outcome<(usize, usize)> {
+    fn pool_and_user(&self, pool: Handle, [kind, user]: [u32; 2]) -> DriverResult<(usize, usize)> {
         expect_flags(kind, &[1])?;
         Ok((self.device(pool.wrapping_sub(FIRST_POOL) as i32)?, self.device(user as i32)?))
     }
 
-    fn copy(&mut self, to: (usize, u64), from: (usize, u64), len: usize, on: Handle) -> Outcome {
+    fn copy(
+        &mut self,
+        to: (usize, u64),
+        from: (usize, u64),
+        len: usize,
+        on: Handle,
+    ) -> DriverResult {
         let operation = self.queue("a copy", on)?;
-        let bytes = self.touch(&operation, from, len, false)?.to_vec();
-        self.touch(&operation, to, len, true)?.copy_from_slice(&bytes);
+        let bytes = self.copied_bytes(&operation, from, len, false)?.to_vec();
+        self.copied_bytes(&operation, to, len, true)?.copy_from_slice(&bytes);
         Ok(())
     }
 }
@@ -68,7 +74,7 @@ driver! { m;
     fn cuDeviceGet(device: &mut i32, ordinal: i32) { *device = m.device(ordinal)? as i32; }
     fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) {
         m.device(device)?;
-        // SAFETY: the caller gives `room` bytes.
+        // SAFETY: CUDA requires `name` to point to `room` writable bytes.
         let name = unsafe { slice::from_raw_parts_mut(name, room as usize) };
         name.iter_mut().zip(GPU_NAME.bytes().chain([0])).for_each(|(to, from)| *to = from);
     }
@@ -101,7 +107,7 @@ driver! { m;
     }
     fn cuCtxGetCurrent(context: &mut Handle) { *context = CURRENT.get(); }
     fn cuCtxSetCurrent(context: Handle) { CURRENT.set(context); }
-    fn cuCtxSynchronize() { m.block_on_context()?; }
+    fn cuCtxSynchronize() { m.synchronize_context()?; }
 
     fn cuDeviceCanAccessPeer(can: &mut i32, user: i32, owner: i32) {
         *can = m.linked(m.device(user)?, m.device(owner)?).into();
@@ -144,7 +150,7 @@ driver! { m;
     fn cuStreamDestroy_v2(stream: Handle) { m.destroy_stream(stream)?; }
     fn cuStreamSynchronize(stream: Handle) {
         let operation = m.queue("a wait", stream)?;
-        m.block(operation.gpu, &operation.clock)?;
+        m.wait_on_host(operation.gpu, &operation.clock)?;
     }
     fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) {
         expect_flags(flags, &[0])?;
@@ -164,7 +170,7 @@ driver! { m;
     fn cuEventRecord(event: Handle, stream: Handle) { m.record(event, stream)?; }
     fn cuEventSynchronize(event: Handle) {
         let (gpu, clock) = m.event(event).map(|event| (event.gpu, event.clock.clone()))?;
-        m.block(gpu, &clock)?;
+        m.wait_on_host(gpu, &clock)?;
     }
     fn cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle) {
         let mut time = |handle| match m.event(handle)? {
@@ -182,14 +188,14 @@ driver! { m;
         *address = m.allocate(len, false)?;
     }
     fn cuMemFree_v2(address: u64) {
-        m.block_on_context()?;
+        m.synchronize_context()?;
         let operation = m.queue("a free", 0)?;
         m.free(address, &operation)?;
     }
     fn cuMemAllocAsync(address: &mut u64, len: usize, stream: Handle) {
         let operation = m.queue("an allocation", stream)?;
         *address = if len == 0 { 0 } else { m.allocate(len, true)? };
-        m.touch(&operation, (operation.gpu, *address), len, true)?;
+        m.copied_bytes(&operation, (operation.gpu, *address), len, true)?;
     }
     fn cuMemFreeAsync(address: u64, stream: Handle) {
         let operation = m.queue("a free", stream)?;
@@ -199,21 +205,21 @@ driver! { m;
     }
     fn cuMemsetD8Async(to: u64, value: u8, len: usize, stream: Handle) {
         let operation = m.queue("a fill", stream)?;
-        m.touch(&operation, (operation.gpu, to), len, true)?.fill(value);
+        m.copied_bytes(&operation, (operation.gpu, to), len, true)?.fill(value);
     }
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, stream: Handle) {
         let operation = m.queue("an upload", stream)?;
-        // SAFETY: the caller gives `len` bytes.
+        // SAFETY: CUDA requires `from` to point to `len` readable bytes.
         let from = unsafe { slice::from_raw_parts(from, len) };
-        m.touch(&operation, (operation.gpu, to), len, true)?.copy_from_slice(from);
+        m.copied_bytes(&operation, (operation.gpu, to), len, true)?.copy_from_slice(from);
         m.host_waits += usize::from(len > ASYNCHRONOUS_UPLOAD);
     }
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, stream: Handle) {
         let operation = m.queue("a download", stream)?;
-        let from = m.touch(&operation, (operation.gpu, from), len, false)?;
-        // SAFETY: the caller gives room for `len` bytes.
+        let from = m.copied_bytes(&operation, (operation.gpu, from), len, false)?;
+        // SAFETY: CUDA requires `to` to point to `len` writable bytes.
         unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) };
-        m.block(operation.gpu, &operation.clock)?;
+        m.wait_on_host(operation.gpu, &operation.clock)?;
     }
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: Handle) {
         let gpu = m.current()?;
@@ -224,7 +230,7 @@ driver! { m;
     }
 
     fn cuModuleLoadData(module: &mut Handle, image: *const c_char) {
-        // SAFETY: PTX is text that ends with a zero.
+        // SAFETY: CUDA requires a PTX image to be text that ends with a zero.
         let parsed = ptx::parse(&unsafe { CStr::from_ptr(image) }.to_string_lossy());
         let parsed = parsed.or_else(|what| fault(INVALID_PTX, format!("unknown: {what}")))?;
         let gpu = m.current()?;
@@ -237,7 +243,7 @@ driver! { m;
     }
     fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char) {
         let Some((_, kernels)) = m.modules.get(&module) else { return bad_handle("module", module) };
-        // SAFETY: the name ends with a zero.
+        // SAFETY: CUDA requires the name to end with a zero.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let kernel = kernels.get(&*name).ok_or(Failure::Status(NOT_FOUND))?.clone();
         *function = m.new_handle();
@@ -259,7 +265,7 @@ driver! { m;
         let mut parameters = Vec::new();
         for (index, place) in kernel.parameters.iter().enumerate() {
             parameters.resize(place.start, 0);
-            // SAFETY: the caller gives a pointer to each of the kernel's parameters.
+            // SAFETY: CUDA requires a pointer to each of the kernel's parameters.
             parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), place.len()) });
         }
         let grid = Grid { blocks: [blocks_x, blocks_y], threads: threads_x };

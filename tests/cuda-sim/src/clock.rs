@@ -2,7 +2,7 @@
 
 /// One operation: the number of its stream, and its place there.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment {
+pub(crate) struct Timestamp {
     stream: usize,
     tick: u64,
 }
@@ -13,10 +13,10 @@ pub(crate) struct Clock(Vec<u64>);
 
 impl Clock {
     /// Adds an operation to `stream`.
-    pub(crate) fn tick(&mut self, stream: usize) -> Moment {
+    pub(crate) fn tick(&mut self, stream: usize) -> Timestamp {
         self.0.resize(self.0.len().max(stream + 1), 0);
         self.0[stream] += 1;
-        Moment { stream, tick: self.0[stream] }
+        Timestamp { stream, tick: self.0[stream] }
     }
 
     pub(crate) fn follow(&mut self, other: &Self) {
@@ -24,8 +24,8 @@ impl Clock {
         self.0.iter_mut().zip(&other.0).for_each(|(mine, theirs)| *mine = *theirs.max(mine));
     }
 
-    pub(crate) fn follows(&self, moment: Moment) -> bool {
-        self.0.get(moment.stream).is_some_and(|&tick| tick >= moment.tick)
+    pub(crate) fn follows(&self, timestamp: Timestamp) -> bool {
+        self.0.get(timestamp.stream).is_some_and(|&tick| tick >= timestamp.tick)
     }
 
     /// A stand-in for the time: the number of operations so far.

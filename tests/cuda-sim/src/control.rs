@@ -1,4 +1,4 @@
-//! A test's hold on the simulated driver.
+//! A test's control of the simulated driver.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::PathBuf;
@@ -34,14 +34,15 @@ static MACHINE: LazyLock<&Mutex<Machine>> = LazyLock::new(|| {
 /// taken, so make it before any other CUDA object.
 #[derive(Debug)]
 pub struct Simulator {
-    _turn: MutexGuard<'static, ()>,
+    _exclusive: MutexGuard<'static, ()>,
 }
 
 impl Simulator {
     /// Replaces the host with a fresh one.
     pub fn start(setup: Setup) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let simulator = Self { _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) };
+        static ONE_TEST_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let simulator =
+            Self { _exclusive: ONE_TEST_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner) };
         *simulator.machine() = Machine::new(setup);
         simulator
     }

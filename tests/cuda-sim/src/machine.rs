@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::clock::Clock;
 use crate::memory::Memory;
-use crate::ptx::{Kernel, Module};
+use crate::ptx::{Module, PtxKernel};
 use crate::streams::{Event, Stream};
 
 /// What the simulated host has.
@@ -69,13 +69,13 @@ pub(crate) enum Failure {
     Fault(Code, String),
 }
 
-pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+pub(crate) type DriverResult<T = ()> = Result<T, Failure>;
 
-pub(crate) fn fault<T>(code: Code, report: impl Into<String>) -> Outcome<T> {
+pub(crate) fn fault<T>(code: Code, report: impl Into<String>) -> DriverResult<T> {
     Err(Failure::Fault(code, report.into()))
 }
 
-pub(crate) fn unknown<T>(what: impl std::fmt::Display) -> Outcome<T> {
+pub(crate) fn unknown<T>(what: impl std::fmt::Display) -> DriverResult<T> {
     fault(NOT_SUPPORTED, format!("unknown: {what}"))
 }
 
@@ -113,7 +113,7 @@ pub(crate) struct Machine {
     pub(crate) events: BTreeMap<Handle, Event>,
     pub(crate) modules: BTreeMap<Handle, (usize, Arc<Module>)>,
     /// Each function's module and code.
-    pub(crate) functions: BTreeMap<Handle, (Handle, Arc<Kernel>)>,
+    pub(crate) functions: BTreeMap<Handle, (Handle, Arc<PtxKernel>)>,
     /// What the host has waited for.
     pub(crate) host: Clock,
     pub(crate) host_waits: usize,
@@ -146,7 +146,7 @@ impl Machine {
     pub(crate) fn call(
         &mut self,
         name: &'static str,
-        work: impl FnOnce(&mut Self) -> Outcome,
+        work: impl FnOnce(&mut Self) -> DriverResult,
     ) -> Code {
         *self.calls.entry(name).or_default() += 1;
         if let Some(injection) = self.injection.as_mut().filter(|planned| planned.call == name) {
@@ -170,13 +170,13 @@ impl Machine {
         self.last_handle
     }
 
-    pub(crate) fn device(&self, ordinal: i32) -> Outcome<usize> {
+    pub(crate) fn device(&self, ordinal: i32) -> DriverResult<usize> {
         let known = usize::try_from(ordinal).ok().filter(|&gpu| gpu < self.gpus.len());
         known.ok_or(Failure::Status(INVALID_DEVICE))
     }
 
     /// The GPU of a context that is open.
-    pub(crate) fn context(&self, handle: Handle) -> Outcome<usize> {
+    pub(crate) fn context(&self, handle: Handle) -> DriverResult<usize> {
         let gpu = handle.wrapping_sub(FIRST_CONTEXT);
         match self.gpus.get(gpu) {
             Some(Gpu { references: 1.., .. }) => Ok(gpu),
@@ -185,7 +185,7 @@ impl Machine {
     }
 
     /// The GPU of this thread's context.
-    pub(crate) fn current(&self) -> Outcome<usize> {
+    pub(crate) fn current(&self) -> DriverResult<usize> {
         self.context(CURRENT.get())
     }
 
@@ -207,6 +207,6 @@ impl Machine {
     }
 }
 
-pub(crate) fn bad_handle<T>(kind: &str, handle: Handle) -> Outcome<T> {
+pub(crate) fn bad_handle<T>(kind: &str, handle: Handle) -> DriverResult<T> {
     fault(INVALID_HANDLE, format!("bad handle: {kind} {handle:#x} is dead or of another context"))
 }

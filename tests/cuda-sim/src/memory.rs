@@ -3,28 +3,28 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::clock::Moment;
-use crate::machine::{Failure, INVALID_VALUE, Machine, OUT_OF_MEMORY, Outcome, fault};
-use crate::streams::Operation;
+use crate::clock::Timestamp;
+use crate::machine::{DriverResult, Failure, INVALID_VALUE, Machine, OUT_OF_MEMORY, fault};
+use crate::streams::StreamOperation;
 
 const FIRST_ADDRESS: u64 = 0x7000_0000_0000;
 const ALIGNMENT: u64 = 256;
 /// Fresh memory holds this, up to a size beyond which filling it would take too long.
 const POISON: u8 = 0xcd;
-const MOST_POISONED: usize = 64 << 20;
+const MAX_POISONED_BYTES: usize = 64 << 20;
 
 pub(crate) struct Allocation {
     pub(crate) gpu: usize,
     pub(crate) pooled: bool,
     bytes: Vec<u8>,
     /// The uses that something could still race with.
-    history: Vec<Use>,
+    history: Vec<PastAccess>,
 }
 
-struct Use {
+struct PastAccess {
     range: Range<u64>,
     writes: bool,
-    moment: Moment,
+    timestamp: Timestamp,
     name: &'static str,
     gpu: usize,
 }
@@ -42,7 +42,7 @@ impl Memory {
     }
 
     /// The allocation that holds all of `range`, and where it starts.
-    fn find(&mut self, range: &Range<u64>) -> Outcome<(&mut Allocation, u64)> {
+    fn find(&mut self, range: &Range<u64>) -> DriverResult<(&mut Allocation, u64)> {
         match self.live.range_mut(..=range.start).next_back() {
             Some((&start, found)) if range.end - start <= found.bytes.len() as u64 => {
                 Ok((found, start))
@@ -58,7 +58,7 @@ impl Memory {
     }
 
     /// The bytes in `range`, with their GPU and whether they are from its pool.
-    pub(crate) fn bytes(&mut self, range: &Range<u64>) -> Outcome<(&mut [u8], usize, bool)> {
+    pub(crate) fn bytes(&mut self, range: &Range<u64>) -> DriverResult<(&mut [u8], usize, bool)> {
         let (Allocation { bytes, gpu, pooled, .. }, start) = self.find(range)?;
         Ok((
             &mut bytes[(range.start - start) as usize..(range.end - start) as usize],
@@ -69,7 +69,7 @@ impl Memory {
 }
 
 impl Machine {
-    pub(crate) fn allocate(&mut self, len: usize, pooled: bool) -> Outcome<u64> {
+    pub(crate) fn allocate(&mut self, len: usize, pooled: bool) -> DriverResult<u64> {
         let gpu = self.current()?;
         let mine = self.memory.live.values().filter(|allocation| allocation.gpu == gpu);
         if len > self.setup.memory_bytes - mine.map(|it| it.bytes.len()).sum::<usize>() {
@@ -77,15 +77,19 @@ impl Machine {
         }
         let address = FIRST_ADDRESS + self.memory.used;
         self.memory.used += (len as u64).next_multiple_of(ALIGNMENT) + ALIGNMENT;
-        let bytes = vec![if len <= MOST_POISONED { POISON } else { 0 }; len];
+        let bytes = vec![if len <= MAX_POISONED_BYTES { POISON } else { 0 }; len];
         self.memory.live.insert(address, Allocation { gpu, pooled, bytes, history: Vec::new() });
         Ok(address)
     }
 
-    pub(crate) fn free(&mut self, address: u64, operation: &Operation) -> Outcome {
+    pub(crate) fn free(&mut self, address: u64, operation: &StreamOperation) -> DriverResult {
         match self.memory.live.get(&address) {
             Some(allocation) if allocation.gpu == operation.gpu => {
-                self.note(operation, address..address + allocation.bytes.len() as u64, true)?;
+                self.record_access(
+                    operation,
+                    address..address + allocation.bytes.len() as u64,
+                    true,
+                )?;
                 self.memory.live.remove(&address);
                 Ok(())
             }
@@ -93,19 +97,19 @@ impl Machine {
         }
     }
 
-    /// Notes a copy's use of `len` bytes that must be on `gpu`, and returns them.
-    pub(crate) fn touch(
+    /// Records a copy's use of `len` bytes that must be on `gpu`, and returns them.
+    pub(crate) fn copied_bytes(
         &mut self,
-        operation: &Operation,
+        operation: &StreamOperation,
         (gpu, address): (usize, u64),
         len: usize,
         writes: bool,
-    ) -> Outcome<&mut [u8]> {
+    ) -> DriverResult<&mut [u8]> {
         if len == 0 {
             return Ok(&mut []);
         }
         let range = address..address.saturating_add(len as u64);
-        self.note(operation, range.clone(), writes)?;
+        self.record_access(operation, range.clone(), writes)?;
         match self.memory.bytes(&range)? {
             (bytes, owner, _) if owner == gpu => Ok(bytes),
             _ => fault(INVALID_VALUE, format!("no access: {address:#x} is not on GPU {gpu}")),
@@ -113,17 +117,17 @@ impl Machine {
     }
 
     /// Adds to the history of `range`, and reports an earlier use that it races with.
-    pub(crate) fn note(
+    pub(crate) fn record_access(
         &mut self,
-        operation: &Operation,
+        operation: &StreamOperation,
         range: Range<u64>,
         writes: bool,
-    ) -> Outcome {
-        let Operation { name, gpu, moment, ref clock } = *operation;
+    ) -> DriverResult {
+        let StreamOperation { name, gpu, timestamp, ref clock } = *operation;
         let history = &mut self.memory.find(&range)?.0.history;
         let racing = history.iter().find(|old| {
             let overlaps = old.range.start < range.end && range.start < old.range.end;
-            overlaps && (writes || old.writes) && !clock.follows(old.moment)
+            overlaps && (writes || old.writes) && !clock.follows(old.timestamp)
         });
         if let Some(old) = racing {
             self.faults.push(format!(
@@ -134,10 +138,10 @@ impl Machine {
         // Whatever races with a use that this one covers and follows, races with this one too.
         history.retain(|old| {
             let covered = range.start <= old.range.start && old.range.end <= range.end;
-            let replaced = covered && (writes || !old.writes) && clock.follows(old.moment);
-            !replaced && !self.host.follows(old.moment)
+            let replaced = covered && (writes || !old.writes) && clock.follows(old.timestamp);
+            !replaced && !self.host.follows(old.timestamp)
         });
-        history.push(Use { range, writes, moment, name, gpu });
+        history.push(PastAccess { range, writes, timestamp, name, gpu });
         Ok(())
     }
 }

@@ -2,12 +2,12 @@
 
 use std::thread::{self, ThreadId};
 
-use crate::clock::{Clock, Moment};
-use crate::machine::{Failure, Handle, ILLEGAL_ADDRESS, Machine, Outcome, bad_handle};
+use crate::clock::{Clock, Timestamp};
+use crate::machine::{DriverResult, Failure, Handle, ILLEGAL_ADDRESS, Machine, bad_handle};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Identity {
-    /// The default stream, which takes turns with the per-thread ones.
+    /// The default stream, which synchronizes with the per-thread ones.
     Legacy,
     PerThread(ThreadId),
     Created(Handle),
@@ -25,7 +25,7 @@ impl Stream {
         matches!(self.identity, Identity::Created(_))
     }
 
-    fn takes_turns_with(&self, other: &Self) -> bool {
+    fn synchronizes_with(&self, other: &Self) -> bool {
         use Identity::{Legacy, PerThread};
         self.gpu == other.gpu
             && matches!(
@@ -42,16 +42,16 @@ pub(crate) struct Event {
 }
 
 /// One piece of work on a stream.
-pub(crate) struct Operation {
+pub(crate) struct StreamOperation {
     pub(crate) name: &'static str,
     pub(crate) gpu: usize,
-    pub(crate) moment: Moment,
+    pub(crate) timestamp: Timestamp,
     /// What is complete before it starts.
     pub(crate) clock: Clock,
 }
 
 impl Machine {
-    pub(crate) fn create_stream(&mut self) -> Outcome<Handle> {
+    pub(crate) fn create_stream(&mut self) -> DriverResult<Handle> {
         let (gpu, handle) = (self.current()?, self.new_handle());
         self.streams.push(Stream {
             gpu,
@@ -61,14 +61,14 @@ impl Machine {
         Ok(handle)
     }
 
-    pub(crate) fn destroy_stream(&mut self, handle: Handle) -> Outcome {
+    pub(crate) fn destroy_stream(&mut self, handle: Handle) -> DriverResult {
         let found = self.streams.iter_mut().find(|it| it.identity == Identity::Created(handle));
         found.map_or_else(|| bad_handle("stream", handle), Ok)?.identity = Identity::Destroyed;
         Ok(())
     }
 
     /// The number of a stream of the current context. Default streams come into being on first use.
-    fn find_stream(&mut self, handle: Handle) -> Outcome<usize> {
+    fn find_stream(&mut self, handle: Handle) -> DriverResult<usize> {
         let gpu = self.current()?;
         let identity = match handle {
             0 | 1 => Identity::Legacy,
@@ -91,28 +91,32 @@ impl Machine {
         name: &'static str,
         stream: Handle,
         after: Clock,
-    ) -> Outcome<Operation> {
+    ) -> DriverResult<StreamOperation> {
         let (index, mut clock) = (self.find_stream(stream)?, after);
         let stream = &self.streams[index];
         clock.follow(&self.host);
         clock.follow(&stream.clock);
-        for other in self.streams.iter().filter(|other| stream.takes_turns_with(other)) {
+        for other in self.streams.iter().filter(|other| stream.synchronizes_with(other)) {
             clock.follow(&other.clock);
         }
-        let (gpu, moment) = (stream.gpu, clock.tick(index));
+        let (gpu, timestamp) = (stream.gpu, clock.tick(index));
         self.streams[index].clock.clone_from(&clock);
-        Ok(Operation { name, gpu, moment, clock })
+        Ok(StreamOperation { name, gpu, timestamp, clock })
     }
 
-    pub(crate) fn queue(&mut self, name: &'static str, stream: Handle) -> Outcome<Operation> {
+    pub(crate) fn queue(
+        &mut self,
+        name: &'static str,
+        stream: Handle,
+    ) -> DriverResult<StreamOperation> {
         self.queue_after(name, stream, Clock::default())
     }
 
-    pub(crate) fn event(&mut self, handle: Handle) -> Outcome<&mut Event> {
+    pub(crate) fn event(&mut self, handle: Handle) -> DriverResult<&mut Event> {
         self.events.get_mut(&handle).map_or_else(|| bad_handle("event", handle), Ok)
     }
 
-    pub(crate) fn record(&mut self, handle: Handle, stream: Handle) -> Outcome {
+    pub(crate) fn record(&mut self, handle: Handle, stream: Handle) -> DriverResult {
         let operation = self.queue("a record", stream)?;
         let event = self.event(handle)?;
         if event.gpu != operation.gpu {
@@ -122,21 +126,21 @@ impl Machine {
         Ok(())
     }
 
-    pub(crate) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Outcome {
+    pub(crate) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> DriverResult {
         let after = self.event(event)?.clock.clone();
         self.queue_after("a wait", stream, after).map(drop)
     }
 
     /// Makes the host wait for `clock`, which belongs to `gpu`.
-    pub(crate) fn block(&mut self, gpu: usize, clock: &Clock) -> Outcome {
+    pub(crate) fn wait_on_host(&mut self, gpu: usize, clock: &Clock) -> DriverResult {
         self.host_waits += 1;
         self.host.follow(clock);
         if self.gpus[gpu].broken { Err(Failure::Status(ILLEGAL_ADDRESS)) } else { Ok(()) }
     }
 
-    pub(crate) fn block_on_context(&mut self) -> Outcome {
+    pub(crate) fn synchronize_context(&mut self) -> DriverResult {
         let (gpu, mut all) = (self.current()?, Clock::default());
         self.streams.iter().filter(|it| it.gpu == gpu).for_each(|it| all.follow(&it.clock));
-        self.block(gpu, &all)
+        self.wait_on_host(gpu, &all)
     }
 }

@@ -5,7 +5,7 @@ mod suite;
 use ruccl_cuda::{CudaDevice, Inventory};
 use ruccl_inprocess::conformance::Suite;
 
-fn require_hardware() -> suite::Outcome {
+fn require_hardware() -> suite::TestResult {
     let gpus = Inventory::take()?.gpus;
     assert_ne!(gpus[0].name, ruccl_cuda_sim::GPU_NAME, "this is not hardware");
     Ok(())
@@ -13,7 +13,7 @@ fn require_hardware() -> suite::Outcome {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn the_whole_conformance_grid_passes() -> suite::Outcome {
+fn the_whole_conformance_grid_passes() -> suite::TestResult {
     require_hardware()?;
     Suite::new().check_device(CudaDevice::for_ranks)?;
     Ok(())
@@ -22,7 +22,7 @@ fn the_whole_conformance_grid_passes() -> suite::Outcome {
 /// Small enough for compute-sanitizer. The longest length takes several blocks of threads.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_sample_of_the_grid_passes_with_and_without_peer_access() -> suite::Outcome {
+fn a_sample_of_the_grid_passes_with_and_without_peer_access() -> suite::TestResult {
     require_hardware()?;
     for allowed in [true, false] {
         Suite::new().with_lengths([1, 73, 20_011]).with_sample(100).check_device(|ranks| {
@@ -37,7 +37,7 @@ macro_rules! on_hardware {
     ($($module:ident::$test:ident),*) => {$(
         #[test]
         #[ignore = "needs an NVIDIA GPU"]
-        fn $test() -> suite::Outcome {
+        fn $test() -> suite::TestResult {
             require_hardware()?;
             suite::$module::$test()
         }

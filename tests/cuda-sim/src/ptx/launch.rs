@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Instruction, Kernel, Opcode, PARAMETER_WINDOW, Space, Type};
-use crate::machine::{Failure, ILLEGAL_ADDRESS, INVALID_VALUE, Machine, Outcome, fault};
-use crate::streams::Operation;
+use super::{Instruction, Opcode, PARAMETER_WINDOW, PtxKernel, Space, Type};
+use crate::machine::{DriverResult, Failure, ILLEGAL_ADDRESS, INVALID_VALUE, Machine, fault};
+use crate::streams::StreamOperation;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid {
@@ -30,11 +30,11 @@ struct Launch<'a> {
 impl Machine {
     pub(crate) fn launch(
         &mut self,
-        operation: &Operation,
-        kernel: &Kernel,
+        operation: &StreamOperation,
+        kernel: &PtxKernel,
         grid: Grid,
         parameters: &[u8],
-    ) -> Outcome {
+    ) -> DriverResult {
         let Grid { blocks: [1..=0x7fff_ffff, 1..=65_535], threads: 1..=1024 } = grid else {
             return fault(INVALID_VALUE, format!("bad launch: {grid:?}"));
         };
@@ -48,11 +48,15 @@ impl Machine {
             return Ok(());
         }
         let accesses = launch.accesses;
-        self.note_accesses(operation, accesses)
+        self.record_accesses(operation, accesses)
     }
 
     /// Checks the threads against each other, and the launch against earlier work.
-    fn note_accesses(&mut self, operation: &Operation, mut accesses: Vec<Access>) -> Outcome {
+    fn record_accesses(
+        &mut self,
+        operation: &StreamOperation,
+        mut accesses: Vec<Access>,
+    ) -> DriverResult {
         accesses.sort_unstable_by_key(|access| access.range.start);
         accesses.dedup_by(|next, kept| {
             let overlaps = next.range.start < kept.range.end;
@@ -69,14 +73,18 @@ impl Machine {
         }
         let runs = accesses.chunk_by(|a, b| a.range.end == b.range.start && a.writes == b.writes);
         for run in runs {
-            self.note(operation, run[0].range.start..run[run.len() - 1].range.end, run[0].writes)?;
+            self.record_access(
+                operation,
+                run[0].range.start..run[run.len() - 1].range.end,
+                run[0].writes,
+            )?;
         }
         Ok(())
     }
 }
 
 impl Launch<'_> {
-    fn run_grid(&mut self, kernel: &Kernel, grid: Grid) -> Outcome {
+    fn run_grid(&mut self, kernel: &PtxKernel, grid: Grid) -> DriverResult {
         let Grid { blocks: [columns, rows], threads } = grid;
         let run_columns = if self.machine.setup.first_block_only { 1 } else { columns };
         for (row, column) in (0..rows).flat_map(|row| (0..run_columns).map(move |x| (row, x))) {
@@ -90,7 +98,7 @@ impl Launch<'_> {
         Ok(())
     }
 
-    fn run_thread(&mut self, code: &[Instruction]) -> Outcome {
+    fn run_thread(&mut self, code: &[Instruction]) -> DriverResult {
         let mut next = 0;
         while let Some(&Instruction { guard, opcode, ty, ref operands }) = code.get(next) {
             next += 1;
@@ -116,7 +124,7 @@ impl Launch<'_> {
         fault(ILLEGAL_ADDRESS, "unknown: a jump out of the kernel")
     }
 
-    fn load(&mut self, space: Space, ty: Type, operands: &[usize]) -> Outcome {
+    fn load(&mut self, space: Space, ty: Type, operands: &[usize]) -> DriverResult {
         let (values, address) = operands.split_at(operands.len() - 2);
         let range = self.range(address, ty, values.len())?;
         let parameter = |window: u64| {
@@ -136,7 +144,7 @@ impl Launch<'_> {
         Ok(())
     }
 
-    fn store(&mut self, ty: Type, operands: &[usize]) -> Outcome {
+    fn store(&mut self, ty: Type, operands: &[usize]) -> DriverResult {
         let (address, values) = operands.split_at(2);
         let range = self.range(address, ty, values.len())?;
         let mask = u64::MAX >> (64 - ty.bits);
@@ -149,7 +157,7 @@ impl Launch<'_> {
     }
 
     /// The bytes of an access, which must be aligned to its whole size.
-    fn range(&self, address: &[usize], ty: Type, lanes: usize) -> Outcome<Range<u64>> {
+    fn range(&self, address: &[usize], ty: Type, lanes: usize) -> DriverResult<Range<u64>> {
         let start = self.registers[address[0]].wrapping_add(self.registers[address[1]]);
         let len = u64::from(ty.bits / 8) * lanes as u64;
         if start & (len - 1) != 0 {
@@ -159,7 +167,7 @@ impl Launch<'_> {
     }
 
     /// Device memory that this GPU may use; `None` for a write that gets lost.
-    fn global(&mut self, range: Range<u64>, writes: bool) -> Outcome<Option<&mut [u8]>> {
+    fn global(&mut self, range: Range<u64>, writes: bool) -> DriverResult<Option<&mut [u8]>> {
         let Machine { memory, gpus, setup, .. } = &mut *self.machine;
         let (bytes, owner, pooled) = memory.bytes(&range)?;
         let users = if pooled { &gpus[owner].pool_users } else { &gpus[owner].peers };

@@ -11,10 +11,10 @@ use std::sync::Arc;
 pub(crate) use launch::Grid;
 pub(crate) use parse::parse;
 
-pub(crate) type Module = BTreeMap<String, Arc<Kernel>>;
+pub(crate) type Module = BTreeMap<String, Arc<PtxKernel>>;
 
 #[derive(Default)]
-pub(crate) struct Kernel {
+pub(crate) struct PtxKernel {
     /// Where each parameter lies among the parameters' bytes.
     pub(crate) parameters: Vec<Range<usize>>,
     /// A thread's registers as it starts. Constants are registers too, after `SPECIAL_REGISTERS`.

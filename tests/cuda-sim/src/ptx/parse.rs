@@ -4,7 +4,9 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Function, Instruction, Kernel, Kind, Module, Opcode, SPECIAL_REGISTERS, Space, Type};
+use super::{
+    Function, Instruction, Kind, Module, Opcode, PtxKernel, SPECIAL_REGISTERS, Space, Type,
+};
 
 /// Parses a module, or returns the line that it does not know.
 pub(crate) fn parse(text: &str) -> Result<Arc<Module>, String> {
@@ -28,7 +30,7 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.lines().map(|line| line.trim().trim_end_matches([',', ';'])).filter(|it| !it.is_empty())
 }
 
-fn parse_kernel(text: &str) -> Result<(String, Arc<Kernel>), String> {
+fn parse_kernel(text: &str) -> Result<(String, Arc<PtxKernel>), String> {
     let (name, body) = text.split_once('(').ok_or(text)?;
     let mut parser = Parser::default();
     SPECIAL_REGISTERS.iter().for_each(|name| _ = parser.register(name));
@@ -40,7 +42,7 @@ fn parse_kernel(text: &str) -> Result<(String, Arc<Kernel>), String> {
 
 #[derive(Default)]
 struct Parser<'a> {
-    kernel: Kernel,
+    kernel: PtxKernel,
     registers: HashMap<&'a str, usize>,
 }
 

@@ -4,10 +4,10 @@ use ruccl_cuda::CudaDevice;
 use ruccl_cuda_sim::{Setup, Simulator};
 use ruccl_inprocess::conformance::Suite;
 
-use crate::suite::Outcome;
+use crate::suite::TestResult;
 
 /// Runs one rank a GPU, and then enough ranks that some share one, on each size of host.
-fn check(host: Setup, configure: fn(CudaDevice) -> CudaDevice, one_in: usize) -> Outcome {
+fn check(host: Setup, configure: fn(CudaDevice) -> CudaDevice, one_in: usize) -> TestResult {
     for gpus in 1..=8 {
         let _simulator = Simulator::start(Setup { gpus, ..host });
         let sharing = if gpus < 8 { 8 } else { 9 };
@@ -20,24 +20,24 @@ fn check(host: Setup, configure: fn(CudaDevice) -> CudaDevice, one_in: usize) ->
 }
 
 #[test]
-fn passes_with_peer_access() -> Outcome {
+fn passes_with_peer_access() -> TestResult {
     check(Setup::gpus(0), |device| device, 50)
 }
 
 #[test]
-fn passes_with_peer_copies_on_request() -> Outcome {
+fn passes_with_peer_copies_on_request() -> TestResult {
     check(Setup::gpus(0), |device| device.with_peer_access(false), 70)
 }
 
 #[test]
-fn passes_with_links_between_only_some_gpus_and_no_pools() -> Outcome {
+fn passes_with_links_between_only_some_gpus_and_no_pools() -> TestResult {
     let host = Setup { linked: |user, owner| user % 3 < owner % 3, pools: false, ..Setup::gpus(0) };
     check(host, |device| device, 110)
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn the_whole_grid_passes() -> Outcome {
+fn the_whole_grid_passes() -> TestResult {
     let _simulator = Simulator::start(Setup { linked: |a, b| a + b == 1, ..Setup::gpus(3) });
     Suite::new().check_device(CudaDevice::for_ranks)?;
     Ok(())

@@ -8,8 +8,8 @@ use ruccl_inprocess::{
     Communicator, DeviceBuffer, ErrorKind, InProcessDevice, ReduceOp, Result, Strategy, World,
 };
 
-use crate::ordering::acquainted;
-use crate::suite::{Outcome, group, ramp, ramp_sum};
+use crate::ordering::self_tested_group;
+use crate::suite::{TestResult, group, ramp, ramp_sum};
 
 const OUT_OF_MEMORY: u32 = 2;
 const LAUNCH_FAILED: u32 = 719;
@@ -44,7 +44,7 @@ fn an_unusable_host_is_explained() {
 }
 
 #[test]
-fn bad_arguments_are_named() -> Outcome {
+fn bad_arguments_are_named() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(2));
     assert_eq!(Inventory::take()?.gpus.len(), 2);
     for ordinal in [2, 1 << 32, usize::MAX] {
@@ -66,7 +66,7 @@ fn bad_arguments_are_named() -> Outcome {
 }
 
 #[test]
-fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> Outcome {
+fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(2));
     let group = group(2)?;
     let first = group.devices()[0].stream();
@@ -84,7 +84,7 @@ fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> Outcome {
 }
 
 #[test]
-fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> Outcome {
+fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> TestResult {
     let small = Setup { memory_bytes: 5000, linked: |_, _| false, ..Setup::gpus(2) };
     let _simulator = Simulator::start(small);
     World::new(CudaDevice::for_ranks(2)?).run(|comm| {
@@ -105,7 +105,7 @@ fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> Outcome 
 }
 
 #[test]
-fn a_failed_launch_ends_the_call_on_every_rank() -> Outcome {
+fn a_failed_launch_ends_the_call_on_every_rank() -> TestResult {
     let simulator = Simulator::start(Setup::gpus(1));
     let devices = CudaDevice::for_ranks(3)?;
     simulator.inject("cuLaunchKernel", 1, LAUNCH_FAILED);
@@ -121,7 +121,7 @@ fn a_failed_launch_ends_the_call_on_every_rank() -> Outcome {
 
 /// The call stages host memory, uses scratch, and both reaches and copies between GPUs.
 #[test]
-fn any_one_driver_call_may_fail() -> Outcome {
+fn any_one_driver_call_may_fail() -> TestResult {
     for (call, code) in [
         ("cuMemAllocAsync", OUT_OF_MEMORY),
         ("cuEventRecord", LAUNCH_FAILED),
@@ -132,7 +132,7 @@ fn any_one_driver_call_may_fail() -> Outcome {
     ] {
         for after in 0.. {
             let simulator = Simulator::start(Setup { linked: |a, b| a + b == 1, ..Setup::gpus(3) });
-            let group = acquainted(4)?.with_strategy(Strategy::Ring);
+            let group = self_tested_group(4)?.with_strategy(Strategy::Ring);
             let inputs = group.upload(&[0, 1, 2, 3].map(|rank| ramp(rank, 8)))?;
             let mut outputs = vec![vec![-1; 8]; 4];
             simulator.inject(call, after, code);
@@ -154,7 +154,7 @@ fn any_one_driver_call_may_fail() -> Outcome {
 }
 
 #[test]
-fn stray_bytes_in_device_memory_become_valid_bools_on_the_host() -> Outcome {
+fn stray_bytes_in_device_memory_become_valid_bools_on_the_host() -> TestResult {
     use ruccl_cuda::cudarc::driver::{DevicePtr, result};
     let _simulator = Simulator::start(Setup::gpus(1));
     let device = CudaDevice::new(0)?;

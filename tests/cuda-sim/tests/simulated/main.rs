@@ -23,7 +23,7 @@ const HOSTS: [Setup; 3] = [
 macro_rules! on_each_host {
     ($($module:ident::$test:ident),*) => {$(
         #[test]
-        fn $test() -> suite::Outcome {
+        fn $test() -> suite::TestResult {
             let first_block_only = stringify!($test).contains("gibibytes");
             HOSTS.into_iter().try_for_each(|host| {
                 let _simulator = Simulator::start(Setup { first_block_only, ..host });

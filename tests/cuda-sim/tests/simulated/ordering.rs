@@ -5,21 +5,21 @@ use ruccl_cuda::cudarc::driver::{CudaContext, result};
 use ruccl_cuda_sim::{Setup, Simulator};
 use ruccl_inprocess::{Communicator, InProcessCollective, ReduceOp, Result, Strategy, World};
 
-use crate::suite::{Outcome, group, ramp, ramp_sum};
+use crate::suite::{TestResult, group, ramp, ramp_sum};
 
 /// A group whose GPUs have already met, so that no call runs a self-test.
-pub(crate) fn acquainted(ranks: usize) -> Result<InProcessCollective<CudaDevice>> {
+pub(crate) fn self_tested_group(ranks: usize) -> Result<InProcessCollective<CudaDevice>> {
     let group = group(ranks)?;
     group.all_reduce(&mut group.allocate::<u8>(1)?, ReduceOp::Sum)?;
     Ok(group)
 }
 
 #[test]
-fn each_gpu_makes_one_launch_for_each_step() -> Outcome {
+fn each_gpu_makes_one_launch_for_each_step() -> TestResult {
     for (gpus, ranks) in [(1, 8), (2, 8), (8, 8), (2, 40)] {
         let simulator = Simulator::start(Setup::gpus(gpus));
         for (strategy, steps) in [(Strategy::Direct, 1), (Strategy::Ring, 2 * (ranks - 1))] {
-            let group = acquainted(ranks)?.with_strategy(strategy);
+            let group = self_tested_group(ranks)?.with_strategy(strategy);
             let mut buffers = group.allocate::<f32>(4 * ranks)?;
             let before = simulator.calls("cuLaunchKernel");
             assert_eq!(group.all_reduce(&mut buffers, ReduceOp::Sum)?.steps, steps);
@@ -30,11 +30,11 @@ fn each_gpu_makes_one_launch_for_each_step() -> Outcome {
 }
 
 #[test]
-fn the_host_neither_waits_nor_handles_data_inside_a_call() -> Outcome {
+fn the_host_neither_waits_nor_handles_data_inside_a_call() -> TestResult {
     for linked in [|_, _| true, |_, _| false] {
         let simulator = Simulator::start(Setup { linked, ..Setup::gpus(2) });
         for (ranks, strategy) in [(4, Strategy::Ring), (64, Strategy::Direct)] {
-            let group = acquainted(ranks)?.with_strategy(strategy);
+            let group = self_tested_group(ranks)?.with_strategy(strategy);
             let mut buffers = group.allocate::<f32>(ranks)?;
             let waits = simulator.host_waits();
             group.all_reduce(&mut buffers, ReduceOp::Sum)?;
@@ -52,7 +52,7 @@ fn the_host_neither_waits_nor_handles_data_inside_a_call() -> Outcome {
 
 /// Had the launch been on the rank's own stream, the kernel and the fill would be in order.
 #[test]
-fn a_non_blocking_call_leaves_the_ranks_stream_free_until_wait() -> Outcome {
+fn a_non_blocking_call_leaves_the_ranks_stream_free_until_wait() -> TestResult {
     use ruccl_cuda::cudarc::driver::DevicePtr;
     let simulator = Simulator::start(Setup::gpus(1));
     World::new(CudaDevice::for_ranks(2)?).run(|comm| {
@@ -78,7 +78,7 @@ fn a_non_blocking_call_leaves_the_ranks_stream_free_until_wait() -> Outcome {
 }
 
 #[test]
-fn every_fence_of_a_call_is_needed_and_its_loss_is_caught() -> Outcome {
+fn every_fence_of_a_call_is_needed_and_its_loss_is_caught() -> TestResult {
     let mut dropped = 0;
     loop {
         let simulator = Simulator::start(Setup::gpus(3));
@@ -111,7 +111,7 @@ fn every_fence_of_a_call_is_needed_and_its_loss_is_caught() -> Outcome {
 }
 
 #[test]
-fn the_callers_context_stays_current() -> Outcome {
+fn the_callers_context_stays_current() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(3));
     let mine = CudaContext::new(1)?;
     let group = group(3)?;
@@ -124,9 +124,9 @@ fn the_callers_context_stays_current() -> Outcome {
 }
 
 #[test]
-fn repeated_calls_reuse_their_events() -> Outcome {
+fn repeated_calls_reuse_their_events() -> TestResult {
     let simulator = Simulator::start(Setup::gpus(2));
-    let group = acquainted(4)?;
+    let group = self_tested_group(4)?;
     let mut buffers = group.allocate::<f32>(64)?;
     let created = simulator.calls("cuEventCreate");
     (0..10).try_for_each(|_| group.all_reduce(&mut buffers, ReduceOp::Sum).map(drop))?;

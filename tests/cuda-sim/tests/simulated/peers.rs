@@ -4,7 +4,7 @@ use ruccl_cuda::CudaDevice;
 use ruccl_cuda_sim::{Setup, Simulator};
 use ruccl_inprocess::{InProcessCollective, ReduceOp, Result};
 
-use crate::suite::{Outcome, ramp, ramp_sum};
+use crate::suite::{TestResult, ramp, ramp_sum};
 
 /// Checks an all-reduce, and returns the number of peer copies in a second one.
 fn peer_copies(simulator: &Simulator, devices: &[CudaDevice]) -> Result<usize> {
@@ -18,7 +18,7 @@ fn peer_copies(simulator: &Simulator, devices: &[CudaDevice]) -> Result<usize> {
 }
 
 #[test]
-fn linked_gpus_are_granted_access_once_and_copy_nothing() -> Outcome {
+fn linked_gpus_are_granted_access_once_and_copy_nothing() -> TestResult {
     for pools in [true, false] {
         let simulator = Simulator::start(Setup { pools, ..Setup::gpus(3) });
         // The second set of devices finds the grants already made.
@@ -32,7 +32,7 @@ fn linked_gpus_are_granted_access_once_and_copy_nothing() -> Outcome {
 }
 
 #[test]
-fn only_the_pairs_without_a_link_copy() -> Outcome {
+fn only_the_pairs_without_a_link_copy() -> TestResult {
     let simulator = Simulator::start(Setup { linked: |a, b| a / 2 == b / 2, ..Setup::gpus(4) });
     let devices = CudaDevice::for_ranks(4)?;
     assert_eq!(peer_copies(&simulator, &devices)?, 4 * (2 + 2), "each GPU: two in, two out");
@@ -41,7 +41,7 @@ fn only_the_pairs_without_a_link_copy() -> Outcome {
 }
 
 #[test]
-fn one_rank_can_ask_for_copies_and_then_nothing_is_granted() -> Outcome {
+fn one_rank_can_ask_for_copies_and_then_nothing_is_granted() -> TestResult {
     let simulator = Simulator::start(Setup::gpus(2));
     let devices = [CudaDevice::new(0)?, CudaDevice::new(1)?.with_peer_access(false)];
     assert_eq!(peer_copies(&simulator, &devices)?, 4);
@@ -51,7 +51,7 @@ fn one_rank_can_ask_for_copies_and_then_nothing_is_granted() -> Outcome {
 }
 
 #[test]
-fn the_self_test_finds_a_link_that_loses_writes_and_withdraws_the_grant() -> Outcome {
+fn the_self_test_finds_a_link_that_loses_writes_and_withdraws_the_grant() -> TestResult {
     let simulator = Simulator::start(Setup { loses_peer_writes: true, ..Setup::gpus(2) });
     assert_eq!(peer_copies(&simulator, &CudaDevice::for_ranks(2)?)?, 4);
     assert_eq!(simulator.calls("cuMemPoolSetAccess"), 2 + 2);
@@ -59,7 +59,7 @@ fn the_self_test_finds_a_link_that_loses_writes_and_withdraws_the_grant() -> Out
 }
 
 #[test]
-fn a_refused_grant_means_copies() -> Outcome {
+fn a_refused_grant_means_copies() -> TestResult {
     const TOO_MANY_PEERS: u32 = 711;
     for call in ["cuCtxEnablePeerAccess", "cuMemPoolSetAccess"] {
         let simulator = Simulator::start(Setup::gpus(2));
@@ -70,7 +70,7 @@ fn a_refused_grant_means_copies() -> Outcome {
 }
 
 #[test]
-fn ranks_are_spread_evenly_with_neighbours_together() -> Outcome {
+fn ranks_are_spread_evenly_with_neighbours_together() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(3));
     for expected in [&[0, 1][..], &[0, 1, 2], &[0, 0, 0, 1, 1, 2, 2]] {
         let devices = CudaDevice::for_ranks(expected.len())?;

@@ -46,4 +46,4 @@ pub(crate) fn ramp_sum(ranks: usize, len: usize) -> Vec<i32> {
     (0..len).map(|index| (0..ranks).map(|rank| (1000 * rank + index) as i32).sum()).collect()
 }
 
-pub(crate) type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub(crate) type TestResult = Result<(), Box<dyn std::error::Error>>;

@@ -6,7 +6,7 @@ use ruccl_inprocess::{
     Strategy, bf16, f16,
 };
 
-use super::{Outcome, group};
+use super::{TestResult, group};
 
 /// Seeded elements: ordinary ones, any bits at all, and each type's extremes.
 fn awkward<T: Element>(rank: usize, len: usize) -> Vec<T> {
@@ -80,14 +80,14 @@ fn compare(devices: &[CudaDevice], strategy: Strategy, len: usize) -> Result<()>
     Ok(())
 }
 
-pub(crate) fn every_type_and_operator_has_the_cpus_bits() -> Outcome {
+pub(crate) fn every_type_and_operator_has_the_cpus_bits() -> TestResult {
     for ranks in [1, 2, 3, 6] {
         compare(&CudaDevice::for_ranks(ranks)?, Strategy::Direct, 607)?;
     }
     Ok(())
 }
 
-pub(crate) fn eight_ranks_on_one_gpu_have_the_cpus_bits() -> Outcome {
+pub(crate) fn eight_ranks_on_one_gpu_have_the_cpus_bits() -> TestResult {
     let devices = (0..8).map(|_| CudaDevice::new(0)).collect::<Result<Vec<_>>>()?;
     for strategy in [Strategy::Auto, Strategy::Ring] {
         compare(&devices, strategy, 307)?;
@@ -105,7 +105,7 @@ fn assert_reduces<T: Element>(values: &[T], op: ReduceOp, expected: T) {
     }
 }
 
-pub(crate) fn results_that_other_libraries_get_wrong_are_right() -> Outcome {
+pub(crate) fn results_that_other_libraries_get_wrong_are_right() -> TestResult {
     use ReduceOp::{BitAnd, BitOr, Max, Mean, Min, Sum};
     for place in 0..5 {
         let mut values = [bf16::ONE; 5];

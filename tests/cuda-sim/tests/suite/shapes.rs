@@ -5,9 +5,9 @@ use ruccl_inprocess::{
     Communicator, InProcessCollective, PointToPointTransfer, ReduceOp, Strategy, World,
 };
 
-use super::{Outcome, group, ramp, ramp_sum};
+use super::{TestResult, group, ramp, ramp_sum};
 
-pub(crate) fn views_work_at_every_alignment_and_leave_their_surroundings_alone() -> Outcome {
+pub(crate) fn views_work_at_every_alignment_and_leave_their_surroundings_alone() -> TestResult {
     const OUTSIDE: [i32; 4] = [-7; 4];
     let group = group(3)?;
     let padded = |values: Vec<i32>, start: usize| [&OUTSIDE[..start], &values, &OUTSIDE].concat();
@@ -27,7 +27,7 @@ pub(crate) fn views_work_at_every_alignment_and_leave_their_surroundings_alone()
     Ok(())
 }
 
-pub(crate) fn ranks_may_mix_host_and_device_memory() -> Outcome {
+pub(crate) fn ranks_may_mix_host_and_device_memory() -> TestResult {
     for strategy in [Strategy::Direct, Strategy::Ring] {
         World::new(CudaDevice::for_ranks(4)?).with_strategy(strategy).run(|comm| {
             let (rank, sum) = (comm.rank(), ReduceOp::Sum);
@@ -46,7 +46,7 @@ pub(crate) fn ranks_may_mix_host_and_device_memory() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn host_memory_may_be_both_input_and_output() -> Outcome {
+pub(crate) fn host_memory_may_be_both_input_and_output() -> TestResult {
     World::new(CudaDevice::for_ranks(3)?).run(|comm| {
         let mut values = ramp(comm.rank(), 15);
         if comm.rank() == 0 {
@@ -73,7 +73,7 @@ pub(crate) fn host_memory_may_be_both_input_and_output() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn tables_too_large_for_a_launchs_parameters_work() -> Outcome {
+pub(crate) fn tables_too_large_for_a_launchs_parameters_work() -> TestResult {
     const RANKS: usize = 70;
     let group = group(RANKS)?;
     let mut buffers =
@@ -88,7 +88,7 @@ pub(crate) fn tables_too_large_for_a_launchs_parameters_work() -> Outcome {
 }
 
 /// Needs 8 GiB on GPU 0. The end holds one wide access and five single ones.
-pub(crate) fn elements_beyond_four_gibibytes_are_reached() -> Outcome {
+pub(crate) fn elements_beyond_four_gibibytes_are_reached() -> TestResult {
     const START: usize = 1 << 32;
     const END: usize = 16 + 5;
     let device = CudaDevice::new(0)?;

@@ -9,7 +9,7 @@ use ruccl_cuda::CudaDevice;
 use ruccl_cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError};
 use ruccl_inprocess::{Communicator, DeviceBuffer, Error, ReduceOp, Result, Strategy, World};
 
-use super::{Outcome, ramp, ramp_sum};
+use super::{TestResult, ramp, ramp_sum};
 
 const RANKS: usize = 4;
 const LEN: usize = 50;
@@ -43,7 +43,7 @@ fn take(mut slice: CudaSlice<i32>) -> Result<Vec<i32>> {
     stream.clone_dtoh(&copy).map_err(Error::device)
 }
 
-pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> Outcome {
+pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).with_strategy(Strategy::Ring).run(|comm| {
             let stream = comm.device().stream();
@@ -58,7 +58,7 @@ pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> Outcome {
+pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {
             let other = comm.device().stream().context().new_stream().map_err(Error::device)?;
@@ -71,7 +71,7 @@ pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> Outcome {
+pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> TestResult {
     let devices = devices_on(PER_THREAD)?;
     let inputs =
         devices.iter().enumerate().map(|(rank, on)| DeviceBuffer::upload(on, &ramp(rank, LEN)));
@@ -88,7 +88,7 @@ pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> Outcome 
     Ok(())
 }
 
-pub(crate) fn non_blocking_calls_overlap_other_work() -> Outcome {
+pub(crate) fn non_blocking_calls_overlap_other_work() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {
             let fresh = || upload(comm.device().stream(), &ramp(comm.rank(), LEN));
@@ -109,7 +109,7 @@ pub(crate) fn non_blocking_calls_overlap_other_work() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn disjoint_groups_and_messages_run_at_the_same_time() -> Outcome {
+pub(crate) fn disjoint_groups_and_messages_run_at_the_same_time() -> TestResult {
     let one_stream = vec![CudaDevice::new(0)?; RANKS];
     for devices in [CudaDevice::for_ranks(RANKS)?, one_stream] {
         World::new(devices).run(|comm| {

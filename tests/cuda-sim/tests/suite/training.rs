@@ -3,7 +3,7 @@
 use ruccl_cuda::CudaDevice;
 use ruccl_inprocess::{Communicator, ReduceOp, Result, World};
 
-use super::Outcome;
+use super::TestResult;
 
 const RANKS: usize = 4;
 const WEIGHTS: usize = 24;
@@ -37,7 +37,7 @@ fn train(comm: &impl Communicator) -> Result<(Vec<f32>, Vec<f32>)> {
     Ok((losses, weights))
 }
 
-pub(crate) fn one_training_step_gives_equal_results_on_cpu_and_cuda() -> Outcome {
+pub(crate) fn one_training_step_gives_equal_results_on_cpu_and_cuda() -> TestResult {
     let on_cpu = World::cpu(RANKS).run(|comm| train(&comm))?;
     let on_cuda = World::new(CudaDevice::for_ranks(RANKS)?).run(|comm| train(&comm))?;
     assert_eq!(on_cuda, on_cpu);

@@ -8,7 +8,7 @@ use ruccl_core::{Error, ErrorKind};
 
 /// The error for a driver call that failed while trying to do `action`.
 #[cold]
-pub(crate) fn failure(action: impl Display, DriverError(code): DriverError) -> Error {
+pub(crate) fn driver_error(action: impl Display, DriverError(code): DriverError) -> Error {
     let (kind, advice) = match code {
         CUDA_ERROR_OUT_OF_MEMORY => (
             ErrorKind::OutOfMemory,
