@@ -1,7 +1,7 @@
 //! The device.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUevent_flags;
@@ -35,8 +35,8 @@ pub struct CudaDevice {
     pub(crate) engine: Arc<CudaEngine>,
     /// The same engine, as ruccl sees it.
     pub(crate) erased: Arc<dyn Engine>,
-    /// Holds the allocations of a device whose own stream differs from thread to thread.
-    shared_stream: Arc<OnceLock<Arc<CudaStream>>>,
+    /// As the caller gave it. The engine replaces a per-thread one.
+    stream: Arc<CudaStream>,
 }
 
 impl CudaDevice {
@@ -64,10 +64,11 @@ impl CudaDevice {
 
     /// The caller's own stream: any stream of any context, the default and per-thread ones too.
     ///
-    /// With a per-thread stream, each call is ordered on the stream of the thread that makes it.
+    /// With a per-thread stream, calls are queued on the default stream, which CUDA orders with
+    /// every thread's own.
     pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
         driver::start()?;
-        Ok(Self::with_engine(CudaEngine::new(Gpu::new(stream.context())?, stream)?))
+        Ok(Self::with_engine(CudaEngine::new(Gpu::new(stream.context())?, &stream)?, stream))
     }
 
     /// Whether kernels may reach into other GPUs' memory, where a self-test shows that it works.
@@ -80,7 +81,7 @@ impl CudaDevice {
     pub fn with_peer_access(self, allowed: bool) -> Self {
         let mut engine = CudaEngine::clone(&self.engine);
         engine.peer_access = allowed;
-        Self::with_engine(engine)
+        Self::with_engine(engine, self.stream)
     }
 
     /// Whether this device's kernels use `other`'s memory directly.
@@ -95,7 +96,7 @@ impl CudaDevice {
 
     /// The stream that orders this device's calls.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.engine.stream
+        &self.stream
     }
 
     /// The number of the GPU.
@@ -105,7 +106,10 @@ impl CudaDevice {
 
     /// Waits for everything queued on the stream, and reports any kernel that has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.stream().wait_until_idle()
+        if self.stream.is_per_thread() {
+            self.stream.wait_until_idle()?;
+        }
+        self.engine.stream.wait_until_idle()
     }
 
     /// Measures with events how long the stream takes over what `work` queues, and waits for it.
@@ -113,35 +117,24 @@ impl CudaDevice {
         let (stream, context) = (self.stream(), self.stream().context());
         let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);
         let now = || in_context(context, "record a timer", || stream.record_event(timed));
-        let _restore_context = ContextGuard::new();
         let start = now()?;
-        work()?;
-        let end = now()?;
+        let worked = work();
+        // Dropping an event changes the context. The guard is made only after `work`, which could
+        // destroy the context that it would restore.
+        let _restore_context = ContextGuard::new();
+        let (start, end) = (start, worked.and_then(|()| now())?);
         self.synchronize()?;
         Duration::try_from_secs_f32(driver::elapsed(&start, &end)? / 1e3).map_err(Error::device)
     }
 
     fn on_new_stream(gpu: Arc<Gpu>) -> Result<Self> {
         let stream = in_context(&gpu.context, "create a stream", || gpu.context.new_stream())?;
-        Ok(Self::with_engine(CudaEngine::new(gpu, stream)?))
+        Ok(Self::with_engine(CudaEngine::new(gpu, &stream)?, stream))
     }
 
-    fn with_engine(engine: CudaEngine) -> Self {
+    fn with_engine(engine: CudaEngine, stream: Arc<CudaStream>) -> Self {
         let engine = Arc::new(engine);
-        Self { erased: engine.clone(), engine, shared_stream: Arc::default() }
-    }
-
-    /// The stream to allocate on, which is the same on every thread.
-    fn allocating_stream(&self) -> Result<&Arc<CudaStream>> {
-        let own = self.stream();
-        if !own.is_per_thread() {
-            return Ok(own);
-        }
-        if let Some(shared) = self.shared_stream.get() {
-            return Ok(shared);
-        }
-        let forked = in_context(own.context(), "create a stream", || own.fork())?;
-        Ok(self.shared_stream.get_or_init(|| forked))
+        Self { erased: engine.clone(), engine, stream }
     }
 }
 
@@ -165,7 +158,7 @@ impl InProcessDevice for CudaDevice {
     type Memory = CudaMemory;
 
     fn allocate(&self, bytes: usize) -> Result<CudaMemory> {
-        CudaMemory::zeroed(self.allocating_stream()?, bytes)
+        CudaMemory::zeroed(&self.engine.stream, bytes)
     }
 
     fn copy_to_device(&self, to: &mut CudaMemory, offset: usize, from: &[u8]) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
 use ruccl_core::Result;
 
 use crate::driver::{self, StreamExt, in_context};
@@ -15,6 +15,7 @@ pub(crate) struct Gpu {
     pub(crate) context: Arc<CudaContext>,
     pub(crate) kernels: CudaKernels,
     pub(crate) peers: Peers,
+    default_stream: Arc<CudaStream>,
     idle_events: Mutex<Vec<CudaEvent>>,
 }
 
@@ -25,11 +26,21 @@ impl Gpu {
             context: context.clone(),
             kernels: CudaKernels::load(context)?,
             peers: Peers::default(),
+            default_stream: context.default_stream(),
             idle_events: Mutex::default(),
         }))
     }
 
-    /// Marks the work queued so far on `stream`, which is one of this GPU's.
+    /// The stream to use for `stream`, which is the same on every thread.
+    ///
+    /// A per-thread stream is replaced by the default stream. CUDA orders that after the earlier
+    /// work of every thread's own stream, and before their later work, so a slice may be filled on
+    /// one thread, used in a call on a second, and read on a third.
+    pub(crate) fn on_any_thread(&self, stream: &Arc<CudaStream>) -> Arc<CudaStream> {
+        if stream.is_per_thread() { &self.default_stream } else { stream }.clone()
+    }
+
+    /// Records an event after the work queued so far on `stream`, which is one of this GPU's.
     pub(crate) fn record(self: &Arc<Self>, stream: &CudaStream) -> Result<RecordedEvent> {
         let idle = lock(&self.idle_events).pop();
         in_context(&self.context, "record an event", || {
@@ -49,6 +60,16 @@ impl Gpu {
 pub(crate) struct RecordedEvent {
     event: Option<CudaEvent>,
     gpu: Arc<Gpu>,
+}
+
+impl RecordedEvent {
+    /// Blocks until the event has happened.
+    pub(crate) fn wait_on_host(&self) -> Result<()> {
+        // Not cudarc's `synchronize`, which skips the wait if it has an old error to report.
+        // SAFETY: the event is borrowed, so its handle is valid.
+        let wait = || unsafe { result::event::synchronize(self.cu_event()) };
+        in_context(&self.gpu.context, "wait for an event", wait)
+    }
 }
 
 impl Deref for RecordedEvent {

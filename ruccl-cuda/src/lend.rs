@@ -19,7 +19,8 @@ use crate::{CudaDevice, CudaMemory};
 /// Hands a slice back to its own stream when dropped.
 struct SliceGuard<'a> {
     engine: &'a CudaEngine,
-    owner: &'a CudaStream,
+    /// Never a per-thread stream, since the guard may be dropped on another thread.
+    owner: Arc<CudaStream>,
     /// Tells cudarc's tracking about the use, when dropped.
     tracking: Option<SyncOnDrop<'a>>,
 }
@@ -27,7 +28,7 @@ struct SliceGuard<'a> {
 impl Drop for SliceGuard<'_> {
     fn drop(&mut self) {
         let _restore_context = ContextGuard::new();
-        if self.engine.gpu.order(&self.engine.stream, self.owner).is_err() {
+        if self.engine.gpu.order(&self.engine.stream, &self.owner).is_err() {
             // Waiting here gives the same order. If that fails too, the GPU runs nothing more.
             let _ = self.engine.stream.wait_until_idle();
         }
@@ -44,13 +45,14 @@ impl CudaDevice {
     fn borrow_mut<'a, T>(&'a self, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Resident<'a>> {
         // SAFETY: `buffer` is one of cudarc's own slices or views. It holds the stream in an `Arc`
         // that it never replaces, and is borrowed for `'a`.
-        let owner: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
-        self.lend_slice(owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(owner))
+        let stream: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
+        let owner = buffer.stream().clone();
+        self.lend_slice(&owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(stream))
     }
 
     fn lend_slice<'a>(
         &'a self,
-        owner: &'a CudaStream,
+        owner: &Arc<CudaStream>,
         bytes: usize,
         writable: bool,
         take_pointer: impl FnOnce() -> (u64, SyncOnDrop<'a>),
@@ -59,12 +61,15 @@ impl CudaDevice {
         if *context != engine.gpu.context {
             return Err(wrong_context(context.ordinal(), self.ordinal()));
         }
+        let owner = engine.gpu.on_any_thread(owner);
+        owner.check_not_capturing()?;
+        engine.stream.check_not_capturing()?;
         let (address, tracking) = in_context(context, "use a slice", || {
             let pointer = take_pointer();
             context.check_err().map(|()| pointer)
         })?;
         let guard = SliceGuard { engine, owner, tracking: Some(tracking) };
-        engine.gpu.order(owner, &engine.stream)?;
+        engine.gpu.order(&guard.owner, &engine.stream)?;
         // SAFETY: the slice is borrowed for `'a`, in this context. Its earlier uses are now ordered
         // before the device's stream, and the guard orders its later ones after it.
         Ok(unsafe { Resident::new(&self.erased, address as usize, bytes, writable, guard) })

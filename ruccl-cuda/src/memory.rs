@@ -34,6 +34,7 @@ impl CudaMemory {
     }
 
     pub(crate) fn zeroed(stream: &Arc<CudaStream>, bytes: usize) -> Result<Self> {
+        stream.check_not_capturing()?;
         let mut memory = Self::uninitialised(stream, bytes)?;
         in_context(stream.context(), "clear memory", || stream.memset_zeros(&mut *memory.slice))?;
         Ok(memory)
@@ -54,6 +55,7 @@ impl CudaMemory {
     pub(crate) fn write(&mut self, offset: usize, from: &[u8]) -> Result<()> {
         let Some(range) = self.range(offset, from.len())? else { return Ok(()) };
         let stream = self.stream().clone();
+        stream.check_not_capturing()?;
         let copy = || stream.memcpy_htod(from, &mut self.slice.slice_mut(range));
         in_context(stream.context(), format_args!("upload {} bytes", from.len()), copy)?;
         stream.wait_until_idle()
@@ -63,6 +65,7 @@ impl CudaMemory {
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
         let Some(range) = self.range(offset, to.len())? else { return Ok(()) };
         let (stream, bytes) = (self.stream(), to.len());
+        stream.check_not_capturing()?;
         let copy = || stream.memcpy_dtoh(&self.slice.slice(range), to);
         in_context(stream.context(), format_args!("download {bytes} bytes"), copy)?;
         stream.wait_until_idle()

@@ -1,41 +1,95 @@
-//! Letting one GPU's kernels use another's memory, where a self-test shows that it works.
+//! Letting one GPU's kernels use another's memory, or else copying between the two.
 //!
-//! Drivers have been known to accept the grants and then drop writes without an error, so nothing
-//! short of moving a known pattern counts.
+//! Drivers have been known to accept the grants and then drop writes or copies without an error, so
+//! either way is used only after a self-test has moved a known pattern.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUmemAccess_flags, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
-use ruccl_core::{ElementType, ErrorKind, ReduceOp, Result};
+use ruccl_core::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 use crate::CudaMemory;
 use crate::driver::{SideStream, StreamExt, in_context};
 use crate::gpu::{Gpu, lock};
 use crate::kernel::TransferTable;
 
-/// The verdict on each context that a GPU has met. Holding a context keeps its grants in force.
+/// The contexts that a GPU has met.
 #[derive(Default)]
-pub(crate) struct Peers(Mutex<Vec<(Arc<CudaContext>, bool)>>);
+pub(crate) struct Peers(Mutex<Vec<Peer>>);
+
+struct Peer {
+    /// Holding it keeps its grants in force.
+    context: Arc<CudaContext>,
+    /// Whether kernels can use its memory, once that has been tested.
+    is_reachable: Option<bool>,
+    /// The value of [`GRANTS`] when copies last passed their test.
+    copies_passed_at: Option<u64>,
+}
 
 /// Grants belong to the whole process, so one test must not withdraw what another is relying on.
 static ONE_TEST_AT_A_TIME: Mutex<()> = Mutex::new(());
 
+/// How often access has been granted. It changes only under [`ONE_TEST_AT_A_TIME`].
+static GRANTS: AtomicU64 = AtomicU64::new(0);
+
+/// What a self-test passes its pattern through.
+#[derive(Clone, Copy, PartialEq)]
+enum Tested {
+    Copies,
+    KernelAndCopies,
+}
+
+impl Peers {
+    fn with<T>(&self, context: &Arc<CudaContext>, work: impl FnOnce(&mut Peer) -> T) -> T {
+        let mut peers = lock(&self.0);
+        let index = peers.iter().position(|peer| peer.context == *context).unwrap_or_else(|| {
+            peers.push(Peer {
+                context: context.clone(),
+                is_reachable: None,
+                copies_passed_at: None,
+            });
+            peers.len() - 1
+        });
+        work(&mut peers[index])
+    }
+}
+
 impl Gpu {
     /// Whether this GPU's kernels can use the memory of `owner`, which is another context.
     pub(crate) fn reaches(&self, owner: &Gpu) -> bool {
-        let mut verdicts = lock(&self.peers.0);
-        if let Some((_, verdict)) = verdicts.iter().find(|(peer, _)| *peer == owner.context) {
-            return *verdict;
-        }
-        let _alone = lock(&ONE_TEST_AT_A_TIME);
-        // Whatever goes wrong, copies are the way left. A broken GPU will fail those too.
-        let verdict = match grant_and_test(self, &owner.context) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return false,
-            outcome => outcome.unwrap_or(false),
-        };
-        verdicts.push((owner.context.clone(), verdict));
-        verdict
+        self.peers.with(&owner.context, |peer| {
+            if peer.is_reachable.is_none() {
+                let _exclusive = lock(&ONE_TEST_AT_A_TIME);
+                // After any failure copies are used. One for want of memory is tried again later.
+                peer.is_reachable = match grant_and_test(self, &owner.context) {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
+                    result => Some(result.unwrap_or(false)),
+                };
+            }
+            peer.is_reachable == Some(true)
+        })
+    }
+
+    /// Checks that copies to and from `owner` arrive. They are tested again after any grant.
+    pub(crate) fn check_copies(&self, owner: &Gpu) -> Result<()> {
+        self.peers.with(&owner.context, |peer| {
+            if peer.copies_passed_at == Some(GRANTS.load(Relaxed)) {
+                return Ok(());
+            }
+            let _exclusive = lock(&ONE_TEST_AT_A_TIME);
+            if !pattern_arrives(self, &owner.context, Tested::Copies)? {
+                return Err(Error::device(format!(
+                    "copies between GPU {} and GPU {} lose data; granting peer access breaks them \
+                     on some drivers, so restart with `with_peer_access(false)` on every device",
+                    self.context.ordinal(),
+                    owner.context.ordinal()
+                )));
+            }
+            peer.copies_passed_at = Some(GRANTS.load(Relaxed));
+            Ok(())
+        })
     }
 }
 
@@ -45,11 +99,12 @@ fn grant_and_test(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
     if !in_context(user, "ask about peer access", || can_access(user, owner))? {
         return Ok(false);
     }
+    GRANTS.fetch_add(1, Relaxed);
     let before = in_context(user, "grant peer access", || {
         enable_peer_access(owner)?;
         open_pool(user, owner)
     })?;
-    let verdict = pattern_arrives(gpu, owner);
+    let verdict = pattern_arrives(gpu, owner, Tested::KernelAndCopies);
     if let Some(before) = before.filter(|_| !matches!(verdict, Ok(true))) {
         in_context(user, "withdraw peer access", || set_pool_access(user, owner, before))?;
     }
@@ -114,8 +169,9 @@ fn access_for(user: &CudaContext, flags: CUmemAccess_flags) -> sys::CUmemAccessD
     unsafe { std::mem::transmute::<[u32; 3], sys::CUmemAccessDesc>(words) }
 }
 
-/// Passes a pattern to and fro, by a kernel's loads and stores and by peer copies.
-fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
+/// Moves a pattern within the owner's memory with a kernel, if that is tested, and then copies it
+/// to this GPU and back.
+fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>, tested: Tested) -> Result<bool> {
     const BYTES: usize = 256;
     let pattern: [u8; BYTES] = std::array::from_fn(|index| !(index as u8));
     let user = &gpu.context;
@@ -126,14 +182,17 @@ fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>) -> Result<bool> {
 
     let (near, far, step) = (local.address()?, remote.address()?, BYTES as u64);
     let mut table = TransferTable::new(1);
-    table.push(step, 1, &[far], &[far + step]);
+    let source = if tested == Tested::Copies { far } else { far + step };
+    if tested == Tested::KernelAndCopies {
+        table.push(step, 1, &[far], &[source]);
+    }
     let copier = gpu.kernels.get(ElementType::U8, ReduceOp::BitOr)?;
     // SAFETY: every range lies in the two allocations, which are used by this stream alone until it
-    // has been drained, and access has been granted.
+    // is idle. The table is empty unless access has been granted.
     let queued = unsafe {
         copier
             .launch(&stream, &table)
-            .and_then(|()| stream.copy_between((user, near), (owner, far + step), BYTES))
+            .and_then(|()| stream.copy_between((user, near), (owner, source), BYTES))
             .and_then(|()| stream.copy_between((owner, far + 2 * step), (user, near), BYTES))
     };
     queued.and(stream.wait_until_idle())?;

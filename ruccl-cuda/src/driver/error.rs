@@ -26,6 +26,15 @@ pub(crate) fn driver_error(action: impl Display, DriverError(code): DriverError)
             ErrorKind::Unsupported,
             "the driver's library does not match its kernel module; reboot or reinstall the driver",
         ),
+        CUDA_ERROR_SYSTEM_NOT_READY => (
+            ErrorKind::Unsupported,
+            "a service that the driver needs is not running; on a host with NVSwitch, start \
+             nvidia-fabricmanager, of the same release as the driver",
+        ),
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => (
+            ErrorKind::Unsupported,
+            "a stream is capturing a CUDA graph, which ruccl cannot join; end the capture first",
+        ),
         CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUDA_ERROR_JIT_COMPILER_NOT_FOUND => (
             ErrorKind::Unsupported,
             "the driver cannot compile PTX 7.8; install a complete driver of release 520 or later",

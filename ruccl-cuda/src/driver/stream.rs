@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use cudarc::driver::result::{self, stream::StreamKind};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
 use ruccl_core::Result;
 
 use super::in_context;
@@ -13,6 +13,9 @@ use super::in_context;
 pub(crate) trait StreamExt {
     /// Whether the handle names a different stream on each thread.
     fn is_per_thread(&self) -> bool;
+
+    /// Fails if the stream is capturing a graph, and leaves the capture valid.
+    fn check_not_capturing(&self) -> Result<()>;
 
     /// Orders later work on this stream after `event`, which may be another GPU's.
     fn wait_for(&self, event: &CudaEvent) -> Result<()>;
@@ -51,6 +54,13 @@ impl StreamExt for CudaStream {
     fn is_per_thread(&self) -> bool {
         const CU_STREAM_PER_THREAD: usize = 2;
         self.cu_stream().addr() == CU_STREAM_PER_THREAD
+    }
+
+    fn check_not_capturing(&self) -> Result<()> {
+        in_context(self.context(), "use a stream", || match self.capture_status()? {
+            sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+            _ => Err(DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)),
+        })
     }
 
     fn wait_for(&self, event: &CudaEvent) -> Result<()> {

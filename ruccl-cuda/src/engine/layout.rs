@@ -55,6 +55,7 @@ impl<'a> Layout<'a> {
             GpuPart::new(gpu, first.engine.stream_for(job), reaches.collect(), buffers)
         });
         let mut layout = Self { job, parts: parts.collect(), part_of, scratch: Vec::new() };
+        layout.check_copies()?;
         layout.reserve_scratch()?;
         layout.record_host_accesses();
         layout.allocate()?;
@@ -75,6 +76,16 @@ impl<'a> Layout<'a> {
             Some(region) => part.base + part.staging.offset_of(region.address().addr() + offset),
         };
         PartAddress { part: index, address }
+    }
+
+    /// Tests the copies between GPUs that do not reach each other. It comes after every grant,
+    /// since a grant can break them.
+    fn check_copies(&self) -> Result<()> {
+        for part in &self.parts {
+            let mut unreachable = self.parts.iter().zip(&part.reaches).filter(|(_, is)| !**is);
+            unreachable.try_for_each(|(owner, _)| part.gpu.check_copies(owner.gpu))?;
+        }
+        Ok(())
     }
 
     fn reserve_scratch(&mut self) -> Result<()> {

@@ -10,9 +10,8 @@
 //! part's stream            └─ join ─ step ─ join ─ step ─ join ┘
 //! ```
 //!
-//! A *join* makes every part wait for all the others, by way of the first. A part borrows the
-//! stream of its first rank where it can, and otherwise uses that rank's side stream: for a call
-//! that runs in the background, or a per-thread stream, which the launching thread cannot name.
+//! A *join* makes every part wait for all the others, by way of the first. A part uses the
+//! stream of its first rank, or that rank's side stream for a call that runs in the background.
 
 mod layout;
 mod route;
@@ -25,13 +24,14 @@ use cudarc::driver::CudaStream;
 use ruccl_core::engine::{Engine, Fence, Job};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::driver::{SideStream, StreamExt, in_context};
+use crate::driver::{SideStream, StreamExt};
 use crate::gpu::{Gpu, RecordedEvent};
 
 /// One rank's view of its GPU.
 #[derive(Clone)]
 pub(crate) struct CudaEngine {
     pub(crate) gpu: Arc<Gpu>,
+    /// Never a per-thread stream.
     pub(crate) stream: Arc<CudaStream>,
     pub(crate) peer_access: bool,
     side: Arc<SideStream>,
@@ -44,14 +44,15 @@ struct EntryFence {
 }
 
 impl CudaEngine {
-    pub(crate) fn new(gpu: Arc<Gpu>, stream: Arc<CudaStream>) -> Result<Self> {
+    pub(crate) fn new(gpu: Arc<Gpu>, stream: &Arc<CudaStream>) -> Result<Self> {
+        let stream = gpu.on_any_thread(stream);
         let side = Arc::new(SideStream::new(&gpu.context)?);
         Ok(Self { gpu, stream, peer_access: true, side })
     }
 
     /// The stream on which a part that this rank leads runs `job`.
     fn stream_for(&self, job: &Job) -> &Arc<CudaStream> {
-        if job.background || self.stream.is_per_thread() { &self.side } else { &self.stream }
+        if job.background { &self.side } else { &self.stream }
     }
 }
 
@@ -60,6 +61,7 @@ impl CudaEngine {
 // Staged `bool`s are normalised, nothing panics, and `downcast` refuses foreign fences.
 unsafe impl Engine for CudaEngine {
     fn enter(&self) -> Result<Fence> {
+        self.stream.check_not_capturing()?;
         Ok(Arc::new(EntryFence { engine: self.clone(), ready: self.gpu.record(&self.stream)? }))
     }
 
@@ -76,11 +78,17 @@ unsafe impl Engine for CudaEngine {
 
     fn exit(&self, done: &Fence) -> Result<()> {
         let done: &RecordedEvent = downcast(done)?;
-        self.stream.wait_for(done).inspect_err(|_| {
+        self.stream.wait_for(done).map_err(|error| {
             // The rank is about to get its buffers back, so the job must be over.
-            let _ = in_context(done.context(), "finish a call", || done.synchronize());
+            let _ = done.wait_on_host();
+            fatal(error)
         })
     }
+}
+
+/// For a failure after buffers may have changed, which only an error of kind `Device` allows.
+fn fatal(error: Error) -> Error {
+    if error.kind() == ErrorKind::Device { error } else { Error::device(error) }
 }
 
 fn downcast<T: 'static>(fence: &Fence) -> Result<&T> {

@@ -1,11 +1,11 @@
 //! Queueing a job on its parts' streams.
 
+use ruccl_core::Result;
 use ruccl_core::engine::{Job, Transfer};
-use ruccl_core::{Error, ErrorKind, Result};
 
-use super::EntryFence;
 use super::layout::{GpuPart, Layout};
 use super::route::{PartAddress, PeerCopy, route};
+use super::{EntryFence, fatal};
 use crate::driver::StreamExt;
 use crate::gpu::RecordedEvent;
 
@@ -23,8 +23,7 @@ pub(super) unsafe fn launch(job: &Job, members: &[&EntryFence]) -> Result<Record
         for part in &layout.parts {
             let _ = part.stream.wait_until_idle();
         }
-        // Buffers may have changed by now, which only this kind of error allows.
-        if error.kind() == ErrorKind::Device { error } else { Error::device(error) }
+        fatal(error)
     })
 }
 

@@ -157,6 +157,15 @@ driver! { m;
         m.wait_for_event(stream, event)?;
     }
 
+    fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) { m.set_capturing(stream, true)?; }
+    fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) {
+        m.set_capturing(stream, false)?;
+        *graph = 0;
+    }
+    fn cuStreamIsCapturing(stream: Handle, status: &mut u32) {
+        *status = m.is_capturing(stream)?.into();
+    }
+
     fn cuEventCreate(event: &mut Handle, flags: u32) {
         expect_flags(flags, &[0, 2])?;
         let gpu = m.current()?;
@@ -226,7 +235,9 @@ driver! { m;
         m.copy((gpu, to), (gpu, from), len, stream)?;
     }
     fn cuMemcpyPeerAsync(to: u64, at: Handle, from: u64, of: Handle, len: usize, stream: Handle) {
-        m.copy((m.context(at)?, to), (m.context(of)?, from), len, stream)?;
+        if !(m.setup.grants_break_copies && m.calls.contains_key("cuMemPoolSetAccess")) {
+            m.copy((m.context(at)?, to), (m.context(of)?, from), len, stream)?;
+        }
     }
 
     fn cuModuleLoadData(module: &mut Handle, image: *const c_char) {
@@ -242,7 +253,7 @@ driver! { m;
         m.functions.retain(|_, (owner, _)| *owner != module);
     }
     fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char) {
-        let Some((_, kernels)) = m.modules.get(&module) else { return bad_handle("module", module) };
+        let (_, kernels) = m.modules.get(&module).map_or_else(|| bad_handle("module", module), Ok)?;
         // SAFETY: CUDA requires the name to end with a zero.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let kernel = kernels.get(&*name).ok_or(Failure::Status(NOT_FOUND))?.clone();

@@ -18,6 +18,9 @@ pub struct Setup {
     pub linked: fn(usize, usize) -> bool,
     /// Whether kernels' writes to a peer vanish, as on some real systems.
     pub loses_peer_writes: bool,
+    /// Whether copies between GPUs write nothing once any pool has been opened to a peer, as on
+    /// some real systems.
+    pub grants_break_copies: bool,
     /// Whether the GPUs have memory pools.
     pub pools: bool,
     /// The size of each GPU's memory.
@@ -37,6 +40,7 @@ impl Setup {
             gpus,
             linked: |_, _| true,
             loses_peer_writes: false,
+            grants_break_copies: false,
             pools: true,
             memory_bytes: 16 << 30,
             version: 11080,
@@ -60,6 +64,7 @@ pub(crate) const NOT_FOUND: Code = 500;
 pub(crate) const ILLEGAL_ADDRESS: Code = 700;
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: Code = 704;
 pub(crate) const NOT_SUPPORTED: Code = 801;
+pub(crate) const CAPTURE_IMPLICIT: Code = 906;
 
 /// Why a call failed.
 pub(crate) enum Failure {

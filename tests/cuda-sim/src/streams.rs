@@ -3,7 +3,9 @@
 use std::thread::{self, ThreadId};
 
 use crate::clock::{Clock, Timestamp};
-use crate::machine::{DriverResult, Failure, Handle, ILLEGAL_ADDRESS, Machine, bad_handle};
+use crate::machine::{
+    CAPTURE_IMPLICIT, DriverResult, Failure, Handle, ILLEGAL_ADDRESS, Machine, bad_handle, unknown,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Identity {
@@ -18,9 +20,14 @@ pub(crate) struct Stream {
     gpu: usize,
     identity: Identity,
     clock: Clock,
+    is_capturing: bool,
 }
 
 impl Stream {
+    fn new(gpu: usize, identity: Identity) -> Self {
+        Self { gpu, identity, clock: Clock::default(), is_capturing: false }
+    }
+
     pub(crate) fn needs_destroying(&self) -> bool {
         matches!(self.identity, Identity::Created(_))
     }
@@ -53,11 +60,7 @@ pub(crate) struct StreamOperation {
 impl Machine {
     pub(crate) fn create_stream(&mut self) -> DriverResult<Handle> {
         let (gpu, handle) = (self.current()?, self.new_handle());
-        self.streams.push(Stream {
-            gpu,
-            identity: Identity::Created(handle),
-            clock: Clock::default(),
-        });
+        self.streams.push(Stream::new(gpu, Identity::Created(handle)));
         Ok(handle)
     }
 
@@ -79,10 +82,26 @@ impl Machine {
             Some(index) => Ok(index),
             None if handle > 2 => bad_handle("stream", handle),
             None => {
-                self.streams.push(Stream { gpu, identity, clock: Clock::default() });
+                self.streams.push(Stream::new(gpu, identity));
                 Ok(self.streams.len() - 1)
             }
         }
+    }
+
+    pub(crate) fn set_capturing(&mut self, handle: Handle, is_capturing: bool) -> DriverResult {
+        let index = self.find_stream(handle)?;
+        self.streams[index].is_capturing = is_capturing;
+        Ok(())
+    }
+
+    /// The default stream cannot be used, or asked, while one that it synchronizes with captures.
+    pub(crate) fn is_capturing(&mut self, handle: Handle) -> DriverResult<bool> {
+        let index = self.find_stream(handle)?;
+        let stream = &self.streams[index];
+        if self.streams.iter().any(|other| other.is_capturing && stream.synchronizes_with(other)) {
+            return Err(Failure::Status(CAPTURE_IMPLICIT));
+        }
+        Ok(stream.is_capturing)
     }
 
     /// Queues an operation that follows the stream's earlier work, and `after`.
@@ -93,6 +112,9 @@ impl Machine {
         after: Clock,
     ) -> DriverResult<StreamOperation> {
         let (index, mut clock) = (self.find_stream(stream)?, after);
+        if !matches!(self.is_capturing(stream), Ok(false)) {
+            return unknown(format!("{name} during the capture of a graph"));
+        }
         let stream = &self.streams[index];
         clock.follow(&self.host);
         clock.follow(&stream.clock);

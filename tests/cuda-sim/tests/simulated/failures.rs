@@ -2,10 +2,15 @@
 
 use std::fmt::Debug;
 
+use ruccl_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
+use ruccl_cuda::cudarc::driver::{CudaContext, DriverError};
 use ruccl_cuda::{CudaDevice, Inventory};
 use ruccl_cuda_sim::{Setup, Simulator};
+use ruccl_inprocess::backend::{Call, Form, Loans, Seat};
+use ruccl_inprocess::engine::{Area, Job, Member, Place, Region, Transfer};
 use ruccl_inprocess::{
-    Communicator, DeviceBuffer, ErrorKind, InProcessDevice, ReduceOp, Result, Strategy, World,
+    Collective, Communicator, DeviceBuffer, ElementType, ErrorKind, InProcessCollective,
+    InProcessDevice, ReduceOp, Result, Strategy, World,
 };
 
 use crate::ordering::self_tested_group;
@@ -35,6 +40,7 @@ fn an_unusable_host_is_explained() {
     for (call, code, words) in [
         ("cuDriverGetVersion", 34, "take its `stubs` folder off the library path"),
         ("cuInit", 803, "reboot or reinstall the driver"),
+        ("cuInit", 802, "start nvidia-fabricmanager"),
         ("cuModuleLoadData", 222, "cannot load ruccl's kernels on GPU 0"),
     ] {
         let simulator = Simulator::start(healthy);
@@ -101,6 +107,75 @@ fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> TestResu
         assert_eq!(small.download()?, ramp_sum(2, 10));
         Ok(())
     })?;
+    Ok(())
+}
+
+/// The simulator also fails the test if anything is queued during the capture.
+#[test]
+fn a_stream_that_is_capturing_a_graph_is_refused_and_the_next_call_works() -> TestResult {
+    let _simulator = Simulator::start(Setup::gpus(1));
+    let context = CudaContext::new(0)?;
+    let (created, per_thread) = (context.new_stream()?, context.per_thread_stream());
+    for (capturing, own) in
+        [(&created, &created), (&per_thread, &per_thread), (&created, &per_thread)]
+    {
+        let group = InProcessCollective::new(vec![CudaDevice::from_stream(own.clone())?; 2])?;
+        let mut slices = [capturing.clone_htod(&[1])?, capturing.clone_htod(&[2])?];
+        let mut buffers = group.upload(&[[1], [2]])?;
+
+        capturing.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        let mut results = vec![group.all_reduce(&mut slices, ReduceOp::Sum).map(drop)];
+        if capturing == own {
+            results.extend([
+                group.all_reduce(&mut buffers, ReduceOp::Sum).map(drop),
+                group.all_reduce(&mut [[1], [2]], ReduceOp::Sum).map(drop),
+                group.allocate::<u8>(1).map(drop),
+                buffers[0].overwrite(&[9]),
+                buffers[0].download().map(drop),
+            ]);
+        }
+        capturing.end_capture(CUgraphInstantiate_flags(0))?;
+        for result in results {
+            assert_fails(result, ErrorKind::Unsupported, "is capturing a CUDA graph");
+        }
+
+        group.all_reduce(&mut slices, ReduceOp::Sum)?;
+        assert_eq!(capturing.clone_dtoh(&slices[0])?, [3]);
+    }
+    Ok(())
+}
+
+/// cudarc keeps a destructor's error for the next call in its context, and skips that call.
+#[test]
+fn errors_left_by_destructors_do_not_let_a_buffer_go_before_its_job_ends() -> TestResult {
+    let _simulator = Simulator::start(Setup::gpus(1));
+    let devices = [CudaDevice::new(0)?, CudaDevice::new(0)?];
+    let engines = devices.each_ref().map(|device| device.access().engine().unwrap());
+    let mut slice = devices[1].stream().alloc_zeros::<u8>(2)?;
+    let (mut call, mut loans) = (Call::new(Form::new("test", Collective::Scan)), Loans::default());
+    loans.in_place(&mut call, Seat { rank: 1, ranks: 2, device: &devices[1] }, &mut slice);
+
+    let mut job = Job::new(ElementType::U8, ReduceOp::Sum, false);
+    for (engine, output) in engines.iter().zip([Region::EMPTY, call.output]) {
+        job.members.push(Member {
+            entered: engine.enter()?,
+            input: output,
+            output,
+            scratch_len: 0,
+        });
+    }
+    let [sources, destinations] =
+        [0, 1].map(|offset| vec![Place { member: 1, area: Area::Output, offset }]);
+    job.steps.push(vec![Transfer { member: 1, len: 1, divisor: 1, sources, destinations }]);
+    // SAFETY: the transfer lies within the slice, which `loans` holds until after the exit.
+    let done = unsafe { engines[0].launch(&job) }?;
+
+    for device in &devices {
+        device.stream().context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    }
+    assert_fails(engines[1].exit(&done), ErrorKind::Device, "CUDA_ERROR_UNKNOWN");
+    // Freeing the slice races with the job unless the failed exit has waited for it.
+    drop(loans);
     Ok(())
 }
 

@@ -3,7 +3,9 @@
 use ruccl_cuda::CudaDevice;
 use ruccl_cuda::cudarc::driver::{CudaContext, result};
 use ruccl_cuda_sim::{Setup, Simulator};
-use ruccl_inprocess::{Communicator, InProcessCollective, ReduceOp, Result, Strategy, World};
+use ruccl_inprocess::{
+    Communicator, Error, InProcessCollective, ReduceOp, Result, Strategy, World,
+};
 
 use crate::suite::{TestResult, group, ramp, ramp_sum};
 
@@ -120,6 +122,35 @@ fn the_callers_context_stays_current() -> TestResult {
     assert_eq!(group.download_rank(&buffers, 2)?, ramp_sum(3, 9));
     drop(buffers);
     assert_eq!(result::ctx::get_current()?, Some(mine.cu_ctx()));
+    Ok(())
+}
+
+/// Restoring the context that was current before would be unsound: the work may have destroyed it.
+#[test]
+fn timed_work_may_change_the_context() -> TestResult {
+    let _simulator = Simulator::start(Setup::gpus(3));
+    let (device, after, before) = (CudaDevice::new(0)?, CudaContext::new(1)?, CudaContext::new(2)?);
+    device.time(|| {
+        drop(before);
+        after.bind_to_thread().map_err(Error::device)
+    })?;
+    assert_eq!(result::ctx::get_current()?, Some(after.cu_ctx()));
+    Ok(())
+}
+
+#[test]
+fn a_device_does_not_turn_on_event_tracking_in_the_callers_context() -> TestResult {
+    let simulator = Simulator::start(Setup::gpus(1));
+    let context = CudaContext::new(0)?;
+    for stream in [context.default_stream(), context.per_thread_stream()] {
+        World::new(vec![CudaDevice::from_stream(stream)?; 2]).run(|comm| {
+            let request = comm.nonblocking().all_reduce(comm.upload(&[1])?, ReduceOp::Sum);
+            assert_eq!(request.wait()?.0.download()?, [2]);
+            assert!(!context.is_managing_stream_synchronization());
+            Ok(())
+        })?;
+    }
+    assert_eq!(simulator.calls("cuCtxSynchronize"), 0);
     Ok(())
 }
 

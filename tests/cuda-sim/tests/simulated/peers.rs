@@ -2,7 +2,7 @@
 
 use ruccl_cuda::CudaDevice;
 use ruccl_cuda_sim::{Setup, Simulator};
-use ruccl_inprocess::{InProcessCollective, ReduceOp, Result};
+use ruccl_inprocess::{ErrorKind, InProcessCollective, ReduceOp, Result};
 
 use crate::suite::{TestResult, ramp, ramp_sum};
 
@@ -55,6 +55,25 @@ fn the_self_test_finds_a_link_that_loses_writes_and_withdraws_the_grant() -> Tes
     let simulator = Simulator::start(Setup { loses_peer_writes: true, ..Setup::gpus(2) });
     assert_eq!(peer_copies(&simulator, &CudaDevice::for_ranks(2)?)?, 4);
     assert_eq!(simulator.calls("cuMemPoolSetAccess"), 2 + 2);
+    Ok(())
+}
+
+#[test]
+fn copies_that_a_grant_has_broken_are_an_error_and_change_no_buffer() -> TestResult {
+    let simulator = Simulator::start(Setup { grants_break_copies: true, ..Setup::gpus(2) });
+    let devices = CudaDevice::for_ranks(2)?;
+    let copying = [0, 1].map(|rank| devices[rank].clone().with_peer_access(false));
+    assert_eq!(peer_copies(&simulator, &copying)?, 4, "nothing has been granted yet");
+
+    // The first of these makes the grants, so the second must test its copies again.
+    for devices in [&devices[..], &copying] {
+        let group = InProcessCollective::new(devices.to_vec())?;
+        let mut buffers = group.upload(&[ramp(0, 8), ramp(1, 8)])?;
+        let error = group.all_reduce(&mut buffers, ReduceOp::Sum).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Device);
+        assert!(error.to_string().contains("copies between GPU 0 and GPU 1 lose data"), "{error}");
+        assert_eq!(group.download(&buffers)?, [ramp(0, 8), ramp(1, 8)]);
+    }
     Ok(())
 }
 

@@ -23,6 +23,7 @@ macro_rules! for_each_test {
             streams::calls_are_ordered_on_every_kind_of_stream,
             streams::slices_of_other_streams_are_handed_over_and_back,
             streams::buffers_move_between_threads_with_per_thread_streams,
+            streams::slices_of_per_thread_streams_enter_and_leave_a_world,
             streams::non_blocking_calls_overlap_other_work,
             streams::disjoint_groups_and_messages_run_at_the_same_time,
             training::one_training_step_gives_equal_results_on_cpu_and_cuda

@@ -88,6 +88,26 @@ pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> TestResu
     Ok(())
 }
 
+/// The slices are filled and read on this thread's stream, and used on each rank's thread.
+pub(crate) fn slices_of_per_thread_streams_enter_and_leave_a_world() -> TestResult {
+    for make_stream in EVERY_KIND {
+        let devices = devices_on(make_stream)?;
+        let stream_of = |rank: usize| devices[rank].stream().context().per_thread_stream();
+        let inputs = (0..RANKS).map(|rank| upload(&stream_of(rank), &ramp(rank, LEN)));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let outputs = World::new(devices.clone()).run(|comm| {
+            let mut output = upload(&stream_of(comm.rank()), &[0; LEN])?;
+            comm.all_reduce_into(&inputs[comm.rank()], &mut output, ReduceOp::Sum)?;
+            Ok(output)
+        })?;
+        for (input, output) in inputs.into_iter().zip(outputs) {
+            take(input)?;
+            assert_eq!(take(output)?, ramp_sum(RANKS, LEN));
+        }
+    }
+    Ok(())
+}
+
 pub(crate) fn non_blocking_calls_overlap_other_work() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {
