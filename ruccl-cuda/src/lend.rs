@@ -12,24 +12,25 @@ use cudarc::driver::{
 use ruccl_core::engine::{Engine, EngineMemory, Resident};
 use ruccl_core::{Buffer, BufferMut, Element, Error, ErrorKind, Loan, LoanMut, Result};
 
-use crate::driver::{KeepContext, StreamExt, call};
+use crate::driver::{ContextGuard, StreamExt, in_context};
 use crate::engine::CudaEngine;
 use crate::{CudaDevice, CudaMemory};
 
 /// Hands a slice back to its own stream when dropped.
-struct HandBack<'a> {
+struct SliceGuard<'a> {
     engine: &'a CudaEngine,
-    owner: &'a CudaStream,
+    /// Never a per-thread stream, since the guard may be dropped on another thread.
+    owner: Arc<CudaStream>,
     /// Tells cudarc's tracking about the use, when dropped.
     tracking: Option<SyncOnDrop<'a>>,
 }
 
-impl Drop for HandBack<'_> {
+impl Drop for SliceGuard<'_> {
     fn drop(&mut self) {
-        let _caller = KeepContext::new();
-        if self.engine.gpu.order(&self.engine.stream, self.owner).is_err() {
+        let _restore_context = ContextGuard::new();
+        if self.engine.gpu.order(&self.engine.stream, &self.owner).is_err() {
             // Waiting here gives the same order. If that fails too, the GPU runs nothing more.
-            let _ = self.engine.stream.drain();
+            let _ = self.engine.stream.wait_until_idle();
         }
         self.tracking = None;
     }
@@ -38,19 +39,20 @@ impl Drop for HandBack<'_> {
 impl CudaDevice {
     fn borrow<'a, T>(&'a self, buffer: &'a impl DevicePtr<T>) -> Result<Resident<'a>> {
         let owner = buffer.stream();
-        self.hand_over(owner, buffer.num_bytes(), false, || buffer.device_ptr(owner))
+        self.lend_slice(owner, buffer.num_bytes(), false, || buffer.device_ptr(owner))
     }
 
     fn borrow_mut<'a, T>(&'a self, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Resident<'a>> {
-        // SAFETY: cudarc's slice holds the stream, in an `Arc` that it never replaces, and the
-        // slice is borrowed for `'a`.
-        let owner: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
-        self.hand_over(owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(owner))
+        // SAFETY: `buffer` is one of cudarc's own slices or views. It holds the stream in an `Arc`
+        // that it never replaces, and is borrowed for `'a`.
+        let stream: &'a CudaStream = unsafe { &*Arc::as_ptr(buffer.stream()) };
+        let owner = buffer.stream().clone();
+        self.lend_slice(&owner, buffer.num_bytes(), true, || buffer.device_ptr_mut(stream))
     }
 
-    fn hand_over<'a>(
+    fn lend_slice<'a>(
         &'a self,
-        owner: &'a CudaStream,
+        owner: &Arc<CudaStream>,
         bytes: usize,
         writable: bool,
         take_pointer: impl FnOnce() -> (u64, SyncOnDrop<'a>),
@@ -59,12 +61,15 @@ impl CudaDevice {
         if *context != engine.gpu.context {
             return Err(wrong_context(context.ordinal(), self.ordinal()));
         }
-        let (address, tracking) = call(context, "use a slice", || {
+        let owner = engine.gpu.on_any_thread(owner);
+        owner.check_not_capturing()?;
+        engine.stream.check_not_capturing()?;
+        let (address, tracking) = in_context(context, "use a slice", || {
             let pointer = take_pointer();
             context.check_err().map(|()| pointer)
         })?;
-        let guard = HandBack { engine, owner, tracking: Some(tracking) };
-        engine.gpu.order(owner, &engine.stream)?;
+        let guard = SliceGuard { engine, owner, tracking: Some(tracking) };
+        engine.gpu.order(&guard.owner, &engine.stream)?;
         // SAFETY: the slice is borrowed for `'a`, in this context. Its earlier uses are now ordered
         // before the device's stream, and the guard orders its later ones after it.
         Ok(unsafe { Resident::new(&self.erased, address as usize, bytes, writable, guard) })

@@ -2,14 +2,19 @@
 
 use std::fmt::Debug;
 
+use ruccl_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
+use ruccl_cuda::cudarc::driver::{CudaContext, DriverError};
 use ruccl_cuda::{CudaDevice, Inventory};
 use ruccl_cuda_sim::{Setup, Simulator};
+use ruccl_inprocess::backend::{Call, Form, Loans, Seat};
+use ruccl_inprocess::engine::{Area, Job, Member, Place, Region, Transfer};
 use ruccl_inprocess::{
-    Communicator, DeviceBuffer, ErrorKind, InProcessDevice, ReduceOp, Result, Strategy, World,
+    Collective, Communicator, DeviceBuffer, ElementType, ErrorKind, InProcessCollective,
+    InProcessDevice, ReduceOp, Result, Strategy, World,
 };
 
-use crate::ordering::acquainted;
-use crate::suite::{Outcome, group, ramp, ramp_sum};
+use crate::ordering::self_tested_group;
+use crate::suite::{TestResult, group, ramp, ramp_sum};
 
 const OUT_OF_MEMORY: u32 = 2;
 const LAUNCH_FAILED: u32 = 719;
@@ -35,6 +40,7 @@ fn an_unusable_host_is_explained() {
     for (call, code, words) in [
         ("cuDriverGetVersion", 34, "take its `stubs` folder off the library path"),
         ("cuInit", 803, "reboot or reinstall the driver"),
+        ("cuInit", 802, "start nvidia-fabricmanager"),
         ("cuModuleLoadData", 222, "cannot load ruccl's kernels on GPU 0"),
     ] {
         let simulator = Simulator::start(healthy);
@@ -44,7 +50,7 @@ fn an_unusable_host_is_explained() {
 }
 
 #[test]
-fn bad_arguments_are_named() -> Outcome {
+fn bad_arguments_are_named() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(2));
     assert_eq!(Inventory::take()?.gpus.len(), 2);
     for ordinal in [2, 1 << 32, usize::MAX] {
@@ -66,7 +72,7 @@ fn bad_arguments_are_named() -> Outcome {
 }
 
 #[test]
-fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> Outcome {
+fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> TestResult {
     let _simulator = Simulator::start(Setup::gpus(2));
     let group = group(2)?;
     let first = group.devices()[0].stream();
@@ -84,7 +90,7 @@ fn a_buffer_on_another_gpu_is_refused_and_the_next_call_works() -> Outcome {
 }
 
 #[test]
-fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> Outcome {
+fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> TestResult {
     let small = Setup { memory_bytes: 5000, linked: |_, _| false, ..Setup::gpus(2) };
     let _simulator = Simulator::start(small);
     World::new(CudaDevice::for_ranks(2)?).run(|comm| {
@@ -104,8 +110,77 @@ fn running_out_of_memory_changes_no_buffer_and_the_next_call_works() -> Outcome 
     Ok(())
 }
 
+/// The simulator also fails the test if anything is queued during the capture.
 #[test]
-fn a_failed_launch_ends_the_call_on_every_rank() -> Outcome {
+fn a_stream_that_is_capturing_a_graph_is_refused_and_the_next_call_works() -> TestResult {
+    let _simulator = Simulator::start(Setup::gpus(1));
+    let context = CudaContext::new(0)?;
+    let (created, per_thread) = (context.new_stream()?, context.per_thread_stream());
+    for (capturing, own) in
+        [(&created, &created), (&per_thread, &per_thread), (&created, &per_thread)]
+    {
+        let group = InProcessCollective::new(vec![CudaDevice::from_stream(own.clone())?; 2])?;
+        let mut slices = [capturing.clone_htod(&[1])?, capturing.clone_htod(&[2])?];
+        let mut buffers = group.upload(&[[1], [2]])?;
+
+        capturing.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        let mut results = vec![group.all_reduce(&mut slices, ReduceOp::Sum).map(drop)];
+        if capturing == own {
+            results.extend([
+                group.all_reduce(&mut buffers, ReduceOp::Sum).map(drop),
+                group.all_reduce(&mut [[1], [2]], ReduceOp::Sum).map(drop),
+                group.allocate::<u8>(1).map(drop),
+                buffers[0].overwrite(&[9]),
+                buffers[0].download().map(drop),
+            ]);
+        }
+        capturing.end_capture(CUgraphInstantiate_flags(0))?;
+        for result in results {
+            assert_fails(result, ErrorKind::Unsupported, "is capturing a CUDA graph");
+        }
+
+        group.all_reduce(&mut slices, ReduceOp::Sum)?;
+        assert_eq!(capturing.clone_dtoh(&slices[0])?, [3]);
+    }
+    Ok(())
+}
+
+/// cudarc keeps a destructor's error for the next call in its context, and skips that call.
+#[test]
+fn errors_left_by_destructors_do_not_let_a_buffer_go_before_its_job_ends() -> TestResult {
+    let _simulator = Simulator::start(Setup::gpus(1));
+    let devices = [CudaDevice::new(0)?, CudaDevice::new(0)?];
+    let engines = devices.each_ref().map(|device| device.access().engine().unwrap());
+    let mut slice = devices[1].stream().alloc_zeros::<u8>(2)?;
+    let (mut call, mut loans) = (Call::new(Form::new("test", Collective::Scan)), Loans::default());
+    loans.in_place(&mut call, Seat { rank: 1, ranks: 2, device: &devices[1] }, &mut slice);
+
+    let mut job = Job::new(ElementType::U8, ReduceOp::Sum, false);
+    for (engine, output) in engines.iter().zip([Region::EMPTY, call.output]) {
+        job.members.push(Member {
+            entered: engine.enter()?,
+            input: output,
+            output,
+            scratch_len: 0,
+        });
+    }
+    let [sources, destinations] =
+        [0, 1].map(|offset| vec![Place { member: 1, area: Area::Output, offset }]);
+    job.steps.push(vec![Transfer { member: 1, len: 1, divisor: 1, sources, destinations }]);
+    // SAFETY: the transfer lies within the slice, which `loans` holds until after the exit.
+    let done = unsafe { engines[0].launch(&job) }?;
+
+    for device in &devices {
+        device.stream().context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    }
+    assert_fails(engines[1].exit(&done), ErrorKind::Device, "CUDA_ERROR_UNKNOWN");
+    // Freeing the slice races with the job unless the failed exit has waited for it.
+    drop(loans);
+    Ok(())
+}
+
+#[test]
+fn a_failed_launch_ends_the_call_on_every_rank() -> TestResult {
     let simulator = Simulator::start(Setup::gpus(1));
     let devices = CudaDevice::for_ranks(3)?;
     simulator.inject("cuLaunchKernel", 1, LAUNCH_FAILED);
@@ -121,7 +196,7 @@ fn a_failed_launch_ends_the_call_on_every_rank() -> Outcome {
 
 /// The call stages host memory, uses scratch, and both reaches and copies between GPUs.
 #[test]
-fn any_one_driver_call_may_fail() -> Outcome {
+fn any_one_driver_call_may_fail() -> TestResult {
     for (call, code) in [
         ("cuMemAllocAsync", OUT_OF_MEMORY),
         ("cuEventRecord", LAUNCH_FAILED),
@@ -132,7 +207,7 @@ fn any_one_driver_call_may_fail() -> Outcome {
     ] {
         for after in 0.. {
             let simulator = Simulator::start(Setup { linked: |a, b| a + b == 1, ..Setup::gpus(3) });
-            let group = acquainted(4)?.with_strategy(Strategy::Ring);
+            let group = self_tested_group(4)?.with_strategy(Strategy::Ring);
             let inputs = group.upload(&[0, 1, 2, 3].map(|rank| ramp(rank, 8)))?;
             let mut outputs = vec![vec![-1; 8]; 4];
             simulator.inject(call, after, code);
@@ -154,7 +229,7 @@ fn any_one_driver_call_may_fail() -> Outcome {
 }
 
 #[test]
-fn stray_bytes_in_device_memory_become_valid_bools_on_the_host() -> Outcome {
+fn stray_bytes_in_device_memory_become_valid_bools_on_the_host() -> TestResult {
     use ruccl_cuda::cudarc::driver::{DevicePtr, result};
     let _simulator = Simulator::start(Setup::gpus(1));
     let device = CudaDevice::new(0)?;

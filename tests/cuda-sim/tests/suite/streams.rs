@@ -9,7 +9,7 @@ use ruccl_cuda::CudaDevice;
 use ruccl_cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError};
 use ruccl_inprocess::{Communicator, DeviceBuffer, Error, ReduceOp, Result, Strategy, World};
 
-use super::{Outcome, ramp, ramp_sum};
+use super::{TestResult, ramp, ramp_sum};
 
 const RANKS: usize = 4;
 const LEN: usize = 50;
@@ -43,7 +43,7 @@ fn take(mut slice: CudaSlice<i32>) -> Result<Vec<i32>> {
     stream.clone_dtoh(&copy).map_err(Error::device)
 }
 
-pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> Outcome {
+pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).with_strategy(Strategy::Ring).run(|comm| {
             let stream = comm.device().stream();
@@ -58,7 +58,7 @@ pub(crate) fn calls_are_ordered_on_every_kind_of_stream() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> Outcome {
+pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {
             let other = comm.device().stream().context().new_stream().map_err(Error::device)?;
@@ -71,7 +71,7 @@ pub(crate) fn slices_of_other_streams_are_handed_over_and_back() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> Outcome {
+pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> TestResult {
     let devices = devices_on(PER_THREAD)?;
     let inputs =
         devices.iter().enumerate().map(|(rank, on)| DeviceBuffer::upload(on, &ramp(rank, LEN)));
@@ -88,7 +88,27 @@ pub(crate) fn buffers_move_between_threads_with_per_thread_streams() -> Outcome 
     Ok(())
 }
 
-pub(crate) fn non_blocking_calls_overlap_other_work() -> Outcome {
+/// The slices are filled and read on this thread's stream, and used on each rank's thread.
+pub(crate) fn slices_of_per_thread_streams_enter_and_leave_a_world() -> TestResult {
+    for make_stream in EVERY_KIND {
+        let devices = devices_on(make_stream)?;
+        let stream_of = |rank: usize| devices[rank].stream().context().per_thread_stream();
+        let inputs = (0..RANKS).map(|rank| upload(&stream_of(rank), &ramp(rank, LEN)));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let outputs = World::new(devices.clone()).run(|comm| {
+            let mut output = upload(&stream_of(comm.rank()), &[0; LEN])?;
+            comm.all_reduce_into(&inputs[comm.rank()], &mut output, ReduceOp::Sum)?;
+            Ok(output)
+        })?;
+        for (input, output) in inputs.into_iter().zip(outputs) {
+            take(input)?;
+            assert_eq!(take(output)?, ramp_sum(RANKS, LEN));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn non_blocking_calls_overlap_other_work() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {
             let fresh = || upload(comm.device().stream(), &ramp(comm.rank(), LEN));
@@ -109,7 +129,7 @@ pub(crate) fn non_blocking_calls_overlap_other_work() -> Outcome {
     Ok(())
 }
 
-pub(crate) fn disjoint_groups_and_messages_run_at_the_same_time() -> Outcome {
+pub(crate) fn disjoint_groups_and_messages_run_at_the_same_time() -> TestResult {
     let one_stream = vec![CudaDevice::new(0)?; RANKS];
     for devices in [CudaDevice::for_ranks(RANKS)?, one_stream] {
         World::new(devices).run(|comm| {

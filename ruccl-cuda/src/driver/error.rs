@@ -8,7 +8,7 @@ use ruccl_core::{Error, ErrorKind};
 
 /// The error for a driver call that failed while trying to do `action`.
 #[cold]
-pub(crate) fn failure(action: impl Display, DriverError(code): DriverError) -> Error {
+pub(crate) fn driver_error(action: impl Display, DriverError(code): DriverError) -> Error {
     let (kind, advice) = match code {
         CUDA_ERROR_OUT_OF_MEMORY => (
             ErrorKind::OutOfMemory,
@@ -25,6 +25,15 @@ pub(crate) fn failure(action: impl Display, DriverError(code): DriverError) -> E
         CUDA_ERROR_SYSTEM_DRIVER_MISMATCH | CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => (
             ErrorKind::Unsupported,
             "the driver's library does not match its kernel module; reboot or reinstall the driver",
+        ),
+        CUDA_ERROR_SYSTEM_NOT_READY => (
+            ErrorKind::Unsupported,
+            "a service that the driver needs is not running; on a host with NVSwitch, start \
+             nvidia-fabricmanager, of the same release as the driver",
+        ),
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => (
+            ErrorKind::Unsupported,
+            "a stream is capturing a CUDA graph, which ruccl cannot join; end the capture first",
         ),
         CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUDA_ERROR_JIT_COMPILER_NOT_FOUND => (
             ErrorKind::Unsupported,
