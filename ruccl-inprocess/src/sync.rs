@@ -16,6 +16,10 @@ macro_rules! mutex {
         pub(crate) struct Mutex<T>($flavour::Mutex<T>);
 
         impl<T> Mutex<T> {
+            pub(crate) fn new(value: T) -> Self {
+                Self($flavour::Mutex::new(value))
+            }
+
             #[inline]
             pub(crate) fn lock(&self) -> $flavour::MutexGuard<'_, T> {
                 self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
@@ -25,12 +29,6 @@ macro_rules! mutex {
 }
 
 mutex!(flavour);
-
-impl<T> Mutex<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(flavour::Mutex::new(value))
-    }
-}
 
 /// For data that plays no part in the protocol, whose locks would only lengthen loom's search.
 pub(crate) mod plain {
@@ -97,14 +95,16 @@ pub(crate) struct SetOnce<T> {
 unsafe impl<T: Send + Sync> Sync for SetOnce<T> {}
 
 impl<T> SetOnce<T> {
-    /// Sets it, unless it has been set.
+    /// Sets it, unless it has been set, and returns whether it did.
     #[inline]
-    pub(crate) fn set(&self, value: T) {
-        if !self.is_claimed.swap(true, Ordering::Relaxed) {
+    pub(crate) fn set(&self, value: T) -> bool {
+        let is_first = !self.is_claimed.swap(true, Ordering::Relaxed);
+        if is_first {
             // SAFETY: only this thread has claimed it, and nobody reads it before `is_set`.
             self.value.with_mut(|place| unsafe { *place = Some(value) });
             self.is_set.store(true, Ordering::Release);
         }
+        is_first
     }
 
     #[inline]

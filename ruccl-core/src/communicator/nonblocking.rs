@@ -109,7 +109,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
 
     fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
         self.start(buffer, |loans, seat, buffer| {
-            let (mut call, is_owned) = (Call::new(form), buffer.owns_elements());
+            let (mut call, is_owned) = (Call::new(form), B::owns_elements(buffer));
             loans.in_place(&mut call, seat, buffer);
             (Start::Collective(call), is_owned)
         })
@@ -121,7 +121,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
         self.start((input, output), |loans, seat, (input, output)| {
-            let (mut call, is_owned) = (Call::new(form), output.owns_elements());
+            let (mut call, is_owned) = (Call::new(form), O::owns_elements(output));
             loans.out_of_place(&mut call, seat, input, output);
             (Start::Collective(call), is_owned)
         })
@@ -156,7 +156,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     {
         let site = Location::caller();
         self.start(output, |loans, seat, output| {
-            let is_owned = output.owns_elements();
+            let is_owned = O::owns_elements(output);
             (background(loans.recv(seat, output, Some(peer), tag), site), is_owned)
         })
     }
@@ -179,7 +179,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
             if let Err(error) = Link::of(&self.comm).check_wildcards() {
                 return (Start::Refused(error), false);
             }
-            let is_owned = output.owns_elements();
+            let is_owned = O::owns_elements(output);
             (background(loans.recv(seat, output, peer, 0).up_to(tag), site), is_owned)
         })
     }

@@ -2,8 +2,10 @@
 //!
 //! | To | Give the world | Or search with |
 //! |---|---|---|
+//! | fail what is suspect | [`with_strict_checks`](crate::World::with_strict_checks) | |
 //! | lose a rank, delay it, or break its device | [`with_fault`](crate::World::with_fault) | [`try_every_fault`] |
 //! | fix the order in which ranks run | [`with_seed`](crate::World::with_seed) | [`explore`] |
+//! | try every way in which timing can matter | [`with_schedule`](crate::World::with_schedule) | [`explore_all`] |
 //! | see what a program communicates | [`with_recorder`](crate::World::with_recorder) | |
 //!
 //! ```
@@ -20,6 +22,7 @@
 //! # Ok::<(), ruccl_inprocess::Error>(())
 //! ```
 
+mod choices;
 mod device;
 mod fault;
 mod model;
@@ -29,6 +32,7 @@ mod search;
 mod summary;
 mod trace;
 
+pub(crate) use choices::Choices;
 pub use device::FallibleDevice;
 pub use fault::Fault;
 pub(crate) use fault::{Event, Injector};
@@ -36,4 +40,4 @@ pub use record::{Record, RecordedCall, Traffic};
 pub use recorder::Recorder;
 pub(crate) use recorder::{Entry, GroupId, Log};
 pub use ruccl_plan::Topology;
-pub use search::{Counterexample, explore, try_every_fault};
+pub use search::{Counterexample, Coverage, explore, explore_all, try_every_fault};

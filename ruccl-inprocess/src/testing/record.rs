@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::backend::Site;
+use ruccl_core::backend::{Brief, Site};
 use ruccl_core::{Collective, CollectiveStats, ElementType, Error};
 
 /// Every call of every rank in one run; see [`Recorder`](super::Recorder).
@@ -30,6 +30,10 @@ pub struct RecordedCall {
     pub method: &'static str,
     /// Where it was made.
     pub site: Site,
+    /// Its [label](crate::Communicator::with_label).
+    pub label: Option<String>,
+    /// The [name](crate::Communicator::with_name) of its group.
+    pub group_name: Option<String>,
     /// The members of its group, as ranks of the world.
     pub group: Arc<[usize]>,
     /// What it computes, if it is a standard collective.
@@ -63,14 +67,17 @@ impl RecordedCall {
     pub(crate) fn new(
         (rank, number): (usize, usize),
         group: Arc<[usize]>,
-        (method, site): (&'static str, Site),
+        method: &'static str,
+        call: &Brief,
         text: String,
     ) -> Self {
         Self {
             rank,
             number,
             method,
-            site,
+            site: call.site,
+            label: call.names.label().map(str::to_owned),
+            group_name: call.names.group().map(str::to_owned),
             group,
             collective: None,
             peer: None,

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ruccl_core::Result;
 use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares};
+use ruccl_core::{Error, ErrorKind, Result};
 use ruccl_plan::Topology;
 
 use super::model::{self, Role};
@@ -157,13 +157,21 @@ impl Log {
         entries.len() - 1
     }
 
-    pub(crate) fn end(&self, rank: usize, place: usize, result: Result<Outcome>) {
-        let call = &mut self.ranks[rank].lock()[place].call;
+    /// Notes how a call ended. A message that was cancelled has no outcome.
+    pub(crate) fn end(&self, rank: usize, place: usize, result: Result<Option<Outcome>>) {
+        let Entry { call, role } = &mut self.ranks[rank].lock()[place];
         call.duration = Some(self.start.elapsed() - call.start);
         match result {
-            Ok(outcome) => {
+            Ok(None) => {
+                call.error = Some(Error::new(ErrorKind::Cancelled, "the message was cancelled"))
+            }
+            Ok(Some(outcome)) => {
                 if call.tag.is_some() {
                     call.peer.get_or_insert(call.group[outcome.sender]);
+                    call.tag = Some(outcome.tag);
+                }
+                if let (Role::Receiver, Some(element)) = (role, call.element) {
+                    call.hold(outcome.len, element);
                 }
                 call.stats = Some(outcome.stats);
             }

@@ -5,7 +5,7 @@ use std::fmt;
 use ruccl_core::backend::catch_panic;
 use ruccl_core::{Comm, Error, InProcessDevice, Result};
 
-use super::Fault;
+use super::{Choices, Fault};
 use crate::World;
 
 /// A run that failed, and what to give the world to see it again. `?` turns it into an [`Error`].
@@ -14,6 +14,8 @@ use crate::World;
 pub struct Counterexample {
     /// The seed, if [`explore`] chose one.
     pub seed: Option<u64>,
+    /// The schedule, if [`explore_all`] chose one.
+    pub schedule: Option<String>,
     /// The fault, if [`try_every_fault`] chose one.
     pub fault: Option<Fault>,
     /// The error, or the message of the panic.
@@ -47,8 +49,69 @@ pub fn explore<D: InProcessDevice, T>(
     mut test: impl FnMut(&World<D>) -> Result<T>,
 ) -> Result<(), Counterexample> {
     seeds.into_iter().try_for_each(|seed| {
-        attempt(Some(seed), None, || test(&world.clone().with_seed(seed))).map(drop)
+        attempt(|found| found.seed = Some(seed), || test(&world.clone().with_seed(seed))).map(drop)
     })
+}
+
+/// How far [`explore_all`] got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Coverage {
+    /// How many times it ran the test.
+    pub runs: usize,
+    /// Whether it tried every way, provided that ranks share nothing outside ruccl. It has not if it
+    /// reached its limit, if the test depended on something other than the schedule, or if a run outlived
+    /// a fatal error, since it does not vary when one strikes.
+    pub complete: bool,
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs = if self.runs == 1 { "1 run".to_owned() } else { format!("{} runs", self.runs) };
+        match self.complete {
+            true => write!(f, "every schedule in {runs}, if ranks share nothing outside ruccl"),
+            false => write!(f, "only some schedules, in {runs}"),
+        }
+    }
+}
+
+/// Runs `test` on `world` once for each way in which timing can change what it sees, up to `limit`
+/// times. At the first failure or panic it prints a schedule to standard error and returns it;
+/// [`World::with_schedule`] replays that run.
+///
+/// It varies which sender a receive or probe from any gets, how `test`, `try_probe`, `wait_any` and
+/// `cancel` come out, and the order of calls from one rank's threads. A program with none of these takes
+/// one run. It assumes that ranks and threads share nothing outside ruccl. A loop on one poll is tried
+/// with that succeeding as early as it can, and with it failing for up to 100 tries. A time limit passes
+/// only when nothing else can happen.
+///
+/// ```
+/// use ruccl_inprocess::testing::explore_all;
+/// use ruccl_inprocess::{Communicator, World};
+///
+/// let coverage = explore_all(&World::cpu(4), 1000, |world| {
+///     world.run(|comm| match comm.rank() {
+///         0 => (1..4).try_for_each(|_| comm.recv_any(&mut [0u8], 0).map(drop)),
+///         _ => comm.send(&[0u8], 0, 0).map(drop),
+///     })
+/// })?;
+/// assert_eq!((coverage.runs, coverage.complete), (6, true));
+/// # Ok::<(), ruccl_inprocess::Error>(())
+/// ```
+pub fn explore_all<D: InProcessDevice, T>(
+    world: &World<D>,
+    limit: usize,
+    mut test: impl FnMut(&World<D>) -> Result<T>,
+) -> Result<Coverage, Counterexample> {
+    let choices = Choices::default();
+    let world = world.clone().with_choices(choices.clone());
+    for runs in 1..=limit {
+        attempt(|found| found.schedule = Some(choices.schedule()), || test(&world))?;
+        if !choices.advance() {
+            return Ok(Coverage { runs, complete: !choices.is_partial() });
+        }
+    }
+    Ok(Coverage { runs: limit, complete: false })
 }
 
 /// Runs `program` once for each way in which one rank can fail, and gives `check` the fault and
@@ -81,37 +144,45 @@ pub fn try_every_fault<D: InProcessDevice, T: Send>(
     mut check: impl FnMut(Fault, Vec<Result<T>>) -> Result<()>,
 ) -> Result<usize, Counterexample> {
     let (counting, counts, has_faults) = world.clone().with_counters();
-    attempt(None, None, || {
-        if has_faults {
-            counting.run_each(&program).map(drop)
-        } else {
-            counting.run(&program).map(drop)
-        }
-    })?;
+    attempt(
+        |_| (),
+        || {
+            if has_faults {
+                counting.run_each(&program).map(drop)
+            } else {
+                counting.run(&program).map(drop)
+            }
+        },
+    )?;
     let faults: Vec<Fault> = counts.possible_failures().collect();
     for &fault in &faults {
         let run = || world.clone().with_fault(fault).run_each(&program);
-        attempt(None, Some(fault), || check(fault, run()?))?;
+        attempt(|found| found.fault = Some(fault), || check(fault, run()?))?;
     }
     Ok(faults.len())
 }
 
+/// If `run` fails, `describe` says under what circumstances.
 fn attempt<T>(
-    seed: Option<u64>,
-    fault: Option<Fault>,
+    describe: impl FnOnce(&mut Counterexample),
     run: impl FnOnce() -> Result<T>,
 ) -> Result<T, Counterexample> {
     catch_panic(run)
         .unwrap_or_else(|panic| Err(Error::other(format!("panicked: {panic}"))))
-        .map_err(|error| Counterexample { seed, fault, error })
-        .inspect_err(|found| eprintln!("{found}"))
+        .map_err(|error| {
+            let mut found = Counterexample { seed: None, schedule: None, fault: None, error };
+            describe(&mut found);
+            eprintln!("{found}");
+            found
+        })
 }
 
 impl Counterexample {
     fn circumstances(&self) -> String {
-        match (self.seed, self.fault) {
-            (Some(seed), _) => format!("failed in a world `.with_seed({seed})`"),
-            (_, Some(fault)) => format!("failed in a world `.with_fault(Fault::{fault:?})`"),
+        match (self.seed, &self.schedule, self.fault) {
+            (Some(seed), ..) => format!("failed in a world `.with_seed({seed})`"),
+            (_, Some(schedule), _) => format!("failed in a world `.with_schedule({schedule:?})`"),
+            (.., Some(fault)) => format!("failed in a world `.with_fault(Fault::{fault:?})`"),
             _ => "failed before any fault was tried".to_owned(),
         }
     }

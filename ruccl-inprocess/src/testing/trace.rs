@@ -64,6 +64,8 @@ fn arguments(call: &RecordedCall) -> String {
     };
     add("number", &call.number);
     add("group", &Quoted(RankList(&call.group)));
+    call.group_name.iter().for_each(|name| add("group_name", &Quoted(name)));
+    call.label.iter().for_each(|label| add("label", &Quoted(label)));
     add("bytes", &call.bytes);
     if let Some(peer) = call.peer {
         add("peer", &peer);

@@ -1,6 +1,6 @@
 //! Who waits for whom.
 
-use super::{Snapshot, Status};
+use super::{OpenCall, Snapshot, Status};
 
 /// The nodes are the ranks and then the calls. A rank points to the calls that it waits in, and a
 /// call to the ranks that it lacks, so a collective of many ranks adds few edges.
@@ -24,11 +24,20 @@ impl<'a> Graph<'a> {
         let nodes = snapshot.ranks.len() + snapshot.calls.len();
         let (mut forward, mut backward) = (vec![Vec::new(); nodes], vec![Vec::new(); nodes]);
         let is_there = |&&rank: &&usize| snapshot.fate(rank).is_none();
-        for (node, call) in (snapshot.ranks.len()..).zip(&snapshot.calls) {
-            let waits = call.waiters.iter().filter(is_there).map(|&rank| (rank, node));
-            let awaited = call.awaited();
-            for (from, to) in waits.chain(awaited.iter().filter(is_there).map(|&rank| (node, rank)))
-            {
+        let calls = || (snapshot.ranks.len()..).zip(&snapshot.calls);
+        // A rank that joins a thread waits for what that thread does, so joins count only if it is
+        // in nothing else.
+        for (node, call) in
+            calls().filter(|it| !it.1.is_join()).chain(calls().filter(|it| it.1.is_join()))
+        {
+            let counts = |&&rank: &&usize| !call.is_join() || forward[rank].is_empty();
+            let waits = Vec::from_iter(
+                call.waiters.iter().filter(is_there).filter(counts).map(|&rank| (rank, node)),
+            );
+            let lacks = call.absent.iter().filter(is_there).map(|&rank| (node, rank));
+            let alternatives =
+                call.alternatives.iter().map(|other| (node, snapshot.ranks.len() + other));
+            for (from, to) in waits.into_iter().chain(lacks).chain(alternatives) {
                 forward[from].push(to);
                 backward[to].push(from);
             }
@@ -38,14 +47,20 @@ impl<'a> Graph<'a> {
 
     /// The calls from which nothing that is still moving can be reached.
     pub(super) fn stuck_calls(&self) -> Vec<usize> {
-        let Snapshot { ranks, calls } = self.snapshot;
+        let Snapshot { ranks, calls, .. } = self.snapshot;
         let is_running = |&rank: &usize| ranks[rank] == Status::Running;
-        // A receive from any may also be served by another thread of its own rank.
         let is_moving =
             |&call: &usize| calls[call].has_stragglers || calls[call].absent.iter().any(is_running);
         let moving = (0..calls.len()).filter(is_moving).map(|call| ranks.len() + call);
         let may_end = reach(&self.backward, moving);
         (0..calls.len()).filter(|call| !may_end[ranks.len() + call]).collect()
+    }
+
+    /// The calls that `call` leads to.
+    pub(super) fn calls_behind(&self, call: usize) -> Vec<usize> {
+        let first_call = self.snapshot.ranks.len();
+        let reached = reach(&self.forward, [first_call + call]);
+        (0..self.snapshot.calls.len()).filter(|call| reached[first_call + call]).collect()
     }
 
     /// The knot that the stuck `call` leads to.
@@ -67,10 +82,12 @@ impl<'a> Graph<'a> {
 
     /// Follows the lowest awaited rank until the path comes round.
     fn cycle_from(&self, mut rank: usize) -> Option<Vec<usize>> {
-        let mut path = Vec::new();
+        let (Snapshot { ranks, calls, .. }, mut path) = (self.snapshot, Vec::new());
         while !path.contains(&rank) {
             path.push(rank);
-            rank = *self.forward[rank].iter().flat_map(|&call| &self.forward[call]).min()?;
+            let calls = self.forward[rank].iter().map(|node| &calls[node - ranks.len()]);
+            let awaited = calls.flat_map(OpenCall::awaited);
+            rank = awaited.filter(|&it| self.snapshot.fate(it).is_none()).min()?;
         }
         let mut cycle: Vec<usize> = path.into_iter().skip_while(|&step| step != rank).collect();
         let lowest = (0..cycle.len()).min_by_key(|&index| cycle[index])?;

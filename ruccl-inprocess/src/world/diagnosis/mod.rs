@@ -5,10 +5,13 @@
 //! no clock decides this.
 
 mod graph;
+mod hint;
 mod report;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+
+use std::collections::BTreeSet;
 
 use ruccl_core::Error;
 
@@ -24,11 +27,14 @@ pub(super) enum Verdict {
     TooEarly(Vec<usize>),
     /// These calls must fail, each with its error. Others may then be able to go on.
     Fail(Vec<(usize, Error)>),
+    /// These calls are in a deadlock, unless `ranks`, which wait because they dropped requests, are
+    /// on their way out with errors of their own. They must be let go, to see how they end.
+    Free { ranks: Vec<usize>, calls: Vec<usize>, deadlock: Error },
 }
 
 /// What must become of the calls of `snapshot`, which the verdict names by their index.
 pub(super) fn diagnose(snapshot: &Snapshot) -> Verdict {
-    let Snapshot { ranks, calls } = snapshot;
+    let Snapshot { ranks, calls, .. } = snapshot;
     // Nobody waits for slow peers to hear of a crash, unless another peer could serve instead.
     let needs_all = (0..calls.len()).filter(|&call| !calls[call].needs_any());
     if let Some(verdict) = crashes(snapshot, needs_all) {
@@ -40,10 +46,13 @@ pub(super) fn diagnose(snapshot: &Snapshot) -> Verdict {
     if stuck.iter().any(|&call| calls[call].absent.iter().any(is_leaving)) {
         return Verdict::TooEarly(stuck);
     }
-    lost(snapshot, &stuck)
-        .or_else(|| left_behind(snapshot, &stuck))
+    // A join ends when the wait of the thread that it joins does.
+    let others = Vec::from_iter(stuck.iter().copied().filter(|&call| !calls[call].is_join()));
+    lost(snapshot, &others)
+        .or_else(|| left_behind(snapshot, &others))
         // If a crashed rank might have served a receive from any, the rest is no deadlock.
-        .or_else(|| crashes(snapshot, stuck.iter().copied()))
+        .or_else(|| crashes(snapshot, others.iter().copied()))
+        .or_else(|| failed_threads(snapshot, &others))
         .or_else(|| deadlock(snapshot, &graph, &stuck))
         .unwrap_or(Verdict::Healthy)
 }
@@ -74,12 +83,34 @@ fn crashes(snapshot: &Snapshot, calls: impl Iterator<Item = usize>) -> Option<Ve
 /// Fails the stuck calls that need ranks that have left. Those behind them may yet be served.
 fn lost(snapshot: &Snapshot, stuck: &[usize]) -> Option<Verdict> {
     let is_gone = |&rank: &usize| snapshot.fate(rank).is_some();
-    let is_lost = |&call: &usize| match &snapshot.calls[call] {
+    let is_lost = |call: usize| match &snapshot.calls[call] {
         call if call.needs_any() => call.awaited().iter().all(is_gone),
         call => call.absent.iter().any(is_gone),
     };
-    let lost: Vec<usize> = stuck.iter().copied().filter(is_lost).collect();
-    fail_alike(&lost, || report::lost(snapshot, &lost))
+    let mut lost = BTreeSet::from_iter(stuck.iter().copied().filter(|&call| is_lost(call)));
+    // A waiter that has alternatives has lost nothing until it has lost them all.
+    let is_spared = |call: usize, lost: &BTreeSet<_>| {
+        snapshot.calls[call].alternatives.iter().any(|it| !lost.contains(it))
+    };
+    while let Some(&spared) = lost.iter().find(|&&call| is_spared(call, &lost)) {
+        lost.remove(&spared);
+    }
+    let lost = Vec::from_iter(lost);
+    // What a crashed rank's threads were left waiting for is no news.
+    let crash = |&call: &usize| snapshot.fate(snapshot.calls[call].waiters[0])?.error();
+    let crashes: Option<Vec<_>> = lost.iter().map(crash).collect();
+    fail_alike(&lost, || crashes.map_or_else(|| report::lost(snapshot, &lost), |it| it[0].clone()))
+}
+
+/// Fails the stuck calls that lack a rank with a failed thread, which might have made them.
+fn failed_threads(snapshot: &Snapshot, stuck: &[usize]) -> Option<Verdict> {
+    fail(stuck.iter().filter_map(|&index| {
+        let call = &snapshot.calls[index];
+        let (rank, error) =
+            snapshot.thread_errors.iter().find(|it| call.awaited().contains(&it.0))?;
+        let cause = Fate::crashed(*rank, &format!("failed on a thread: {error}"));
+        Some((index, report::crash(cause.error()?, call)))
+    }))
 }
 
 /// If a rank is shrinking, those that it waits for are not deadlocked: they have yet to hear of
@@ -97,5 +128,16 @@ fn left_behind(snapshot: &Snapshot, stuck: &[usize]) -> Option<Verdict> {
 /// timing decides which of them are there yet.
 fn deadlock(snapshot: &Snapshot, graph: &Graph<'_>, stuck: &[usize]) -> Option<Verdict> {
     let knot = graph.knot(*stuck.first()?);
-    fail_alike(&knot.calls, || report::deadlock(snapshot, &knot))
+    if let Some(mismatch) = report::lists_differ(snapshot, &knot.calls) {
+        return fail_alike(&knot.calls, || mismatch);
+    }
+    let droppers = knot.calls.iter().flat_map(|&call| &snapshot.calls[call].droppers);
+    let ranks =
+        Vec::from_iter(droppers.copied().filter(|rank| knot.ranks.binary_search(rank).is_ok()));
+    let deadlock = report::deadlock(snapshot, &knot);
+    if ranks.is_empty() {
+        fail_alike(&knot.calls, || deadlock)
+    } else {
+        Some(Verdict::Free { ranks, calls: knot.calls, deadlock })
+    }
 }

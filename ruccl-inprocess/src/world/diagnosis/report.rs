@@ -7,8 +7,9 @@ use std::time::Duration;
 use ruccl_core::backend::{Brief, RankList, table};
 use ruccl_core::{Error, ErrorKind};
 
-use super::graph::Knot;
-use super::{Envelope, Fate, GroupRef, Kind, OpenCall, Snapshot};
+use super::graph::{Graph, Knot};
+use super::hint::hint;
+use super::{Fate, GroupRef, Kind, OpenCall, Snapshot, Status};
 
 /// A longer cycle is shown by its two ends.
 const STEPS_SHOWN: usize = 12;
@@ -19,10 +20,41 @@ pub(super) fn crash(cause: &Error, call: &OpenCall) -> Error {
     Error::new(cause.kind(), report).with_ranks(cause.ranks().iter().copied())
 }
 
-/// `call` has waited for `limit`.
-pub(crate) fn time_out(call: &OpenCall, limit: Duration) -> Error {
-    let report = format!("gave up on {} after {limit:?}\n  {}", peers(call), awaited_in(call));
-    Error::new(ErrorKind::TimedOut, report).with_ranks(call.awaited())
+/// Call `index` has waited for `limit`. The ranks at fault are those at the end of the chain of waits.
+pub(crate) fn time_out(snapshot: &Snapshot, index: usize, limit: Duration) -> Error {
+    let (call, chain) = (&snapshot.calls[index], Graph::new(snapshot).calls_behind(index));
+    let awaited = BTreeSet::from_iter(chain.iter().flat_map(|&it| snapshot.calls[it].awaited()));
+    let is_in_chain =
+        |rank: &usize| chain.iter().any(|&it| snapshot.calls[it].waiters.contains(rank));
+    let is_outside = |&rank: &usize| snapshot.ranks[rank] == Status::Running && !is_in_chain(&rank);
+    let outside = Vec::from_iter(awaited.into_iter().filter(is_outside));
+    let mut report = format!("gave up on {} after {limit:?}\n  {}", peers(call), awaited_in(call));
+    if chain.len() > 1 {
+        report += &who_waits(snapshot, &chain);
+        report += &table(outside.iter().map(|&rank| (rank, "running, or waiting outside ruccl")));
+    }
+    let at_fault = if outside.is_empty() { call.awaited() } else { outside };
+    Error::new(ErrorKind::TimedOut, report).with_ranks(at_fault)
+}
+
+/// The error for `calls` that wait for each other, if they all make a group from a list.
+pub(super) fn lists_differ(snapshot: &Snapshot, calls: &[usize]) -> Option<Error> {
+    let calls = Vec::from_iter(calls.iter().map(|&call| &snapshot.calls[call]));
+    let group = &calls.first()?.group;
+    let mut lists = Vec::new();
+    for call in &calls {
+        let Kind::Listing { ranks } = &call.kind else { return None };
+        lists.push((call.group == *group).then_some(ranks)?);
+    }
+    let aspect = if lists.iter().all(|list| *list == lists[0]) { "label" } else { "members" };
+    let parts = calls
+        .iter()
+        .flat_map(|call| call.present.iter().map(|(rank, it)| (*rank, describe(call, it))));
+    let report = format!("ranks disagree on the {aspect} of a new group{}", table(parts));
+    let usual = calls.iter().rev().max_by_key(|call| call.present.len())?;
+    let odd =
+        calls.iter().filter(|&call| !std::ptr::eq(*call, *usual)).flat_map(|call| &call.waiters);
+    Some(Error::new(ErrorKind::Mismatch, report).with_ranks(odd.copied()))
 }
 
 /// `calls` need ranks that have left.
@@ -37,7 +69,7 @@ pub(super) fn deadlock(snapshot: &Snapshot, Knot { ranks, calls, cycle }: &Knot)
     if steps.len() > STEPS_SHOWN {
         steps.splice(STEPS_SHOWN / 2..steps.len() - STEPS_SHOWN / 2, ["...".to_owned()]);
     }
-    let hint = hint(&Vec::from_iter(calls.iter().map(|&call| &snapshot.calls[call])));
+    let hint = hint(snapshot, ranks, calls);
     let hint = hint.map(|hint| format!("\n  hint: {hint}")).unwrap_or_default();
     let (steps, table) = (steps.join(" -> "), who_waits(snapshot, calls));
     let report = format!("deadlock in the cycle {steps}{table}{hint}");
@@ -46,6 +78,9 @@ pub(super) fn deadlock(snapshot: &Snapshot, Knot { ranks, calls, cycle }: &Knot)
 
 /// The ranks that `call` waits for, in words.
 fn peers(call: &OpenCall) -> String {
+    if call.is_join() {
+        return "a thread".to_owned();
+    }
     let awaited = call.awaited();
     let any = if call.needs_any() && awaited.len() > 1 { "any of " } else { "" };
     format!("{any}{}", RankList(&awaited))
@@ -53,8 +88,10 @@ fn peers(call: &OpenCall) -> String {
 
 /// One rank's part in `call`, and where that is.
 fn describe(call: &OpenCall, part: &Brief) -> String {
-    match call.kind {
-        Kind::Collective { number } => format!("{part}, {}", Occasion(&call.group, number)),
+    match &call.kind {
+        Kind::Collective { number } => format!("{part}, {}", Occasion(&call.group, *number)),
+        Kind::Listing { ranks } => format!("{part}, listing {}", List(ranks)),
+        Kind::Join => part.to_string(),
         Kind::Message(_) if call.group.id == 0 => part.to_string(),
         _ => format!("{part}, in {}", call.group),
     }
@@ -64,7 +101,9 @@ fn describe(call: &OpenCall, part: &Brief) -> String {
 fn awaited_in(call: &OpenCall) -> String {
     let (rank, part) = &call.present[0];
     match call.kind {
-        Kind::Message(_) => format!("awaited by rank {rank} in {}", describe(call, part)),
+        Kind::Message(_) | Kind::Join => {
+            format!("awaited by rank {rank} in {}", describe(call, part))
+        }
         _ => format!("awaited in {}", describe(call, part)),
     }
 }
@@ -73,8 +112,10 @@ fn awaited_in(call: &OpenCall) -> String {
 fn who_waits(snapshot: &Snapshot, calls: &[usize]) -> String {
     let lines = calls.iter().map(|&call| &snapshot.calls[call]).flat_map(|call| {
         let peers = peers(call);
-        let line = move |part| format!("waiting for {peers} in {}", describe(call, part));
-        call.present.iter().map(move |(rank, part)| (*rank, line(part)))
+        call.present.iter().map(move |(rank, part)| {
+            let why = if call.droppers.contains(rank) { "the dropped request of " } else { "" };
+            (*rank, format!("waiting for {peers} in {why}{}", describe(call, part)))
+        })
     });
     table(BTreeSet::from_iter(lines).into_iter().chain(fates(snapshot, calls)))
 }
@@ -92,37 +133,22 @@ fn fates(snapshot: &Snapshot, calls: &[usize]) -> impl Iterator<Item = (usize, S
     awaited.into_iter().filter_map(move |rank| Some((rank, words(snapshot.fate(rank)?))))
 }
 
-/// The likely mistake behind a deadlock, where its shape gives that away.
-fn hint(calls: &[&OpenCall]) -> Option<String> {
-    let halves = calls.iter().filter_map(|&call| match call.kind {
-        Kind::Message(envelope) => Some((call, envelope)),
-        _ => None,
-    });
-    let (sends, recvs): (Vec<_>, Vec<_>) = halves.partition(|(_, half)| half.is_send);
-    let hint = if sends.len() == calls.len() {
-        "a send waits for its receive, however small it is; use `send_recv` or a `batch`"
-    } else if recvs.len() == calls.len() {
-        "nobody sends; if another thread of a rank is meant to, give it a handle from `fork`"
-    } else if calls.iter().all(|call| matches!(call.kind, Kind::Collective { .. })) {
-        "ranks that share several groups must call their collectives in one order"
-    } else {
-        return sends.iter().find_map(|&send| recvs.iter().find_map(|&recv| near_miss(send, recv)));
-    };
-    Some(hint.to_owned())
-}
+/// Ranks in their own order.
+struct List<'a>(&'a [usize]);
 
-type Half<'a> = (&'a OpenCall, Envelope);
-
-/// Why a send and a receive that name each other have not met.
-fn near_miss((send, sent): Half<'_>, (recv, wanted): Half<'_>) -> Option<String> {
-    let (from, to) = (send.present[0].0, recv.present[0].0);
-    (send.absent == [to] && recv.absent.contains(&from)).then(|| {
-        if send.group.id == recv.group.id {
-            format!("rank {from} sends tag {}, but rank {to} expects tag {}", sent.tag, wanted.tag)
-        } else {
-            format!("rank {from} sends in one group, but rank {to} receives in another")
+impl fmt::Display for List<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            ranks if ranks.is_sorted() => RankList(ranks).fmt(f),
+            ranks if ranks.len() <= STEPS_SHOWN => write!(f, "ranks {ranks:?}"),
+            ranks => write!(
+                f,
+                "ranks {:?} and {} more",
+                &ranks[..STEPS_SHOWN],
+                ranks.len() - STEPS_SHOWN
+            ),
         }
-    })
+    }
 }
 
 impl fmt::Display for GroupRef {

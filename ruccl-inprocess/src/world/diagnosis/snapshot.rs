@@ -5,10 +5,14 @@ use std::sync::Arc;
 use ruccl_core::backend::Brief;
 use ruccl_core::{Error, ErrorKind};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
     pub(crate) ranks: Vec<Status>,
     pub(crate) calls: Vec<OpenCall>,
+    /// The ranks that have used one handle on two threads.
+    pub(crate) sharing_handles: Vec<usize>,
+    /// The ranks with a thread that ended with an error and has not been joined.
+    pub(crate) thread_errors: Vec<(usize, Error)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,15 +46,29 @@ pub(crate) struct OpenCall {
     pub(crate) absent: Vec<usize>,
     /// Those of the present ranks that wait for it.
     pub(crate) waiters: Vec<usize>,
+    /// Those of the waiters that wait because they dropped its request.
+    pub(crate) droppers: Vec<usize>,
+    /// If every waiter would be content with another call, those calls, or a ring that leads to them.
+    pub(crate) alternatives: Vec<usize>,
     /// Whether a member has yet to fall asleep in it, so that a report would leave that one out.
     pub(crate) has_stragglers: bool,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
-    Collective { number: u64 },
+    Collective {
+        number: u64,
+    },
     Message(Envelope),
-    Shrink { cause: Error },
+    /// Making a group of these ranks.
+    Listing {
+        ranks: Vec<usize>,
+    },
+    Shrink {
+        cause: Error,
+    },
+    /// Waiting for another thread, so that the rank lacks only itself.
+    Join,
 }
 
 /// What decides which half a message meets. A receive from any lacks every member of its group.
@@ -58,7 +76,8 @@ pub(crate) enum Kind {
 pub(crate) struct Envelope {
     pub(crate) is_send: bool,
     pub(crate) from_any: bool,
-    pub(crate) tag: u32,
+    /// None for any.
+    pub(crate) tag: Option<u32>,
 }
 
 /// A group as reports name it.
@@ -88,6 +107,10 @@ impl Fate {
 }
 
 impl OpenCall {
+    pub(super) fn is_join(&self) -> bool {
+        matches!(self.kind, Kind::Join)
+    }
+
     /// Whether any one of the absent ranks would do.
     pub(super) fn needs_any(&self) -> bool {
         matches!(self.kind, Kind::Message(Envelope { from_any: true, .. }))

@@ -1,138 +1,143 @@
-//! An endpoint whose calls are counted, recorded, scheduled and made to fail.
+//! An endpoint whose calls are counted, recorded, scheduled, checked and made to fail.
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use ruccl_core::backend::{Backend, Call, Direction, Message, Outcome, Pending, Site};
+use ruccl_core::backend::{
+    Backend, Brief, Call, Direction, Form, Message, Operation, Outcome, Pending, Site,
+    SpawnedThread, ThreadEnding, poll_any,
+};
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
 use super::Hooks;
-use crate::testing::{Entry, Event, Fault, RecordedCall};
-use crate::world::diagnosis::Fate;
-use crate::world::matching::{Endpoint, Ticket};
-use crate::world::waiting::{Scheduler, ThreadId};
+use super::explorer::{Part, Pattern, Question};
+use super::rank::{Begun, RankHooks};
+use super::thread_order::{Channel, Use};
+use super::ticket::HookedTicket;
+use crate::testing::{Entry, RecordedCall};
+use crate::world::matching::{Endpoint, Sender, Spawned};
+use crate::world::waiting::ThreadId;
 
 pub(crate) fn wrap(hooks: &Arc<Hooks>, endpoint: Endpoint) -> Arc<dyn Backend> {
-    let (rank, thread) = (endpoint.members()[endpoint.rank()], endpoint.thread());
-    Arc::new(Hooked { endpoint, tools: ThreadTools { hooks: Arc::clone(hooks), rank, thread } })
+    let hooks = RankHooks { hooks: Arc::clone(hooks), rank: endpoint.members()[endpoint.rank()] };
+    Arc::new(Hooked { endpoint, hooks, fork: None, failed_probes: AtomicUsize::new(0) })
 }
 
 struct Hooked {
     endpoint: Endpoint,
-    tools: ThreadTools,
+    hooks: RankHooks,
+    /// Shared by the handles of a fork.
+    fork: Option<Arc<Fork>>,
+    /// How many probes in a row have found nothing.
+    failed_probes: AtomicUsize,
 }
 
-/// The tools as one thread of one rank uses them.
-#[derive(Clone)]
-struct ThreadTools {
-    hooks: Arc<Hooks>,
-    rank: usize,
-    thread: ThreadId,
-}
+struct Fork(RankHooks, ThreadId);
 
-/// A call that has begun.
-struct Begun {
-    /// Its place in the log.
-    place: Option<usize>,
-    /// The failure that is due inside it.
-    doom: Option<Error>,
-}
-
-impl ThreadTools {
-    fn scheduler(&self) -> Option<&Scheduler> {
-        self.hooks.shared.waiting.scheduler.as_ref()
-    }
-
-    fn yield_now(&self) {
-        self.scheduler().inspect(|scheduler| scheduler.yield_now(self.thread));
-    }
-
-    fn pause(&self, duration: Duration) {
-        match self.scheduler() {
-            Some(scheduler) => scheduler.pause(self.thread, duration),
-            None => std::thread::sleep(duration),
-        }
-    }
-
-    /// From now on this rank's calls are refused with `cause`.
-    fn crash(&self, cause: &Error) {
-        let monitor = &self.hooks.shared.monitor;
-        if !monitor.is_gone(self.rank) {
-            monitor.end(self.rank, Fate::Crashed(cause.clone()));
-        }
-    }
-
-    /// Records how a call ended, and lets others run before the caller hears of it.
-    fn end<T>(
-        &self,
-        begun: Begun,
-        result: Result<T>,
-        outcome: impl FnOnce(&T) -> Outcome,
-    ) -> Result<T> {
-        let result = begun.doom.map_or(result, Err);
-        if let (Some(log), Some(place)) = (&self.hooks.log, begun.place) {
-            log.end(self.rank, place, result.as_ref().map(outcome).map_err(Error::clone));
-        }
-        self.yield_now();
-        result
+impl Drop for Fork {
+    fn drop(&mut self) {
+        self.0.with_thread_order(|order| order.drop_fork(self.0.rank, self.1));
     }
 }
 
 impl Hooked {
-    fn wrap(&self, endpoint: Endpoint) -> Arc<dyn Backend> {
-        wrap(&self.tools.hooks, endpoint)
+    fn wrap(&self, endpoint: Endpoint, fork: Option<Arc<Fork>>) -> Arc<dyn Backend> {
+        Arc::new(Self {
+            endpoint,
+            hooks: self.hooks.clone(),
+            fork,
+            failed_probes: AtomicUsize::new(0),
+        })
     }
 
-    /// Counts and records a call, after whatever is due before it.
+    fn sibling(&self, endpoint: Endpoint) -> Arc<dyn Backend> {
+        self.wrap(endpoint, self.fork.clone())
+    }
+
+    /// Begins a call, whose record `entry` completes.
     fn begin(
         &self,
-        name: (&'static str, Site),
-        text: &dyn Display,
+        method: &'static str,
+        call: (Brief, &dyn fmt::Display),
         entry: impl FnOnce(RecordedCall) -> Entry,
     ) -> Begun {
-        let tools @ ThreadTools { hooks, rank, .. } = &self.tools;
-        tools.yield_now();
-        let (number, faults) = hooks.injector.count(*rank, Event::Call);
-        let mut doom = None;
-        for fault in faults {
-            match fault {
-                Fault::Delay { duration, .. } => tools.pause(duration),
-                Fault::InsideCall { .. } => doom = Some(fault.error()),
-                _ => tools.crash(&fault.error()),
-            }
-        }
-        let place = hooks.log.as_ref().map(|log| {
-            let members = Arc::clone(self.endpoint.group().1);
-            log.begin(entry(RecordedCall::new((*rank, number), members, name, text.to_string())))
-        });
-        Begun { place, doom }
+        self.failed_probes.store(0, Ordering::Relaxed);
+        self.hooks.begin(self.endpoint.thread(), |number| {
+            let members = Arc::clone(self.endpoint.group_facts().1);
+            entry(RecordedCall::new(
+                (self.hooks.rank, number),
+                members,
+                method,
+                &call.0,
+                call.1.to_string(),
+            ))
+        })
     }
 
-    fn begin_collective(&self, call: &Call<'_>) -> Begun {
-        let (group, _, planner) = self.endpoint.group();
+    /// Gives a call that has begun its place in its group's order. The error is a strict check's.
+    fn enter_collective(&self, begun: &mut Begun, form: &Form<'_>) -> Option<Error> {
+        let (group, members, _) = self.endpoint.group_facts();
+        let (rank, thread, member, size) =
+            (self.hooks.rank, self.endpoint.thread(), self.rank(), members.len());
+        let part = Part::Collective { place: (group, member), size };
+        begun.request = self.hooks.explorer().map(|explorer| explorer.post(rank, thread, part));
+        let has_label = form.names.label().is_some();
+        let mut order = self.hooks.hooks.thread_order.as_ref()?.lock();
+        let (channel, refusal) = order.call(&Use { rank, thread, group, member, size, has_label });
+        begun.channel = Some(channel);
+        refusal
+    }
+
+    fn begin_collective(&self, call: &Call<'_>) -> (Begun, Option<Error>) {
+        let (group, _, planner) = self.endpoint.group_facts();
         let entry = |entry| Entry::of_collective(entry, call, group, planner);
-        self.begin((call.form.method, call.form.site), call, entry)
-    }
-
-    /// Follows a call that has been posted. If it is doomed its peers still find it, but the rank is
-    /// lost.
-    fn follow(&self, begun: Begun, ticket: Box<Ticket>) -> Box<dyn Pending> {
-        begun.doom.iter().for_each(|cause| self.tools.crash(cause));
-        Box::new(HookedTicket { ticket, begun, tools: self.tools.clone(), has_succeeded: false })
+        let mut begun = self.begin(call.form.method, (call.into(), call), entry);
+        let refusal = self.enter_collective(&mut begun, &call.form);
+        (begun, refusal)
     }
 
     /// Makes a call that has no data, and so no inside to fail in.
     fn regroup<T>(
         &self,
-        (method, site): (&'static str, Site),
-        call: impl FnOnce() -> Result<T>,
+        form: &Form<'static>,
+        call: impl FnOnce(&mut Begun) -> Result<T>,
     ) -> Result<T> {
-        let text = format_args!("{method}() at {}:{}", site.file(), site.line()).to_string();
-        let begun = self.begin((method, site), &text, Entry::of_regrouping);
-        begun.doom.iter().for_each(|cause| self.tools.crash(cause));
-        self.tools.end(begun, call(), |_| Outcome::default())
+        let described = Call::new(form.clone());
+        let mut begun =
+            self.begin(form.method, ((&described).into(), &described), Entry::of_regrouping);
+        begun.doom.iter().for_each(|cause| self.hooks.crash(cause));
+        let result = call(&mut begun);
+        self.hooks.end(self.endpoint.thread(), begun, result, |_| Some(Outcome::default()))
     }
+
+    /// Where `message` waits, and what it matches.
+    fn envelope(&self, message: &Message) -> ((usize, usize), Pattern) {
+        let (group, tag) =
+            (self.endpoint.group_facts().0, (!message.any_tag).then_some(message.tag));
+        match message.peer {
+            Some(peer) if message.direction == Direction::Send => {
+                ((group, peer), Pattern { sender: Some(self.rank()), tag })
+            }
+            sender => ((group, self.rank()), Pattern { sender, tag }),
+        }
+    }
+
+    /// The send that a seed picks for a receive from any, among those that are waiting.
+    fn pick_sender(&self, Pattern { sender, tag }: Pattern) -> Sender {
+        let picked = self.hooks.seeded().filter(|_| sender.is_none()).and_then(|scheduler| {
+            let senders = self.endpoint.senders(tag);
+            senders.get(scheduler.pick(senders.len().max(1))).copied()
+        });
+        picked.map_or(Sender::Oldest, Sender::Only)
+    }
+}
+
+fn form_at(method: &'static str, site: Site) -> Form<'static> {
+    let mut form = Form::new(method, Operation::Split);
+    form.site = site;
+    form
 }
 
 impl Backend for Hooked {
@@ -145,44 +150,77 @@ impl Backend for Hooked {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        let begun = self.begin_collective(call);
-        if begun.doom.is_some() {
+        let (begun, refusal) = self.begin_collective(call);
+        if begun.doom.is_some() || refusal.is_some() {
+            let mut call = call.clone().into_owned();
+            call.refusal = call.refusal.or(refusal);
             // SAFETY: the call is lent until this returns, and it is waited for here.
-            let ticket =
-                unsafe { self.endpoint.start_with(call.clone().into_owned(), begun.doom.clone()) };
-            return Ok(self.follow(begun, ticket).wait()?.stats);
+            let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
+            return Ok(HookedTicket::new(&self.hooks, begun, ticket).wait()?.stats);
         }
         // SAFETY: the endpoint has this rank and group, and the call is passed on as it came.
-        self.tools.end(begun, unsafe { self.endpoint.run(call) }, |stats| {
+        let result = unsafe { self.endpoint.run(call) };
+        self.hooks.end(self.endpoint.thread(), begun, result, |stats| {
             let mut outcome = Outcome::default();
             outcome.stats = stats.clone();
-            outcome
+            Some(outcome)
         })
     }
 
-    unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        let begun = self.begin_collective(&call);
+    unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
+        let (begun, refusal) = self.begin_collective(&call);
+        call.refusal = call.refusal.or(refusal);
         // SAFETY: waiting for the result waits for the ticket.
         let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
-        self.follow(begun, ticket)
+        HookedTicket::new(&self.hooks, begun, ticket)
     }
 
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
-        let method = match message.direction {
-            Direction::Send => "send",
-            Direction::Recv => "recv",
-            Direction::Probe => "probe",
+        let (place @ (group, _), pattern) = self.envelope(&message);
+        let (method, part) = match message.direction {
+            Direction::Send => ("send", Part::Send(place, pattern)),
+            Direction::Recv => ("recv", Part::Recv(place, pattern)),
+            Direction::Probe => ("probe", Part::Probe(place, pattern)),
         };
-        let begun =
-            self.begin((method, message.site), &message, |it| Entry::of_message(it, &message));
-        let sender =
-            self.tools.scheduler().filter(|_| message.peer.is_none()).and_then(|scheduler| {
-                let senders = self.endpoint.senders(message.tag);
-                senders.get(scheduler.pick(senders.len().max(1))).copied()
-            });
+        let mut begun =
+            self.begin(method, ((&message).into(), &message), |it| Entry::of_message(it, &message));
+        let thread = self.endpoint.thread();
+        begun.request =
+            self.hooks.explorer().map(|explorer| explorer.post(self.hooks.rank, thread, part));
+        begun.channel = Some(Channel::Messages(group, message.peer));
+        self.hooks.with_thread_order(|order| order.post(thread, group, self.rank()));
+        let sender = begun.request.map_or_else(|| self.pick_sender(pattern), |_| Sender::Undecided);
         // SAFETY: waiting for the result waits for the ticket.
         let ticket = unsafe { self.endpoint.post_with(message, begun.doom.clone(), sender) };
-        self.follow(begun, ticket)
+        HookedTicket::new(&self.hooks, begun, ticket)
+    }
+
+    fn has_wildcards(&self) -> bool {
+        true
+    }
+
+    /// It is neither counted nor recorded, since how often a program polls depends on timing.
+    fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        let ((place, pattern), thread) = (self.envelope(&probe), self.endpoint.thread());
+        self.hooks.yield_to_poll(thread, self.failed_probes.fetch_add(1, Ordering::Relaxed));
+        let question =
+            Question::TryProbe { place, pattern, line: std::ptr::from_ref(probe.site).addr() };
+        let sender =
+            match self.hooks.explorer().and_then(|it| it.ask(self.hooks.rank, thread, question)) {
+                Some(answer) => answer.checked_sub(1).map_or(Sender::Undecided, Sender::Only),
+                None if self.hooks.seeded().is_some_and(|it| it.pick(2) == 0) => Sender::Undecided,
+                None => self.pick_sender(pattern),
+            };
+        let result = self.endpoint.try_probe_with(probe, sender);
+        let begun = Begun::hearing(place.0);
+        self.hooks.end(thread, begun, result, Option::clone)
+    }
+
+    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
+        let hooked = pending.iter_mut().map(|it| it.as_any()?.downcast_mut::<HookedTicket>());
+        let ended =
+            hooked.collect::<Option<Vec<_>>>().and_then(|mut all| HookedTicket::wait_any(&mut all));
+        ended.unwrap_or_else(|| poll_any(pending))
     }
 
     fn split(
@@ -191,33 +229,70 @@ impl Backend for Hooked {
         key: usize,
         site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        let joined = self.regroup(("split", site), || self.endpoint.split(color, key, site))?;
-        Ok(joined.map(|endpoint| self.wrap(endpoint)))
+        self.split_as(form_at("split", site), color, key)
     }
 
-    fn fork(&self) -> Arc<dyn Backend> {
-        if self.tools.scheduler().is_some() {
-            let rank = self.tools.rank;
-            let problem = format!("rank {rank} forked, and a seeded world cannot schedule a fork");
-            self.tools.crash(&Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
-        }
-        self.wrap(self.endpoint.fork())
+    fn split_as(
+        &self,
+        form: Form<'static>,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        let joined = self.regroup(&form, |begun| {
+            let refusal = self.enter_collective(begun, &form);
+            self.endpoint.split(form.clone(), refusal, color, key)
+        })?;
+        Ok(joined.map(|endpoint| self.sibling(endpoint)))
     }
 
-    fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
-        self.wrap(self.endpoint.with_time_limit(limit))
-    }
-
-    fn abort(&self, reason: &str, site: Site) {
-        self.tools.yield_now();
-        // A rank that has been lost can do nothing to the survivors.
-        if !self.tools.hooks.shared.monitor.is_gone(self.tools.rank) {
-            self.endpoint.abort(reason, site);
-        }
+    fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
+        Ok(self.sibling(self.regroup(&form, |_| self.endpoint.group(form.clone(), ranks))?))
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        Ok(self.wrap(self.regroup(("shrink", site), || self.endpoint.shrink(site))?))
+        Ok(self.sibling(self.regroup(&form_at("shrink", site), |_| self.endpoint.shrink(site))?))
+    }
+
+    fn fork(&self) -> Arc<dyn Backend> {
+        if self.hooks.hooks.shared.waiting.scheduler.is_some() {
+            let rank = self.hooks.rank;
+            let problem = format!(
+                "rank {rank} forked, and a seeded world cannot schedule a fork; use `spawn`"
+            );
+            self.hooks.crash(&Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
+        }
+        let fork = self.endpoint.fork();
+        self.hooks
+            .with_thread_order(|order| order.begin_thread(self.endpoint.thread(), fork.owner()));
+        let handles = Arc::new(Fork(self.hooks.clone(), fork.owner()));
+        self.wrap(fork, Some(handles))
+    }
+
+    fn begin_thread(&self, _: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
+        let (endpoint, spawned) = self.endpoint.begin_thread();
+        let (parent, child) = (self.endpoint.thread(), endpoint.owner());
+        self.hooks.with_thread_order(|order| order.begin_thread(parent, child));
+        self.hooks
+            .explorer()
+            .inspect(|it| it.with_model(|model| model.spawn(self.hooks.rank, parent, child)));
+        (self.wrap(endpoint, None), Some(Arc::new(HookedThread(spawned, self.hooks.clone()))))
+    }
+
+    fn for_requests(&self) -> Option<Arc<dyn Backend>> {
+        Some(self.wrap(self.endpoint.for_requests()?, None))
+    }
+
+    fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
+        self.sibling(self.endpoint.with_time_limit(limit))
+    }
+
+    fn abort(&self, reason: &str, site: Site) {
+        self.hooks.yield_now(self.endpoint.thread());
+        self.hooks.explorer().inspect(|explorer| explorer.with_model(|model| model.note_failure()));
+        // A rank that has been lost can do nothing to the survivors.
+        if !self.hooks.hooks.shared.monitor.is_gone(self.hooks.rank) {
+            self.endpoint.abort(reason, site);
+        }
     }
 
     fn device_failed(&self, error: &Error) {
@@ -231,22 +306,23 @@ impl fmt::Debug for Hooked {
     }
 }
 
-struct HookedTicket {
-    ticket: Box<Ticket>,
-    begun: Begun,
-    tools: ThreadTools,
-    has_succeeded: bool,
-}
+struct HookedThread(Spawned, RankHooks);
 
-impl Pending for HookedTicket {
-    fn test(&mut self) -> bool {
-        self.tools.yield_now();
-        let is_noticed = || self.tools.scheduler().is_none_or(|scheduler| scheduler.pick(2) == 0);
-        self.has_succeeded = self.has_succeeded || self.ticket.test() && is_noticed();
-        self.has_succeeded
+impl SpawnedThread for HookedThread {
+    fn enter(&self) {
+        self.0.enter();
     }
 
-    fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.tools.end(self.begun, self.ticket.wait(), Outcome::clone)
+    fn exit(&self, ending: ThreadEnding<'_>) {
+        self.0.exit(ending);
+    }
+
+    fn join(&self, site: Site) -> Result<()> {
+        let (Self(spawned, hooks), (child, joiner)) = (self, self.0.ids());
+        hooks.yield_now(joiner);
+        spawned.join(site)?;
+        hooks.with_thread_order(|order| order.join(joiner, child));
+        hooks.explorer().inspect(|it| it.with_model(|model| model.join(hooks.rank, joiner, child)));
+        Ok(())
     }
 }

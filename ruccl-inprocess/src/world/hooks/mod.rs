@@ -1,24 +1,34 @@
 //! Where the [test tools](crate::testing) attach to a world.
 //!
-//! With any tool on, each endpoint is wrapped in a back end that counts, records, schedules and
-//! fails its calls. With none there is no wrapper, so the tools cost nothing.
+//! With any tool on, each endpoint is wrapped in a back end that counts, records, schedules,
+//! checks and fails its calls. With none there is no wrapper, so the tools cost nothing.
 
 mod backend;
+mod explorer;
+mod rank;
+mod thread_order;
+mod ticket;
 
 use std::sync::Arc;
 
 use ruccl_core::Result;
 
 pub(super) use self::backend::wrap;
+use self::explorer::Explorer;
+use self::thread_order::ThreadOrder;
 use super::matching::Shared;
 use crate::settings::Settings;
-use crate::testing::{Fault, Injector, Log, Recorder};
+use crate::sync::plain::Mutex;
+use crate::testing::{Choices, Fault, Injector, Log, Recorder};
 
 /// The tools that a world has been asked for.
 #[derive(Clone, Default)]
 pub(super) struct Tools {
     pub(super) faults: Vec<Fault>,
     pub(super) seed: Option<u64>,
+    /// What decides the schedule, in place of a seed.
+    pub(super) choices: Option<Choices>,
+    pub(super) is_strict: bool,
     pub(super) recorder: Option<Recorder>,
     /// Counters that someone will read after the run. Otherwise each run makes its own.
     pub(super) injector: Option<Arc<Injector>>,
@@ -29,6 +39,8 @@ pub(super) struct Hooks {
     shared: Arc<Shared>,
     pub(super) injector: Arc<Injector>,
     log: Option<Arc<Log>>,
+    explorer: Option<Arc<Explorer>>,
+    thread_order: Option<Mutex<ThreadOrder>>,
 }
 
 impl Hooks {
@@ -39,8 +51,14 @@ impl Hooks {
         settings: &Settings,
         ranks: usize,
     ) -> Result<Option<Arc<Self>>> {
-        let Tools { faults, seed, recorder, injector } = tools;
-        if faults.is_empty() && seed.is_none() && recorder.is_none() && injector.is_none() {
+        let Tools { faults, seed, choices, is_strict, recorder, injector } = tools;
+        let is_scheduled = seed.is_some() || choices.is_some();
+        if faults.is_empty()
+            && !is_scheduled
+            && !is_strict
+            && recorder.is_none()
+            && injector.is_none()
+        {
             return Ok(None);
         }
         Ok(Some(Arc::new(Self {
@@ -49,6 +67,12 @@ impl Hooks {
                 .clone()
                 .unwrap_or_else(|| Arc::new(Injector::new(faults.clone(), ranks))),
             log: recorder.as_ref().map(|it| it.begin(settings, ranks)).transpose()?,
+            explorer: choices
+                .as_ref()
+                .map(Choices::begin_run)
+                .transpose()?
+                .map(|it| Explorer::new(shared, it)),
+            thread_order: is_strict.then(Mutex::default),
         })))
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct Board {
 
 #[derive(Default)]
 struct State {
-    /// In the order of their numbers, which is also the order in which they fill.
+    /// In the order of their numbers.
     entries: VecDeque<Entry>,
     spare: Vec<Row>,
 }
@@ -72,6 +72,17 @@ impl Board {
         let full = (entry.missing == 0).then(|| entries.remove(index)).flatten();
         let arrival = if is_first { Arrival::First } else { Arrival::Middle };
         Ok(full.map_or(arrival, |entry| Arrival::Last(entry.row)))
+    }
+
+    /// Takes the posting of `member` out of call `number`, unless that has left the board.
+    pub(super) fn withdraw(&self, number: u64, member: usize) -> bool {
+        let entries = &mut self.state.lock().entries;
+        let Some(entry) = entries.iter_mut().find(|entry| entry.number == number) else {
+            return false;
+        };
+        let was_there = entry.row[member].take().is_some();
+        entry.missing += usize::from(was_there);
+        was_there
     }
 
     /// Takes back a row whose postings have been taken out.

@@ -1,5 +1,6 @@
 //! A member on its way through a call: waiting for its peers, helping, and taking the result.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,23 +12,11 @@ use super::group::Group;
 use super::meeting::{Meeting, Success};
 use super::posting::{Posting, Resolution};
 use super::shared::Shared;
+use super::thread::RankThread;
 use super::wait::{Target, Wait};
 use crate::executor::exit_engine;
-use crate::sync::{self, AtomicBool, Mutex, Ordering, Padded};
-use crate::world::waiting::{ThreadId, Waiter};
-
-/// One thread of a rank, across all of its handles' clones and groups.
-pub(super) struct RankThread {
-    pub(super) id: ThreadId,
-    /// Whether it is waiting for a peer. This only explains a mistake, so it need not be exact.
-    is_busy: Padded<AtomicBool>,
-}
-
-impl RankThread {
-    pub(super) fn new(id: ThreadId) -> Arc<Self> {
-        Arc::new(Self { id, is_busy: Padded::default() })
-    }
-}
+use crate::sync::{self, Mutex, Ordering};
+use crate::world::waiting::Waiter;
 
 pub(super) struct Caller {
     pub(super) shared: Arc<Shared>,
@@ -36,7 +25,8 @@ pub(super) struct Caller {
     pub(super) member: usize,
     /// Its rank in the world.
     pub(super) rank: usize,
-    pub(super) thread: Arc<RankThread>,
+    /// The thread that its handle belongs to.
+    pub(super) owner: Arc<RankThread>,
     pub(super) time_limit: Option<Duration>,
     /// Meetings that it has led for postings of this group, to be used again.
     pub(super) meetings: Mutex<Vec<sync::Arc<Meeting>>>,
@@ -45,22 +35,44 @@ pub(super) struct Caller {
 impl Caller {
     /// The same thread, as `member` of `group`.
     pub(super) fn in_group(&self, group: Arc<Group>, member: usize) -> Self {
-        let (shared, thread) = (Arc::clone(&self.shared), Arc::clone(&self.thread));
-        Self { shared, group, member, thread, meetings: Mutex::default(), ..*self }
+        Self { group, member, ..self.on_thread(Arc::clone(&self.owner)) }
     }
 
-    /// Records `call`, or refuses it if its rank is gone or its thread is in another.
+    /// The same member, for the thread `owner`.
+    pub(super) fn on_thread(&self, owner: Arc<RankThread>) -> Self {
+        let (shared, group) = (Arc::clone(&self.shared), Arc::clone(&self.group));
+        Self { shared, group, owner, meetings: Mutex::default(), ..*self }
+    }
+
+    /// The thread of its rank that is calling.
+    #[inline]
+    pub(super) fn thread(&self) -> Cow<'_, Arc<RankThread>> {
+        match self.owner.is_current() {
+            true => Cow::Borrowed(&self.owner),
+            false => Cow::Owned(self.shared.monitor.identify(self.rank, &self.owner)),
+        }
+    }
+
+    /// Records `call`, unless it is refused.
     #[inline]
     pub(super) fn admit(&self, call: Brief) -> Result<()> {
+        self.check_admission(&call)?;
+        self.shared.monitor.history.record(self.rank, call);
+        Ok(())
+    }
+
+    /// Refuses `call` if its rank is gone or its thread is in another.
+    #[inline]
+    pub(super) fn check_admission(&self, call: &dyn Display) -> Result<()> {
         let monitor = &self.shared.monitor;
         if monitor.is_gone(self.rank) {
             return Err(monitor.refusal(self.rank));
         }
-        if self.thread.is_busy.load(Ordering::Relaxed) {
-            let problem = "another thread is in a call of this rank; a second thread needs a handle from `fork`";
-            return Err(self.blame(Error::new(ErrorKind::ConcurrentUse, problem), &call));
+        monitor.resume(self.rank);
+        if self.thread().is_busy.load(Ordering::Relaxed) {
+            let problem = "another thread is in a call of this rank; start a second thread with `spawn`, or give it a handle from `fork`";
+            return Err(self.blame(Error::new(ErrorKind::ConcurrentUse, problem), call));
         }
-        monitor.history.record(self.rank, call);
         Ok(())
     }
 
@@ -68,8 +80,9 @@ impl Caller {
     #[inline]
     pub(super) fn deliver<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| {
+            self.shared.unseen.note_seen(self.rank, error);
             if error.kind().is_fatal() {
-                self.shared.monitor.tell(self.rank, error);
+                self.shared.monitor.tell(self.rank, Some(error));
             }
         })
     }
@@ -85,31 +98,33 @@ impl Caller {
     }
 
     pub(super) fn wait(&self, target: Target, call: Brief) -> Wait {
-        Wait { group: Arc::clone(&self.group), rank: self.rank, call, target }
+        Wait { group: Arc::clone(&self.group), rank: self.rank, call, target, is_dropped: false }
     }
 
     #[inline]
     fn waiter(&self, bytes: usize) -> Waiter<'_> {
-        Waiter { rank: self.rank, thread: self.thread.id, peers: &self.group.members, bytes }
+        Waiter { rank: self.rank, thread: self.thread().id, peers: &self.group.members, bytes }
     }
 
     /// Waits until `ready`, which depends on the members that `is_awaited`, in a call of about
-    /// `bytes`. If they cannot come, what `describe` returns is failed, which must make it ready.
+    /// `bytes`. If they cannot come, one of the waits that `describe` returns is failed,
+    /// which must make it ready.
     #[inline]
-    pub(super) fn wait_for_peers(
+    pub(super) fn wait_for_peers<W: AsRef<[Wait]>>(
         &self,
         bytes: usize,
         is_awaited: impl Fn(usize) -> bool,
         ready: impl Fn() -> bool,
-        describe: impl FnOnce() -> Wait,
+        describe: impl FnOnce() -> W,
     ) {
         let Shared { waiting, monitor, .. } = &*self.shared;
-        self.thread.is_busy.store(true, Ordering::Relaxed);
+        let thread = self.thread();
+        thread.is_busy.store(true, Ordering::Relaxed);
         waiting.until(self.waiter(bytes), is_awaited, ready, || {
-            let registration = monitor.register(self.thread.id, describe());
+            let registration = monitor.register(thread.id, describe());
             move || registration.check(self.time_limit)
         });
-        self.thread.is_busy.store(false, Ordering::Relaxed);
+        thread.is_busy.store(false, Ordering::Relaxed);
     }
 
     /// Helps with a meeting that is sure to be led, waits until it is done, and takes its result.
@@ -135,20 +150,28 @@ impl Caller {
         unsafe { meeting.result() }
     }
 
-    /// Waits until `posting`, which is at `target`, has ended, and helps with its work.
-    pub(super) fn finish(&self, posting: &Posting, target: impl Fn() -> Target) -> Result<Outcome> {
-        let (bytes, entered) = posting.load();
-        let resolution = posting.resolution().unwrap_or_else(|| {
-            let describe = || self.wait(target(), posting.brief());
-            self.wait_for_peers(bytes, |_| true, || posting.resolution().is_some(), describe);
-            posting.resolution().expect("it was waited for")
-        });
-        let success = match resolution {
+    /// Waits until `posting` has ended, in what `describe` returns, and helps with its work.
+    pub(super) fn finish(
+        &self,
+        posting: &Posting,
+        describe: impl FnOnce() -> Wait,
+    ) -> Result<Outcome> {
+        let ((bytes, entered), is_resolved) = (posting.load(), || posting.resolution().is_some());
+        if !is_resolved() {
+            self.wait_for_peers(bytes, |_| true, is_resolved, || [describe()]);
+        }
+        self.leave(self.complete(posting)?, entered)
+    }
+
+    /// Helps with the work of `posting`, which has been resolved, until it has ended.
+    pub(super) fn complete(&self, posting: &Posting) -> Result<Success> {
+        match posting.resolution().expect("it has been waited for") {
             Resolution::Ended(result) => result.clone(),
             // SAFETY: the posting holds the meeting, so it is not reused.
-            Resolution::Open(meeting) => unsafe { self.attend(meeting, Meeting::ONCE, bytes) },
-        };
-        self.leave(success?, entered)
+            Resolution::Open(meeting) => unsafe {
+                self.attend(meeting, Meeting::ONCE, posting.load().0)
+            },
+        }
     }
 
     /// Exits the engine that this member `entered`, if a device took the job.

@@ -1,6 +1,7 @@
 //! A member's way through a collective: by its seat if it blocks, and otherwise by the board.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ruccl_core::Result;
 use ruccl_core::backend::{Call, Outcome};
@@ -9,6 +10,7 @@ use super::board::Arrival;
 use super::caller::Caller;
 use super::inline::Signature;
 use super::leader::{Parts, lead_posted, lead_seated};
+use super::lines;
 use super::posting::{Part, Posting, bytes_of};
 use super::seats::Turn;
 use super::wait::Target;
@@ -34,10 +36,18 @@ pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> R
     let (group, seats) = (&*caller.group, &caller.group.seats);
     // After a failure others may still be reading the slots, so they are never written again.
     group.gate.check()?;
-    let (number, side, is_small) = (turn.next_number(), turn.side, seats.is_small());
+    let (number, side, is_small) = (turn.next_number(call), turn.side, seats.is_small());
     let signature = if is_small { Signature::of(call, &group.planner) } else { None };
     // SAFETY: the gate is open and `side` is the turn's. This function keeps the call lent.
-    let may_lead = unsafe { seats.sit(caller.member, side, number, call, signature) };
+    let may_lead = unsafe {
+        seats.sit(
+            caller.member,
+            side,
+            number,
+            call,
+            (signature, lines::line_of(call, caller.member)),
+        )
+    };
 
     let is_full = || may_lead && seats.are_full(side, number);
     let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
@@ -48,7 +58,7 @@ pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> R
         ready,
         || {
             seats.note_sleeper(side);
-            caller.wait(Target::Seats(number), call.into())
+            [caller.wait(Target::Seats(number), call.into())]
         },
     );
 
@@ -56,8 +66,12 @@ pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> R
     if is_full() {
         // SAFETY: the seats are full, and this member is still in the meeting.
         let slots = |member| unsafe { seats.packed(member, side) };
+        let peers = || (0..group.members.len()).map(slots);
+        // Calls from different lines need a leader, unless there is nothing more to say about that.
         if signature.is_some()
-            && (0..group.members.len()).all(|peer| slots(peer).signature == signature)
+            && peers().all(|peer| peer.matches(slots(caller.member)))
+            && (lines::are_one(peers().map(|peer| peer.line))
+                || group.has_diverged.load(Ordering::Relaxed))
         {
             turn.side ^= 1;
             // SAFETY: every member has packed a call with this signature, and the output is lent.
@@ -92,7 +106,7 @@ pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> R
     let posting = turn.posting.as_ref().expect("it was just stored");
     // SAFETY: the posting is finished here, while the call is lent.
     unsafe { post(caller, number, posting, false) };
-    caller.finish(posting, || Target::Board(number))
+    caller.finish(posting, || caller.wait(Target::Board(number, Arc::clone(posting)), call.into()))
 }
 
 /// Posts this member's call `number` on the board, and leads it if it is the last.

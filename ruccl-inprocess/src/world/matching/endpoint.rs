@@ -1,14 +1,20 @@
 //! A world as a back end.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ruccl_core::backend::{Backend, Call, Message, Pending, Site};
+use ruccl_core::backend::{
+    Backend, Call, Form, Message, Outcome, Pending, Site, SpawnedThread, poll_any,
+};
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
-use super::caller::{Caller, RankThread};
+use super::caller::Caller;
+use super::messages::Sender;
 use super::shared::Shared;
+use super::spawned::Spawned;
+use super::thread::Origin;
 use super::ticket::{Issuer, Ticket};
 use super::{collectives, regroup};
 use crate::planner::Planner;
@@ -18,10 +24,12 @@ use crate::world::waiting::ThreadId;
 /// What a handle holds.
 pub(crate) struct Endpoint {
     issuer: Arc<Issuer>,
-    presence: Arc<Presence>,
+    /// None where the thread ends by other means than its handles.
+    presence: Option<Arc<Presence>>,
+    for_requests: OnceLock<Arc<Self>>,
 }
 
-/// Keeps a thread on the roster. Tickets do not hold one, since they can make no further call.
+/// Keeps a thread of a rank on the roster.
 struct Presence(Arc<Shared>, usize, ThreadId);
 
 impl Drop for Presence {
@@ -32,26 +40,34 @@ impl Drop for Presence {
 
 impl Endpoint {
     /// The first thread of each rank.
-    pub(crate) fn of_world(shared: &Arc<Shared>) -> impl Iterator<Item = Self> {
+    pub(crate) fn of_world(
+        shared: &Arc<Shared>,
+        time_limit: Option<Duration>,
+    ) -> impl Iterator<Item = Self> {
         let group = shared.new_group((0..shared.ranks).collect(), None, 0);
         (0..shared.ranks).map(move |rank| {
-            let (shared, group) = (Arc::clone(shared), Arc::clone(&group));
-            let (thread, meetings) = (RankThread::new(ThreadId(rank)), Mutex::default());
-            Self::new(Caller {
+            let owner = Arc::clone(&shared.monitor.roster().ranks[rank].threads[&ThreadId(rank)]);
+            let (shared, group, meetings) =
+                (Arc::clone(shared), Arc::clone(&group), Mutex::default());
+            Self::first_of_thread(Caller {
                 shared,
                 group,
                 member: rank,
                 rank,
-                thread,
-                time_limit: None,
+                owner,
+                time_limit,
                 meetings,
             })
         })
     }
 
-    fn new(caller: Caller) -> Self {
-        let presence = Presence(Arc::clone(&caller.shared), caller.rank, caller.thread.id);
-        Self { issuer: Issuer::new(caller), presence: Arc::new(presence) }
+    fn new(issuer: Arc<Issuer>, presence: Option<Arc<Presence>>) -> Self {
+        Self { issuer, presence, for_requests: OnceLock::new() }
+    }
+
+    fn first_of_thread(caller: Caller) -> Self {
+        let presence = Presence(Arc::clone(&caller.shared), caller.rank, caller.owner.id);
+        Self::new(Issuer::new(caller), Some(Arc::new(presence)))
     }
 
     #[inline]
@@ -59,28 +75,29 @@ impl Endpoint {
         &self.issuer.caller
     }
 
-    /// A copy of its caller.
-    fn twin(&self) -> Caller {
-        self.caller().in_group(Arc::clone(&self.caller().group), self.caller().member)
-    }
-
     /// The same thread, as another caller.
     fn sibling(&self, caller: Caller) -> Self {
-        Self { issuer: Issuer::new(caller), presence: Arc::clone(&self.presence) }
+        Self::new(Issuer::new(caller), self.presence.clone())
     }
 
+    /// The thread that is calling.
     pub(crate) fn thread(&self) -> ThreadId {
-        self.caller().thread.id
+        self.caller().thread().id
+    }
+
+    /// The thread that its handle belongs to.
+    pub(crate) fn owner(&self) -> ThreadId {
+        self.caller().owner.id
     }
 
     /// The number of its group, its members and its planner.
-    pub(crate) fn group(&self) -> (usize, &Arc<[usize]>, &Planner) {
+    pub(crate) fn group_facts(&self) -> (usize, &Arc<[usize]>, &Planner) {
         let group = &self.caller().group;
         (group.name.id, &group.members, &group.planner)
     }
 
     /// The members whose sends with this tag are waiting for it.
-    pub(crate) fn senders(&self, tag: u32) -> Vec<usize> {
+    pub(crate) fn senders(&self, tag: Option<u32>) -> Vec<usize> {
         self.caller().group.mailboxes[self.caller().member].senders(tag)
     }
 
@@ -98,7 +115,7 @@ impl Endpoint {
         unsafe { self.issuer.start(call, doom) }
     }
 
-    /// Like [`start_with`](Self::start_with). A receive from any takes `sender`, if there is one.
+    /// Like [`start_with`](Self::start_with). A receive takes the send of `sender`.
     ///
     /// # Safety
     ///
@@ -107,20 +124,31 @@ impl Endpoint {
         &self,
         message: Message,
         doom: Option<Error>,
-        sender: Option<usize>,
+        sender: Sender,
     ) -> Box<Ticket> {
         // SAFETY: the loans that made the message last until the ticket has been waited for.
         unsafe { self.issuer.post(message, doom, sender) }
     }
 
+    pub(crate) fn try_probe_with(&self, probe: Message, sender: Sender) -> Result<Option<Outcome>> {
+        self.issuer.try_probe(probe, sender)
+    }
+
+    /// A split with a `refusal` meets its peers, and fails on all.
     pub(crate) fn split(
         &self,
+        form: Form<'static>,
+        refusal: Option<Error>,
         color: Option<usize>,
         key: usize,
-        site: Site,
     ) -> Result<Option<Self>> {
-        let joined = self.caller().deliver(regroup::split(self.caller(), color, key, site))?;
+        let joined =
+            self.caller().deliver(regroup::split(self.caller(), (form, refusal), color, key))?;
         Ok(joined.map(|caller| self.sibling(caller)))
+    }
+
+    pub(crate) fn group(&self, form: Form<'static>, members: &[usize]) -> Result<Self> {
+        Ok(self.sibling(self.caller().deliver(regroup::list(self.caller(), form, members))?))
     }
 
     pub(crate) fn shrink(&self, site: Site) -> Result<Self> {
@@ -128,12 +156,28 @@ impl Endpoint {
     }
 
     pub(crate) fn fork(&self) -> Self {
-        let id = self.caller().shared.monitor.begin_thread(self.caller().rank);
-        Self::new(Caller { thread: RankThread::new(id), ..self.twin() })
+        let caller = self.caller();
+        caller.thread();
+        Self::first_of_thread(
+            caller.on_thread(caller.shared.monitor.begin_thread(caller.rank, Origin::Fork)),
+        )
+    }
+
+    pub(crate) fn begin_thread(&self) -> (Self, Spawned) {
+        let (spawned, caller) = Spawned::new(self.caller());
+        (Self::new(Issuer::new(caller), None), spawned)
+    }
+
+    /// A request can make no further call, so it must not keep a fork counted as running. It does keep
+    /// its rank from being gone.
+    pub(crate) fn for_requests(&self) -> Option<Self> {
+        (self.caller().owner.origin == Origin::Fork)
+            .then(|| Self::new(Arc::clone(&self.issuer), None))
     }
 
     pub(crate) fn with_time_limit(&self, limit: Duration) -> Self {
-        self.sibling(Caller { time_limit: Some(limit), ..self.twin() })
+        let twin = self.caller().on_thread(Arc::clone(&self.caller().owner));
+        self.sibling(Caller { time_limit: Some(limit), ..twin })
     }
 }
 
@@ -160,7 +204,7 @@ impl Backend for Endpoint {
 
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
         // SAFETY: the two methods have one contract.
-        unsafe { self.post_with(message, None, None) }
+        unsafe { self.post_with(message, None, Sender::Oldest) }
     }
 
     fn split(
@@ -169,7 +213,48 @@ impl Backend for Endpoint {
         key: usize,
         site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        Ok(Self::split(self, color, key, site)?.map(|endpoint| Arc::new(endpoint) as _))
+        self.split_as(regroup::call_at("split", site).form, color, key)
+    }
+
+    fn split_as(
+        &self,
+        form: Form<'static>,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        Ok(Self::split(self, form, None, color, key)?.map(|endpoint| Arc::new(endpoint) as _))
+    }
+
+    fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(Self::group(self, form, ranks)?))
+    }
+
+    fn has_wildcards(&self) -> bool {
+        true
+    }
+
+    fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        self.try_probe_with(probe, Sender::Oldest)
+    }
+
+    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
+        let tickets = pending.iter_mut().map(|it| Some(&*it.as_any()?.downcast_mut::<Ticket>()?));
+        let tickets = tickets.collect::<Option<SmallVec<[_; 8]>>>();
+        let ended = tickets
+            .filter(|all| all.iter().all(|it| it.is_beside(all[0])))
+            .map(|it| Ticket::wait_any(&it));
+        ended.unwrap_or_else(|| poll_any(pending))
+    }
+
+    fn begin_thread(&self, _: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
+        let (endpoint, spawned) = Self::begin_thread(self);
+        (Arc::new(endpoint), Some(Arc::new(spawned)))
+    }
+
+    fn for_requests(&self) -> Option<Arc<dyn Backend>> {
+        let kept =
+            self.for_requests.get().cloned().or_else(|| Self::for_requests(self).map(Arc::new))?;
+        Some(Arc::clone(self.for_requests.get_or_init(|| kept)) as _)
     }
 
     fn fork(&self) -> Arc<dyn Backend> {

@@ -1,4 +1,5 @@
-//! Ranks that find each other outside a group's order of calls, as the survivors of a failure do.
+//! Ranks that find each other outside a group's order of calls, as the members of a list and
+//! the survivors of a failure do.
 
 use std::sync::Arc;
 
@@ -22,16 +23,22 @@ struct State<T> {
 }
 
 impl<T: Clone> Gathering<T> {
-    pub(super) fn new(ranks: Arc<[usize]>) -> Self {
-        let state = State { joined: vec![false; ranks.len()], settled: 0, result: None };
-        Self { ranks, is_decided: AtomicBool::new(false), state: Mutex::new(state) }
-    }
-
-    /// Adds the rank at `index`, unless it is too late.
-    pub(super) fn join(&self, index: usize) -> bool {
-        let mut state = self.state.lock();
-        state.joined[index] |= state.result.is_none();
-        state.result.is_none()
+    /// Adds the rank at `index` to `current`, or to a new gathering of `ranks` if that has been decided.
+    pub(super) fn join_or_begin(
+        current: Option<Arc<Self>>,
+        ranks: &Arc<[usize]>,
+        index: usize,
+    ) -> Arc<Self> {
+        let join = |gathering: &Arc<Self>| {
+            let mut state = gathering.state.lock();
+            state.joined[index] |= state.result.is_none();
+            state.result.is_none()
+        };
+        current.filter(join).unwrap_or_else(|| {
+            let joined = (0..ranks.len()).map(|other| other == index).collect();
+            let state = Mutex::new(State { joined, settled: 0, result: None });
+            Arc::new(Self { ranks: Arc::clone(ranks), is_decided: AtomicBool::new(false), state })
+        })
     }
 
     pub(super) fn is_decided(&self) -> bool {

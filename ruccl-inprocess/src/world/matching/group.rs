@@ -1,6 +1,7 @@
 //! Ranks that call collectives together, and the places where they meet.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use ruccl_core::Error;
@@ -10,6 +11,7 @@ use super::gate::Gate;
 use super::gathering::Gathering;
 use super::mailbox::Mailbox;
 use super::meeting::Meeting;
+use super::posting::Posting;
 use super::seats::Seats;
 use crate::planner::Planner;
 use crate::sync::{Mutex, Padded};
@@ -29,8 +31,16 @@ pub(super) struct Group {
     pub(super) mailboxes: Box<[Padded<Mailbox>]>,
     /// The splits under way, by the number of their call.
     pub(super) splits: Mutex<HashMap<u64, Split>>,
+    /// The groups that are being made from lists.
+    pub(super) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
     pub(super) lineage: Arc<Lineage>,
+    /// Whether a call has come from different lines. Only a leader sets it, and so every member of a
+    /// meeting reads the same.
+    pub(super) has_diverged: AtomicBool,
 }
+
+/// A list of ranks of the world, and the label of the call.
+pub(super) type Listing = (Arc<[usize]>, Option<String>);
 
 #[derive(Default)]
 pub(super) struct Split {
@@ -71,11 +81,19 @@ impl Group {
             board: Padded::default(),
             mailboxes: members.iter().map(|_| Padded::default()).collect(),
             splits: Mutex::default(),
+            listings: Mutex::default(),
+            has_diverged: false.into(),
             lineage,
             members,
         });
         *group.lineage.latest.lock() = Arc::downgrade(&group);
         group
+    }
+
+    /// Where a message whose peer is in the group meets its other half.
+    #[inline]
+    pub(super) fn mailbox_of(&self, posting: &Posting) -> &Mailbox {
+        &self.mailboxes[posting.receiver()]
     }
 
     /// Ends the group, unless it has ended.

@@ -1,52 +1,110 @@
-//! Each rank's last few calls, kept in case a report needs them.
+//! What a report may need of the past: each rank's last few calls, and the first calls that ranks
+//! made from different lines.
 
 use std::fmt::Write;
 
 use ruccl_core::Error;
 use ruccl_core::backend::{Brief, table};
 
-use crate::sync::{Padded, plain::Mutex};
+use crate::sync::Padded;
+use crate::sync::plain::Mutex;
+use crate::world::diagnosis::{GroupRef, Occasion};
 
 /// How many of a rank's calls are kept.
 const CALLS_KEPT: usize = 4;
 
-pub(super) struct History(Box<[Padded<Mutex<Recent>>]>);
+/// For how many groups the first call from different lines is kept.
+const DIVERGENCES_KEPT: usize = 4;
+
+pub(crate) struct History {
+    ranks: Box<[Padded<Mutex<Recent>>]>,
+    divergences: Mutex<Vec<Divergence>>,
+}
 
 #[derive(Default)]
 struct Recent {
+    /// How many calls it has made, counting each that a method is made of.
     count: usize,
-    /// Call `n`, from 0, is at `n % CALLS_KEPT`.
-    calls: [Option<Brief>; CALLS_KEPT],
+    next: usize,
+    /// Each with its number, and the oldest at `next`.
+    calls: [Option<(usize, Brief)>; CALLS_KEPT],
+}
+
+/// A collective whose calls agreed, but came from different lines.
+pub(super) struct Divergence {
+    pub(super) group: GroupRef,
+    pub(super) number: u64,
+    /// One for each member.
+    pub(super) calls: Vec<Brief>,
+}
+
+impl Divergence {
+    /// Its place, and a table of its calls.
+    pub(super) fn describe(&self) -> String {
+        let calls = self.group.members.iter().zip(&self.calls);
+        let table = table(calls.map(|(&rank, call)| (rank, call.to_string())));
+        format!("{}{table}", Occasion(&self.group, self.number))
+    }
 }
 
 impl History {
     pub(super) fn new(ranks: usize) -> Self {
-        Self((0..ranks).map(|_| Padded::default()).collect())
+        Self {
+            ranks: (0..ranks).map(|_| Padded::default()).collect(),
+            divergences: Mutex::default(),
+        }
     }
 
     #[inline]
     pub(super) fn record(&self, rank: usize, call: Brief) {
-        let Recent { count, calls } = &mut *self.0[rank].lock();
-        calls[*count % CALLS_KEPT] = Some(call);
+        let Recent { count, next, calls } = &mut *self.ranks[rank].lock();
         *count += 1;
+        if !call.is_continuation {
+            calls[*next % CALLS_KEPT] = Some((*count, call));
+            *next += 1;
+        }
     }
 
     /// How many calls `rank` has made.
     pub(super) fn count(&self, rank: usize) -> usize {
-        self.0[rank].lock().count
+        self.ranks[rank].lock().count
     }
 
-    /// Ends the report of `error` with the last calls of `ranks`.
+    pub(super) fn record_divergence(&self, divergence: Divergence) {
+        let mut divergences = self.divergences.lock();
+        if divergences.len() < DIVERGENCES_KEPT {
+            divergences.push(divergence);
+        }
+    }
+
+    /// Lines for a report on a run that has failed, if ranks came from different lines in it.
+    pub(crate) fn if_diverged(&self) -> Option<String> {
+        let has_diverged = !self.divergences.lock().is_empty();
+        has_diverged.then(|| self.notes(0..self.ranks.len()))
+    }
+
+    /// Ends the report of `error` with the past of `ranks`.
     #[cold]
     pub(super) fn annotate(&self, error: Error, ranks: impl Iterator<Item = usize>) -> Error {
-        error.with_notes(table(ranks.map(|rank| {
-            let Recent { count, calls } = &*self.0[rank].lock();
-            let mut text = if *count == 0 { "no calls" } else { "last calls" }.to_owned();
-            for index in count.saturating_sub(CALLS_KEPT)..*count {
-                let call = calls[index % CALLS_KEPT].as_ref().expect("it has been recorded");
-                let _ = write!(text, "\n    {}. {call}", index + 1);
-            }
-            (rank, text)
-        })))
+        error.with_notes(self.notes(ranks))
+    }
+
+    fn notes(&self, ranks: impl Iterator<Item = usize>) -> String {
+        let mut notes = String::new();
+        for divergence in &*self.divergences.lock() {
+            let calls = divergence.describe().replace('\n', "\n  ");
+            let _ = write!(notes, "\n  ranks first came from different lines in {calls}");
+        }
+        notes
+            + &table(ranks.map(|rank| {
+                let Recent { next, calls, .. } = &*self.ranks[rank].lock();
+                let mut text = if *next == 0 { "no calls" } else { "last calls" }.to_owned();
+                for (number, call) in
+                    (*next..next + CALLS_KEPT).filter_map(|at| calls[at % CALLS_KEPT].as_ref())
+                {
+                    let _ = write!(text, "\n    {number}. {call}");
+                }
+                (rank, text)
+            }))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use ruccl_core::backend::{Call, Operation, Outcome, Shares};
+use ruccl_core::backend::{Call, Operation, Outcome, Shares, Site};
 use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp, Result};
 
@@ -15,7 +15,10 @@ pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
 /// The largest input that a slot holds. Beyond it, copying twice costs more than a second phase.
 const CAPACITY: usize = 2048;
 
-/// All that the members of a small call must agree on.
+/// The most bytes that a slot holds of a call's names and phase.
+const NAMES_CAPACITY: usize = 192;
+
+/// All that the members of a small call must agree on, apart from the text of its names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Signature {
     /// None for a barrier.
@@ -23,6 +26,8 @@ pub(super) struct Signature {
     len: u32,
     element: ElementType,
     op: Option<ReduceOp>,
+    /// How many bytes its names take, ahead of its input.
+    names_len: u16,
 }
 
 impl Signature {
@@ -34,8 +39,10 @@ impl Signature {
             Operation::Standard(collective) => Some(collective),
             _ => return None,
         };
-        let size = call.element.size();
+        let (size, mut names_len) = (call.element.size(), 0);
+        write_names(call, |bytes| names_len += bytes.len());
         let is_plain = call.refusal.is_none()
+            && names_len <= NAMES_CAPACITY
             && call.form.shares == Shares::Even
             && call.shape().is_empty()
             && !(call.input.on_device() || call.output.on_device())
@@ -47,34 +54,87 @@ impl Signature {
                 len: call.len as u32,
                 element: call.element,
                 op: call.form.op,
+                names_len: names_len as u16,
             })
     }
+}
+
+/// Gives `write` the label, the group's name and the phase of `call`, if it has any. No text holds
+/// the bytes that separate them.
+#[inline]
+fn write_names(call: &Call<'_>, mut write: impl FnMut(&[u8])) {
+    let form = &call.form;
+    if form.names.is_empty() && form.phase.is_none() {
+        return;
+    }
+    for text in [form.names.label(), form.names.group(), form.phase.map(|_| form.method)] {
+        write(text.unwrap_or_default().as_bytes());
+        write(&[0xfe + u8::from(text.is_some())]);
+    }
+    write(&form.phase.unwrap_or(0).to_ne_bytes());
 }
 
 /// A call as it lies in a slot.
 #[repr(C)]
 pub(super) struct Packed {
     /// Present if the call can be served from the payloads.
-    pub(super) signature: Option<Signature>,
-    payload: [MaybeUninit<u8>; CAPACITY],
+    signature: Option<Signature>,
+    /// The line that it must share with its peers.
+    pub(super) line: Option<Site>,
+    /// Its names, and then its input.
+    payload: [MaybeUninit<u8>; NAMES_CAPACITY + CAPACITY],
 }
 
 impl Packed {
-    pub(super) const EMPTY: Self =
-        Self { signature: None, payload: [MaybeUninit::uninit(); CAPACITY] };
+    pub(super) const EMPTY: Self = Self {
+        signature: None,
+        line: None,
+        payload: [MaybeUninit::uninit(); NAMES_CAPACITY + CAPACITY],
+    };
 
     /// # Safety
     ///
     /// `signature` is that of `call`, whose input is lent.
     #[inline]
-    pub(super) unsafe fn fill(&mut self, call: &Call<'_>, signature: Option<Signature>) {
+    pub(super) unsafe fn fill(
+        &mut self,
+        call: &Call<'_>,
+        signature: Option<Signature>,
+        line: Option<Site>,
+    ) {
         if signature.is_some() {
-            let (payload, bytes) =
-                (self.payload.as_mut_ptr(), call.input.len() * call.element.size());
-            // SAFETY: a call with a signature has its input on the host, and within the capacity.
-            unsafe { payload.cast::<u8>().copy_from_nonoverlapping(call.input.address(), bytes) };
+            let mut next = self.payload.as_mut_ptr().cast::<u8>();
+            // SAFETY: a call with a signature has its input on the host, and both that and its names
+            // are within their capacities.
+            unsafe {
+                write_names(call, |bytes| {
+                    next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                    next = next.add(bytes.len());
+                });
+                next.copy_from_nonoverlapping(
+                    call.input.address(),
+                    call.input.len() * call.element.size(),
+                );
+            }
         }
-        self.signature = signature;
+        (self.signature, self.line) = (signature, line);
+    }
+
+    #[inline]
+    fn names_len(&self) -> usize {
+        self.signature.map_or(0, |signature| signature.names_len.into())
+    }
+
+    /// Whether the two hold one call, which can be served from the payloads.
+    #[inline]
+    pub(super) fn matches(&self, other: &Self) -> bool {
+        // SAFETY: `fill` wrote that many bytes of names when it stored the signature.
+        let names = |it: &Self| unsafe {
+            std::slice::from_raw_parts(it.payload.as_ptr().cast::<u8>(), it.names_len())
+        };
+        self.signature.is_some()
+            && self.signature == other.signature
+            && (self.names_len() == 0 || names(self) == names(other))
     }
 }
 
@@ -118,12 +178,13 @@ impl Projections {
         };
         let Projection { folds, unit_stats, .. } = self.get(planner, member, collective)?;
         let op = call.form.op.unwrap_or(ReduceOp::Sum);
-        let kernel = Kernel::new(call.element, op);
+        let (kernel, input) = (Kernel::new(call.element, op), slots(member).names_len());
         for fold in folds {
             let mut sources = [const { MaybeUninit::<*const u8>::uninit() }; SMALL_GROUP];
             let sources = &mut sources[..fold.sources.len()];
             for (pointer, &(peer, share)) in sources.iter_mut().zip(&fold.sources) {
-                pointer.write(slots(peer).payload.as_ptr().wrapping_add(share * bytes).cast());
+                pointer
+                    .write(slots(peer).payload.as_ptr().wrapping_add(input + share * bytes).cast());
             }
             // SAFETY: each pointer has just been written. The plan reads only shares that the
             // members packed, and writes only shares that this member's output has.

@@ -6,9 +6,12 @@ use ruccl_core::backend::{Call, Message, agree, catch_panic};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
+use super::lines;
+use super::mailbox::offer;
 use super::meeting::{Meeting, Stage, Success};
 use super::posting::{Posting, Resolution};
-use crate::executor::Job;
+use super::seats::shown_number;
+use crate::executor::{Bound, Job};
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync;
@@ -55,8 +58,10 @@ impl<'a, F: Fn(usize) -> &'a Call<'a>> Parts<'a, F> {
         };
         match self {
             Self::Calls(number, calls) => {
-                let occasion = Occasion(&caller.group.name, *number);
-                agree(calls, members, occasion).map_err(|error| annotate(error, members))?;
+                let occasion = Occasion(&caller.group.name, shown_number(*number));
+                agree(calls, members, occasion)
+                    .and_then(|()| lines::check(&caller.shared, &caller.group, *number, calls))
+                    .map_err(|error| annotate(error, members))?;
                 // SAFETY: the calls agree, and stay lent until the job has ended.
                 let bound = unsafe { job.bind(planner, calls, background) };
                 bound.map(Success::from).map_err(|error| error.context(calls(0)))
@@ -70,9 +75,10 @@ impl<'a, F: Fn(usize) -> &'a Call<'a>> Parts<'a, F> {
                 let calls = [send.to_call(), recv.to_call()];
                 // SAFETY: the halves agree, and stay lent until the job has ended.
                 let bound = unsafe { job.bind_message(planner, &calls, pair, background) };
-                let mut success = Success::from(bound.map_err(|error| error.context(send))?);
-                success.outcome.sender = pair[0];
-                Ok(success)
+                let Bound { stats, launched } = bound.map_err(|error| error.context(send))?;
+                let mut outcome = offer(halves[0]);
+                outcome.stats = stats;
+                Ok(Success { outcome, launched })
             }
         }
     }

@@ -23,15 +23,27 @@ struct Queues {
 }
 
 struct Half {
-    /// None for a receive from any member.
-    sender: Option<usize>,
-    tag: u32,
+    pattern: Pattern,
     posting: Arc<Posting>,
 }
 
-impl Half {
-    fn fits(&self, sender: Option<usize>, tag: u32) -> bool {
-        self.tag == tag && self.sender.zip(sender).is_none_or(|(own, other)| own == other)
+/// What decides which halves meet.
+#[derive(Clone, Copy)]
+pub(super) struct Pattern {
+    /// None for a receive from any member.
+    pub(super) sender: Option<usize>,
+    /// None for a receive with any tag.
+    pub(super) tag: Option<u32>,
+    /// Whether it meets nothing until it is withdrawn and posted again.
+    pub(super) is_held: bool,
+}
+
+impl Pattern {
+    #[inline]
+    fn fits(self, other: Self) -> bool {
+        self.tag.zip(other.tag).is_none_or(|(own, other)| own == other)
+            && self.sender.zip(other.sender).is_none_or(|(own, other)| own == other)
+            && !(self.is_held || other.is_held)
     }
 }
 
@@ -45,21 +57,20 @@ pub(super) struct Arrival {
 }
 
 impl Mailbox {
-    /// Matches or queues `posting`, unless the `gate` is closed. `sender` is that of its message:
-    /// for a receive, the member that it must take, if not any.
+    /// Matches or queues `posting`, unless the `gate` is closed. Each half takes the oldest that fits.
     pub(super) fn post(
         &self,
         gate: &Gate,
         posting: &Arc<Posting>,
-        sender: Option<usize>,
+        pattern: Pattern,
     ) -> Result<Arrival> {
-        let (direction, tag) = (posting.message().direction, posting.message().tag);
+        let direction = posting.message().direction;
         let Queues { sends, recvs } = &mut *self.0.lock();
         gate.check()?;
         let (own, others) =
             if direction == Direction::Send { (sends, recvs) } else { (recvs, sends) };
         let mut arrival = Arrival::default();
-        while let Some(index) = others.iter().position(|other| other.fits(sender, tag)) {
+        while let Some(index) = others.iter().position(|other| other.pattern.fits(pattern)) {
             if direction == Direction::Probe {
                 arrival.probes.push((Arc::clone(posting), offer(&others[index].posting)));
                 return Ok(arrival);
@@ -70,14 +81,22 @@ impl Mailbox {
             }
             arrival.probes.push((other, offer(posting)));
         }
-        own.push_back(Half { sender, tag, posting: Arc::clone(posting) });
+        own.push_back(Half { pattern, posting: Arc::clone(posting) });
         Ok(arrival)
     }
 
+    /// Takes `posting` out, unless another thread has. Its owner holds it, so it is not dropped here.
+    pub(super) fn withdraw(&self, posting: &Posting) -> bool {
+        let Queues { sends, recvs } = &mut *self.0.lock();
+        let halves = if posting.message().direction == Direction::Send { sends } else { recvs };
+        let index = halves.iter().rposition(|half| std::ptr::eq(&*half.posting, posting));
+        index.and_then(|index| halves.remove(index)).is_some()
+    }
+
     /// The member behind each send with this tag.
-    pub(super) fn senders(&self, tag: u32) -> Vec<usize> {
-        let sends = &self.0.lock().sends;
-        sends.iter().filter(|send| send.tag == tag).filter_map(|send| send.sender).collect()
+    pub(super) fn senders(&self, tag: Option<u32>) -> Vec<usize> {
+        let (sends, any) = (&self.0.lock().sends, Pattern { sender: None, tag, is_held: false });
+        sends.iter().filter(|send| send.pattern.fits(any)).map(|send| send.posting.member).collect()
     }
 
     /// Takes every posting out.
@@ -87,10 +106,12 @@ impl Mailbox {
     }
 }
 
-/// What a probe learns about `send`.
-fn offer(send: &Posting) -> Outcome {
+/// What a probe or a receive learns about `send`.
+#[inline]
+pub(super) fn offer(send: &Posting) -> Outcome {
     let mut outcome = Outcome::default();
     (outcome.sender, outcome.len) = (send.member, send.message().region.len());
+    outcome.tag = send.message().tag;
     outcome
 }
 

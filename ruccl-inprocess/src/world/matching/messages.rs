@@ -6,34 +6,47 @@ use ruccl_core::backend::Direction;
 
 use super::caller::Caller;
 use super::leader::{Parts, lead_posted};
-use super::mailbox::Arrival;
+use super::mailbox::{Arrival, Pattern};
 use super::posting::Posting;
 
-/// Posts a message, and leads it if its other half is there. A receive from any takes the send of
-/// `sender`, if there is one.
+/// Whose send a receive or probe takes.
+#[derive(Clone, Copy)]
+pub(crate) enum Sender {
+    /// The oldest that its message allows.
+    Oldest,
+    /// That of this member, although its message may allow others.
+    Only(usize),
+    /// None, until it is posted again.
+    Undecided,
+}
+
+/// Posts a message, and leads it if its other half is there.
 ///
 /// # Safety
 ///
 /// The message stays lent until the posting has ended.
-pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Option<usize>) {
+pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sender) {
     let (group, message) = (&caller.group, posting.message());
     if message.peer.is_some_and(|peer| peer >= group.members.len()) {
         let refusal = message.refusal.clone().expect("a peer outside the group is refused");
         return posting.fail(caller.blame(refusal, message));
     }
     let is_send = message.direction == Direction::Send;
-    let (sender, receiver) = match message.peer {
-        Some(peer) if is_send => (Some(caller.member), peer),
-        peer => (peer.or(sender), caller.member),
+    let (sender, is_held) = match sender {
+        _ if is_send => (Some(caller.member), false),
+        Sender::Oldest => (message.peer, false),
+        Sender::Only(member) => (Some(member), false),
+        Sender::Undecided => (None, true),
     };
+    let pattern = Pattern { sender, tag: posting.tag(), is_held };
     let Arrival { other, probes } =
-        match group.mailboxes[receiver].post(&group.gate, posting, sender) {
+        match group.mailbox_of(posting).post(&group.gate, posting, pattern) {
             Ok(arrival) => arrival,
             Err(cause) => return posting.fail(cause),
         };
     for (probe, offer) in probes {
         probe.resolve(offer.into());
-        caller.shared.waiting.wake(&[group.members[receiver]]);
+        caller.shared.waiting.wake(&[group.members[posting.receiver()]]);
     }
     if let Some(other) = &other {
         let [send, recv] = if is_send { [&**posting, other] } else { [&**other, posting] };

@@ -19,6 +19,8 @@ mod monitor;
 mod progress;
 mod roster;
 mod shared;
+mod thread;
+mod unseen;
 mod wait;
 
 // One rank's way through a call.
@@ -26,10 +28,14 @@ mod caller;
 mod collectives;
 mod endpoint;
 mod leader;
+mod lines;
 mod messages;
 mod regroup;
+mod spawned;
 mod ticket;
 
 pub(super) use self::endpoint::Endpoint;
-pub(super) use self::shared::Shared;
-pub(super) use self::ticket::Ticket;
+pub(super) use self::messages::Sender;
+pub(super) use self::shared::{Mode, Shared};
+pub(super) use self::spawned::{Spawned, await_threads, enter_rank};
+pub(super) use self::ticket::{Observer, Ticket};

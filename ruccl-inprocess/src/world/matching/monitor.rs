@@ -7,139 +7,231 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool as PlainBool;
 use std::time::Duration;
 
 use ruccl_core::{Error, ErrorKind};
 
 use super::history::History;
-use super::roster::{GRACE, Roster, Sleeper};
+use super::roster::{Freed, GRACE, Roster, Sleeper};
+use super::thread::{Origin, RankThread};
 use super::wait::Wait;
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering, Padded, thread};
 use crate::world::diagnosis::{self, Fate, Snapshot, Verdict};
 use crate::world::waiting::{ThreadId, Waiting};
 
 pub(crate) struct Monitor {
-    pub(super) history: History,
+    pub(crate) history: History,
     waiting: Arc<Waiting>,
     roster: Padded<Mutex<Roster>>,
     gone: Box<[AtomicBool]>,
     has_departures: AtomicBool,
+    /// Whether any rank is among the roster's freed ones.
+    has_freed: PlainBool,
     /// Whether [`end`](Self::end) will be called for every rank.
-    is_supervised: bool,
+    pub(super) is_supervised: bool,
+    /// Whether matches are being held back, so that only [`review`](Self::review) may diagnose.
+    is_deferred: bool,
 }
 
-/// A wait that is on the roster, until this is dropped.
-pub(super) struct Registration<'a> {
-    monitor: &'a Monitor,
-    serial: usize,
-    wait: Wait,
-    since: Duration,
+/// What the monitor has yet to do when it unlocks the roster.
+#[derive(Default)]
+struct Actions {
+    failed: Vec<Wait>,
+    /// Sleepers that must look again, or set an alarm.
+    to_wake: Vec<usize>,
 }
 
 impl Monitor {
-    pub(super) fn new(ranks: usize, waiting: Arc<Waiting>, is_supervised: bool) -> Self {
+    pub(super) fn new(
+        ranks: usize,
+        waiting: Arc<Waiting>,
+        is_supervised: bool,
+        is_deferred: bool,
+    ) -> Self {
         Self {
             history: History::new(ranks),
             waiting,
             roster: Padded(Mutex::new(Roster::new(ranks))),
             gone: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
             has_departures: AtomicBool::new(false),
+            has_freed: false.into(),
             is_supervised,
+            is_deferred,
         }
     }
 
-    /// Counts `thread` as blocked in `wait`.
-    pub(super) fn register(&self, thread: ThreadId, wait: Wait) -> Registration<'_> {
+    pub(super) fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock()
+    }
+
+    /// Counts `thread` as blocked until any one of `waits`, which are one rank's, is over.
+    pub(super) fn register<W: AsRef<[Wait]>>(
+        &self,
+        thread: ThreadId,
+        waits: W,
+    ) -> Registration<'_, W> {
         let mut roster = self.roster.lock();
         let serial = roster.next_serial();
-        roster.ranks[wait.rank].sleepers.push(Sleeper { serial, thread, wait: wait.clone() });
-        Registration { monitor: self, serial, wait, since: self.waiting.now() }
+        for wait in waits.as_ref() {
+            roster.ranks[wait.rank].sleepers.push(Sleeper { serial, thread, wait: wait.clone() });
+        }
+        Registration { monitor: self, serial, waits, since: self.waiting.now() }
     }
 
-    /// Fails `wait` if it can never end, and all others that cannot. Returns whether it is stuck,
-    /// but too early to say why.
-    pub(super) fn examine(&self, wait: &Wait, is_registered: bool) -> bool {
+    /// Fails `wait`, which is only being tested, if it can never end, and all others that cannot.
+    pub(super) fn examine_tested(&self, wait: &Wait) {
         let mut roster = self.roster.lock();
-        !roster.is_hopeful(wait) && self.diagnose(roster, Some(wait), is_registered)
+        if !self.is_deferred && !roster.is_hopeful(wait) {
+            self.diagnose(roster, std::slice::from_ref(wait), false);
+        }
     }
 
-    /// Acts on the verdict until there is nothing more to fail. `asking` is the caller's own wait.
+    /// Fails every sleeper's wait that can never end, and those of the `tested` ones.
+    pub(super) fn review(&self, tested: &[Wait]) {
+        self.diagnose(self.roster.lock(), tested, false);
+    }
+
+    /// Acts on the verdict until there is nothing more to fail. Returns whether a sleeper should look
+    /// again after the grace period, which the caller will if it `is_sleeper`.
     fn diagnose(
         &self,
-        roster: MutexGuard<'_, Roster>,
-        asking: Option<&Wait>,
-        is_registered: bool,
+        mut roster: MutexGuard<'_, Roster>,
+        tested: &[Wait],
+        is_sleeper: bool,
     ) -> bool {
-        let (mut failed, mut too_early) = (Vec::new(), Vec::new());
-        loop {
-            let (snapshot, waits) =
-                roster.snapshot(self.waiting.now(), asking.filter(|_| !is_registered));
+        let mut actions = Actions::default();
+        let is_too_early = loop {
+            let (snapshot, waits) = roster.snapshot(self.waiting.now(), tested.iter());
+            let waits =
+                Vec::from_iter(waits.into_iter().map(|it| Vec::from_iter(it.into_iter().cloned())));
             match diagnosis::diagnose(&snapshot) {
-                Verdict::Healthy => break,
+                Verdict::Healthy => break false,
+                // Were a sleeper to wake the others, they would wake it in turn.
+                Verdict::TooEarly(_) if is_sleeper && actions.failed.is_empty() => break true,
                 Verdict::TooEarly(calls) => {
-                    too_early.extend(calls.iter().flat_map(|&call| &snapshot.calls[call].waiters));
-                    break;
+                    actions
+                        .to_wake
+                        .extend(calls.iter().flat_map(|&call| &snapshot.calls[call].waiters));
+                    break true;
                 }
                 Verdict::Fail(failures) => {
-                    let noted = self.with_history(&snapshot, failures);
-                    let is_news = |(call, error): &(usize, Error)| waits[*call].fail(error);
-                    failed.extend(noted.filter(is_news).map(|(call, _)| waits[call].clone()));
+                    for alike in failures.chunk_by(|a, b| a.1 == b.1) {
+                        let calls = Vec::from_iter(alike.iter().map(|(call, _)| *call));
+                        let error = self.with_history(&snapshot, &calls, &alike[0].1);
+                        actions.fail(calls.iter().map(|&call| &waits[call][0]), &error);
+                    }
+                }
+                Verdict::Free { ranks, calls, deadlock } => {
+                    let deadlock = self.with_history(&snapshot, &calls, &deadlock);
+                    let waits = calls.iter().flat_map(|&call| &waits[call]).cloned().collect();
+                    self.free(&mut roster, &ranks, (waits, deadlock), &mut actions);
                 }
             }
-        }
-        drop(roster);
-        failed.iter().for_each(|wait| wait.announce(&self.waiting));
-        // A sleeper that asks sets its own alarm. Waking the others would have them wake it in turn.
-        if !(is_registered && failed.is_empty()) {
-            self.waiting.wake(&too_early);
-        }
-        !too_early.is_empty()
+        };
+        self.act(roster, actions);
+        is_too_early
     }
 
-    /// Ends each report with the last calls of the ranks that wait or are waited for.
-    fn with_history(
+    /// Lets `ranks` out of a deadlock that they wait in because they dropped requests.
+    fn free(
         &self,
-        snapshot: &Snapshot,
-        failures: Vec<(usize, Error)>,
-    ) -> impl Iterator<Item = (usize, Error)> {
-        let mut noted = Vec::new();
-        for alike in failures.chunk_by(|a, b| a.1 == b.1) {
-            let calls = alike.iter().map(|&(call, _)| &snapshot.calls[call]);
-            let ranks =
-                calls.flat_map(|it| it.present.iter().map(|part| &part.0).chain(&it.absent));
-            let ranks = BTreeSet::from_iter(ranks.copied());
-            let error = self.history.annotate(alike[0].1.clone(), ranks.into_iter());
-            noted.extend(alike.iter().map(|&(call, _)| (call, error.clone())));
+        roster: &mut Roster,
+        ranks: &[usize],
+        (waits, deadlock): (Vec<Wait>, Error),
+        actions: &mut Actions,
+    ) {
+        // A rank that has been given an error is known to be giving up, and why.
+        let told = ranks.iter().find_map(|&rank| Some(roster.ranks[rank].told.clone()?.0));
+        if told.is_some() || !self.is_supervised {
+            return actions.fail(waits.iter(), &told.unwrap_or(deadlock));
         }
-        noted.into_iter()
+        for wait in waits.iter().filter(|wait| wait.is_dropped && ranks.contains(&wait.rank)) {
+            wait.withdraw().inspect(|posting| posting.fail(deadlock.clone()));
+            let freed =
+                Freed { deadlock: deadlock.clone(), waits: Vec::new(), since: self.waiting.now() };
+            roster.freed.entry(wait.rank).or_insert(freed).waits.extend(waits.iter().cloned());
+        }
+        self.has_freed.store(true, Ordering::Relaxed);
+        actions.to_wake.extend(waits.iter().map(|wait| wait.rank));
     }
 
-    /// Fails `wait`, which has passed its `limit`, unless it is over all the same.
-    fn time_out(&self, wait: &Wait, limit: Duration) {
-        let roster = self.roster.lock();
-        let (snapshot, waits) = roster.snapshot(self.waiting.now(), None);
-        let Some(call) = waits.iter().position(|other| other.key() == wait.key()) else { return };
-        let failure = (call, diagnosis::time_out(&snapshot.calls[call], limit));
-        let is_news =
-            self.with_history(&snapshot, vec![failure]).any(|(_, error)| wait.fail(&error));
+    /// Notes that `rank` goes on with its program. If it was let out of a deadlock, it was not on its
+    /// way out after all, and the deadlock stands.
+    #[inline]
+    pub(super) fn resume(&self, rank: usize) {
+        if self.has_freed.load(Ordering::Relaxed) {
+            self.uphold(|freed, _| freed == rank);
+        }
+    }
+
+    #[cold]
+    fn uphold(&self, is_due: impl Fn(usize, &Freed) -> bool) {
+        let (mut roster, mut actions) = (self.roster.lock(), Actions::default());
+        let (due, rest): (Vec<_>, _) =
+            std::mem::take(&mut roster.freed).into_iter().partition(|it| is_due(it.0, &it.1));
+        roster.freed.extend::<Vec<_>>(rest);
+        self.has_freed.store(!roster.freed.is_empty(), Ordering::Relaxed);
+        due.iter().for_each(|(_, freed)| actions.fail(freed.waits.iter(), &freed.deadlock));
+        self.act(roster, actions);
+    }
+
+    fn act(&self, roster: MutexGuard<'_, Roster>, actions: Actions) {
         drop(roster);
-        if is_news {
-            wait.announce(&self.waiting);
-        }
+        actions.failed.iter().for_each(|wait| wait.announce(&self.waiting));
+        self.waiting.wake(&actions.to_wake);
     }
 
-    pub(super) fn begin_thread(&self, rank: usize) -> ThreadId {
+    /// Ends a report on `calls` with the past of the ranks that wait or are waited for.
+    fn with_history(&self, snapshot: &Snapshot, calls: &[usize], error: &Error) -> Error {
+        let calls = calls.iter().map(|&call| &snapshot.calls[call]);
+        let ranks = calls.flat_map(|it| it.present.iter().map(|part| &part.0).chain(&it.absent));
+        let ranks = BTreeSet::from_iter(ranks.chain(error.ranks()).copied());
+        self.history.annotate(error.clone(), ranks.into_iter())
+    }
+
+    /// Fails `wait`, which has passed its `limit`, unless it is over all the same. It is on the roster,
+    /// or else is `tested`.
+    pub(super) fn time_out(&self, wait: &Wait, limit: Duration, tested: Option<&Wait>) {
+        let (roster, mut actions) = (self.roster.lock(), Actions::default());
+        let (snapshot, waits) =
+            roster.snapshot(self.waiting.now(), roster.polled.values().chain(tested));
+        if let Some(call) = waits.iter().position(|waits| waits[0].key() == wait.key()) {
+            let error = diagnosis::time_out(&snapshot, call, limit);
+            actions.fail([wait].into_iter(), &self.with_history(&snapshot, &[call], &error));
+        }
+        self.act(roster, actions);
+    }
+
+    pub(super) fn begin_thread(&self, rank: usize, origin: Origin) -> Arc<RankThread> {
         let mut roster = self.roster.lock();
-        let thread = ThreadId(roster.next_serial());
-        roster.ranks[rank].threads.insert(thread);
+        let thread = RankThread::new(ThreadId(roster.next_serial()), origin);
+        roster.ranks[rank].threads.insert(thread.id, Arc::clone(&thread));
         thread
     }
 
-    /// Notes that every handle of a thread has been dropped.
+    /// Which of its rank's threads the caller is, when it uses a handle of `own` that it did not use
+    /// last. A spawned thread is itself with any handle, and a handle that has outlived its thread is
+    /// whoever uses it. Otherwise the handle decides.
+    #[cold]
+    pub(super) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
+        let is_loose = own.origin == Origin::Spawned || own.has_ended();
+        let roster = self.roster.lock();
+        let mut threads = roster.ranks[rank].threads.values();
+        let known =
+            threads.find(|it| it.is_current() && (is_loose || it.origin == Origin::Spawned));
+        if known.is_none() && !own.has_ended() {
+            own.adopt();
+        }
+        Arc::clone(known.unwrap_or(own))
+    }
+
+    /// Takes a thread off the roster.
     pub(super) fn end_thread(&self, rank: usize, thread: ThreadId) {
         let mut roster = self.roster.lock();
         let state = &mut roster.ranks[rank];
-        state.threads.remove(&thread);
+        let Some(thread) = state.threads.remove(&thread) else { return };
+        thread.end();
         let is_last = state.threads.is_empty() && state.fate.is_none();
         let fate = is_last.then(|| match (self.is_supervised, thread::panicking(), &state.told) {
             (true, ..) => Fate::Leaving,
@@ -153,15 +245,22 @@ impl Monitor {
     /// Makes a rank gone, whatever has become of its handles. A crash is never overruled. Returns
     /// a number that orders it among the ranks' endings.
     pub(crate) fn end(&self, rank: usize, fate: Fate) -> usize {
+        // A deadlock that it was let out of stands, unless it ends with an error of its own.
+        if !matches!(fate, Fate::Crashed(_)) {
+            self.resume(rank);
+        }
         let mut roster = self.roster.lock();
-        let order = roster.next_serial();
+        let (order, freed) = (roster.next_serial(), roster.freed.remove(&rank));
+        self.has_freed.store(!roster.freed.is_empty(), Ordering::Relaxed);
         let has_crashed = matches!(roster.ranks[rank].fate, Some((Fate::Crashed(_), _)));
         self.depart(roster, rank, Some(fate).filter(|_| !has_crashed));
+        drop(freed);
         order
     }
 
     /// Looks at every sleeper again, after `rank` has lost a thread or met its `fate`.
     fn depart(&self, mut roster: MutexGuard<'_, Roster>, rank: usize, fate: Option<Fate>) {
+        let is_gone = fate.is_some();
         if let Some(fate) = fate {
             roster.has_crashes |= fate.error().is_some();
             roster.ranks[rank].fate = Some((fate, self.waiting.now()));
@@ -172,12 +271,15 @@ impl Monitor {
         let mut seen = BTreeSet::new();
         let shrinks = roster.waits().filter(|wait| wait.is_shrink() && seen.insert(wait.key()));
         let shrinking: Vec<usize> = shrinks.map(|wait| wait.rank).collect();
-        if roster.waits().any(|wait| wait.with_absent(|_, _| ()).is_some()) {
-            self.diagnose(roster, None, false);
-        } else {
+        if self.is_deferred || roster.waits().all(Wait::is_over) {
             drop(roster);
+        } else {
+            self.diagnose(roster, &[], false);
         }
         self.waiting.wake(&shrinking);
+        if is_gone {
+            self.waiting.wake_every_task();
+        }
     }
 
     #[inline]
@@ -205,35 +307,67 @@ impl Monitor {
         told.map(|(error, calls)| (error, calls == self.history.count(rank)))
     }
 
-    pub(super) fn note_recovery(&self, rank: usize) {
-        self.roster.lock().ranks[rank].told = None;
+    /// Notes the fatal error that a rank is being given, or that it has recovered.
+    #[cold]
+    pub(super) fn tell(&self, rank: usize, error: Option<&Error>) {
+        let told = error.map(|error| (error.without_source(), self.history.count(rank)));
+        self.roster.lock().ranks[rank].told = told;
     }
 
-    /// Notes that a rank is being given the fatal `error`.
-    #[cold]
-    pub(super) fn tell(&self, rank: usize, error: &Error) {
-        let told = (error.without_source(), self.history.count(rank));
-        self.roster.lock().ranks[rank].told = Some(told);
+    /// The fate of a rank that panics. An assertion that fails after an error is news, where
+    /// unwrapping the error is not. `unwrap` keeps nothing of an error but its text, so here alone a
+    /// cause is recognised by that.
+    pub(crate) fn fate_of_panic(&self, rank: usize, message: &str) -> Fate {
+        match self.told(rank).filter(|(told, _)| message.contains(&told.bare().to_string())) {
+            Some((told, _)) => Fate::Echoed(told),
+            None => Fate::crashed(rank, &format!("panicked: {message}")),
+        }
     }
 }
 
-impl Registration<'_> {
-    /// Fails the wait if it can never end or has passed `limit`, and returns when to look again.
+impl Actions {
+    fn fail<'a>(&mut self, waits: impl Iterator<Item = &'a Wait>, error: &Error) {
+        self.failed.extend(waits.filter(|wait| wait.fail(error)).cloned());
+    }
+}
+
+/// Waits that are on the roster, until this is dropped.
+pub(super) struct Registration<'a, W: AsRef<[Wait]>> {
+    monitor: &'a Monitor,
+    serial: usize,
+    waits: W,
+    since: Duration,
+}
+
+impl<W: AsRef<[Wait]>> Registration<'_, W> {
+    /// Fails what can never end, and the first wait if it has passed `limit`. Returns when to look again.
     pub(super) fn check(&self, limit: Option<Duration>) -> Option<Duration> {
-        let Self { monitor, wait, since, .. } = self;
-        let grace = monitor.examine(wait, true).then_some(GRACE);
-        let left = limit.map(|limit| limit.saturating_sub(monitor.waiting.now() - *since));
+        let (monitor, waits) = (self.monitor, self.waits.as_ref());
+        let mut roster = monitor.roster.lock();
+        let is_hopeful = monitor.is_deferred || waits.iter().all(|wait| roster.is_hopeful(wait));
+        let (now, has_freed) = (monitor.waiting.now(), !roster.freed.is_empty());
+        let is_too_early = if is_hopeful {
+            drop(roster);
+            false
+        } else {
+            monitor.diagnose(roster, &[], true)
+        };
+        if has_freed {
+            monitor.uphold(|_, freed| now.saturating_sub(freed.since) >= GRACE);
+        }
+        let grace = (is_too_early || has_freed).then_some(GRACE);
+        let left = limit.map(|limit| limit.saturating_sub(now - self.since));
         if let Some(limit) = limit.filter(|_| left == Some(Duration::ZERO)) {
-            monitor.time_out(wait, limit);
+            monitor.time_out(&waits[0], limit, None);
             return grace;
         }
         left.into_iter().chain(grace).min()
     }
 }
 
-impl Drop for Registration<'_> {
+impl<W: AsRef<[Wait]>> Drop for Registration<'_, W> {
     fn drop(&mut self) {
-        let sleepers = &mut self.monitor.roster.lock().ranks[self.wait.rank].sleepers;
+        let sleepers = &mut self.monitor.roster.lock().ranks[self.waits.as_ref()[0].rank].sleepers;
         sleepers.retain(|sleeper| sleeper.serial != self.serial);
     }
 }

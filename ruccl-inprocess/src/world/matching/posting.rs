@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use ruccl_core::backend::{Brief, Call, Entered, Message, catch_panic};
+use ruccl_core::backend::{Brief, Call, Direction, Entered, Message, catch_panic};
 use ruccl_core::{Error, Result};
 
 use super::meeting::{Meeting, Success};
 use crate::sync::{self, SetOnce};
+use crate::world::waiting::Event;
 
 /// It waits on a board or in a mailbox. Only the thread that takes it out of there may resolve it,
 /// because that lets its owner take the buffers back.
@@ -81,6 +82,19 @@ impl Posting {
         message
     }
 
+    /// The member that receives its message.
+    #[inline]
+    pub(super) fn receiver(&self) -> usize {
+        let message = self.message();
+        message.peer.filter(|_| message.direction == Direction::Send).unwrap_or(self.member)
+    }
+
+    /// The tag of its message, unless that takes any.
+    #[inline]
+    pub(super) fn tag(&self) -> Option<u32> {
+        Some(self.message()).filter(|message| !message.any_tag).map(|message| message.tag)
+    }
+
     #[inline]
     pub(super) fn brief(&self) -> Brief {
         if let Part::Call(call) = &self.part { call.into() } else { self.message().into() }
@@ -100,6 +114,12 @@ impl Posting {
 #[inline]
 pub(super) fn bytes_of(call: &Call<'_>) -> usize {
     call.input.len().max(call.output.len()) * call.element.size()
+}
+
+impl Event for Posting {
+    fn has_happened(&self) -> bool {
+        self.is_done()
+    }
 }
 
 impl Drop for Posting {

@@ -1,8 +1,9 @@
-//! Making new groups from an old one: splitting it, and shrinking it after a failure.
+//! Making new groups from an old one: splitting it, listing some of its members, and shrinking it
+//! after a failure.
 
 use std::sync::Arc;
 
-use ruccl_core::backend::{Brief, Call, Form, Operation, Site};
+use ruccl_core::backend::{Brief, Call, Form, Operation, Shares, Site};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
@@ -10,21 +11,28 @@ use super::collectives;
 use super::gathering::Gathering;
 use super::wait::Target;
 
-fn call_at(method: &'static str, site: Site) -> Call<'static> {
+pub(super) fn call_at(method: &'static str, site: Site) -> Call<'static> {
     let mut form = Form::new(method, Operation::Split);
     form.site = site;
     Call::new(form)
 }
 
+/// The call for `form`, which moves nothing whatever that says.
+fn call_of(mut form: Form<'static>) -> Call<'static> {
+    (form.operation, form.shares) = (Operation::Split, Shares::Even);
+    Call::new(form)
+}
+
 pub(super) fn split(
     caller: &Caller,
+    (form, refusal): (Form<'static>, Option<Error>),
     color: Option<usize>,
     key: usize,
-    site: Site,
 ) -> Result<Option<Caller>> {
-    let (call, group, aborts) = (call_at("split", site), &caller.group, caller.shared.aborts());
+    let (mut call, group, aborts) = (call_of(form), &caller.group, caller.shared.aborts());
+    call.refusal = refusal;
     let number = collectives::with_turn(caller, &call, |turn| {
-        let number = turn.upcoming_number();
+        let number = turn.upcoming_number(&call);
         if let Some(color) = color {
             let mut splits = group.splits.lock();
             splits
@@ -58,6 +66,51 @@ pub(super) fn split(
     Ok(Some(caller.in_group(new, member)))
 }
 
+/// Joins `members` of the caller's group, which alone make this call.
+pub(super) fn list(caller: &Caller, form: Form<'static>, members: &[usize]) -> Result<Caller> {
+    let Caller { shared, group, .. } = caller;
+    let (label, call) = (form.names.label().map(str::to_owned), Brief::from(&call_of(form)));
+    caller.admit(call.clone())?;
+    let ranks: Option<Arc<[usize]>> =
+        members.iter().map(|&it| group.members.get(it).copied()).collect();
+    let listed = ranks.zip(members.iter().position(|&member| member == caller.member));
+    let invalid = || {
+        Error::new(
+            ErrorKind::InvalidArgument,
+            format!("{members:?} is no list of members for this rank"),
+        )
+    };
+    let ((ranks, index), aborts) = (listed.ok_or_else(invalid)?, shared.aborts());
+    group.gate.check()?;
+
+    let key = (Arc::clone(&ranks), label);
+    let mut listings = group.listings.lock();
+    let listing = Gathering::join_or_begin(listings.get(&key).cloned(), &ranks, index);
+    listings.insert(key.clone(), Arc::clone(&listing));
+    drop(listings);
+
+    let is_complete = || listing.is_complete(|_| false);
+    let ready = || listing.is_decided() || is_complete() || group.gate.state().is_closed();
+    caller.wait_for_peers(
+        0,
+        |_| true,
+        ready,
+        || [caller.wait(Target::Listing(Arc::clone(&listing)), call)],
+    );
+    let (joined, is_first) = listing.decide(|joined| match joined.len() == ranks.len() {
+        true => Ok(shared.new_group(joined, None, aborts)),
+        false => Err(group.gate.cause()),
+    });
+    if is_first {
+        shared.waiting.wake(&ranks);
+    }
+    let mut listings = group.listings.lock();
+    if listings.get(&key).is_some_and(|it| Arc::ptr_eq(it, &listing)) {
+        listings.remove(&key);
+    }
+    Ok(caller.in_group(joined?, index))
+}
+
 /// Ends the caller's group and the latest that was shrunk from it, and joins their survivors.
 pub(super) fn shrink(caller: &Caller, site: Site) -> Result<Caller> {
     let Caller { shared, group, rank, .. } = caller;
@@ -73,16 +126,12 @@ pub(super) fn shrink(caller: &Caller, site: Site) -> Result<Caller> {
 
     let index = lineage.ranks.iter().position(|it| it == rank).expect("it is one of the first");
     let mut current = lineage.shrink.lock();
-    let shrink = current.upgrade().filter(|shrink| shrink.join(index)).unwrap_or_else(|| {
-        let shrink = Arc::new(Gathering::new(Arc::clone(&lineage.ranks)));
-        shrink.join(index);
-        *current = Arc::downgrade(&shrink);
-        shrink
-    });
+    let shrink = Gathering::join_or_begin(current.upgrade(), &lineage.ranks, index);
+    *current = Arc::downgrade(&shrink);
     drop(current);
 
     let ready = || shrink.is_decided() || shrink.is_complete(|rank| shared.monitor.is_gone(rank));
-    let describe = || caller.wait(Target::Shrink(Arc::clone(&shrink)), call.clone());
+    let describe = || [caller.wait(Target::Shrink(Arc::clone(&shrink)), call.clone())];
     caller.wait_for_peers(0, |_| true, ready, describe);
     let (survivors, is_first) =
         shrink.decide(|ranks| Ok(shared.new_group(ranks, Some(lineage), aborts)));
@@ -90,7 +139,7 @@ pub(super) fn shrink(caller: &Caller, site: Site) -> Result<Caller> {
         shared.waiting.wake(&shrink.ranks);
     }
     let survivors = survivors?;
-    shared.monitor.note_recovery(*rank);
+    shared.monitor.tell(*rank, None);
     let member = survivors.members.iter().position(|it| it == rank).expect("it joined in time");
     Ok(caller.in_group(survivors, member))
 }

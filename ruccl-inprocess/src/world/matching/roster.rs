@@ -1,21 +1,27 @@
 //! Every rank's threads, what each sleeps in, and how the rank ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ruccl_core::Error;
 
+use super::thread::{Origin, RankThread};
 use super::wait::{CallKey, Wait};
 use crate::world::diagnosis::{Fate, Snapshot, Status};
 use crate::world::waiting::ThreadId;
 
-/// A program drops its handle just before it returns, and its peers should hear how it ended. If it
-/// has not ended after this long, they hear only that the handle was dropped.
+/// How long peers wait to hear how a rank ends that seems to be on its way out, because it has
+/// dropped its handles or a request. It refines the reason for a failure, and never decides one.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Roster {
     pub(super) ranks: Vec<Rank>,
     pub(super) has_crashes: bool,
+    /// The waits with a time limit that are only being tested, by serial number.
+    pub(super) polled: BTreeMap<usize, Wait>,
+    /// The ranks that were let out of a deadlock, to see how they end.
+    pub(super) freed: BTreeMap<usize, Freed>,
     serial: usize,
     /// The index at which the last search found a running rank, and the next will most likely too.
     hint: usize,
@@ -27,33 +33,51 @@ pub(super) struct Roster {
 
 #[derive(Default)]
 pub(super) struct Rank {
-    pub(super) threads: BTreeSet<ThreadId>,
+    pub(super) threads: BTreeMap<ThreadId, Arc<RankThread>>,
     pub(super) sleepers: Vec<Sleeper>,
     /// Present once it is gone, with the time at which it went.
     pub(super) fate: Option<(Fate, Duration)>,
     /// The fatal error that it was last given, and how many calls it had made by then.
     pub(super) told: Option<(Error, usize)>,
+    /// The errors of its threads that have ended and have not been joined.
+    pub(super) thread_errors: BTreeMap<ThreadId, Error>,
 }
 
+/// A thread that waits for any of several things has one for each, with one serial number.
 pub(super) struct Sleeper {
     pub(super) serial: usize,
     pub(super) thread: ThreadId,
     pub(super) wait: Wait,
 }
 
+/// A deadlock that stands unless the rank that was let out of it ends with an error of its own.
+pub(super) struct Freed {
+    pub(super) deadlock: Error,
+    pub(super) waits: Vec<Wait>,
+    pub(super) since: Duration,
+}
+
 impl Rank {
     fn is_asleep(&self) -> bool {
-        let sleeps = |thread| self.sleepers.iter().any(|sleeper| sleeper.thread == thread);
-        self.threads.iter().copied().all(sleeps)
+        let sleeps = |&thread| self.sleepers.iter().any(|sleeper| sleeper.thread == thread);
+        self.threads.keys().all(sleeps)
+    }
+
+    pub(super) fn has_crashed(&self) -> bool {
+        self.fate.as_ref().is_some_and(|(fate, _)| fate.error().is_some())
     }
 }
 
 impl Roster {
     pub(super) fn new(ranks: usize) -> Self {
-        let rank = |rank| Rank { threads: BTreeSet::from([ThreadId(rank)]), ..Rank::default() };
+        let first = |rank| [(ThreadId(rank), RankThread::new(ThreadId(rank), Origin::First))];
         Self {
-            ranks: (0..ranks).map(rank).collect(),
+            ranks: (0..ranks)
+                .map(|rank| Rank { threads: first(rank).into(), ..Rank::default() })
+                .collect(),
             has_crashes: false,
+            polled: BTreeMap::new(),
+            freed: BTreeMap::new(),
             // Lower numbers name the ranks' first threads.
             serial: ranks,
             hint: 0,
@@ -76,12 +100,13 @@ impl Roster {
     pub(super) fn is_hopeful(&mut self, wait: &Wait) -> bool {
         let search = self.next_serial();
         let Self { ranks, hint, unvisited, reached, .. } = self;
-        let has_crashed =
-            |rank: usize| ranks[rank].fate.as_ref().is_some_and(|it| it.0.error().is_some());
         let lacks_crashed = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
-            (0..peers.len()).any(|at| has_crashed(peers[at]) && is_absent(at))
+            (0..peers.len()).any(|at| ranks[peers[at]].has_crashed() && is_absent(at))
         };
-        if self.has_crashes && !wait.is_shrink() && wait.with_absent(lacks_crashed) == Some(true) {
+        if self.has_crashes
+            && !wait.outlasts_losses()
+            && wait.with_absent(lacks_crashed) == Some(true)
+        {
             return false;
         }
         let mut leads_to_running = |wait: &Wait, unvisited: &mut Vec<usize>| {
@@ -113,37 +138,64 @@ impl Roster {
         is_hopeful
     }
 
-    /// The sleepers' waits and `extra` as plain data, with a wait for each call in it.
+    /// The sleepers' waits and the `tested` ones as plain data, with the waits for each call in it.
     pub(super) fn snapshot<'a>(
         &'a self,
         now: Duration,
-        extra: Option<&'a Wait>,
-    ) -> (Snapshot, Vec<&'a Wait>) {
+        tested: impl Iterator<Item = &'a Wait>,
+    ) -> (Snapshot, Vec<Vec<&'a Wait>>) {
         let mut by_call: BTreeMap<CallKey, Vec<&Wait>> = BTreeMap::new();
         self.waits()
-            .chain(extra)
+            .chain(tested)
             .for_each(|wait| by_call.entry(wait.key()).or_default().push(wait));
         let is_gone = |rank: usize| self.ranks[rank].fate.is_some();
-        let mut open = Vec::new();
-        let mut is_waking = vec![false; self.ranks.len()];
-        for waits in by_call.into_values() {
-            let call = Wait::open_call(&waits, is_gone);
-            // A wait can be over while others for its call are not, as when it moves to the board.
-            let is_over = |wait: &&&Wait| call.is_none() || wait.with_absent(|_, _| ()).is_none();
-            waits.iter().filter(is_over).for_each(|wait| is_waking[wait.rank] = true);
-            open.extend(call.map(|call| (call, waits[0])));
-        }
+        let open =
+            by_call.into_values().filter_map(|it| Some((Wait::open_call(&it, is_gone)?, it)));
+        let mut open = Vec::from_iter(open);
         // The keys of messages are addresses, on which a report must not depend.
-        open.sort_by_cached_key(|(call, _)| (call.present[0].0, call.present[0].1.to_string()));
-        let status = |(rank, is_waking): (&Rank, bool)| match &rank.fate {
+        open.sort_by_key(|(call, _)| (call.present[0].0, call.present[0].1.site.line()));
+        let (mut calls, waits): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+
+        let index: BTreeMap<CallKey, usize> = waits.iter().map(|it| it[0].key()).zip(0..).collect();
+        let call_of = |sleeper: &Sleeper| {
+            index.get(&sleeper.wait.key()).copied().filter(|_| !sleeper.wait.is_over())
+        };
+        let mut is_needed = vec![false; calls.len()];
+        for any in
+            self.ranks.iter().flat_map(|rank| rank.sleepers.chunk_by(|a, b| a.serial == b.serial))
+        {
+            let open = Vec::from_iter(any.iter().filter_map(call_of));
+            for (at, &call) in open.iter().enumerate() {
+                is_needed[call] |= any.len() == 1;
+                calls[call].alternatives.push(open[(at + 1) % open.len()]);
+                // Its thread is about to wake, and may give up on this call.
+                calls[call].has_stragglers |= open.len() < any.len();
+            }
+        }
+        calls.iter_mut().zip(is_needed).filter(|it| it.1).for_each(|it| it.0.alternatives.clear());
+
+        let status = |rank: &Rank| match &rank.fate {
             Some((Fate::Leaving, since)) if now - *since >= GRACE => {
                 Status::Gone(Fate::DroppedItsHandle)
             }
             Some((fate, _)) => Status::Gone(fate.clone()),
-            None if rank.is_asleep() && !is_waking => Status::Blocked,
+            None if rank.is_asleep() && rank.sleepers.iter().all(|it| call_of(it).is_some()) => {
+                Status::Blocked
+            }
             None => Status::Running,
         };
-        let (calls, waits) = open.into_iter().unzip();
-        (Snapshot { ranks: self.ranks.iter().zip(is_waking).map(status).collect(), calls }, waits)
+        let ranks = || self.ranks.iter().enumerate();
+        let snapshot = Snapshot {
+            ranks: self.ranks.iter().map(status).collect(),
+            calls,
+            sharing_handles: ranks()
+                .filter(|it| it.1.threads.values().any(|it| it.is_shared()))
+                .map(|it| it.0)
+                .collect(),
+            thread_errors: ranks()
+                .filter_map(|(rank, it)| Some((rank, it.thread_errors.values().next()?.bare())))
+                .collect(),
+        };
+        (snapshot, waits)
     }
 }

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use ruccl_core::backend::Call;
+use ruccl_core::backend::{Call, Site};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::inline::{Packed, Projections, SMALL_GROUP, Signature};
@@ -42,8 +42,8 @@ struct Contents {
 /// A member's place in its group's order of calls, which one of its threads holds at a time.
 #[derive(Default)]
 pub(super) struct Turn {
-    /// How many collectives it has called in this group.
-    calls: u64,
+    /// The number of its last collective in this group.
+    number: u64,
     /// Which of its slots the next meeting uses. This is the same for all members.
     pub(super) side: usize,
     pub(super) projections: Projections,
@@ -52,17 +52,29 @@ pub(super) struct Turn {
 }
 
 impl Turn {
-    /// The number of its next collective, from 1.
-    pub(super) fn upcoming_number(&self) -> u64 {
-        self.calls + 1
+    /// The number that `call` will have. Numbers rise, and the phases of a method share their upper bits.
+    #[inline]
+    pub(super) fn upcoming_number(&self, call: &Call<'_>) -> u64 {
+        match call.form.phase {
+            Some(1..) => self.number + 1,
+            _ => (shown_number(self.number) + 1) << PHASE_BITS,
+        }
     }
 
     /// Uses up the upcoming number.
     #[inline]
-    pub(super) fn next_number(&mut self) -> u64 {
-        self.calls += 1;
-        self.calls
+    pub(super) fn next_number(&mut self, call: &Call<'_>) -> u64 {
+        self.number = self.upcoming_number(call);
+        self.number
     }
+}
+
+const PHASE_BITS: u32 = u16::BITS;
+
+/// The number of a call as reports give it: from 1, counting a method made of several calls once.
+#[inline]
+pub(super) fn shown_number(number: u64) -> u64 {
+    number >> PHASE_BITS
 }
 
 // SAFETY: `in_use` guards `turn`, and the stamps order every access to the slots.
@@ -127,13 +139,13 @@ impl Seats {
         side: usize,
         number: u64,
         call: &Call<'_>,
-        signature: Option<Signature>,
+        (signature, line): (Option<Signature>, Option<Site>),
     ) -> bool {
         let slot = &self.seats[member].slots[side];
         // SAFETY: everyone came to the last meeting, on the other side, and so has left this slot.
         slot.contents.with_mut(|contents| unsafe {
             (*contents).call = ptr::from_ref(call).cast();
-            (*contents).packed.fill(call, signature);
+            (*contents).packed.fill(call, signature, line);
         });
         slot.stamp.store(number, Ordering::Release);
         self.is_small() || self.seated.fetch_add(1, Ordering::AcqRel) == self.seats.len() - 1

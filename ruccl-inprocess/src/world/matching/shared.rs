@@ -7,6 +7,7 @@ use ruccl_core::Error;
 use super::group::{Group, Lineage};
 use super::monitor::Monitor;
 use super::progress::Progress;
+use super::unseen::Unseen;
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::Mutex;
@@ -18,8 +19,20 @@ pub(crate) struct Shared {
     pub(super) ranks: usize,
     pub(crate) waiting: Arc<Waiting>,
     pub(crate) monitor: Monitor,
+    pub(crate) unseen: Unseen,
     pub(super) progress: Progress,
+    pub(super) is_strict: bool,
     registry: Mutex<Registry>,
+}
+
+/// How a world is run.
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    /// Whether the monitor will be told how each rank ends.
+    pub(crate) is_supervised: bool,
+    pub(crate) is_strict: bool,
+    /// Whether receives are held back, so that a wait is diagnosed only on request.
+    pub(crate) holds_receives: bool,
 }
 
 #[derive(Default)]
@@ -31,18 +44,24 @@ struct Registry {
 }
 
 impl Shared {
-    /// `is_supervised` promises that the monitor will be told how each rank ends.
     pub(crate) fn new(
         settings: Settings,
         ranks: usize,
         scheduler: Option<Scheduler>,
-        is_supervised: bool,
+        mode: Mode,
     ) -> Self {
         let waiting = Arc::new(Waiting::new(ranks, settings.machine, scheduler));
         Self {
             settings: Arc::new(settings),
             ranks,
-            monitor: Monitor::new(ranks, Arc::clone(&waiting), is_supervised),
+            monitor: Monitor::new(
+                ranks,
+                Arc::clone(&waiting),
+                mode.is_supervised,
+                mode.holds_receives,
+            ),
+            unseen: Unseen::new(ranks),
+            is_strict: mode.is_strict,
             progress: Progress::new(Arc::clone(&waiting)),
             waiting,
             registry: Mutex::default(),
@@ -79,7 +98,7 @@ impl Shared {
     }
 
     /// Ends every wait in every group.
-    pub(super) fn abort(&self, error: &Error) {
+    pub(crate) fn abort(&self, error: &Error) {
         let mut registry = self.registry.lock();
         (registry.aborts, registry.last_abort) = (registry.aborts + 1, Some(error.clone()));
         let groups: Vec<_> = registry.groups.iter().filter_map(Weak::upgrade).collect();

@@ -1,17 +1,24 @@
 //! A rank's handle on something that it has posted.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
-use ruccl_core::backend::{Call, Message, Outcome, Pending};
+use ruccl_core::backend::{Call, Direction, Dropped, Message, Outcome, Pending};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
+use super::messages::Sender;
 use super::posting::{Part, Posting};
-use super::wait::Target;
+use super::seats::shown_number;
+use super::shared::Shared;
+use super::wait::{Target, Wait};
 use super::{collectives, messages};
 use crate::sync::{plain::Mutex, thread};
 use crate::world::diagnosis::Occasion;
+use crate::world::waiting::ThreadId;
 
 /// How many finished tickets are kept, so that a repeated call allocates nothing.
 const SPARE_TICKETS: usize = 64;
@@ -29,7 +36,12 @@ pub(crate) struct Ticket {
     posting: Arc<Posting>,
     /// The number of its call, if it is a collective.
     number: Option<u64>,
+    /// How many errors its rank had been given when it was issued.
+    failures_seen: usize,
     is_tested: bool,
+    is_awaited: bool,
+    /// If it has a time limit and has been tested: its serial number on the roster, and when that was.
+    polled: Option<(usize, Duration)>,
 }
 
 impl Issuer {
@@ -45,7 +57,10 @@ impl Issuer {
         drop(spares);
         let mut ticket = spare.unwrap_or_default();
         Posting::new(self.caller.member, part, doom).replace(&mut ticket.posting);
-        (ticket.issuer, ticket.number, ticket.is_tested) = (Some(Arc::clone(self)), None, false);
+        ticket.issuer = Some(Arc::clone(self));
+        ticket.failures_seen = self.caller.shared.unseen.failures_seen(self.caller.rank);
+        (ticket.number, ticket.is_tested, ticket.is_awaited, ticket.polled) =
+            (None, false, false, None);
         ticket
     }
 
@@ -60,7 +75,7 @@ impl Issuer {
         let mut ticket = self.issue(Part::Call(call), doom);
         let (caller, posting) = (&self.caller, &ticket.posting);
         let number = collectives::with_turn(caller, posting.call(), |turn| {
-            let number = turn.next_number();
+            let number = turn.next_number(posting.call());
             // SAFETY: the number is new, and waiting for the ticket is waiting for the posting.
             unsafe { collectives::post(caller, number, posting, true) };
             Ok(number)
@@ -69,8 +84,6 @@ impl Issuer {
         ticket
     }
 
-    /// A receive from any takes the send of `sender`, if there is one.
-    ///
     /// # Safety
     ///
     /// The message was lent for this member, and stays so until the ticket has been waited for.
@@ -78,7 +91,7 @@ impl Issuer {
         self: &Arc<Self>,
         message: Message,
         doom: Option<Error>,
-        sender: Option<usize>,
+        sender: Sender,
     ) -> Box<Ticket> {
         let ticket = self.issue(Part::Message(message), doom);
         match self.caller.admit(ticket.posting.brief()) {
@@ -88,6 +101,42 @@ impl Issuer {
         }
         ticket
     }
+
+    /// Posts `probe`, and withdraws it unless it ends at once.
+    pub(super) fn try_probe(
+        self: &Arc<Self>,
+        probe: Message,
+        sender: Sender,
+    ) -> Result<Option<Outcome>> {
+        let Caller { shared, rank, time_limit, .. } = &self.caller;
+        if probe.direction != Direction::Probe {
+            return Err(Error::new(ErrorKind::InvalidArgument, format!("{probe} is not a probe")));
+        }
+        // It is not recorded, since a loop of them would crowd out the calls that a report needs.
+        self.caller.deliver(self.caller.check_admission(&probe))?;
+        let mut ticket = self.issue(Part::Message(probe), None);
+        // SAFETY: a probe lends nothing.
+        unsafe { messages::post(&self.caller, &ticket.posting, sender) };
+        let peer =
+            ticket.posting.message().peer.and_then(|peer| self.caller.group.members.get(peer));
+        if peer.is_some_and(|&peer| {
+            shared.monitor.is_gone(peer) && shared.monitor.roster().ranks[peer].has_crashed()
+        }) {
+            shared.monitor.review(&[ticket.to_wait(false)]);
+        }
+        let thread = self.caller.thread();
+        if let Some(limit) = *time_limit {
+            let (calls, now) = (shared.monitor.history.count(*rank), shared.waiting.now());
+            let since = thread.probing.lock().filter(|it| it.0 == calls).map_or(now, |it| it.1);
+            *thread.probing.lock() = Some((calls, since));
+            if now - since > limit {
+                let wait = ticket.to_wait(false);
+                shared.monitor.time_out(&wait, limit, Some(&wait));
+            }
+        }
+        let is_withdrawn = ticket.cancel();
+        ticket.wait().map(|outcome| (!is_withdrawn).then_some(outcome))
+    }
 }
 
 impl Ticket {
@@ -95,21 +144,132 @@ impl Ticket {
         &self.issuer.as_ref().expect("a ticket in use has an issuer").caller
     }
 
-    fn target(&self) -> Target {
-        self.number.map_or_else(|| Target::Mailbox(Arc::clone(&self.posting)), Target::Board)
+    fn to_wait(&self, is_dropped: bool) -> Wait {
+        let posting = Arc::clone(&self.posting);
+        let target = match self.number {
+            Some(number) => Target::Board(number, posting),
+            None => Target::Mailbox(posting),
+        };
+        Wait { is_dropped, ..self.caller().wait(target, self.posting.brief()) }
+    }
+
+    /// The thread that is calling.
+    pub(crate) fn thread(&self) -> ThreadId {
+        self.caller().thread().id
+    }
+
+    pub(crate) fn is_message(&self) -> bool {
+        self.number.is_none()
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.posting.is_done()
+    }
+
+    /// Another view of its posting, for whoever decides when that is matched.
+    pub(crate) fn observer(&self) -> Observer {
+        let (issuer, posting) = (self.issuer.clone(), Arc::clone(&self.posting));
+        Observer(Self { issuer, posting, number: self.number, ..Self::default() })
+    }
+
+    /// Whether a wait would end at once, if only to say that a message's peers are gone. That is not
+    /// failed before the wait, since the program may be about to cancel it.
+    fn would_end(&self) -> bool {
+        let Caller { shared, group, member, .. } = self.caller();
+        let is_gone = |peer: usize| peer != *member && shared.monitor.is_gone(group.members[peer]);
+        let is_forsaken = || match self.posting.message().peer {
+            Some(peer) => is_gone(peer),
+            None => {
+                group.members.len() > 1
+                    && (0..group.members.len()).all(|it| it == *member || is_gone(it))
+            }
+        };
+        let is_open = self.posting.resolution().is_none();
+        if is_open { self.number.is_none() && is_forsaken() } else { self.posting.is_done() }
+    }
+
+    /// When its time limit, which counts from its first test, passes.
+    fn deadline(&self) -> Option<Duration> {
+        self.polled?.1.checked_add(self.caller().time_limit?)
+    }
+
+    /// Waits until one of `tickets`, which are one rank's, has ended, and returns its index.
+    pub(crate) fn wait_any(tickets: &[&Self]) -> usize {
+        let is_resolved = |ticket: &&Self| ticket.posting.resolution().is_some();
+        // The wait with the shortest limit goes first, where it is the one that times out.
+        let hastiest =
+            tickets.iter().min_by_key(|it| it.caller().time_limit.unwrap_or(Duration::MAX));
+        let hastiest = *hastiest.expect("there is at least one");
+        let others = tickets.iter().copied().filter(|&it| !std::ptr::eq(it, hastiest));
+        let waits =
+            || Vec::from_iter([hastiest].into_iter().chain(others).map(|it| it.to_wait(false)));
+        let caller = hastiest.caller();
+        caller.shared.monitor.resume(caller.rank);
+        caller.wait_for_peers(0, |_| true, || tickets.iter().any(is_resolved), waits);
+        let done = tickets.iter().position(|ticket| ticket.posting.is_done());
+        let index =
+            done.or_else(|| tickets.iter().position(is_resolved)).expect("it was waited for");
+        let _ = tickets[index].caller().complete(&tickets[index].posting);
+        index
+    }
+
+    /// Whether it was issued to the same rank of the same run.
+    pub(crate) fn is_beside(&self, other: &Self) -> bool {
+        let (own, other) = (self.caller(), other.caller());
+        Arc::ptr_eq(&own.shared, &other.shared) && own.rank == other.rank
     }
 
     /// Closes the group, whose other members may be waiting for a call that will now never be made.
     #[cold]
     fn report_panic(&self) {
         let Caller { rank, group, .. } = self.caller();
-        let place = self.number.map(|it| format!(", {}", Occasion(&group.name, it)));
+        let place = self.number.map(|it| format!(", {}", Occasion(&group.name, shown_number(it))));
         let (call, place) = (self.posting.brief(), place.unwrap_or_default());
         let report = format!("rank {rank} panicked\n  it left unfinished {call}{place}");
         self.caller().close_group(&Error::new(ErrorKind::RankLost, report).with_ranks([*rank]));
     }
 
-    fn recycle(mut self: Box<Self>) {
+    /// Notes what is lost with a request that the program dropped.
+    #[cold]
+    fn report_loss(&self, dropped: Dropped, result: &Result<Outcome>) {
+        let Caller { shared, rank, .. } = self.caller();
+        if thread::panicking() || shared.unseen.failures_seen(*rank) != self.failures_seen {
+            return;
+        }
+        match result {
+            Err(error) if dropped.loses_error => {
+                shared.unseen.note(&shared.monitor, *rank, error, "dropped a request that failed");
+            }
+            Ok(_) if dropped.loses_result && shared.is_strict => {
+                let call = self.posting.brief();
+                let problem = format!(
+                    "{call} owns its buffer; lend it with `&mut` in a scope, or take it back with `wait`"
+                );
+                let error = Error::new(ErrorKind::InvalidArgument, problem).with_ranks([*rank]);
+                shared.unseen.note(&shared.monitor, *rank, &error, "never took a result");
+            }
+            _ => {}
+        }
+    }
+
+    fn end(mut self: Box<Self>, dropped: Option<Dropped>) -> Result<Outcome> {
+        let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
+        if let Some((serial, _)) = self.polled {
+            let polled = caller.shared.monitor.roster().polled.remove(&serial);
+            drop(polled);
+        }
+        if self.is_awaited {
+            caller.shared.waiting.unwatch(caller.rank, &*self.posting, self.deadline());
+        }
+        if self.posting.resolution().is_none() && thread::panicking() {
+            self.report_panic();
+        } else if !is_dropped {
+            caller.shared.monitor.resume(caller.rank);
+        }
+        let result = caller.finish(&self.posting, || self.to_wait(is_dropped));
+        dropped.inspect(|&dropped| self.report_loss(dropped, &result));
+        let result = if is_dropped { result } else { caller.deliver(result) };
+
         let issuer = self.issuer.take().expect("a ticket in use has an issuer");
         if let Some(posting) = Arc::get_mut(&mut self.posting) {
             *posting = Posting::default();
@@ -117,29 +277,93 @@ impl Ticket {
         let mut spares = issuer.spares.lock();
         if spares.len() < SPARE_TICKETS {
             spares.push_back(self);
-        } else {
-            drop(spares);
         }
+        result
     }
 }
 
 impl Pending for Ticket {
     fn test(&mut self) -> bool {
-        // Its own arrival may have been the last that a deadlock among the others was lacking.
-        let is_first = !std::mem::replace(&mut self.is_tested, true);
-        let (caller, monitor) = (self.caller(), &self.caller().shared.monitor);
-        if self.posting.resolution().is_none() && (is_first || monitor.has_departures()) {
-            monitor.examine(&caller.wait(self.target(), self.posting.brief()), false);
+        if self.posting.resolution().is_none() {
+            let is_first = !std::mem::replace(&mut self.is_tested, true);
+            let Caller { shared, rank, time_limit, .. } = self.caller();
+            let (shared, time_limit) = (Arc::clone(shared), *time_limit);
+            shared.monitor.resume(*rank);
+            // Its own arrival may have been the last that a deadlock among the others was lacking.
+            if self.number.is_some() && (is_first || shared.monitor.has_departures()) {
+                shared.monitor.examine_tested(&self.to_wait(false));
+            }
+            if is_first && time_limit.is_some() {
+                let mut roster = shared.monitor.roster();
+                let serial = roster.next_serial();
+                roster.polled.insert(serial, self.to_wait(false));
+                self.polled = Some((serial, shared.waiting.now()));
+            } else if let Some(limit) =
+                time_limit.filter(|_| self.deadline().is_some_and(|it| it <= shared.waiting.now()))
+            {
+                shared.monitor.time_out(&self.to_wait(false), limit, None);
+            }
         }
-        self.posting.is_done()
+        self.would_end()
+    }
+
+    fn poll(&mut self, waker: &Waker) -> bool {
+        self.test() || {
+            let Caller { shared, rank, .. } = self.caller();
+            shared.waiting.watch(*rank, Arc::clone(&self.posting) as _, waker, self.deadline());
+            self.is_awaited = true;
+            self.test()
+        }
+    }
+
+    fn cancel(&mut self) -> bool {
+        let (group, posting) = (&self.caller().group, &self.posting);
+        let is_open = self.number.is_none() && posting.resolution().is_none();
+        let is_withdrawn = is_open && group.mailbox_of(posting).withdraw(posting);
+        if is_withdrawn {
+            posting.resolve(Outcome::default().into());
+        }
+        is_withdrawn
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {
-        if self.posting.resolution().is_none() && thread::panicking() {
-            self.report_panic();
+        self.end(None)
+    }
+
+    fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
+        self.end(Some(dropped))
+    }
+
+    fn as_any(&mut self) -> Option<&mut dyn Any> {
+        Some(self)
+    }
+}
+
+/// A posting as the explorer of schedules sees it.
+pub(crate) struct Observer(Ticket);
+
+impl Observer {
+    pub(crate) fn is_resolved(&self) -> bool {
+        self.0.posting.resolution().is_some()
+    }
+
+    pub(crate) fn would_end(&self) -> bool {
+        self.0.would_end()
+    }
+
+    /// Lets a receive that was held take the send of `sender`.
+    pub(crate) fn release(&self, sender: usize) {
+        let (caller, posting) = (self.0.caller(), &self.0.posting);
+        if caller.group.mailbox_of(posting).withdraw(posting) {
+            // SAFETY: it was in the mailbox and has not been resolved, so its owner keeps it lent.
+            unsafe { messages::post(caller, posting, Sender::Only(sender)) };
+            caller.shared.waiting.wake(&[caller.rank]);
         }
-        let result = self.caller().deliver(self.caller().finish(&self.posting, || self.target()));
-        self.recycle();
-        result
+    }
+
+    /// Fails the waits in its world that can never end, counting the collectives among `tested`.
+    pub(crate) fn review(shared: &Shared, tested: &[&Self]) {
+        let tested = tested.iter().filter(|it| it.0.number.is_some()).map(|it| it.0.to_wait(false));
+        shared.monitor.review(&Vec::from_iter(tested));
     }
 }

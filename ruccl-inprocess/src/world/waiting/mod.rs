@@ -1,4 +1,4 @@
-//! The one way to wait: spin, yield, and then sleep, or hand over to the scheduler.
+//! The one way to wait: spin, yield, and then sleep, hand over to the scheduler, or wake a task.
 //!
 //! A waiter passes a condition, and whoever makes that true wakes its rank. A sleeper raises its
 //! rank's flag, issues a fence and tests the condition again; a waker changes the condition, issues
@@ -6,11 +6,17 @@
 
 mod scheduler;
 mod spin;
+mod tasks;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool as PlainBool;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub(super) use self::scheduler::Scheduler;
+pub(super) use self::scheduler::{Arbiter, Scheduler};
 use self::spin::SpinPolicy;
+pub(super) use self::tasks::Event;
+use self::tasks::{Tasks, Timer};
 use crate::machine::Machine;
 use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence};
 
@@ -35,6 +41,9 @@ pub(super) struct Waiting {
     /// Present if threads run one at a time.
     pub(super) scheduler: Option<Scheduler>,
     start: Instant,
+    timer: Timer,
+    /// Whether any task has waited.
+    has_tasks: PlainBool,
 }
 
 /// What the threads of one rank sleep on.
@@ -44,12 +53,20 @@ struct Signal {
     has_sleeper: AtomicBool,
     wakes: Mutex<u64>,
     woken: Condvar,
+    tasks: Tasks,
 }
 
 impl Waiting {
     pub(super) fn new(ranks: usize, machine: Machine, scheduler: Option<Scheduler>) -> Self {
         let signals = (0..ranks).map(|_| Padded::default()).collect();
-        Self { spin: SpinPolicy::new(ranks, machine), signals, scheduler, start: Instant::now() }
+        Self {
+            spin: SpinPolicy::new(ranks, machine),
+            signals,
+            scheduler,
+            start: Instant::now(),
+            timer: Timer::default(),
+            has_tasks: false.into(),
+        }
     }
 
     /// The time since the world started, which is simulated if there is a scheduler.
@@ -109,6 +126,39 @@ impl Waiting {
         }
     }
 
+    /// Wakes `waker` when `rank` is woken after `event` has happened, or at `deadline`. The caller must
+    /// look at the event again afterwards.
+    pub(super) fn watch(
+        &self,
+        rank: usize,
+        event: Arc<dyn Event>,
+        waker: &Waker,
+        deadline: Option<Duration>,
+    ) {
+        let waker = Arc::new(waker.clone());
+        if let Some(deadline) = deadline.and_then(|it| self.start.checked_add(it)) {
+            self.timer.insert(deadline, Arc::clone(&event), &waker);
+        }
+        self.has_tasks.store(true, Ordering::Relaxed);
+        self.signals[rank].tasks.insert(event, &waker);
+        fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn unwatch(&self, rank: usize, event: &dyn Event, deadline: Option<Duration>) {
+        deadline
+            .and_then(|it| self.start.checked_add(it))
+            .inspect(|&it| self.timer.remove(it, event));
+        self.signals[rank].tasks.remove(event);
+    }
+
+    /// Makes every task look again, whatever it waits for.
+    pub(super) fn wake_every_task(&self) {
+        fence(Ordering::SeqCst);
+        if self.has_tasks.load(Ordering::Relaxed) {
+            self.signals.iter().for_each(|signal| signal.tasks.wake(true));
+        }
+    }
+
     /// Makes the sleepers among `ranks` look again at what the caller has changed.
     #[inline]
     pub(super) fn wake(&self, ranks: &[usize]) {
@@ -123,6 +173,9 @@ impl Waiting {
             flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel)
         });
         claimed.take(count).for_each(|&rank| self.notify(rank));
+        if self.has_tasks.load(Ordering::Relaxed) {
+            ranks.iter().for_each(|&rank| self.signals[rank].tasks.wake(false));
+        }
     }
 
     fn notify(&self, rank: usize) {

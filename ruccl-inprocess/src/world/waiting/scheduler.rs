@@ -1,11 +1,11 @@
-//! Running one thread at a time, in an order that a seed decides.
+//! Running one thread at a time, in an order that a seed decides, or for as long as each can.
 //!
 //! Time is simulated: a turn takes a microsecond, and when no thread can run, the clock jumps to the
 //! first moment at which one can. Delays and time limits therefore keep their order, replay exactly,
 //! and take no real time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::ThreadId;
@@ -22,6 +22,12 @@ const STALL_SCALE: usize = 9;
 /// A longer pause is cut to this, so that the clock cannot overflow.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 40);
 
+/// Makes the choices that timing would otherwise make.
+pub(crate) trait Arbiter: Send + Sync {
+    /// Called whenever no thread can run. Returns false if it can do nothing about that.
+    fn decide(&self) -> bool;
+}
+
 /// A thread that it does not know, such as a fork's, takes no turns. Its lock is taken last.
 pub(crate) struct Scheduler(Mutex<State>);
 
@@ -33,6 +39,10 @@ struct State {
     timers: BTreeSet<(Duration, ThreadId)>,
     now: Duration,
     random: SplitMix64,
+    /// How many turns have begun.
+    turns: usize,
+    /// With one, a thread keeps its turn until it blocks.
+    arbiter: Option<Weak<dyn Arbiter>>,
 }
 
 #[derive(Default)]
@@ -56,9 +66,53 @@ impl Scheduler {
             timers: BTreeSet::new(),
             now: Duration::ZERO,
             random: SplitMix64(seed),
+            turns: 0,
+            arbiter: None,
         };
         state.choose_next();
         Self(Mutex::new(state))
+    }
+
+    pub(crate) fn set_arbiter(&self, arbiter: Weak<dyn Arbiter>) {
+        self.0.lock().arbiter = Some(arbiter);
+    }
+
+    pub(crate) fn has_arbiter(&self) -> bool {
+        self.0.lock().arbiter.is_some()
+    }
+
+    pub(crate) fn can_any_run(&self) -> bool {
+        !self.0.lock().runnable.is_empty()
+    }
+
+    /// Lets `duration` pass.
+    pub(crate) fn advance(&self, duration: Duration) {
+        let mut state = self.0.lock();
+        state.now = state.now.saturating_add(duration);
+    }
+
+    /// The number of the turn, and the rank that has it, if other threads are waiting for theirs.
+    pub(crate) fn turn(&self) -> Option<(usize, usize)> {
+        let state = self.0.lock();
+        let running = state.running.filter(|_| state.threads.len() > 1)?;
+        Some((state.turns, state.of_rank.iter().position(|threads| threads.contains(&running))?))
+    }
+
+    /// Lets every thread run freely from now on.
+    pub(crate) fn give_up(&self) {
+        let mut state = self.0.lock();
+        state.arbiter = None;
+        std::mem::take(&mut state.threads)
+            .into_values()
+            .for_each(|thread| thread.turn.notify_all());
+    }
+
+    /// Adds a thread that the running one is about to start.
+    pub(crate) fn add(&self, rank: usize, id: ThreadId) {
+        let mut state = self.0.lock();
+        state.threads.insert(id, Thread::default());
+        state.of_rank[rank].push(id);
+        state.runnable.push(id);
     }
 
     pub(super) fn now(&self) -> Duration {
@@ -82,7 +136,7 @@ impl Scheduler {
         state.threads.remove(&id).inspect(|thread| thread.turn.notify_all());
         state.of_rank[rank].retain(|&other| other != id);
         if state.running == Some(id) {
-            state.choose_next();
+            drop(self.hand_on(state));
         }
     }
 
@@ -96,7 +150,7 @@ impl Scheduler {
     pub(crate) fn pause(&self, id: ThreadId, duration: Duration) {
         let mut state = self.0.lock();
         state.now = state.now.saturating_add(TURN);
-        suspend(state, id, Some(duration.min(LONGEST_PAUSE)));
+        self.suspend(state, id, Some(duration.min(LONGEST_PAUSE)));
     }
 
     /// Gives up every turn until its rank is woken, or for at most `limit`. Returns false, at once,
@@ -106,7 +160,7 @@ impl Scheduler {
         let Some(thread) = state.threads.get_mut(&id) else { return false };
         if !std::mem::take(&mut thread.is_woken) {
             thread.is_blocked = true;
-            suspend(state, id, limit);
+            self.suspend(state, id, limit);
         }
         true
     }
@@ -124,16 +178,38 @@ impl Scheduler {
             state.choose_next();
         }
     }
-}
 
-fn suspend(mut state: MutexGuard<'_, State>, id: ThreadId, limit: Option<Duration>) {
-    if state.running == Some(id) {
-        let timer = limit.and_then(|limit| state.now.checked_add(limit));
-        state.threads.entry(id).and_modify(|thread| thread.timer = timer);
-        state.timers.extend(timer.map(|time| (time, id)));
-        state.choose_next();
+    fn suspend<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        id: ThreadId,
+        limit: Option<Duration>,
+    ) {
+        if state.running == Some(id) {
+            let timer = limit.and_then(|limit| state.now.checked_add(limit));
+            state.threads.entry(id).and_modify(|thread| thread.timer = timer);
+            state.timers.extend(timer.map(|time| (time, id)));
+            state = self.hand_on(state);
+        }
+        await_turn(state, id);
     }
-    await_turn(state, id);
+
+    /// Ends the running thread's turn.
+    fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        while state.runnable.is_empty()
+            && let Some(arbiter) = state.arbiter.as_ref().and_then(Weak::upgrade)
+        {
+            drop(state);
+            let has_acted = arbiter.decide();
+            drop(arbiter);
+            state = self.0.lock();
+            if !has_acted {
+                break;
+            }
+        }
+        state.choose_next();
+        state
+    }
 }
 
 fn await_turn(mut state: MutexGuard<'_, State>, id: ThreadId) {
@@ -153,7 +229,7 @@ impl State {
     }
 
     fn choose_next(&mut self) {
-        self.running = None;
+        (self.running, self.turns) = (None, self.turns + 1);
         while self.running.is_none() {
             while let Some(&(time, id)) = self.timers.first()
                 && (time <= self.now || self.runnable.is_empty())

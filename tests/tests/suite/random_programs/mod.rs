@@ -34,13 +34,18 @@ fn hundreds_end_well_on_free_threads() {
 #[test]
 #[ignore = "takes minutes"]
 fn ten_thousand_end_well_under_seeded_schedules() {
-    check_all(0..10_000, Schedule::Seeded);
+    check_all(0..many(), Schedule::Seeded);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn ten_thousand_end_well_on_free_threads() {
-    check_all(0..10_000, Schedule::Free);
+    check_all(0..many(), Schedule::Free);
+}
+
+/// `RUCCL_PROGRAMS` asks for another number.
+fn many() -> u64 {
+    std::env::var("RUCCL_PROGRAMS").map_or(10_000, |count| count.parse().unwrap())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -136,7 +141,7 @@ fn check(number: u64, schedule: Schedule) -> Vec<Story> {
             world.run_each(|comm| live(&program, comm, &stories))
         }));
         match ran {
-            Ok(results) => drop(results.unwrap()),
+            Ok(results) => check_results(&program, &results.unwrap()),
             Err(panic) => assert!(panic.downcast_ref() == Some(&PLANTED_EXIT)),
         }
         lock(&stories).clone()
@@ -150,6 +155,14 @@ fn check(number: u64, schedule: Schedule) -> Vec<Story> {
         assert_eq!(run(), stories, "the replay differs");
     }
     stories
+}
+
+/// Where nothing is planted to end a group, a rank fails exactly if it has ignored a mistake.
+fn check_results(program: &Program, results: &[Result<()>]) {
+    for (rank, result) in results.iter().enumerate().filter(|_| program.hazards() == 0) {
+        let expected = program.ignores_a_mistake(rank).then_some(ErrorKind::Mismatch);
+        assert_eq!(result.as_ref().err().map(Error::kind), expected, "rank {rank}: {result:?}");
+    }
 }
 
 fn lock(stories: &Mutex<Vec<Story>>) -> MutexGuard<'_, Vec<Story>> {
@@ -169,7 +182,7 @@ fn live(program: &Program, comm: Comm, stories: &Mutex<Vec<Story>>) -> Result<()
 }
 
 fn work_and_recover(program: &Program, mut comm: Comm, story: &mut Story) -> Result<()> {
-    let rank = comm.rank();
+    let (rank, first) = (comm.rank(), comm.clone());
     let mut result = Rank::run(program, &comm, &mut story.choices).and_then(|stayed| {
         story.finished = stayed && comm.barrier().map(|_| true)?;
         Ok(())
@@ -181,7 +194,7 @@ fn work_and_recover(program: &Program, mut comm: Comm, story: &mut Story) -> Res
         if !program.recovers || is_own || !error.kind().is_fatal() || story.errors.len() > 8 {
             return Err(error);
         }
-        result = comm.shrink().and_then(|survivors| {
+        result = [&comm, &first][rank % 2].shrink().and_then(|survivors| {
             comm = survivors;
             let mut ranks = vec![0; comm.world_size()];
             comm.all_gather(&[rank as u64], &mut ranks)?;
@@ -226,7 +239,7 @@ fn judge(program: &Program, stories: &[Story]) {
 
 /// Whether an error names something that was planted.
 fn is_explained(program: &Program, error: &Error) -> bool {
-    let text = error.to_string();
+    let text = error.bare().to_string();
     if error.kind() == ErrorKind::Deadlock {
         // Nothing shows that the rank which left was the one that a receive from any needed.
         let is_unserved = text.contains("waiting for any of") && text.contains("returned");
@@ -236,7 +249,10 @@ fn is_explained(program: &Program, error: &Error) -> bool {
         Leaving::Returns => text.contains("never arrived") && text.contains("returned"),
         _ => text.contains(PLANTED_EXIT) || text.contains(&format!("rank {} panicked", exit.rank)),
     };
-    program.failures().any(|fault| text.contains(&fault.to_string()))
+    // A rank that leaves early passes on a mistake that it never looked at.
+    text.contains("dropped a request that failed: ")
+        && program.steps.iter().any(|it| it.blunderer.is_some())
+        || program.failures().any(|fault| text.contains(&fault.to_string()))
         || program.exit.is_some_and(names_exit)
         || program.standoff().is_some() && text.contains("deadlock")
 }

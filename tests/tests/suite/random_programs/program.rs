@@ -31,6 +31,8 @@ pub(super) struct Step {
     pub(super) manners: Vec<Manner>,
     /// A member that gets its arguments wrong.
     pub(super) blunderer: Option<usize>,
+    /// Whether its calls have a label, which is then what a blunderer gets wrong.
+    pub(super) is_labelled: bool,
 }
 
 /// Ranks here are the group's.
@@ -50,13 +52,20 @@ pub(super) enum Action {
     FanIn {
         root: usize,
     },
+    /// A message whose two ends run on spawned threads, which are joined some steps later.
+    Aside {
+        from: usize,
+        to: usize,
+    },
     /// The new groups. A member of none skips the split.
     Split(Vec<usize>),
+    /// The new groups, which only their members make.
+    List(Vec<usize>),
     /// A planted deadlock: everyone sends to the next member, and nobody receives.
     Standoff,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Manner {
     Blocking,
     /// Blocking, on device memory. A receive learns its length from the sender instead.
@@ -64,6 +73,13 @@ pub(super) enum Manner {
     /// Non-blocking, and waited for so many steps later.
     Deferred(usize),
     Polled,
+    /// Blocking, on a spawned thread that is joined at once.
+    Spawned,
+    /// Non-blocking, and dropped without a look at its result.
+    Dropped,
+    /// Blocking, after a receive that nobody serves has been posted, which is then cancelled. A receive
+    /// probes first and takes a longer buffer, or else waits for either of the two.
+    BesideADecoy,
 }
 
 /// A rank that leaves before a step.
@@ -114,7 +130,7 @@ impl Program {
             program.steps.push(step);
         }
         program.faults =
-            (0..one_of(rng, &[0, 0, 0, 1, 1, 2])).map(|_| program.fault(rng)).collect();
+            (0..one_of(rng, &[0, 0, 0, 0, 1, 1, 2, 3])).map(|_| program.fault(rng)).collect();
         let ways = [Leaving::Returns, Leaving::Fails, Leaving::Panics, Leaving::Aborts];
         program.exit = one_in(rng, 6).then(|| Exit {
             rank: rng.usize(..ranks),
@@ -128,13 +144,15 @@ impl Program {
         let group = rng.usize(..self.groups.len());
         let size = self.groups[group].len();
         let (root, other) = (rng.usize(..size), rng.usize(..size));
-        let action = match rng.usize(..16) {
+        let action = match rng.usize(..18) {
             _ if is_standoff => Action::Standoff,
             0 => Action::Barrier,
             1 => Action::UnevenAllToAll,
             2 => Action::Shift,
             3 => Action::FanIn { root },
             4 | 5 => Action::Split(self.split(rng, group)),
+            16 => Action::List(self.split(rng, group)),
+            17 => Action::Aside { from: root, to: other },
             6..10 if root != other => Action::Message { from: root, to: other, tag: rng.u32(..2) },
             _ => Action::Collective(one_of(rng, Collective::ALL).with_root(root)),
         };
@@ -143,7 +161,8 @@ impl Program {
             size > 1 && matches!(action, Action::Collective(_) | Action::Message { .. });
         let manner = |rng: &mut Rng| {
             let deferred = Manner::Deferred(rng.usize(..4));
-            one_of(rng, &[Manner::Blocking, Manner::Resident, deferred, Manner::Polled])
+            let rare = one_of(rng, &[Manner::Spawned, Manner::Dropped, Manner::BesideADecoy]);
+            one_of(rng, &[Manner::Blocking, Manner::Resident, deferred, Manner::Polled, rare, rare])
         };
         let manners = if rng.bool() {
             vec![manner(rng); size]
@@ -156,6 +175,7 @@ impl Program {
             len,
             manners,
             blunderer: (can_blunder && one_in(rng, 12)).then_some(root),
+            is_labelled: one_in(rng, 3),
         }
     }
 
@@ -189,6 +209,16 @@ impl Program {
 
     pub(super) fn standoff(&self) -> Option<&Step> {
         self.steps.iter().find(|step| matches!(step.action, Action::Standoff))
+    }
+
+    /// Whether `rank` drops the request of a call that is refused, and so fails without knowing it.
+    pub(super) fn ignores_a_mistake(&self, rank: usize) -> bool {
+        self.steps.iter().filter(|step| step.blunderer.is_some()).any(|step| {
+            self.groups[step.group].iter().position(|&it| it == rank).is_some_and(|member| {
+                let takes_part = !matches!(step.action, Action::Message { from, to, .. } if member != from && member != to);
+                takes_part && step.manners[member] == Manner::Dropped
+            })
+        })
     }
 
     /// How many things are planted that can end a communicator.

@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 
 use ruccl_inprocess::testing::FallibleDevice;
 use ruccl_inprocess::{
-    BufferMut, Collective, Communicator, Error, ErrorKind, ReduceOp, Request, Result,
+    BufferMut, Collective, Communicator, Error, ErrorKind, JoinHandle, ReduceOp, Request, Result,
 };
 
 use super::data::Data;
@@ -18,24 +18,27 @@ pub(super) const PLANTED_EXIT: &str = "a planted exit";
 /// What an output holds before a call.
 const BLANK: u32 = 0xb1a4c;
 
+/// No step sends with this tag.
+const UNUSED_TAG: u32 = 99;
+
 /// A rank that polls counts as running, so one that may be left alone must block in the end.
 const POLLS_IF_IN_DANGER: usize = 20;
 
 /// A call's result, and what its output holds.
-type Landed = (Result<()>, Vec<u32>);
+type Ended = (Result<()>, Vec<u32>);
 
 /// A non-blocking call, whatever its buffers.
-trait Flight {
+trait Started {
     fn test(&self) -> bool;
-    fn land(self: Box<Self>) -> Landed;
+    fn finish(self: Box<Self>) -> Ended;
 }
 
-impl<B: Send + 'static> Flight for (Request<'static, B>, fn(B) -> Vec<u32>) {
+impl<B: Send + 'static> Started for (Request<'static, B>, fn(B) -> Vec<u32>) {
     fn test(&self) -> bool {
         self.0.test()
     }
 
-    fn land(self: Box<Self>) -> Landed {
+    fn finish(self: Box<Self>) -> Ended {
         match self.0.wait() {
             Ok((buffers, _)) => (Ok(()), self.1(buffers)),
             Err(failed) => (Err(failed.error), self.1(failed.buffers)),
@@ -43,15 +46,26 @@ impl<B: Send + 'static> Flight for (Request<'static, B>, fn(B) -> Vec<u32>) {
     }
 }
 
-fn alone(request: Request<'static, Vec<u32>>) -> Box<dyn Flight> {
+impl Started for JoinHandle<Vec<u32>> {
+    fn test(&self) -> bool {
+        unreachable!("a thread is only joined")
+    }
+
+    fn finish(self: Box<Self>) -> Ended {
+        self.join().map_or_else(|error| (Err(error), Vec::new()), |output| (Ok(()), output))
+    }
+}
+
+fn alone(request: Request<'static, Vec<u32>>) -> Box<dyn Started> {
     Box::new((request, (|buffer| buffer) as fn(_) -> _))
 }
 
-fn paired(request: Request<'static, (Vec<u32>, Vec<u32>)>) -> Box<dyn Flight> {
+fn paired(request: Request<'static, (Vec<u32>, Vec<u32>)>) -> Box<dyn Started> {
     Box::new((request, (|(_, output)| output) as fn(_) -> _))
 }
 
 /// One member's call, in terms that every manner can make.
+#[derive(Clone)]
 enum Op {
     Barrier,
     Collective(Collective),
@@ -101,7 +115,7 @@ where
     .map(drop)
 }
 
-fn start(comm: &Comm, op: &Op, input: Vec<u32>, output: Vec<u32>) -> Box<dyn Flight> {
+fn start(comm: &Comm, op: &Op, input: Vec<u32>, output: Vec<u32>) -> Box<dyn Started> {
     let calls = comm.nonblocking();
     match op {
         Op::Barrier => Box::new((calls.barrier(), (|()| Vec::new()) as fn(_) -> _)),
@@ -118,7 +132,7 @@ struct Expected {
 }
 
 impl Expected {
-    fn check(&self, (result, output): Landed) -> Result<()> {
+    fn check(&self, (result, output): Ended) -> Result<()> {
         let step = self.step;
         match result {
             Err(error) if error.kind().is_fatal() => return Err(error),
@@ -137,7 +151,7 @@ pub(super) struct Rank<'a> {
     program: &'a Program,
     groups: HashMap<usize, Comm>,
     /// Each with the step after which it is waited for.
-    flights: Vec<(usize, Box<dyn Flight>, Expected)>,
+    started: Vec<(usize, Box<dyn Started>, Expected)>,
     /// What the schedule decided, which a replay must repeat.
     choices: &'a mut Vec<usize>,
 }
@@ -150,7 +164,7 @@ impl<'a> Rank<'a> {
         choices: &'a mut Vec<usize>,
     ) -> Result<bool> {
         let groups = HashMap::from([(0, world.clone())]);
-        let mut rank = Self { program, groups, flights: Vec::new(), choices };
+        let mut rank = Self { program, groups, started: Vec::new(), choices };
         for (index, step) in program.steps.iter().enumerate() {
             match program
                 .exit
@@ -170,15 +184,15 @@ impl<'a> Rank<'a> {
             if let Some(comm) = rank.groups.get(&step.group).cloned() {
                 rank.step(&comm, index, step)?;
             }
-            rank.land(index)?;
+            rank.finish(index)?;
         }
-        rank.land(usize::MAX).map(|()| true)
+        rank.finish(usize::MAX).map(|()| true)
     }
 
-    fn land(&mut self, step: usize) -> Result<()> {
-        while let Some(at) = self.flights.iter().position(|(due, ..)| *due <= step) {
-            let (_, flight, expected) = self.flights.remove(at);
-            expected.check(flight.land())?;
+    fn finish(&mut self, step: usize) -> Result<()> {
+        while let Some(at) = self.started.iter().position(|(due, ..)| *due <= step) {
+            let (_, call, expected) = self.started.remove(at);
+            expected.check(call.finish())?;
         }
         Ok(())
     }
@@ -186,7 +200,13 @@ impl<'a> Rank<'a> {
     fn step(&mut self, comm: &Comm, index: usize, step: &Step) -> Result<()> {
         let (me, size) = (comm.rank(), comm.world_size());
         let (next, last) = ((me + 1) % size, (me + size - 1) % size);
-        let len = step.len + usize::from(step.blunderer == Some(me));
+        let blunders = step.blunderer == Some(me);
+        let len = step.len + usize::from(blunders && !step.is_labelled);
+        let comm = &if step.is_labelled {
+            comm.with_label(index + usize::from(blunders))
+        } else {
+            comm.clone()
+        };
         let data = Data { step: index, size, len };
         let blank = |like: &[u32]| vec![BLANK; like.len()];
         let own_tag = 100 + index as u32;
@@ -222,7 +242,21 @@ impl<'a> Rank<'a> {
                 assert!(output == data.share(last, 0), "step {index} shifted wrongly");
                 return Ok(());
             }
-            Action::Split(ref groups) => return self.split(comm, groups),
+            Action::Aside { from, to } => {
+                let sent = data.share(from, 0);
+                let send = (me == from)
+                    .then(|| sent.clone())
+                    .map(|it| comm.spawn(move |comm| comm.send(&it, to, own_tag).map(|_| it)));
+                let recv = (me == to).then(|| comm.spawn(move |comm| comm.recv_vec(from, own_tag)));
+                for thread in send.into_iter().chain(recv) {
+                    let expected =
+                        Expected { step: index, is_refused: false, output: sent.clone() };
+                    self.started.push((index + len % 4, Box::new(thread), expected));
+                }
+                return Ok(());
+            }
+            Action::Split(ref groups) => return self.split(comm, groups, false),
+            Action::List(ref groups) => return self.split(comm, groups, true),
             Action::Standoff => return Err(comm.send(&[0u8], next, own_tag).unwrap_err()),
         };
         let is_refused = step.blunderer.is_some();
@@ -244,9 +278,41 @@ impl<'a> Rank<'a> {
         mut output: Vec<u32>,
         expected: Expected,
     ) -> Result<()> {
-        let landed = match how {
+        let ended = match how {
             (&Op::Recv(from, tag), Manner::Resident) if !expected.is_refused => {
                 (Ok(()), comm.recv_vec(from, tag)?)
+            }
+            (op, Manner::Spawned) => {
+                let op = op.clone();
+                comm.spawn(move |comm| Ok((block(&comm, &op, &input, &mut output), output)))
+                    .join()?
+            }
+            (op, Manner::Dropped) => return Ok(drop(start(comm, op, input, output))),
+            (op, Manner::BesideADecoy) => {
+                let decoy = comm.nonblocking().recv_up_to(Vec::new(), None, Some(UNUSED_TAG));
+                let mut requests = vec![decoy];
+                let ended = match *op {
+                    Op::Recv(from, tag) if !expected.is_refused => {
+                        let len = if output.len() == 1 {
+                            comm.probe(Some(from), Some(tag)).map(|it| it.len)
+                        } else {
+                            Ok(output.len())
+                        };
+                        requests.push(comm.nonblocking().recv_up_to(
+                            vec![BLANK; len? + 2],
+                            Some(from),
+                            Some(tag),
+                        ));
+                        let ended = requests.remove(Request::wait_any(&requests)?).finish();
+                        ended.map_or_else(
+                            |it| (Err(it), output),
+                            |(values, status)| (Ok(()), values[..status.len].to_vec()),
+                        )
+                    }
+                    _ => (block(comm, op, &input, &mut output), output),
+                };
+                requests.iter().for_each(|request| _ = request.cancel());
+                ended
             }
             (op, Manner::Blocking) => (block(comm, op, &input, &mut output), output),
             (op, Manner::Resident) => {
@@ -254,7 +320,7 @@ impl<'a> Rank<'a> {
                 (block(comm, op, &input, &mut output), output.download()?)
             }
             (op, Manner::Deferred(steps)) => {
-                self.flights.push((
+                self.started.push((
                     expected.step + steps,
                     start(comm, op, input, output),
                     expected,
@@ -262,15 +328,15 @@ impl<'a> Rank<'a> {
                 return Ok(());
             }
             (op, Manner::Polled) => {
-                let flight = start(comm, op, input, output);
+                let call = start(comm, op, input, output);
                 let limit =
                     if self.program.hazards() > 0 { POLLS_IF_IN_DANGER } else { usize::MAX };
-                let polls = (0..limit).take_while(|_| !flight.test());
+                let polls = (0..limit).take_while(|_| !call.test());
                 self.choices.push(polls.inspect(|_| std::thread::yield_now()).count());
-                flight.land()
+                call.finish()
             }
         };
-        expected.check(landed)
+        expected.check(ended)
     }
 
     fn collect(&mut self, comm: &Comm, data: Data, tag: u32) -> Result<()> {
@@ -288,12 +354,16 @@ impl<'a> Rank<'a> {
         Ok(())
     }
 
-    fn split(&mut self, comm: &Comm, groups: &[usize]) -> Result<()> {
+    fn split(&mut self, comm: &Comm, groups: &[usize], is_listed: bool) -> Result<()> {
         let (rank, members) = (comm.members()[comm.rank()], &self.program.groups);
         let place =
             |&group: &usize| Some((group, members[group].iter().position(|&it| it == rank)?));
-        let Some((group, key)) = groups.iter().find_map(place) else { return comm.skip_split() };
-        let joined = comm.split(group, key)?;
+        let Some((group, key)) = groups.iter().find_map(place) else {
+            return if is_listed { Ok(()) } else { comm.skip_split() };
+        };
+        let member = |rank| comm.members().iter().position(|it| it == rank);
+        let list = Vec::from_iter(members[group].iter().filter_map(member));
+        let joined = if is_listed { comm.group(&list) } else { comm.split(group, key) }?;
         assert_eq!((joined.members(), joined.rank()), (&members[group][..], key));
         self.groups.insert(group, joined);
         Ok(())

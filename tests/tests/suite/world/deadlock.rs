@@ -6,7 +6,7 @@ use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::{CollectiveStats, Comm, Communicator, ErrorKind, Result, World};
 
-use super::{dawdle, report, shared_error, the_same};
+use super::{certain_error, dawdle, report, shared_error, the_same};
 
 /// The report that every rank gets, which must be the same whichever rank is late.
 #[track_caller]
@@ -101,7 +101,7 @@ fn receives_from_any_rank_deadlock_when_nobody_is_left_to_send() {
       rank 0: waiting for any of ranks 1-2 in recv_vec(u8, from any, tag 0) at SITE
       rank 1: waiting for any of ranks 0, 2 in recv_vec(u8, from any, tag 0) at SITE
       rank 2: waiting for any of ranks 0-1 in recv_vec(u8, from any, tag 0) at SITE
-      hint: nobody sends; if another thread of a rank is meant to, give it a handle from `fork`
+      hint: every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile
     ");
 }
 
@@ -109,14 +109,17 @@ fn receives_from_any_rank_deadlock_when_nobody_is_left_to_send() {
 fn collectives_of_two_groups_in_opposite_orders() {
     let report = deadlock(4, |comm| {
         let twin = comm.split(0, 0)?;
-        if comm.rank() < 3 { comm.barrier() } else { twin.all_reduce(&mut [0u8], Sum) }
+        if comm.rank() < 3 {
+            return comm.barrier();
+        }
+        twin.all_reduce(&mut [0u8], Sum)
     });
     assert_snapshot!(report, @"
     Deadlock [0, 1, 2, 3]
     deadlock in the cycle 0 -> 3 -> 0
       ranks 0-2: waiting for rank 3 in barrier() at SITE, call 2 of the world
       rank 3: waiting for ranks 0-2 in all_reduce(1 x u8, sum) at SITE, call 1 of the group of ranks 0-3
-      hint: ranks that share several groups must call their collectives in one order
+      hint: ranks that share several groups must call their collectives in one order, and skip none
     ");
 }
 
@@ -241,4 +244,30 @@ fn a_pipeline_that_relies_on_buffering_is_rejected_and_a_correct_one_passes() {
     assert!(report.contains("0 -> 1 -> 0") && report.contains("hint: a send waits"), "{report}");
     let gradients = World::cpu(2).run(|comm| one_forward_one_backward(&comm, false)).unwrap();
     assert_eq!(gradients[0], [10, 20, 30]);
+}
+
+#[test]
+fn the_wrong_group_on_one_rank_is_not_blamed_on_the_order_of_calls() {
+    let report = deadlock(2, |comm| {
+        let data = comm.split(0, 0)?.with_name("data");
+        let experts = comm.split(0, 0)?.with_name("expert");
+        [data, experts][comm.rank()].all_reduce(&mut [0f32], Sum)
+    });
+    assert_snapshot!(report, @r#"
+    Deadlock [0, 1]
+    deadlock in the cycle 0 -> 1 -> 0
+      rank 0: waiting for rank 1 in all_reduce(1 x f32, sum) on "data" at SITE, call 1 of the group of ranks 0-1
+      rank 1: waiting for rank 0 in all_reduce(1 x f32, sum) on "expert" at SITE, call 1 of the group of ranks 0-1
+      hint: these calls come from one line, but the ranks pass it different groups
+    "#);
+}
+
+#[test]
+fn ranks_that_are_only_in_a_barrier_beside_a_cycle_are_not_at_fault() {
+    let error = certain_error(World::cpu(8), |comm| match comm.rank() {
+        6 => comm.recv(&mut [0u8], 5, 0),
+        7 => comm.recv(&mut [0u8], 6, 0),
+        _ => comm.barrier(),
+    });
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Deadlock, &[5, 6, 7][..]));
 }

@@ -4,9 +4,9 @@ use std::sync::Barrier;
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::{Comm, Communicator, Mesh, World};
+use ruccl_inprocess::{Comm, Communicator, ErrorKind, Mesh, World};
 
-use super::{report, shared_error};
+use super::{always_passes, certain_error, report, shared_error};
 
 /// The members of a group, once a collective has confirmed them.
 fn roll_call(group: &Comm) -> Vec<usize> {
@@ -131,4 +131,50 @@ fn a_mesh_must_fit_the_world_and_be_the_same_on_every_rank() {
     Mismatch [1]
     ranks disagree on the mesh: 1 x 2 x 1 on rank 0, 2 x 1 x 1 on rank 1
     ");
+}
+
+#[test]
+fn only_the_listed_ranks_make_a_group_in_their_order() {
+    always_passes(World::cpu(4).with_ranks_per_node(2), |comm| {
+        for _ in 0..3 {
+            if comm.rank() >= 2 {
+                assert_eq!(roll_call(&comm.group(&[3, 2])?), [3, 2]);
+            }
+            if matches!(comm.rank(), 0 | 3) {
+                let ends = comm.group(&[0, 3])?;
+                assert_eq!(ends.all_reduce(&mut [0u8; 8], Sum)?.inter_node_bytes, 16);
+                assert_eq!(roll_call(&ends.group(&[1, 0])?), [3, 0]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn lists_that_differ_are_a_mismatch_that_spares_the_parent() {
+    let error = certain_error(World::cpu(3), |comm| {
+        let result = comm.group(if comm.rank() == 1 { &[1, 0, 2] } else { &[0, 1, 2] });
+        comm.barrier().unwrap();
+        result
+    });
+    assert_snapshot!(report(&error), @"
+    Mismatch [1]
+    ranks disagree on the members of a new group
+      ranks 0, 2: group() at SITE, listing ranks 0-2
+      rank 1: group() at SITE, listing ranks [1, 0, 2]
+    ");
+    let error = certain_error(World::cpu(2), |comm| comm.with_label(comm.rank()).group(&[0, 1]));
+    assert!(error.to_string().starts_with("ranks disagree on the label of a new group"), "{error}");
+}
+
+#[test]
+fn a_list_needs_all_of_its_ranks_once_each() {
+    let error = certain_error(World::cpu(2), |comm| comm.group(&[0, 1][comm.rank()..]));
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[1][..]));
+    let kind = |list: &[usize]| World::cpu(1).run(|comm| comm.group(list)).unwrap_err().kind();
+    use ErrorKind::{InvalidArgument, OutOfBounds};
+    assert_eq!(
+        [kind(&[]), kind(&[0, 0]), kind(&[0, 1])],
+        [InvalidArgument, InvalidArgument, OutOfBounds]
+    );
 }

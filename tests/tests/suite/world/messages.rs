@@ -183,6 +183,6 @@ fn too_few_counts_to_exchange_are_refused() {
     let error = shared_error(2, |comm| comm.exchange_counts(&[1, 2][comm.rank()..]));
     assert_snapshot!(report(&error), @"
     InvalidLength [1]
-    rank 1, exchange_counts(u64) at SITE: there are 1 counts for 2 ranks
+    rank 1, exchange_counts() at SITE: there are 1 counts for 2 ranks
     ");
 }

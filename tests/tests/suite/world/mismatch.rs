@@ -231,6 +231,6 @@ fn a_send_and_its_receive_must_have_one_length_and_type() {
     Mismatch [0, 1]
     a send and its receive disagree on the element type
       rank 0: send(5 x u32, to 1, tag 9) at SITE
-      rank 1: recv(5 x f32, from 0, tag 9) at SITE
+      rank 1: recv_vec(5 x f32, from 0, tag 9) at SITE
     ");
 }

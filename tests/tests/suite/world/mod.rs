@@ -1,14 +1,20 @@
 //! The interface with a thread for each rank.
 
 mod deadlock;
+mod dropped;
+mod futures;
 mod groups;
+mod labels;
 mod lost_ranks;
 mod messages;
 mod mismatch;
 mod nonblocking;
 mod recovery;
 mod running;
+mod soundness;
+mod strict;
 mod threads;
+mod wildcards;
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -49,6 +55,23 @@ fn the_same(errors: impl IntoIterator<Item = Error>) -> Error {
     errors.dedup();
     assert_eq!(errors.len(), 1, "{errors:#?}");
     errors.remove(0)
+}
+
+/// The error of a run of `program`, which must be the same on free threads and under many seeds.
+#[track_caller]
+fn certain_error<T: Debug + Send>(
+    world: World,
+    program: impl Fn(Comm) -> Result<T> + Sync,
+) -> Error {
+    let seeded = (0..20).map(|seed| world.clone().with_seed(seed));
+    the_same(seeded.chain([world.clone()]).map(|world| world.run(&program).unwrap_err()))
+}
+
+/// Runs `program`, which must succeed, on free threads and under many seeds.
+#[track_caller]
+fn always_passes(world: World, program: impl Fn(Comm) -> Result<()> + Sync) {
+    let seeded = (0..20).map(|seed| world.clone().with_seed(seed));
+    seeded.chain([world.clone()]).for_each(|world| drop(world.run(&program).unwrap()));
 }
 
 /// The message with which `body` panics.

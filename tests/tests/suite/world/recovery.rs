@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
+use ruccl_inprocess::testing::Fault;
 use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, Result, World};
 
 use super::{dawdle, report, shared_error, the_same};
@@ -165,4 +166,108 @@ fn a_shrink_that_times_out_can_be_tried_again() {
     ");
     drop(second);
     assert_eq!(first.shrink().unwrap().members(), [0]);
+}
+
+#[test]
+fn a_second_shrink_from_any_handle_leaves_out_the_second_loss() {
+    for seed in 0..20 {
+        let results = World::cpu(4).with_seed(seed).run_each(|comm| {
+            if comm.rank() == 3 {
+                return Err(Error::other("no disk"));
+            }
+            comm.barrier().unwrap_err();
+            let first = comm.shrink()?;
+            if comm.rank() == 2 {
+                return Err(Error::other("no disk"));
+            }
+            assert_eq!(first.barrier().unwrap_err().ranks(), [2]);
+            let second = [&comm, &first][comm.rank()].shrink()?;
+            Ok((second.members().to_vec(), sum_of_ranks(&second)?))
+        });
+        assert_eq!(results.unwrap()[..2], [Ok((vec![0, 1], 1)), Ok((vec![0, 1], 1))]);
+    }
+}
+
+#[test]
+fn many_shrinks_in_a_row_build_no_chain_to_overflow_the_stack() {
+    let sizes = World::cpu(1).run(|comm| {
+        let last = (0..15_000).try_fold(comm.clone(), |comm, _| comm.with_name("data").shrink())?;
+        Ok(last.world_size())
+    });
+    assert_eq!(sizes.unwrap(), [1]);
+}
+
+#[test]
+fn a_time_limit_ends_a_loop_of_tests_and_says_who_waits_for_whom() {
+    let program = |comm: Comm| {
+        let limited = comm.with_time_limit(Duration::from_millis(50));
+        let request = limited.nonblocking().recv([0u8], 1 - comm.rank(), 0);
+        request.test();
+        comm.barrier()?;
+        while !request.test() {
+            std::thread::yield_now();
+        }
+        request.finish()
+    };
+    assert_eq!(World::cpu(2).run(program).unwrap_err().kind(), ErrorKind::TimedOut);
+    let report = report(&World::cpu(2).with_seed(1).run(program).unwrap_err());
+    assert!(report.starts_with("TimedOut"), "{report}");
+    assert!(
+        report.contains("rank 0: waiting for rank 1 in recv")
+            && report.contains("rank 1: waiting for rank 0")
+    );
+}
+
+#[test]
+fn a_time_limit_ends_a_loop_of_probes() {
+    let world = World::cpu(2).with_time_limit(Duration::from_millis(20));
+    let probe_for_ever = |comm: Comm| -> Result<()> {
+        while comm.try_probe(None, None)?.is_none() {}
+        Ok(())
+    };
+    for world in [world.clone(), world.with_seed(0)] {
+        assert_eq!(world.run(probe_for_ever).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}
+
+#[test]
+fn a_time_limit_blames_the_rank_at_the_end_of_the_chain() {
+    let delay = Fault::Delay { rank: 2, number: 1, duration: Duration::MAX };
+    let error =
+        certain_error_under_seeds(World::cpu(3).with_fault(delay), |comm| match comm.rank() {
+            0 => comm.with_time_limit(Duration::from_secs(5)).recv(&mut [0u8], 1, 0),
+            rank => comm.recv(&mut [0u8], (rank + 1) % 3, 0),
+        });
+    assert_snapshot!(report(&error), @"
+    TimedOut [2]
+    gave up on rank 1 after 5s
+      awaited by rank 0 in recv(1 x u8, from 1, tag 0) at SITE
+      rank 0: waiting for rank 1 in recv(1 x u8, from 1, tag 0) at SITE
+      rank 1: waiting for rank 2 in recv(1 x u8, from 2, tag 0) at SITE
+      rank 2: running, or waiting outside ruccl
+    ");
+}
+
+fn certain_error_under_seeds<T: std::fmt::Debug + Send>(
+    world: World,
+    program: fn(Comm) -> Result<T>,
+) -> Error {
+    the_same((0..20).map(|seed| world.clone().with_seed(seed).run(program).unwrap_err()))
+}
+
+#[test]
+fn a_seeded_delay_without_end_takes_no_time() {
+    let delay = Fault::Delay { rank: 1, number: 1, duration: Duration::MAX };
+    World::cpu(2).with_seed(0).with_fault(delay).run(|comm| comm.barrier()).unwrap();
+}
+
+#[test]
+fn a_seeded_rank_that_waits_outside_ruccl_is_caught_by_the_time_limit() {
+    let lock = std::sync::Mutex::new(());
+    let world = World::cpu(2).with_seed(0).with_time_limit(Duration::from_millis(10));
+    let error = world.run(|comm| {
+        let _held = lock.lock().unwrap();
+        comm.barrier()
+    });
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::TimedOut);
 }

@@ -5,9 +5,9 @@ use std::thread;
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::{Comm, Communicator, ErrorKind, Result, World};
+use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, Result, World};
 
-use super::{dawdle, report, shared_error};
+use super::{always_passes, certain_error, dawdle, panic_message, report, shared_error};
 
 #[test]
 fn a_rank_with_a_running_fork_is_not_stuck() {
@@ -56,7 +56,7 @@ fn a_second_thread_without_a_fork_is_hinted_at() {
     Deadlock [0]
     deadlock in the cycle 0 -> 0
       rank 0: waiting for rank 0 in recv(1 x u8, from 0, tag 0) at SITE
-      hint: nobody sends; if another thread of a rank is meant to, give it a handle from `fork`
+      hint: every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile
     ");
 }
 
@@ -97,4 +97,126 @@ fn forks_run_collectives_at_once_in_groups_of_their_own() {
         Ok([count(&comm, 1)?, other.join().unwrap()?])
     });
     assert_eq!(totals.unwrap(), [[600, 1200]; 3]);
+}
+
+#[test]
+fn a_request_that_outlives_its_fork_hides_no_deadlock() {
+    let error = shared_error(2, |comm| {
+        let fork = comm.fork();
+        let _request = thread::spawn(move || fork.nonblocking().barrier()).join().unwrap();
+        comm.recv(&mut [0u8], 1 - comm.rank(), 0)
+    });
+    assert_eq!(error.kind(), ErrorKind::Deadlock);
+}
+
+#[test]
+fn a_clone_on_a_second_thread_is_named_as_the_mistake() {
+    let error = shared_error(2, |comm| {
+        let twin = comm.split(0, 0)?;
+        match comm.rank() {
+            0 => thread::spawn(move || twin.barrier()).join().unwrap(),
+            _ => comm.barrier(),
+        }
+    });
+    let hint = "hint: a second thread used a handle or request of rank 0, and ruccl takes the two for one; \
+                start it with `spawn`, or give it a handle from `fork`";
+    assert!(report(&error).ends_with(hint), "{error}");
+}
+
+#[test]
+fn a_listener_beside_a_worker_is_no_deadlock() {
+    always_passes(World::cpu(3).with_strict_checks(), |comm| {
+        // A handle that the thread captures is its own too.
+        let (side, next) = (comm.split(0, 0)?, (comm.rank() + 1) % 3);
+        let captured = side.clone();
+        let listener = comm.spawn(move |_| {
+            (0..2).map(|_| captured.recv_any_vec::<u8>(0)).collect::<Result<Vec<_>>>()
+        });
+        for round in 0..2u8 {
+            comm.barrier()?;
+            side.send(&[round], next, 0)?;
+        }
+        let last = (next + 1) % 3;
+        assert_eq!(listener.join()?, [(last, vec![0]), (last, vec![1])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn joining_a_thread_that_is_stuck_is_a_deadlock() {
+    let error = certain_error(World::cpu(2), |comm| {
+        comm.spawn(|comm| comm.recv(&mut [0u8], 1 - comm.rank(), 0)).join()
+    });
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Deadlock, &[0, 1][..]));
+    assert!(report(&error).contains("rank 0: waiting for rank 1 in recv"), "{error}");
+}
+
+#[test]
+fn the_panic_of_a_thread_is_a_lost_rank_and_resumes_joined_or_not() {
+    for joins in [true, false] {
+        let told = std::sync::Mutex::new(None);
+        let run = || {
+            World::cpu(2).run(|comm| {
+                if comm.rank() == 1 {
+                    let waiter = comm.spawn(|comm| comm.recv(&mut [0u8], 0, 0));
+                    return waiter
+                        .join()
+                        .map(drop)
+                        .inspect_err(|it| *told.lock().unwrap() = Some(it.clone()));
+                }
+                let thread = comm.spawn::<()>(|_| panic!("out of data"));
+                if joins { thread.join() } else { Ok(()) }
+            })
+        };
+        assert_eq!(panic_message(run), "out of data");
+        let told = report(&told.into_inner().unwrap().unwrap());
+        assert!(told.starts_with("RankLost [0]\nrank 0 panicked: out of data"), "{told}");
+    }
+}
+
+#[test]
+fn a_rank_waits_for_a_thread_that_it_never_joined_and_fails_with_its_error() {
+    let error = certain_error(World::cpu(2), |comm| {
+        comm.spawn(|comm| {
+            comm.barrier()?;
+            if comm.rank() == 1 { Err(Error::other("no disk")) } else { Ok(()) }
+        });
+        Ok(())
+    });
+    assert_eq!(error.to_string(), "rank 1 never joined a thread that failed: no disk");
+}
+
+#[test]
+fn the_error_of_a_thread_is_not_taken_for_a_deadlock() {
+    let error = certain_error(World::cpu(2), |comm| {
+        let saver = comm.split(0, 0)?.spawn(|side| match side.rank() {
+            0 => Err(Error::other("no disk")),
+            _ => side.barrier(),
+        });
+        if comm.rank() == 0 {
+            comm.barrier()?;
+        }
+        saver.join()
+    });
+    assert!(
+        report(&error).starts_with("RankLost [0]\nrank 0 failed on a thread: no disk"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_seed_schedules_spawned_threads() {
+    let order = |seed| {
+        let orders = World::cpu(1).with_seed(seed).run(|comm| {
+            let senders = [1u8, 2].map(|value| comm.spawn(move |comm| comm.send(&[value], 0, 0)));
+            let first = comm.recv_vec::<u8>(0, 0)?;
+            comm.recv_vec::<u8>(0, 0)?;
+            senders.into_iter().try_for_each(|sender| sender.join().map(drop))?;
+            Ok(first[0])
+        });
+        orders.unwrap()[0]
+    };
+    let orders = Vec::from_iter((0..30).map(order));
+    assert!(orders.contains(&1) && orders.contains(&2));
+    assert!((0..30).map(order).eq(orders));
 }

@@ -1,0 +1,135 @@
+//! The tools as one rank uses them, at the beginning and the end of each call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ruccl_core::backend::Outcome;
+use ruccl_core::{Error, Result};
+
+use super::Hooks;
+use super::explorer::{Explorer, RequestId};
+use super::thread_order::{Channel, ThreadOrder};
+use crate::testing::{Entry, Event, Fault};
+use crate::world::diagnosis::Fate;
+use crate::world::waiting::{Scheduler, ThreadId};
+
+#[derive(Clone)]
+pub(super) struct RankHooks {
+    pub(super) hooks: Arc<Hooks>,
+    pub(super) rank: usize,
+}
+
+/// A call that has begun.
+#[derive(Default)]
+pub(super) struct Begun {
+    /// Its place in the log.
+    place: Option<usize>,
+    /// The failure that is due inside it.
+    pub(super) doom: Option<Error>,
+    /// Its number in the explorer's model.
+    pub(super) request: Option<RequestId>,
+    pub(super) channel: Option<Channel>,
+}
+
+impl Begun {
+    /// A probe in `group` that is neither counted nor recorded.
+    pub(super) fn hearing(group: usize) -> Self {
+        Self { channel: Some(Channel::Messages(group, None)), ..Self::default() }
+    }
+}
+
+impl RankHooks {
+    pub(super) fn explorer(&self) -> Option<&Explorer> {
+        self.hooks.explorer.as_deref()
+    }
+
+    /// The scheduler, if a seed makes its choices.
+    pub(super) fn seeded(&self) -> Option<&Scheduler> {
+        self.hooks.shared.waiting.scheduler.as_ref().filter(|_| self.explorer().is_none())
+    }
+
+    pub(super) fn with_thread_order(&self, work: impl FnOnce(&mut ThreadOrder)) {
+        if let Some(order) = &self.hooks.thread_order {
+            work(&mut order.lock());
+        }
+    }
+
+    pub(super) fn yield_now(&self, thread: ThreadId) {
+        self.seeded().inspect(|scheduler| scheduler.yield_now(thread));
+    }
+
+    /// Lets others run before a poll that has failed `failures` times. The pauses grow, so that a loop
+    /// reaches a long time limit without taking as long.
+    pub(super) fn yield_to_poll(&self, thread: ThreadId, failures: usize) {
+        match Duration::from_micros(failures as u64 / 100) {
+            Duration::ZERO => self.yield_now(thread),
+            pause => _ = self.seeded().inspect(|scheduler| scheduler.pause(thread, pause)),
+        }
+    }
+
+    fn pause(&self, thread: ThreadId, duration: Duration) {
+        match self.seeded() {
+            Some(scheduler) => scheduler.pause(thread, duration),
+            // The explorer tries what every delay could bring about.
+            None if self.explorer().is_some() => {}
+            None => std::thread::sleep(duration),
+        }
+    }
+
+    /// From now on this rank's calls are refused with `cause`.
+    pub(super) fn crash(&self, cause: &Error) {
+        let monitor = &self.hooks.shared.monitor;
+        if !monitor.is_gone(self.rank) {
+            monitor.end(self.rank, Fate::Crashed(cause.clone()));
+        }
+    }
+
+    /// Counts a call, after whatever is due before it, and records what `entry` makes of its number.
+    pub(super) fn begin(&self, thread: ThreadId, entry: impl FnOnce(usize) -> Entry) -> Begun {
+        self.yield_now(thread);
+        let (number, faults) = self.hooks.injector.count(self.rank, Event::Call);
+        let mut doom = None;
+        for fault in faults {
+            match fault {
+                Fault::Delay { duration, .. } => self.pause(thread, duration),
+                Fault::InsideCall { .. } => doom = Some(fault.error()),
+                _ => self.crash(&fault.error()),
+            }
+        }
+        Begun {
+            place: self.hooks.log.as_ref().map(|log| log.begin(entry(number))),
+            doom,
+            ..Begun::default()
+        }
+    }
+
+    /// Records how a call ended, and lets others run before the caller hears of it.
+    pub(super) fn end<T>(
+        &self,
+        thread: ThreadId,
+        begun: Begun,
+        result: Result<T>,
+        outcome: impl Fn(&T) -> Option<Outcome>,
+    ) -> Result<T> {
+        let result = begun.doom.map_or(result, Err);
+        if let (Some(log), Some(place)) = (&self.hooks.log, begun.place) {
+            log.end(self.rank, place, result.as_ref().map(&outcome).map_err(Error::clone));
+        }
+        if let Some(channel) = begun.channel {
+            let sender = || Some(outcome(result.as_ref().ok()?)?.sender);
+            self.with_thread_order(|order| order.hear(thread, channel, sender()));
+        }
+        self.explorer().inspect(|explorer| {
+            explorer.with_model(|model| {
+                begun.request.inspect(|&request| model.finish(thread, request));
+                result
+                    .as_ref()
+                    .err()
+                    .filter(|it| it.kind().is_fatal())
+                    .inspect(|_| model.note_failure());
+            });
+        });
+        self.yield_now(thread);
+        result
+    }
+}

@@ -1,0 +1,124 @@
+//! A posted call whose tests, waits and cancelling the tools decide and record.
+
+use std::any::Any;
+use std::task::Waker;
+
+use ruccl_core::Result;
+use ruccl_core::backend::{Dropped, Outcome, Pending, Site};
+
+use super::explorer::Question;
+use super::rank::{Begun, RankHooks};
+use crate::world::matching::Ticket;
+
+pub(super) struct HookedTicket {
+    ticket: Box<Ticket>,
+    begun: Begun,
+    hooks: RankHooks,
+    failed_tests: usize,
+    /// Whether the program has been told that it has ended.
+    has_ended: bool,
+    is_cancelled: bool,
+}
+
+impl HookedTicket {
+    /// If it is doomed its peers still find it, but its rank is lost.
+    pub(super) fn new(hooks: &RankHooks, begun: Begun, ticket: Box<Ticket>) -> Box<Self> {
+        if let Some((explorer, request)) = hooks.explorer().zip(begun.request) {
+            explorer.with_model(|model| model.observe(request, ticket.observer()));
+        }
+        begun.doom.iter().for_each(|cause| hooks.crash(cause));
+        Box::new(Self {
+            ticket,
+            begun,
+            hooks: hooks.clone(),
+            failed_tests: 0,
+            has_ended: false,
+            is_cancelled: false,
+        })
+    }
+
+    fn ask(&self, question: impl FnOnce(usize) -> Question) -> Option<usize> {
+        self.hooks.explorer()?.ask(
+            self.hooks.rank,
+            self.ticket.thread(),
+            question(self.begun.request?),
+        )
+    }
+
+    /// `line` tells apart the places where the program tests.
+    fn test_from(&mut self, line: usize) -> bool {
+        self.hooks.yield_to_poll(self.ticket.thread(), self.failed_tests);
+        if !self.has_ended {
+            let answer = self.ask(|request| Question::Test { request, line });
+            let is_noticed = || self.hooks.seeded().map_or(answer != Some(0), |it| it.pick(2) == 0);
+            self.has_ended = self.ticket.test() && is_noticed();
+            self.failed_tests += usize::from(!self.has_ended);
+        }
+        self.has_ended
+    }
+
+    /// Waits until one of `all` has ended, and returns its index, unless they are of several ranks.
+    pub(super) fn wait_any(all: &mut [&mut Self]) -> Option<usize> {
+        let tickets = Vec::from_iter(all.iter().map(|hooked| &*hooked.ticket));
+        tickets.iter().all(|ticket| ticket.is_beside(tickets[0])).then_some(())?;
+        let (hooks, thread) = (&all[0].hooks, tickets[0].thread());
+        hooks.yield_now(thread);
+        let first = Ticket::wait_any(&tickets);
+        hooks.yield_now(thread);
+        let picked = hooks.seeded().map(|scheduler| {
+            let ended = Vec::from_iter((0..all.len()).filter(|&at| tickets[at].is_done()));
+            ended[scheduler.pick(ended.len())]
+        });
+        let requests = || all.iter().filter_map(|hooked| hooked.begun.request).collect();
+        let index =
+            picked.or_else(|| all[0].ask(|_| Question::WaitAny(requests()))).unwrap_or(first);
+        all[index].has_ended = true;
+        Some(index)
+    }
+
+    fn end(self, wait: impl FnOnce(Box<Ticket>) -> Result<Outcome>) -> Result<Outcome> {
+        let (thread, is_cancelled) = (self.ticket.thread(), self.is_cancelled);
+        self.hooks
+            .end(thread, self.begun, wait(self.ticket), |it| (!is_cancelled).then(|| it.clone()))
+    }
+}
+
+impl Pending for HookedTicket {
+    fn test(&mut self) -> bool {
+        self.test_from(0)
+    }
+
+    fn test_at(&mut self, site: Site) -> bool {
+        self.test_from(std::ptr::from_ref(site).addr())
+    }
+
+    fn poll(&mut self, waker: &Waker) -> bool {
+        if self.hooks.hooks.shared.waiting.scheduler.is_none() {
+            return self.ticket.poll(waker);
+        }
+        // An executor that slept would keep the turn, so it must go on polling.
+        self.test() || {
+            waker.wake_by_ref();
+            false
+        }
+    }
+
+    fn cancel(&mut self) -> bool {
+        self.hooks.yield_now(self.ticket.thread());
+        let may_withdraw = self.ticket.is_message() && self.ask(Question::Cancel) != Some(0);
+        self.is_cancelled = may_withdraw && self.ticket.cancel();
+        self.is_cancelled
+    }
+
+    fn wait(self: Box<Self>) -> Result<Outcome> {
+        self.end(Pending::wait)
+    }
+
+    fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
+        self.end(|ticket| ticket.wait_dropped(dropped))
+    }
+
+    fn as_any(&mut self) -> Option<&mut dyn Any> {
+        Some(self)
+    }
+}

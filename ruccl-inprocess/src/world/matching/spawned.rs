@@ -1,0 +1,104 @@
+//! A thread from `spawn`: its start, its end, and waiting for that.
+
+use std::sync::Arc;
+
+use ruccl_core::Result;
+use ruccl_core::backend::{Brief, Site, SpawnedThread, ThreadEnding};
+
+use super::caller::Caller;
+use super::regroup::call_at;
+use super::shared::Shared;
+use super::thread::{Origin, RankThread};
+use super::wait::Target;
+use crate::sync::SetOnce;
+use crate::world::waiting::{ThreadId, Waiter};
+
+pub(crate) struct Spawned {
+    /// It belongs to no thread, so that a join is a wait of whichever thread makes it.
+    joiner: Caller,
+    thread: Arc<RankThread>,
+}
+
+impl Spawned {
+    /// Adds a thread to the rank of `spawner`, and returns it with a caller of its own.
+    pub(super) fn new(spawner: &Caller) -> (Self, Caller) {
+        let Caller { shared, rank, .. } = spawner;
+        spawner.thread();
+        let thread = shared.monitor.begin_thread(*rank, Origin::Spawned);
+        shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.add(*rank, thread.id));
+        let nobody = RankThread::new(ThreadId(usize::MAX), Origin::Fork);
+        nobody.end();
+        (
+            Self { joiner: spawner.on_thread(nobody), thread: Arc::clone(&thread) },
+            spawner.on_thread(thread),
+        )
+    }
+
+    /// The thread, and the one that is calling.
+    pub(crate) fn ids(&self) -> (ThreadId, ThreadId) {
+        (self.thread.id, self.joiner.thread().id)
+    }
+}
+
+impl SpawnedThread for Spawned {
+    fn enter(&self) {
+        self.joiner.shared.waiting.scheduler.as_ref().inspect(|it| it.enter(self.thread.id));
+        self.thread.adopt();
+    }
+
+    fn exit(&self, ending: ThreadEnding<'_>) {
+        let (shared, rank, id) = (&self.joiner.shared, self.joiner.rank, self.thread.id);
+        match ending {
+            ThreadEnding::Failed(error) => {
+                shared.monitor.roster().ranks[rank]
+                    .thread_errors
+                    .insert(id, error.without_source());
+            }
+            ThreadEnding::Panicked(message) => {
+                shared.unseen.note_panic(rank, id, message);
+                shared.monitor.end(rank, shared.monitor.fate_of_panic(rank, message));
+            }
+            _ => {}
+        }
+        shared.monitor.end_thread(rank, id);
+        shared.waiting.wake(&[rank]);
+        shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.exit(rank, id));
+    }
+
+    fn join(&self, site: Site) -> Result<()> {
+        let Self { joiner, thread } = self;
+        let failure = Arc::new(SetOnce::default());
+        let target = Target::Join(Arc::clone(thread), Arc::clone(&failure));
+        let ready = || thread.has_ended() || failure.get().is_some();
+        joiner.shared.monitor.resume(joiner.rank);
+        joiner.wait_for_peers(
+            0,
+            |_| true,
+            ready,
+            || [joiner.wait(target, Brief::from(&call_at("join", site)))],
+        );
+        joiner.deliver(failure.get().cloned().map_or(Ok(()), Err))?;
+        joiner.shared.monitor.roster().ranks[joiner.rank].thread_errors.remove(&thread.id);
+        joiner.shared.unseen.note_joined(joiner.rank, thread.id);
+        Ok(())
+    }
+}
+
+/// Notes that the calling thread is the first of `rank`.
+pub(crate) fn enter_rank(shared: &Shared, rank: usize) {
+    shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.enter(ThreadId(rank)));
+    shared.monitor.roster().ranks[rank].threads.values().for_each(|first| first.adopt());
+}
+
+/// Waits for the spawned threads of `rank`, whose program has ended.
+pub(crate) fn await_threads(shared: &Shared, rank: usize) {
+    let are_done = || {
+        let threads = &shared.monitor.roster().ranks[rank].threads;
+        threads.values().all(|thread| thread.origin != Origin::Spawned)
+    };
+    if !are_done() {
+        shared.monitor.end_thread(rank, ThreadId(rank));
+        let waiter = Waiter { rank, thread: ThreadId(rank), peers: &[], bytes: 0 };
+        shared.waiting.until(waiter, |_| false, are_done, || || None);
+    }
+}
