@@ -1,4 +1,4 @@
-//! A repeated call by one caller on its own buffers allocates nothing.
+//! A repeated call allocates nothing, apart from the handle of one that does not block.
 //!
 //! The allocator counts for the whole process, so that rayon's threads count too. That is why this
 //! binary has one test.
@@ -8,8 +8,8 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ruccl_inprocess::{
-    Collective, CollectiveStats, InProcessCollective, PointToPointTransfer, ReduceOp, Result,
-    RootedBuffer, Strategy,
+    Collective, CollectiveStats, Comm, Communicator, InProcessCollective, PointToPointTransfer,
+    ReduceOp, Result, RootedBuffer, Strategy, World,
 };
 use ruccl_plan::algorithms;
 use ruccl_tests::{Trial, cpu_group};
@@ -74,10 +74,65 @@ fn check_uneven_forms_and_ranges(group: &InProcessCollective, len: usize) {
     assert_eq!(found, [0; 8], "{len}, {group:?}");
 }
 
+/// The allocations of one rank in a repetition of `call` on `ranks`, which some make late enough for
+/// the others to fall asleep.
+fn on_threads(
+    ranks: usize,
+    len: usize,
+    call: fn(&Comm, &mut [u32], &mut [u32]) -> Result<()>,
+) -> usize {
+    const REPEATS: usize = 40;
+    let counts = World::cpu(ranks).run(|comm| {
+        let (mut input, mut output) = (vec![1; len], vec![0; len]);
+        let mut once = |_| {
+            comm.barrier()?;
+            let before = ALLOCATOR.0.load(Ordering::Relaxed);
+            comm.barrier()?;
+            std::thread::sleep(std::time::Duration::from_millis(u64::from(comm.rank() == 0)));
+            call(&comm, &mut input, &mut output)?;
+            comm.barrier().map(|_| ALLOCATOR.0.load(Ordering::Relaxed) - before)
+        };
+        // The count is the whole world's. Its median leaves out the first calls, which fill the pools.
+        let mut counts = (0..REPEATS).map(&mut once).collect::<Result<Vec<_>>>()?;
+        counts.sort_unstable();
+        Ok(counts[REPEATS / 2])
+    });
+    counts.unwrap()[0].div_ceil(ranks)
+}
+
+fn check_world(ranks: usize, len: usize) {
+    let found = [
+        on_threads(ranks, len, |comm, input, _| comm.all_reduce(input, ReduceOp::Max).map(drop)),
+        on_threads(ranks, len, |comm, input, output| {
+            let peer = comm.rank() ^ 1;
+            if comm.rank() < peer { comm.send(input, peer, 0) } else { comm.recv(output, peer, 0) }
+                .map(drop)
+        }),
+        on_threads(ranks, len, |comm, input, output| {
+            comm.send_recv(input, output, comm.rank() ^ 1, comm.rank() ^ 1, 0).map(drop)
+        }),
+        on_threads(ranks, len, |comm, _, _| {
+            comm.nonblocking().all_reduce([1u32; 2], ReduceOp::Max).finish().map(drop)
+        }),
+        on_threads(ranks, len, |comm, _, _| match comm.rank() {
+            1 => comm.nonblocking().barrier().finish(),
+            _ => comm.barrier().map(drop),
+        }),
+        on_threads(ranks, len, |comm, _, _| {
+            let (calls, peer) = (comm.nonblocking(), comm.rank() ^ 1);
+            let (send, recv) = (calls.send([1u32], peer, 0), calls.recv([0u32], peer, 0));
+            send.finish().and(recv.finish()).map(drop)
+        }),
+    ];
+    assert_eq!(found, [0, 0, 0, 1, 1, 2], "{ranks} ranks, {len}");
+}
+
 #[test]
 fn a_repeated_call_allocates_nothing() {
     let allocating = allocations(&mut || Ok(*black_box(Box::default())));
     assert_eq!(allocating, 1, "the allocator counts");
+
+    [(2, 2), (2, 100_000), (18, 2)].into_iter().for_each(|(ranks, len)| check_world(ranks, len));
 
     let tree = algorithms::binomial_tree(Collective::AllReduce, RANKS).unwrap();
     let mut groups: Vec<_> =

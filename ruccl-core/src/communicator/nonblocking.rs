@@ -49,11 +49,12 @@ impl<D> Nonblocking<'_, D> {
         let Some(calls) = &mut self.scope else { return Ok(()) };
         let calls = calls.get_mut().unwrap_or_else(PoisonError::into_inner);
         // All stay listed until all have ended, in case a buffer's own code panics.
-        let result = calls.iter().fold(Ok(()), |first: Result<()>, call| {
+        let mut result = Ok(());
+        for call in calls.iter() {
             let is_held = Arc::strong_count(call) > 1;
-            let result = call.lock().finish(is_held, is_reported && first.is_ok());
-            first.and(result)
-        });
+            let finished = call.lock().finish(is_held, is_reported && result.is_ok());
+            result = result.and(finished);
+        }
         calls.clear();
         result
     }

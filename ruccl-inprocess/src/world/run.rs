@@ -126,7 +126,10 @@ fn run_rank<T, E: From<Error> + Display>(
     } else if let Some(error) =
         ending.is_none().then(|| shared.unseen.error(monitor, rank)).flatten()
     {
-        ending = Some((Origin::Unclear, monitor.end(rank, Fate::Echoed(error.clone()))));
+        // Peers that still need the rank must get an error that ends their group.
+        let lost = || Fate::crashed(rank, &format!("failed: {}", error.bare()));
+        let fate = if error.kind().is_fatal() { Fate::Echoed(error.clone()) } else { lost() };
+        ending = Some((Origin::Unclear, monitor.end(rank, fate)));
         // Dropping its value and converting the error are the user's code.
         result = catch_unwind(AssertUnwindSafe(|| result.map(drop).map(|()| Err(error.into()))))
             .and_then(|it| it);

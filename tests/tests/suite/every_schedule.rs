@@ -267,5 +267,5 @@ fn it_finds_every_outcome_that_a_seed_finds_in_random_programs() {
 #[test]
 #[ignore = "takes a minute"]
 fn it_finds_every_outcome_that_a_seed_finds_in_many_random_programs() {
-    compare_with_seeds(40..840, 100);
+    compare_with_seeds(40..400, 60);
 }

@@ -6,6 +6,7 @@ mod conformance;
 mod every_schedule;
 mod faults;
 mod front_doors;
+mod layers;
 mod numbers;
 mod own_plans;
 mod plan_files;

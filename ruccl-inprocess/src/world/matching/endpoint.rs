@@ -183,7 +183,8 @@ impl Endpoint {
 
 impl Backend for Endpoint {
     fn rank(&self) -> usize {
-        self.caller().member
+        let Caller { member, .. } = self.caller();
+        *member
     }
 
     fn members(&self) -> &[usize] {
