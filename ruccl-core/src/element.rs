@@ -3,15 +3,24 @@
 use std::fmt;
 use std::str::FromStr;
 
-use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 use half::{bf16, f16};
 
 use crate::{Error, ErrorKind, Result, names};
 
-/// A type that collectives can move and reduce: the floats (with [`f16`](struct@f16) and
-/// [`bf16`]), the integers of 8 to 64 bits, and `bool`.
+/// A type that collectives can move: the floats (with [`f16`](struct@f16) and [`bf16`]), the
+/// integers of up to 64 bits, `bool`, and your own [`Plain`] types. The feature `num-complex` adds
+/// that crate's `Complex32` and `Complex64`, and `float8` adds `F8E4M3` and `F8E5M2`.
 ///
-/// The trait is sealed.
+/// The trait is sealed; implement [`Plain`] instead.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be an element of a ruccl buffer",
+    label = "not a number, a `bool` or a `Plain` struct",
+    note = "for a struct of numbers, write `#[derive(Clone, Copy, Debug, Default, PartialEq, \
+            bytemuck::Pod, bytemuck::Zeroable)] #[repr(C)]` on it, and `impl Plain for {Self} {{}}`",
+    note = "flatten nested vectors and arrays into one, and send text as `text.as_bytes()`",
+    note = "complex and 8-bit floats need ruccl's features `num-complex` and `float8`"
+)]
 pub trait Element:
     NoUninit + CheckedBitPattern + Zeroable + Default + PartialEq + fmt::Debug + Send + Sync + Sealed
 {
@@ -19,29 +28,69 @@ pub trait Element:
     const TYPE: ElementType;
 }
 
+/// Makes a type of your own an [`Element`].
+///
+/// It travels as its bytes, and ranks compare its name and size. It has no built-in operator, so
+/// reduce it with one of your own.
+///
+/// ```
+/// use ruccl_core::{Communicator, Plain, Result};
+///
+/// #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f32; 3],
+///     id: u32,
+/// }
+/// impl Plain for Particle {}
+///
+/// fn everyones(comm: &impl Communicator, own: &[Particle]) -> Result<Vec<Particle>> {
+///     Ok(comm.all_gather_vec(own)?.concat())
+/// }
+/// ```
+pub trait Plain: Pod + Default + PartialEq + fmt::Debug + Send + Sync {}
+
 mod private {
     pub trait Sealed {}
 }
 use private::Sealed;
 
+#[diagnostic::do_not_recommend]
+impl<T: Plain> Sealed for T {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Plain> Element for T {
+    const TYPE: ElementType = {
+        assert!(size_of::<T>() > 0, "a `Plain` type needs at least one byte");
+        ElementType::Plain
+    };
+}
+
 macro_rules! elements {
-    ($($variant:ident $rust:ident),*) => {
+    (
+        basic: $($basic:ident $rust:ident),*;
+        others: $($(#[$doc:meta])* $other:ident $name:literal $size:expr,)*
+    ) => {
         /// An [`Element`] type as a value. It prints and parses as its Rust name.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
-            $(#[doc = concat!("`", stringify!($rust), "`")] $variant,)*
+            $(#[doc = concat!("`", stringify!($rust), "`")] $basic,)*
+            $($(#[$doc])* $other,)*
         }
 
         impl ElementType {
-            /// Every element type.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            /// The basic types, which every engine and back end has. The others travel as these.
+            pub const ALL: &[Self] = &[$(Self::$basic),*];
+
+            const NAMED: &[Self] = &[$(Self::$basic,)* $(Self::$other),*];
 
             /// The size of one element in bytes.
             #[inline]
             pub const fn size(self) -> usize {
                 match self {
-                    $(Self::$variant => size_of::<$rust>(),)*
+                    $(Self::$basic => size_of::<$rust>(),)*
+                    $(Self::$other => $size,)*
                 }
             }
         }
@@ -49,57 +98,114 @@ macro_rules! elements {
         impl fmt::Display for ElementType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self {
-                    $(Self::$variant => stringify!($rust),)*
+                    $(Self::$basic => stringify!($rust),)*
+                    $(Self::$other => $name,)*
                 })
             }
         }
 
-        $(
-            impl Sealed for $rust {}
-            impl Element for $rust {
-                const TYPE: ElementType = ElementType::$variant;
-            }
-        )*
+        implement!($($basic $rust),*);
     };
 }
 
-elements!(
+macro_rules! implement {
+    ($($variant:ident $rust:ty),*) => {$(
+        impl Sealed for $rust {}
+        impl Element for $rust {
+            const TYPE: ElementType = ElementType::$variant;
+        }
+        crate::buffer::scalar_buffer!($rust);
+    )*};
+}
+
+elements! {
+    basic:
     F32 f32, F64 f64, F16 f16, Bf16 bf16,
     I8 i8, I16 i16, I32 i32, I64 i64,
     U8 u8, U16 u16, U32 u32, U64 u64,
-    Bool bool
-);
+    Bool bool;
+    others:
+    /// `isize`
+    Isize "isize" size_of::<isize>(),
+    /// `usize`
+    Usize "usize" size_of::<usize>(),
+    /// num-complex's `Complex<f32>`
+    Complex32 "Complex32" 8,
+    /// num-complex's `Complex<f64>`
+    Complex64 "Complex64" 16,
+    /// float8's `F8E4M3`
+    F8E4M3 "F8E4M3" 1,
+    /// float8's `F8E5M2`
+    F8E5M2 "F8E5M2" 1,
+    /// Any [`Plain`] type. Its [`size`](Self::size) is that of the bytes that it travels as, 1.
+    Plain "Plain" 1,
+}
+
+implement!(Isize isize, Usize usize);
+#[cfg(feature = "num-complex")]
+implement!(Complex32 num_complex::Complex32, Complex64 num_complex::Complex64);
+#[cfg(feature = "float8")]
+implement!(F8E4M3 float8::F8E4M3, F8E5M2 float8::F8E5M2);
 
 impl ElementType {
-    /// Whether this is one of the four floating-point types.
+    /// Whether this is a real floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16)
+        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    /// Whether this is one of [`ALL`](Self::ALL).
+    #[inline]
+    pub const fn is_basic(self) -> bool {
+        (self as usize) < Self::ALL.len()
+    }
+
+    /// The basic type that this one travels as: an integer of its size, its real and imaginary parts,
+    /// or bytes.
+    #[inline]
+    pub(crate) const fn basic(self) -> Self {
+        match self {
+            Self::Isize if isize::BITS == 64 => Self::I64,
+            Self::Usize if usize::BITS == 64 => Self::U64,
+            Self::Isize => Self::I32,
+            Self::Usize => Self::U32,
+            Self::Complex32 => Self::F32,
+            Self::Complex64 => Self::F64,
+            Self::F8E4M3 | Self::F8E5M2 | Self::Plain => Self::U8,
+            basic => basic,
+        }
     }
 
     /// The size of `len` elements in bytes, or an error if no buffer could be that large.
     pub fn bytes(self, len: usize) -> Result<usize> {
-        len.checked_mul(self.size()).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(
-            || {
-                Error::new(
-                    ErrorKind::TooLarge,
-                    format!("{len} elements of {self} are more than a buffer can hold"),
-                )
-            },
-        )
+        checked_bytes(len, self.size(), &self)
     }
 }
+
+const _: () = assert!(ElementType::Usize.basic().size() == size_of::<usize>());
 
 impl FromStr for ElementType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        names::parse("element type", text, Self::ALL)
+        names::parse("element type", text, Self::NAMED)
     }
+}
+
+fn checked_bytes(len: usize, size: usize, name: &dyn fmt::Display) -> Result<usize> {
+    len.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(|| {
+        let problem = format!("{len} elements of {name} are more than a buffer can hold");
+        Error::new(ErrorKind::TooLarge, problem)
+    })
+}
+
+/// The size of `len` elements in bytes, or an error if no buffer could be that large.
+pub(crate) fn bytes_for<T: Element>(len: usize) -> Result<usize> {
+    checked_bytes(len, size_of::<T>(), &crate::backend::DeclaredType::of::<T>())
 }
 
 /// `len` zeros, or an error where `vec!` would abort.
 pub(crate) fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
-    let bytes = T::TYPE.bytes(len)?;
+    let bytes = bytes_for::<T>(len)?;
     bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(bytes))
 }

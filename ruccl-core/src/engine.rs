@@ -98,6 +98,12 @@ pub unsafe trait Engine: Send + Sync + 'static {
 
     /// Orders whatever this rank does next after `done`, which `launch` returned.
     fn exit(&self, done: &Fence) -> Result<()>;
+
+    /// Whether it folds elements of this type. By default it has the [basic](ElementType::ALL) ones.
+    /// For any other, it is given only copies of bytes, and the host folds.
+    fn has_element(&self, element: ElementType) -> bool {
+        element.is_basic()
+    }
 }
 
 /// One call, bound to its buffers.
@@ -140,7 +146,7 @@ pub struct Member {
 
 /// Folds the sources, element by element and in order, and writes the result to each destination.
 ///
-/// One source is copied bit for bit. With more, `f16` and `bf16` are folded in `f32` and rounded
+/// One source is copied bit for bit. With more, narrower floats are folded in `f32` and rounded
 /// once, and the sum for an integer mean is exact.
 #[derive(Clone, Debug)]
 pub struct Transfer {

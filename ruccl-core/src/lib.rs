@@ -26,7 +26,7 @@ pub use communicator::{
 };
 pub use cpu::{CpuDevice, HostMemory};
 pub use device::InProcessDevice;
-pub use element::{Element, ElementType};
+pub use element::{Element, ElementType, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use reduce_op::ReduceOp;

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{ElementType, Error, ErrorKind, Result, names};
+use crate::kernel::Fp8;
+use crate::{ElementType, Error, ErrorKind, Result, bf16, f16, names};
 
 /// How a reduction combines the ranks' elements.
 ///
-/// Numbers take the first five operators; integers and `bool` take the bitwise ones.
+/// Real numbers take the first five operators, and complex ones sum, product and mean. Integers and
+/// `bool` take the bitwise ones.
 ///
 /// ```
 /// use ruccl_core::{ElementType, ReduceOp};
@@ -56,10 +58,55 @@ impl ReduceOp {
         let bitwise = matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor);
         let alternatives = match element {
             ElementType::Bool if !bitwise => "bit-or (any), bit-and (all) or bit-xor",
+            ElementType::Complex32 | ElementType::Complex64
+                if !matches!(self, Self::Sum | Self::Product | Self::Mean) =>
+            {
+                "sum, product or mean"
+            }
+            ElementType::Plain => "an operator of your own, as in `all_reduce_with`",
             _ if bitwise && element.is_float() => "sum, product, min, max or mean",
             _ => return Ok(()),
         };
         Err(self.unsupported(element, alternatives))
+    }
+
+    /// The bytes of the element that leaves any other as it is. The type has this operator, which is
+    /// not the mean.
+    pub(crate) fn identity(self, element: ElementType) -> Vec<u8> {
+        use ElementType as E;
+        let number = match self {
+            Self::Product => 1.0,
+            Self::Min => f64::INFINITY,
+            Self::Max => f64::NEG_INFINITY,
+            Self::BitAnd if element == E::Bool => return vec![1],
+            Self::BitAnd => return vec![0xff; element.size()],
+            Self::Sum | Self::Mean | Self::BitOr | Self::BitXor => return vec![0; element.size()],
+        };
+        // A cast to an integer saturates, which gives its extremes.
+        macro_rules! cast {
+            ($type:ty) => {
+                (number as $type).to_ne_bytes().to_vec()
+            };
+        }
+        let mut bytes = match (element, element.basic()) {
+            (E::F8E4M3, _) => vec![Fp8::<3>::from_f32(number as f32)],
+            (E::F8E5M2, _) => vec![Fp8::<2>::from_f32(number as f32)],
+            (_, E::F16) => f16::from_f64(number).to_ne_bytes().to_vec(),
+            (_, E::Bf16) => bf16::from_f64(number).to_ne_bytes().to_vec(),
+            (_, E::F32) => cast!(f32),
+            (_, E::F64) => cast!(f64),
+            (_, E::I8) => cast!(i8),
+            (_, E::I16) => cast!(i16),
+            (_, E::I32) => cast!(i32),
+            (_, E::I64) => cast!(i64),
+            (_, E::U16) => cast!(u16),
+            (_, E::U32) => cast!(u32),
+            (_, E::U64) => cast!(u64),
+            _ => cast!(u8),
+        };
+        // An imaginary part is zero.
+        bytes.resize(element.size(), 0);
+        bytes
     }
 
     #[cold]

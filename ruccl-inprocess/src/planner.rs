@@ -92,7 +92,8 @@ impl Planner {
         let direct = Choice::Direct { collective, sharded };
         Ok(Some(match self.settings.strategy {
             Strategy::Direct => direct,
-            _ if is_integer_mean(call) => direct,
+            // An 8-bit float that was rounded at every step would keep few of its digits.
+            _ if is_integer_mean(call) || !call.element.is_basic() => direct,
             Strategy::Auto if self.settings.registry.plans().is_empty() => direct,
             Strategy::Auto => self.registered(collective, call).unwrap_or(direct),
             Strategy::Ring => Choice::Ring(collective),
@@ -238,7 +239,7 @@ impl Planner {
 
 #[inline]
 fn is_integer_mean(call: &Call<'_>) -> bool {
-    call.form.op == Some(ReduceOp::Mean) && !call.element.is_float()
+    call.form.op == Some(ReduceOp::Mean) && call.element.is_basic() && !call.element.is_float()
 }
 
 /// A message is a collective of two, in which the second rank gets the first one's input.

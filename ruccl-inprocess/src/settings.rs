@@ -12,8 +12,8 @@ use crate::machine::Machine;
 /// The family of algorithms that calls use. It prints and parses as its name in lower case.
 ///
 /// Where a strategy cannot serve a call, the direct algorithm does, and the call's statistics say
-/// so: for scans, integer means, groups whose nodes differ in size, and plans beyond the
-/// [limits](ruccl_plan::limits).
+/// so: for scans, integer means, complex products, reductions of 8-bit floats, groups whose nodes
+/// differ in size, and plans beyond the [limits](ruccl_plan::limits).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {

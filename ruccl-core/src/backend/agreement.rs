@@ -26,6 +26,7 @@ pub fn agree<'a>(
         let call = calls(rank);
         call.refusal.is_none()
             && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
+            && (call.declared, call.form.reduction) == (first.declared, first.form.reduction)
             && is_same(&call.form.operation, &first.form.operation)
             && call.form.phase == first.form.phase
             && (call.form.phase.is_none() || call.form.method == first.form.method)
@@ -45,9 +46,12 @@ pub fn agree<'a>(
     if alike {
         return Ok(());
     }
-    let summaries: Vec<Summary> = ranks.map(|rank| calls(rank).into()).collect();
-    Err(judge(&summaries, members, &occasion)
-        .expect_err("calls that differ have summaries that differ"))
+    let summaries: Vec<Summary> = ranks.clone().map(|rank| calls(rank).into()).collect();
+    judge(&summaries, members, &occasion)?;
+    let declared = first.declared.expect("only types can differ where summaries do not");
+    let others = ranks.filter(|&rank| calls(rank).declared != first.declared);
+    let table = table(members.iter().copied().zip(summaries.iter().map(|call| &call.text)));
+    Err(declared.namesakes(table).with_ranks(others.map(|rank| members[rank])))
 }
 
 /// Equality, without the jump table that the derived one compiles to.
@@ -98,6 +102,7 @@ fn judge_pairs(summaries: &[Summary], members: &[usize], occasion: &dyn Display)
         for ((to, receiver), sent) in calls().zip(&sender.send) {
             let expected = receiver.recv.get(index).unwrap_or(&0);
             if sent != expected {
+                let [sent, expected] = [sent, expected].map(|count| count / sender.width.max(1));
                 lines.push(format!(
                     "rank {from} sends {sent} to rank {to}, which expects {expected}"
                 ));

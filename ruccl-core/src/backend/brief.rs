@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Call, Direction, Message, Names, Operation, Shares, Site};
+use super::{Call, DeclaredType, Direction, Message, Names, Operation, Shares, Site};
 use crate::{Collective, ElementType, ReduceOp};
 
 /// A call or message without its buffers, counts and shape. Making one allocates nothing.
@@ -16,6 +16,7 @@ pub struct Brief {
     pub is_continuation: bool,
     /// None for a call without buffers.
     element: Option<ElementType>,
+    declared: Option<DeclaredType>,
     /// None if it is unknown, as after a refusal.
     len: Option<usize>,
     op: Option<ReduceOp>,
@@ -36,14 +37,17 @@ impl From<&Call<'_>> for Brief {
         let form = &call.form;
         let has_buffers = !matches!(form.operation, Operation::Barrier | Operation::Split);
         let len = if call.input.is_empty() { call.output.len() } else { call.input.len() };
+        // Of several calls, only the first of a reduction has the program's own input.
+        let is_given = form.phase.is_none_or(|phase| phase == 0 && form.reduction.is_some());
         Self {
             method: form.method,
             site: form.site,
             names: form.names.clone(),
             is_continuation: form.phase.is_some_and(|phase| phase > 0),
             element: form.phase.map_or(has_buffers.then_some(call.element), |_| form.shown_element),
-            len: (call.refusal.is_none() && form.phase.is_none()).then_some(len),
-            op: form.op,
+            declared: call.declared,
+            len: (call.refusal.is_none() && is_given).then(|| len / call.width()),
+            op: form.given_op(),
             role: form.collective().and_then(Collective::root).map_or(Role::Member, Role::Root),
         }
     }
@@ -67,7 +71,8 @@ impl From<&Message> for Brief {
             names: message.names.clone(),
             is_continuation: message.method == Some("recv_vec"),
             element: (!is_probe || message.method.is_none()).then_some(element),
-            len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
+            declared: message.declared,
+            len: (!is_probe && message.refusal.is_none()).then(|| region.len() / message.width()),
             op: None,
             role,
         }
@@ -83,8 +88,10 @@ impl Brief {
         shape: &[usize],
         counts: Option<&[usize]>,
     ) -> fmt::Result {
-        let buffer = self.element.map(|element| match (self.len, counts) {
-            (None, _) => element.to_string(),
+        let name =
+            |element: ElementType| self.declared.map_or(element.to_string(), |it| it.to_string());
+        let buffer = self.element.map(name).map(|element| match (self.len, counts) {
+            (None, _) => element,
             (_, Some(counts)) => format!("{element}, counts {counts:?}"),
             (Some(len), _) if shape.is_empty() => format!("{len} x {element}"),
             _ => format!("{shape:?} x {element}"),
@@ -122,11 +129,15 @@ impl fmt::Display for Call<'_> {
             Operation::Custom(name) => Some(format!("{name:?}")),
             _ => None,
         };
+        // A refused call keeps the counts as they were given.
+        let width = if self.refusal.is_some() { 1 } else { self.width() };
         let counts = match &self.form.shares {
-            Shares::Counts(counts) => Some(&counts[..]),
+            Shares::Counts(counts) => {
+                Some(Vec::from_iter(counts.iter().map(|count| count / width)))
+            }
             _ => None,
         };
-        Brief::from(self).write(f, plan, &self.shape, counts)
+        Brief::from(self).write(f, plan, &self.shape, counts.as_deref())
     }
 }
 

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::panic::Location;
 
-use super::{Entered, Names, Region, Site};
+use super::folding::Reduction;
+use super::{DeclaredType, Entered, Names, Region, Site};
 use crate::buffer::Shape;
 use crate::{Collective, ElementType, Error, ReduceOp};
 
@@ -65,6 +66,8 @@ pub struct Form<'a> {
     pub phase: Option<u16>,
     /// In such a method, the type of the user's elements, which reports show in place of the buffer.
     pub(crate) shown_element: Option<ElementType>,
+    /// In a reduction that is made of calls that only move data, what it reduces with.
+    pub(super) reduction: Option<Reduction>,
 }
 
 impl Clone for Form<'_> {
@@ -95,6 +98,7 @@ impl<'a> Form<'a> {
             names: Names::default(),
             phase: None,
             shown_element: None,
+            reduction: None,
         }
     }
 
@@ -136,6 +140,12 @@ impl<'a> Form<'a> {
         }
     }
 
+    /// The operator that the program gave, even if this call only moves data for it.
+    #[inline]
+    pub(super) fn given_op(&self) -> Option<ReduceOp> {
+        self.reduction.map_or(self.op, |reduction| reduction.op)
+    }
+
     fn into_owned(self) -> Form<'static> {
         let own = |counts: Cow<'_, [usize]>| Cow::Owned(counts.into_owned());
         Form {
@@ -158,6 +168,7 @@ impl<'a> Form<'a> {
             names: self.names,
             phase: self.phase,
             shown_element: self.shown_element,
+            reduction: self.reduction,
         }
     }
 }
@@ -171,8 +182,10 @@ impl<'a> Form<'a> {
 pub struct Call<'a> {
     /// The arguments apart from the buffers.
     pub form: Form<'a>,
-    /// The type of the elements.
+    /// The type that its lengths count, which its back end [has](super::Backend::has_element).
     pub element: ElementType,
+    /// The type of the program's own elements, unless that is basic.
+    pub declared: Option<DeclaredType>,
     /// The length of a share when shares are even, or of the input of a custom collective.
     pub len: usize,
     /// Whether the input and output are parts of one buffer.
@@ -195,6 +208,7 @@ impl<'a> Call<'a> {
         Self {
             form,
             element: ElementType::U8,
+            declared: None,
             len: 0,
             in_place: false,
             input: Region::EMPTY,
@@ -219,10 +233,12 @@ impl<'a> Call<'a> {
 
     /// Copies the counts and the name that it borrows. The regions stay as they are.
     pub fn into_owned(self) -> Call<'static> {
-        let Self { form, element, len, in_place, input, output, refusal, entered, shape } = self;
+        let Self { form, element, declared, len, in_place, input, output, refusal, entered, shape } =
+            self;
         Call {
             form: form.into_owned(),
             element,
+            declared,
             len,
             in_place,
             input,

@@ -155,8 +155,8 @@ macro_rules! summary_fields {
 }
 
 summary_fields!(
-    text, operation, element, op, root, len, capacity, counts, shape, label, group_name, send,
-    recv, refusal, aspects
+    text, operation, element, declared, width, op, root, len, capacity, counts, shape, label,
+    group_name, send, recv, refusal, aspects
 );
 
 #[cfg(test)]

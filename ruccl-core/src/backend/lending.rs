@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Call, Loans, Region, Shares};
+use super::{Call, DeclaredType, Loans, Region, Shares};
 use crate::buffer::{Lender, Shape};
 use crate::engine::{Engine, Fence};
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
@@ -61,11 +61,11 @@ impl<'a> Loans<'a> {
         let fitted = match self.write(buffer, lender) {
             Ok((whole, shape)) => {
                 call.set_shape(shape);
-                call.fit_in_place(whole, seat.rank, seat.ranks)
+                call.fit_in_place(whole, size_of::<B::Element>(), seat.rank, seat.ranks)
             }
             Err(error) => Err(error),
         };
-        call.conclude(fitted, lender.engine);
+        call.conclude::<B::Element>(fitted, lender.engine);
     }
 
     /// Gives a new `call` an input and an output. Whichever the collective does not use on this
@@ -85,7 +85,7 @@ impl<'a> Loans<'a> {
         call.element = I::Element::TYPE;
         let lender = Lender::of(seat.device);
         let fitted = self.lend_both(call, &seat, lender, input, output);
-        call.conclude(fitted, lender.engine);
+        call.conclude::<I::Element>(fitted, lender.engine);
     }
 
     #[inline(always)]
@@ -109,11 +109,14 @@ impl<'a> Loans<'a> {
 
 impl Call<'_> {
     #[inline(always)]
-    fn conclude(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
+    fn conclude<T: Element>(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
         match fitted.and_then(|()| enter(engine)) {
             Ok(None) => {}
             Ok(entered) => self.entered = entered,
             Err(error) => self.refusal = Some(error),
+        }
+        if let Some(declared) = DeclaredType::unless_basic::<T>() {
+            self.lower(declared);
         }
     }
 
@@ -125,11 +128,17 @@ impl Call<'_> {
     }
 
     #[inline(always)]
-    fn fit_in_place(&mut self, whole: Region, rank: usize, ranks: usize) -> Result<()> {
+    fn fit_in_place(
+        &mut self,
+        whole: Region,
+        size: usize,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<()> {
         let own_share = || {
             let len = self.share_of("buffer", whole.len(), ranks)?;
             let own: Range<usize> = rank * len..(rank + 1) * len;
-            whole.slice(own, self.element).ok_or_else(|| outside("rank", rank, ranks))
+            whole.slice_by_size(own, size).ok_or_else(|| outside("rank", rank, ranks))
         };
         let (input, output) = match self.form.collective() {
             Some(Collective::AllGather) => (own_share()?, whole),

@@ -5,7 +5,9 @@ use std::panic::Location;
 
 use super::lending::{enter, outside};
 use super::summary::Aspect;
-use super::{Call, Entered, Form, Loans, Names, Operation, Region, Seat, Site, Summary};
+use super::{
+    Call, DeclaredType, Entered, Form, Loans, Names, Operation, Region, Seat, Site, Summary, table,
+};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -34,8 +36,10 @@ pub struct Message {
     pub peer: Option<usize>,
     /// The tag that both halves must have.
     pub tag: u32,
-    /// The type of the elements.
+    /// The basic type that its length counts.
     pub element: ElementType,
+    /// The type of the program's own elements, unless that is basic.
+    pub declared: Option<DeclaredType>,
     /// What it sends, or fills.
     pub region: Region,
     /// Whether the caller goes on with other work while it is pending.
@@ -67,13 +71,15 @@ impl Message {
         let lent = stranger.map_or(lent, |peer| Err(outside("peer", peer, ranks)));
         let refusal = lent.as_ref().err().cloned();
         let ((region, shape), entered) = lent.unwrap_or(((Region::EMPTY, Shape::new()), None));
-        let (site, element) = (Location::caller(), T::TYPE);
+        let (site, element) = (Location::caller(), T::TYPE.basic());
+        let region = Region { len: region.len * (size_of::<T>() / element.size()), ..region };
         Self {
             site,
             direction,
             peer,
             tag,
             element,
+            declared: DeclaredType::unless_basic::<T>(),
             region,
             background: false,
             refusal,
@@ -112,13 +118,21 @@ impl Message {
         )
     }
 
-    /// Narrows it to the elements in `range`, or refuses it if they are not all there.
+    /// How many of [`element`](Self::element) make up one of the program's own elements.
+    #[inline]
+    pub fn width(&self) -> usize {
+        DeclaredType::width(self.declared, self.element)
+    }
+
+    /// Narrows it to the program's elements in `range`, or refuses it if they are not all there.
     #[must_use]
     pub fn slice(mut self, range: Range<usize>) -> Self {
-        match self.region.slice(range.clone(), self.element) {
+        let width = self.width();
+        let scaled = range.start.saturating_mul(width)..range.end.saturating_mul(width);
+        match self.region.slice(scaled, self.element) {
             Some(region) => (self.region, self.shape) = (region, Shape::new()),
             None => {
-                let len = self.region.len();
+                let len = self.region.len() / width;
                 let problem =
                     format!("the range {range:?} is not within a buffer of {len} elements");
                 self.refusal.get_or_insert_with(|| Error::new(ErrorKind::OutOfBounds, problem));
@@ -132,12 +146,21 @@ impl Message {
         let alike = send.refusal.is_none()
             && recv.refusal.is_none()
             && send.element == recv.element
+            && send.declared == recv.declared
             && send.names == recv.names
             && match recv.may_be_shorter {
                 true => send.region.len() <= recv.region.len(),
                 false => send.region.len() == recv.region.len() && send.shape == recv.shape,
             };
-        if alike { Ok(()) } else { Self::judge_pair(&send.summary(), &recv.summary(), ranks) }
+        if alike {
+            return Ok(());
+        }
+        Self::judge_pair(&send.summary(), &recv.summary(), ranks)?;
+        let Some(declared) = send.declared.filter(|_| send.declared != recv.declared) else {
+            return Ok(());
+        };
+        let halves = ranks.into_iter().zip([send, recv].map(Self::to_string));
+        Err(declared.namesakes(table(halves)).with_ranks(ranks))
     }
 
     /// This half as plain values, which can be sent to another process and judged there.
@@ -145,6 +168,8 @@ impl Message {
         let summary = Summary {
             text: self.to_string(),
             element: Some(self.element.to_string()),
+            declared: self.declared.map(DeclaredType::summary),
+            width: self.width(),
             len: (!self.may_be_shorter).then_some(self.region.len()),
             capacity: self.may_be_shorter.then_some(self.region.len()),
             label: self.names.label().map(str::to_owned),
@@ -189,7 +214,7 @@ impl Message {
             Direction::Recv | Direction::Probe => (Region::EMPTY, self.region),
         };
         let (element, len, entered) = (self.element, self.region.len(), self.entered.clone());
-        Call { element, len, input, output, entered, ..Call::new(form) }
+        Call { element, declared: self.declared, len, input, output, entered, ..Call::new(form) }
     }
 }
 

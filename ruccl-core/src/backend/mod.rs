@@ -9,7 +9,9 @@
 mod agreement;
 mod brief;
 mod call;
+mod declared;
 mod encoding;
+mod folding;
 mod lending;
 mod message;
 mod names;
@@ -26,7 +28,9 @@ use std::time::Duration;
 pub use agreement::{agree, judge, table};
 pub use brief::Brief;
 pub use call::{Call, Form, Operation, Shares};
+pub use declared::DeclaredType;
 pub use encoding::Encode;
+pub use folding::{Folding, Operator};
 pub(crate) use lending::outside;
 pub use lending::{Entered, Seat};
 pub use message::{Direction, Message};
@@ -39,7 +43,7 @@ pub(crate) use unwind::abort_on_unwind;
 pub use unwind::{catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
-use crate::{CollectiveStats, Error, ErrorKind, Result};
+use crate::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 /// The `file:line` of a call in the user's program.
 pub type Site = &'static Location<'static>;
@@ -128,6 +132,13 @@ pub trait Backend: Debug + Send + Sync + 'static {
             ErrorKind::Unsupported,
             "this back end cannot make a group from a list; use `split`",
         ))
+    }
+
+    /// Whether it folds elements of this type, as [`Kernel`](crate::kernel::Kernel) does for all. By
+    /// default it has the [basic](ElementType::ALL) ones, and is given no other: a blocking reduction
+    /// becomes two calls that move data, and a non-blocking one is refused.
+    fn has_element(&self, element: ElementType) -> bool {
+        element.is_basic()
     }
 
     /// Whether it honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Backend, Call, Form, Message, Operation, Outcome, Pending, Site, SpawnedThread};
-use crate::{CollectiveStats, Error, Result};
+use crate::{CollectiveStats, ElementType, Error, Result};
 
 /// The label of a call and the name of its group, which ranks compare. Copying it allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -177,6 +177,10 @@ impl Backend for Named {
 
     fn device_failed(&self, error: &Error) {
         self.inner.device_failed(error);
+    }
+
+    fn has_element(&self, element: ElementType) -> bool {
+        self.inner.has_element(element)
     }
 
     fn has_wildcards(&self) -> bool {

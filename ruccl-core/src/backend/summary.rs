@@ -1,10 +1,10 @@
 //! A call as plain values.
 
-use super::{Call, Operation, Shares};
+use super::{Call, DeclaredType, Operation, Shares};
 use crate::{Collective, Error, ReduceOp};
 
 /// A call or message reduced to plain values, which can be [encoded](super::Encode), sent to another
-/// process and [judged](super::judge) there. A value that is absent is equal to any.
+/// process and [judged](super::judge) there. Most values are equal to any when absent.
 ///
 /// A layer above ruccl can compare its own calls in the same way:
 ///
@@ -29,6 +29,10 @@ pub struct Summary {
     pub operation: Option<String>,
     /// The name of the type of its elements.
     pub element: Option<String>,
+    /// The [program's own type](DeclaredType). One that is absent differs from one that is present.
+    pub declared: Option<String>,
+    /// The [width](Call::width) of the program's elements, or 0 if it is unknown. It is not compared.
+    pub width: usize,
     /// Its operator.
     pub op: Option<ReduceOp>,
     /// Its root.
@@ -41,7 +45,7 @@ pub struct Summary {
     pub counts: Option<Vec<usize>>,
     /// The dimensions of its buffer.
     pub shape: Option<Vec<usize>>,
-    /// Its label. Unlike the other values, one that is absent differs from one that is present.
+    /// Its label. One that is absent differs from one that is present.
     pub label: Option<String>,
     /// The name of its group.
     pub group_name: Option<String>,
@@ -68,6 +72,7 @@ pub(super) enum Aspect {
     Shape,
     Label,
     GroupName,
+    Declared,
 }
 
 impl Aspect {
@@ -82,27 +87,30 @@ impl Aspect {
         Self::Shape,
         Self::Label,
         Self::GroupName,
+        Self::Declared,
     ];
 
     /// Those of a send or a receive, in the order of [`Summary::aspects`].
     pub(super) const OF_MESSAGES: &[Self] =
-        &[Self::Element, Self::Len, Self::Shape, Self::Label, Self::GroupName];
+        &[Self::Element, Self::Len, Self::Shape, Self::Label, Self::GroupName, Self::Declared];
 
     fn is_name(self) -> bool {
-        matches!(self, Self::Label | Self::GroupName)
+        matches!(self, Self::Label | Self::GroupName | Self::Declared)
     }
 
     /// `all` in the order in which a report looks for a difference. Names go first, since calls that
     /// are not meant for each other may differ in anything.
     pub(super) fn by_priority(all: &[Self]) -> impl Iterator<Item = Self> {
-        let (names, others) = all.iter().partition::<Vec<Self>, _>(|aspect| aspect.is_name());
-        names.into_iter().rev().chain(others)
+        let first = [Self::GroupName, Self::Label, Self::Operation, Self::Declared];
+        let mut all = all.to_vec();
+        all.sort_by_key(|aspect| first.iter().position(|it| it == aspect).unwrap_or(first.len()));
+        all.into_iter()
     }
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Operation => "operation",
-            Self::Element => "element type",
+            Self::Element | Self::Declared => "element type",
             Self::Op => "operator",
             Self::Root => "root",
             Self::Len => "length",
@@ -122,6 +130,7 @@ impl Summary {
         let named = match aspect {
             Aspect::Operation => self.operation.clone(),
             Aspect::Element => self.element.clone(),
+            Aspect::Declared => self.declared.clone(),
             Aspect::Op => (is_named || self.op.is_some()).then(|| format!("{:?}", self.op)),
             Aspect::Root => (is_named || self.root.is_some()).then(|| format!("{:?}", self.root)),
             Aspect::Len => self.len.map(|len| len.to_string()),
@@ -134,12 +143,15 @@ impl Summary {
             let listed = self.aspects.get(all.iter().position(|&other| other == aspect)?)?;
             Some(listed.clone()).filter(|value| !value.is_empty())
         };
-        named.or_else(listed).or_else(|| (aspect == Aspect::Label).then(String::new))
+        named
+            .or_else(listed)
+            .or_else(|| matches!(aspect, Aspect::Label | Aspect::Declared).then(String::new))
     }
 
     /// Fills in [`aspects`](Self::aspects) from the named fields. Names are listed only if there are any.
     pub(super) fn listing(mut self, all: &[Aspect]) -> Self {
-        let has_names = self.label.is_some() || self.group_name.is_some();
+        let has_names =
+            self.label.is_some() || self.group_name.is_some() || self.declared.is_some();
         let listed = all.iter().filter(|aspect| has_names || !aspect.is_name());
         self.aspects = listed.map(|&it| self.value(it, all).unwrap_or_default()).collect();
         self
@@ -164,7 +176,9 @@ impl From<&Call<'_>> for Summary {
             text: call.to_string(),
             operation: Some(operation + &phase.unwrap_or_default()),
             element: Some(call.element.to_string()),
-            op: form.op,
+            declared: call.declared.map(DeclaredType::summary),
+            width: call.width(),
+            op: form.given_op(),
             root: form.collective().and_then(Collective::root),
             len: Some(call.len),
             capacity: None,

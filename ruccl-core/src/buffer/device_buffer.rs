@@ -7,7 +7,8 @@ use bytemuck::checked;
 
 use super::loan::wrong_device;
 use super::{Buffer, BufferMut, Loan, LoanMut};
-use crate::element::zeroed_vec;
+use crate::backend::DeclaredType;
+use crate::element::{bytes_for, zeroed_vec};
 use crate::engine::Route;
 use crate::{CpuDevice, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -34,7 +35,7 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
     /// Allocates `len` elements on `device`. They are zero on ruccl's own devices.
     pub fn allocate(device: &D, len: usize) -> Result<Self> {
         Ok(Self {
-            memory: device.allocate(T::TYPE.bytes(len)?)?,
+            memory: device.allocate(bytes_for::<T>(len)?)?,
             device: device.clone(),
             len,
             element: PhantomData,
@@ -67,7 +68,7 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
             bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
             values.copy_from_slice(checked::cast_slice(&bytes));
         } else {
-            // SAFETY: the bytes are those of `values`, and every bit pattern is a valid number.
+            // SAFETY: the bytes are those of `values`, and only `bool` has invalid bit patterns.
             let bytes = unsafe {
                 std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&*values))
             };
@@ -96,8 +97,11 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         &self.memory
     }
 
-    fn check_owner(&self, device: &D) -> Result<()> {
-        device.owns(&self.memory).then_some(()).ok_or_else(wrong_device)
+    /// How a call on `device` reaches the elements.
+    fn route<'a>(&self, device: &'a D) -> Result<Route<'a, D::Memory>> {
+        device.owns(&self.memory).then_some(()).ok_or_else(wrong_device)?;
+        // Devices align memory only for the basic types.
+        Ok(if align_of::<T>() > align_of::<u64>() { Route::Staged } else { device.access().0 })
     }
 }
 
@@ -109,8 +113,7 @@ impl<T: Element, D: InProcessDevice> Buffer<D> for DeviceBuffer<T, D> {
     type Element = T;
 
     fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, T>> {
-        self.check_owner(device)?;
-        let loan = match device.access().0 {
+        let loan = match self.route(device)? {
             Route::Staged => Loan::staged(self.download()?),
             Route::Host(bytes, _) => {
                 Loan::host(checked::try_cast_slice(bytes(&self.memory)).map_err(invalid_elements)?)
@@ -123,9 +126,8 @@ impl<T: Element, D: InProcessDevice> Buffer<D> for DeviceBuffer<T, D> {
 
 impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceBuffer<T, D> {
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
-        self.check_owner(device)?;
         let len = self.len;
-        let loan = match device.access().0 {
+        let loan = match self.route(device)? {
             Route::Staged => LoanMut::staged(self.download()?, |values| self.overwrite(values)),
             Route::Host(_, bytes) => LoanMut::host(
                 checked::try_cast_slice_mut(bytes(&mut self.memory)).map_err(invalid_elements)?,
@@ -142,6 +144,6 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceBuffer<T, D> {
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceBuffer<T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} x {})", self.len, T::TYPE)
+        write!(f, "DeviceBuffer({} x {})", self.len, DeclaredType::of::<T>())
     }
 }

@@ -15,8 +15,9 @@ use crate::{Element, InProcessDevice, Result};
 
 /// Elements that a call on device `D` can read.
 ///
-/// Host memory (slices, arrays, `Vec`, and ndarray's arrays with the `ndarray` feature) is a buffer
-/// on every device, and a [`DeviceBuffer`] on its own. Lend your own type by lending what it holds:
+/// Host memory (slices, arrays, `Vec`, single numbers, and ndarray's arrays with the `ndarray`
+/// feature) is a buffer on every device, and a [`DeviceBuffer`] on its own. Lend your own type by
+/// lending what it holds:
 ///
 /// ```
 /// use ruccl_core::{Buffer, InProcessDevice, Loan, Result};
@@ -31,6 +32,13 @@ use crate::{Element, InProcessDevice, Result};
 ///     }
 /// }
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that ruccl can read",
+    label = "not a slice, array, `Vec`, `DeviceBuffer` or number",
+    note = "for one `Plain` struct, write `std::slice::from_ref(&value)`",
+    note = "for text, write `text.as_bytes()`; collect an iterator or another collection into a `Vec`",
+    note = "ndarray's arrays need ruccl's feature `ndarray`, and a `DeviceBuffer` a rank on its own type of device"
+)]
 pub trait Buffer<D: InProcessDevice> {
     /// The type of the elements.
     type Element: Element;
@@ -40,6 +48,13 @@ pub trait Buffer<D: InProcessDevice> {
 }
 
 /// Elements that a call on device `D` can read and write.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that ruccl can write to",
+    label = "not a mutable slice, array, `Vec`, `DeviceBuffer` or number",
+    note = "for one `Plain` struct, write `std::slice::from_mut(&mut value)`",
+    note = "a shared reference or an `Arc` can only be an input; write `&mut buffer`, or give a `Vec`",
+    note = "ndarray's arrays need ruccl's feature `ndarray`, and a `DeviceBuffer` a rank on its own type of device"
+)]
 pub trait BufferMut<D: InProcessDevice>: Buffer<D> {
     /// Lends the elements, in logical order, to a call on `device` that may change them.
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, Self::Element>>;
@@ -76,6 +91,32 @@ macro_rules! host_buffers {
 }
 
 host_buffers!([] [T], [] Vec<T>, [const N: usize] [T; N]);
+
+/// Makes a number a buffer of one. An impl for every `Element` would overlap those for pointers.
+macro_rules! scalar_buffer {
+    ($scalar:ty) => {
+        impl<D: crate::InProcessDevice> crate::Buffer<D> for $scalar {
+            type Element = Self;
+
+            #[inline]
+            fn lend<'a>(&'a self, _: &'a D) -> crate::Result<crate::Loan<'a, Self>> {
+                Ok(crate::Loan::host(std::slice::from_ref(self)))
+            }
+        }
+
+        impl<D: crate::InProcessDevice> crate::BufferMut<D> for $scalar {
+            #[inline]
+            fn lend_mut<'a>(&'a mut self, _: &'a D) -> crate::Result<crate::LoanMut<'a, Self>> {
+                Ok(crate::LoanMut::host(std::slice::from_mut(self)))
+            }
+
+            fn owns_elements(&self) -> bool {
+                true
+            }
+        }
+    };
+}
+pub(crate) use scalar_buffer;
 
 macro_rules! pointers {
     ($($pointer:ty),*) => {$(

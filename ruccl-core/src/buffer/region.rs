@@ -56,11 +56,23 @@ impl Region {
         self.on_device
     }
 
+    /// The same memory, counted in bytes and not in `element`s.
+    #[inline]
+    #[must_use]
+    pub fn as_bytes(self, element: ElementType) -> Self {
+        Self { len: self.len.saturating_mul(element.size()), ..self }
+    }
+
     /// The elements in `range`, if they are all within the region.
     #[inline]
     pub fn slice(self, range: Range<usize>, element: ElementType) -> Option<Self> {
+        self.slice_by_size(range, element.size())
+    }
+
+    #[inline]
+    pub(crate) fn slice_by_size(self, range: Range<usize>, size: usize) -> Option<Self> {
         (range.start <= range.end && range.end <= self.len).then(|| Self {
-            address: self.address.wrapping_add(range.start * element.size()),
+            address: self.address.wrapping_add(range.start * size),
             len: range.len(),
             ..self
         })

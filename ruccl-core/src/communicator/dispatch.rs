@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use crate::backend::{
-    Backend, Call, Direction, Dropped, Form, Loans, Message, Outcome, Pending, Seat,
-    abort_on_unwind,
+    Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operator, Outcome, Pending,
+    Seat, abort_on_unwind,
 };
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, Communicator, Element, Error, ErrorKind,
@@ -110,11 +110,36 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     /// `call` must have been made by `loans`.
     #[inline(always)]
     fn run(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
+        if lacks_element(self.backend, call) {
+            return fold_between_calls(self.backend, call.clone(), loans, Operator::default());
+        }
         // SAFETY: the loans that made the call are alive until after it returns.
         let stats = abort_on_unwind(call.lends(), || unsafe { self.backend.run(call) })?;
         settle(self.backend, loans)?;
         Ok(stats)
     }
+}
+
+#[inline(always)]
+fn lacks_element(backend: &dyn Backend, call: &Call<'_>) -> bool {
+    !call.element.is_basic() && !backend.has_element(call.element)
+}
+
+/// Runs the reduction `whole`, which `loans` made, with the fold on this thread.
+fn fold_between_calls(
+    backend: &dyn Backend,
+    whole: Call<'_>,
+    loans: Loans<'_>,
+    mut operator: Operator<'_>,
+) -> Result<CollectiveStats> {
+    // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
+    let run = |call: Call<'_>| abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
+    let mut folding = Folding::new(whole, &operator, backend.rank(), backend.members().len());
+    let exchange = run(folding.exchange())?;
+    folding.fold(&mut operator);
+    let delivery = run(folding.deliver())?;
+    settle(backend, loans)?;
+    Ok(Folding::stats(&exchange, delivery))
 }
 
 #[inline]
@@ -167,6 +192,8 @@ impl Start<'_> {
 pub(super) struct InFlight<'a> {
     pending: Option<Box<dyn Pending>>,
     is_lending: bool,
+    /// The width of a message's own elements, in which it reports a length.
+    width: Option<usize>,
     loans: Loans<'a>,
     backend: &'a dyn Backend,
 }
@@ -180,10 +207,16 @@ impl<'a> InFlight<'a> {
     /// that it borrows is leaked with it.
     pub(super) unsafe fn new(
         backend: &dyn Backend,
-        start: Start<'_>,
+        mut start: Start<'_>,
         loans: Loans<'a>,
         kept: &'a dyn Backend,
     ) -> Self {
+        let mut width = None;
+        match &mut start {
+            Start::Collective(call) if lacks_element(backend, call) => call.refuse_element(),
+            Start::Message(message) => width = message.declared.map(|_| message.width()),
+            _ => {}
+        }
         let is_lending = match &start {
             Start::Collective(call) => call.lends(),
             Start::Message(message) => !message.region.is_empty(),
@@ -197,7 +230,7 @@ impl<'a> InFlight<'a> {
                 Start::Refused(error) => Box::new(Err(error)),
             }
         });
-        Self { pending: Some(pending), is_lending, loans, backend: kept }
+        Self { pending: Some(pending), is_lending, width, loans, backend: kept }
     }
 
     /// A panic in its methods leaves the call to be waited for, so it may unwind.
@@ -223,9 +256,10 @@ impl<'a> InFlight<'a> {
     }
 
     fn wait(&mut self, dropped: Option<Dropped>) -> Result<Outcome> {
-        let Some(outcome) = self.wait_for_backend(dropped).transpose()? else {
+        let Some(mut outcome) = self.wait_for_backend(dropped).transpose()? else {
             return Ok(Outcome::default());
         };
+        outcome.width = self.width.unwrap_or(outcome.width);
         settle(self.backend, std::mem::take(&mut self.loans))?;
         Ok(outcome)
     }

@@ -87,7 +87,7 @@ pub(super) fn recv<T: Element>(
 ) -> Result<(usize, Vec<T>)> {
     let link = Link::of(comm);
     let offer = link.exchange([link.probe::<T>(peer, tag)])?;
-    let mut output = Fresh(zeroed_vec(offer.len));
+    let mut output = Fresh(zeroed_vec(offer.declared_len()));
     let link = Link::of(comm);
     link.exchange([link
         .recv(&mut output, Some(offer.sender), tag)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::formats::{Brain, Exact, Format, Half, Plain};
 use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
-use super::{Fold, Operands};
+use super::{Fold, Fp8, Operands};
 use crate::{ElementType, ReduceOp};
 
 /// A set of processor features to compile the loop for.
@@ -100,6 +100,33 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
         (ElementType::U16, _) => integer!(u16, u16),
         (ElementType::U32, _) => integer!(u32, u32),
         (ElementType::U64, _) => integer!(u64, u64),
+        _ => select_other(element, op),
+    }
+}
+
+/// The instance for a type that is not basic. Few programs have these, so they are compiled once,
+/// here, and portably.
+#[inline(never)]
+fn select_other(element: ElementType, op: ReduceOp) -> Fold {
+    fn fp8<F: Format<Wide = f32>>(op: ReduceOp) -> Fold {
+        match op {
+            ReduceOp::Product => Portable::fold::<F, Product, 64>,
+            ReduceOp::Min => Portable::fold::<F, Min, 64>,
+            ReduceOp::Max => Portable::fold::<F, Max, 64>,
+            ReduceOp::Mean => Portable::fold::<F, Mean, 64>,
+            _ => Portable::fold::<F, Sum, 64>,
+        }
+    }
+    match (element, op) {
+        (ElementType::F8E4M3, _) => fp8::<Fp8<3>>(op),
+        (ElementType::F8E5M2, _) => fp8::<Fp8<2>>(op),
+        (ElementType::Complex32, ReduceOp::Product) => {
+            Portable::fold::<Plain<[f32; 2]>, Product, 16>
+        }
+        (ElementType::Complex64, ReduceOp::Product) => {
+            Portable::fold::<Plain<[f64; 2]>, Product, 8>
+        }
+        _ => select::<Portable>(element.basic(), op),
     }
 }
 

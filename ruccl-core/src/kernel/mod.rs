@@ -5,11 +5,14 @@
 
 mod fold;
 mod formats;
+mod fp8;
 mod operators;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+pub(crate) use fp8::Fp8;
 
 use crate::{ElementType, ReduceOp};
 

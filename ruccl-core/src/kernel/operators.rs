@@ -68,6 +68,26 @@ operator!(Min for f32, f64: |a, b| minimum!(a, b), |total, _| canonical!(total))
 operator!(Max for f32, f64: |a, b| -minimum!(-a, -b), |total, _| canonical!(total));
 operator!(Mean for f32, f64: |a, b| a + b, |total, divisor| canonical!(total / divisor as Number));
 
+/// The product of complex numbers, each a real and an imaginary part.
+macro_rules! complex_product {
+    ($($type:ident),+) => {$(
+        impl Operator<[$type; 2]> for Product {
+            #[inline(always)]
+            fn apply([a, b]: [$type; 2], [c, d]: [$type; 2]) -> [$type; 2] {
+                [a * c - b * d, a * d + b * c]
+            }
+
+            #[inline(always)]
+            fn finish([real, imaginary]: [$type; 2], _: usize) -> [$type; 2] {
+                type Number = $type;
+                [canonical!(real), canonical!(imaginary)]
+            }
+        }
+    )+};
+}
+
+complex_product!(f32, f64);
+
 // Signed integers wrap to the same bits as unsigned ones.
 operator!(Sum for u8, u16, u32, u64: |a, b| a.wrapping_add(b));
 operator!(Product for u8, u16, u32, u64: |a, b| a.wrapping_mul(b));

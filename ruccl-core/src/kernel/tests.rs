@@ -29,7 +29,8 @@ fn fold(kernel: Kernel, inputs: &[&[u8]]) -> Vec<u8> {
 
 #[test]
 fn every_kernel_and_block_size_gives_the_same_bits() {
-    for &element in ElementType::ALL {
+    use ElementType::{Complex32, Complex64, F8E4M3, F8E5M2, Isize};
+    for &element in ElementType::ALL.iter().chain(&[Isize, Complex32, Complex64, F8E4M3, F8E5M2]) {
         for &op in ReduceOp::ALL.iter().filter(|op| op.check(element).is_ok()) {
             let size = element.size();
             let inputs = [1, 2, 3].map(|seed| noise(seed, 1000 * size + 1));
@@ -68,6 +69,42 @@ fn half_types_round_once_like_the_half_crate() {
         });
         let bytes = inputs.each_ref().map(|input| bytemuck::cast_slice(input));
         assert!(fold(Kernel::portable(element, ReduceOp::Sum), &bytes).into_iter().eq(expected));
+    }
+}
+
+#[cfg(feature = "float8")]
+#[test]
+fn eight_bit_floats_round_once_like_the_float8_crate() {
+    use float8::{F8E4M3, F8E5M2};
+
+    type Conversions = (ElementType, fn(u8) -> f32, fn(f32) -> u8);
+    let types: [Conversions; 2] = [
+        (
+            ElementType::F8E4M3,
+            |it| F8E4M3::from_bits(it).to_f32(),
+            |it| F8E4M3::from_f32(it).to_bits(),
+        ),
+        (
+            ElementType::F8E5M2,
+            |it| F8E5M2::from_bits(it).to_f32(),
+            |it| F8E5M2::from_f32(it).to_bits(),
+        ),
+    ];
+    let pairs = || (0..=u16::MAX).map(u16::to_le_bytes);
+    let [left, right] = [0, 1].map(|side| pairs().map(|pair| pair[side]).collect::<Vec<_>>());
+    for (element, widen, narrow) in types {
+        for op in [ReduceOp::Mean, ReduceOp::Product] {
+            let found = fold(Kernel::new(element, op), &[&left, &right]);
+            for (pair, found) in pairs().zip(found) {
+                let [a, b] = pair.map(widen);
+                match if op == ReduceOp::Mean { (a + b) / 2.0 } else { a * b } {
+                    exact if exact.is_nan() => assert_eq!(found, narrow(f32::NAN)),
+                    // The crate would make this finite, which would hide an overflow.
+                    exact if exact.is_infinite() => assert_eq!(widen(found), exact),
+                    exact => assert_eq!(found, narrow(exact), "{element} {op} of {a} and {b}"),
+                }
+            }
+        }
     }
 }
 

@@ -23,7 +23,7 @@ impl Job {
     ///
     /// As for [`bind`](Self::bind).
     pub(super) unsafe fn launch<'a>(
-        &self,
+        &mut self,
         calls: impl Fn(usize) -> &'a Call<'a>,
         background: bool,
     ) -> Result<Fence> {
@@ -39,10 +39,15 @@ impl Job {
             let entered = entered(rank)?.fence.clone();
             job.members.push(Member { entered, input, output, scratch_len: 0 });
         }
+        let engine = &*entered(0)?.engine;
+        if !self.element.is_basic() && !engine.has_element(self.element) {
+            // SAFETY: the members are those of the calls, which the caller keeps lent.
+            return unsafe { self.run_staged(engine, &job.members, background) };
+        }
         self.write_steps(&mut job);
         // SAFETY: each call's regions were lent for the engine that it entered, and the caller
         // keeps them lent. The program stays within the shares, and the scratch is counted here.
-        unsafe { entered(0)?.engine.launch(&job) }
+        unsafe { engine.launch(&job) }
     }
 
     fn write_steps(&self, job: &mut engine::Job) {

@@ -20,7 +20,7 @@ const CACHE_LINE: usize = 64;
 pub(super) struct Tuning {
     /// What a worker claims at a time.
     item: usize,
-    items: usize,
+    pub(super) items: usize,
     /// What it takes through all the moves of a lane at a time.
     window: usize,
     /// Roughly how much memory the job reads and writes.

@@ -3,6 +3,7 @@
 mod device;
 mod host;
 mod scratch;
+mod staging;
 mod work_queue;
 
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 mod arrays;
 mod bad_input;
 mod conformance;
+mod elements;
 mod every_schedule;
 mod faults;
 mod front_doors;

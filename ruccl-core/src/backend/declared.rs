@@ -1,0 +1,145 @@
+//! Element types beyond the basic ones, which a back end is given as runs of a basic type.
+
+use std::any::{TypeId, type_name};
+use std::fmt;
+
+use super::{Call, Operation, Shares};
+use crate::{Element, ElementType, Error, ErrorKind, ReduceOp};
+
+/// The type of the program's own elements, which ranks compare and reports name.
+///
+/// A call on three structs of eight bytes reaches a back end as one on 24 `u8`, with this beside it.
+#[derive(Clone, Copy)]
+pub struct DeclaredType(&'static Facts);
+
+struct Facts {
+    element: ElementType,
+    size: usize,
+    name: fn() -> &'static str,
+    id: fn() -> TypeId,
+}
+
+impl DeclaredType {
+    #[inline]
+    pub(crate) fn of<T: Element>() -> Self {
+        Self(
+            const {
+                &Facts {
+                    element: T::TYPE,
+                    size: size_of::<T>(),
+                    name: type_name::<T>,
+                    id: TypeId::of::<T>,
+                }
+            },
+        )
+    }
+
+    #[inline]
+    pub(super) fn unless_basic<T: Element>() -> Option<Self> {
+        (!T::TYPE.is_basic()).then(Self::of::<T>)
+    }
+
+    /// The type as a value, which is the same for all [`Plain`](crate::Plain) types.
+    #[inline]
+    pub fn element(self) -> ElementType {
+        self.0.element
+    }
+
+    /// How many elements of `given` make up one of `declared`.
+    #[inline]
+    pub(super) fn width(declared: Option<Self>, given: ElementType) -> usize {
+        declared.map_or(1, |it| it.0.size / given.size())
+    }
+
+    /// What ranks in different processes compare.
+    pub(super) fn summary(self) -> String {
+        format!("{self} of {} bytes", self.0.size)
+    }
+
+    /// The error for two types that differ though their summaries do not.
+    pub(super) fn namesakes(self, table: String) -> Error {
+        Error::new(ErrorKind::Mismatch, format!("ranks gave different types called {self}{table}"))
+    }
+}
+
+impl PartialEq for DeclaredType {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0) || (self.0.id)() == (other.0.id)()
+    }
+}
+
+impl Eq for DeclaredType {}
+
+impl fmt::Display for DeclaredType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.element {
+            ElementType::Plain => f.pad((self.0.name)()),
+            element => fmt::Display::fmt(&element, f),
+        }
+    }
+}
+
+impl fmt::Debug for DeclaredType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Call<'_> {
+    /// How many of [`element`](Self::element) make up one of the program's own elements.
+    #[inline]
+    pub fn width(&self) -> usize {
+        DeclaredType::width(self.declared, self.element)
+    }
+
+    /// Restates a call on `declared`, whose lengths have been checked, in a basic type. It keeps the
+    /// declared type only for a fold that no basic type gives.
+    pub(super) fn lower(&mut self, declared: DeclaredType) {
+        let element = declared.element();
+        let needs_own_fold = self.form.op.is_some_and(|op| match element {
+            ElementType::F8E4M3 | ElementType::F8E5M2 => true,
+            // A plan that is called by name could cut a pair of floats in two.
+            ElementType::Complex32 | ElementType::Complex64 => {
+                op == ReduceOp::Product || matches!(self.form.operation, Operation::Custom(_))
+            }
+            _ => false,
+        });
+        self.declared = Some(declared);
+        self.element =
+            if needs_own_fold && self.refusal.is_none() { element } else { element.basic() };
+        let width = self.width();
+        if width == 1 || self.refusal.is_some() {
+            return;
+        }
+        self.len *= width;
+        self.input.len *= width;
+        self.output.len *= width;
+        let lists = match &mut self.form.shares {
+            Shares::Even => [None, None],
+            Shares::Counts(counts) => [Some(counts), None],
+            Shares::Pairwise { send, recv } => [Some(send), Some(recv)],
+        };
+        // Other ranks' counts have not been checked against any buffer here.
+        for count in lists.into_iter().flatten().flat_map(|list| list.to_mut()) {
+            *count = count.saturating_mul(width);
+        }
+    }
+}
+
+impl Call<'_> {
+    /// Refuses a fold that its back end lacks, and hides the type from it.
+    #[cold]
+    pub(crate) fn refuse_element(&mut self) {
+        self.refusal = Some(self.lacks_element());
+        self.element = self.element.basic();
+    }
+
+    pub(super) fn lacks_element(&self) -> Error {
+        let problem = format!(
+            "this back end reduces {} in this way only in a standard collective that blocks",
+            self.element
+        );
+        Error::new(ErrorKind::Unsupported, problem)
+    }
+}

@@ -1,0 +1,238 @@
+//! A reduction made of two calls that only move data, with the fold between them.
+//!
+//! Each rank is sent one slice of every input, folds those on its own thread, and hands the results
+//! out. So it needs room for about one more buffer, and nothing of the back end or the device.
+
+use std::borrow::Cow;
+
+use super::lending::enter;
+use super::{Call, Form, Operation, Region, Shares};
+use crate::element::zeroed_vec;
+use crate::kernel::{Kernel, Operands};
+use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, ReduceOp, Result};
+
+/// What ranks compare of the reduction that a call is a phase of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Reduction {
+    /// None for the program's own operator.
+    pub(crate) op: Option<ReduceOp>,
+}
+
+/// Replaces each element of the second slice with the fold of the first's and its own.
+type Combine<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]);
+
+/// How a [`Folding`] combines elements.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Operator<'a> {
+    /// None for the call's own [`ReduceOp`].
+    combine: Option<Combine<'a>>,
+    /// What rank 0 gets in an exclusive scan. None for that of the call's own operator.
+    identity: Option<&'a [u8]>,
+    is_exclusive: bool,
+}
+
+impl Operator<'_> {
+    /// The call's own operator, in an exclusive scan.
+    pub fn exclusive() -> Self {
+        Self { is_exclusive: true, ..Self::default() }
+    }
+
+    /// Gives `run` the program's operator, with its type erased. An `identity` makes a scan exclusive.
+    pub fn with<T: Element, R>(
+        mut op: impl FnMut(T, T) -> T,
+        identity: Option<T>,
+        run: impl FnOnce(Operator<'_>) -> R,
+    ) -> R {
+        let mut combine = |earlier: &[u8], later: &mut [u8]| {
+            let (size, read) = (size_of::<T>(), bytemuck::checked::pod_read_unaligned::<T>);
+            for (a, b) in earlier.chunks_exact(size).zip(later.chunks_exact_mut(size)) {
+                b.copy_from_slice(bytemuck::bytes_of(&op(read(a), read(b))));
+            }
+        };
+        let identity = identity.as_ref().map(bytemuck::bytes_of);
+        run(Operator { combine: Some(&mut combine), identity, is_exclusive: identity.is_some() })
+    }
+}
+
+impl std::fmt::Debug for Operator<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Operator").finish_non_exhaustive()
+    }
+}
+
+/// One rank's part in such a reduction: [`exchange`](Self::exchange), [`fold`](Self::fold), and then
+/// [`deliver`](Self::deliver). Only the last call writes to the program's buffers.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Folding<'a> {
+    /// The reduction, as its loans made it.
+    whole: Call<'a>,
+    rank: usize,
+    /// The length of the slice that each rank folds, in basic elements.
+    slices: Vec<usize>,
+    /// This rank's slice of every input, and then the results. Words align every basic type.
+    parts: Vec<u64>,
+}
+
+impl<'a> Folding<'a> {
+    /// Prepares `rank` of `ranks`. A failure becomes the refusal of its first call.
+    pub fn new(whole: Call<'a>, operator: &Operator<'_>, rank: usize, ranks: usize) -> Self {
+        let mut folding = Self { whole, rank, slices: vec![0; ranks], parts: Vec::new() };
+        if folding.whole.refusal.is_none() {
+            folding.whole.refusal = folding.prepare(operator).err();
+        }
+        folding
+    }
+
+    fn prepare(&mut self, operator: &Operator<'_>) -> Result<()> {
+        let (whole, ranks) = (&self.whole, self.slices.len());
+        let collective = whole.form.collective().ok_or_else(|| whole.lacks_element())?;
+        if operator.is_exclusive && whole.form.op == Some(ReduceOp::Mean) {
+            let problem = "a mean of no ranks has no value for rank 0; use a sum, or `scan`";
+            return Err(Error::new(ErrorKind::UnsupportedOperator, problem));
+        }
+        let (width, len) = (whole.width(), whole.len / whole.width());
+        for (rank, slice) in self.slices.iter_mut().enumerate() {
+            *slice = match &whole.form.shares {
+                Shares::Counts(counts) => counts[rank],
+                _ if collective == Collective::ReduceScatter => whole.len,
+                _ => (len / ranks + usize::from(rank < len % ranks)) * width,
+            } * basic_per_element(whole);
+        }
+        self.parts =
+            zeroed_vec(self.part_bytes().saturating_mul(ranks).div_ceil(size_of::<u64>()))?;
+        Ok(())
+    }
+
+    fn part_bytes(&self) -> usize {
+        self.slices[self.rank] * self.whole.element.basic().size()
+    }
+
+    /// A call of this reduction that has no regions yet.
+    fn phase(&self, phase: u16, collective: Collective, shares: Shares<'static>) -> Call<'static> {
+        let Call { form, element, declared, .. } = &self.whole;
+        let form = Form {
+            site: form.site,
+            shares,
+            names: form.names.clone(),
+            reduction: Some(Reduction { op: form.op }),
+            ..Form::new(form.method, Operation::Standard(collective))
+        };
+        let form = form.phase(phase, Some(*element));
+        Call { element: element.basic(), declared: *declared, ..Call::new(form) }
+    }
+
+    fn in_basic_elements(&self, region: Region) -> Region {
+        Region { len: region.len * basic_per_element(&self.whole), ..region }
+    }
+
+    /// `count` of the parts, from the `first`.
+    fn parts(&mut self, first: usize, count: usize) -> Region {
+        let start = self.parts.as_mut_ptr().cast::<u8>().wrapping_add(first * self.part_bytes());
+        Region::host(start, count * self.slices[self.rank])
+    }
+
+    /// The call that brings this rank its slice of every input. It is lent for as long as the whole
+    /// is, until `self` is next used or dropped.
+    pub fn exchange(&mut self) -> Call<'static> {
+        let (own, ranks) = (self.slices[self.rank], self.slices.len());
+        let shares = pairwise(self.slices.clone(), vec![own; ranks]);
+        let mut call = self.phase(0, Collective::AllToAll, shares);
+        call.refusal.clone_from(&self.whole.refusal);
+        if call.refusal.is_none() {
+            // With the length and shape of the whole, a difference is reported as one in those.
+            call.len = self.whole.len * basic_per_element(&self.whole);
+            call.shape.clone_from(&self.whole.shape);
+            call.entered.clone_from(&self.whole.entered);
+            call.input = self.in_basic_elements(self.whole.input);
+            call.output = self.parts(0, ranks);
+        }
+        call
+    }
+
+    /// Leaves the reduction of all parts in the last, or for a scan, each rank's result in its own.
+    pub fn fold(&mut self, operator: &mut Operator<'_>) {
+        let (bytes, ranks) = (self.part_bytes(), self.slices.len());
+        if bytes == 0 {
+            return;
+        }
+        let parts = &mut bytemuck::cast_slice_mut::<_, u8>(&mut self.parts)[..bytes * ranks];
+        let (element, op) = (self.whole.element, self.whole.form.op.unwrap_or(ReduceOp::Sum));
+        let needed = ranks - usize::from(operator.is_exclusive);
+        if let Some(combine) = &mut operator.combine {
+            for rank in 1..needed {
+                let (earlier, later) = parts[(rank - 1) * bytes..].split_at_mut(bytes);
+                combine(earlier, &mut later[..bytes]);
+            }
+        } else {
+            // Each result is made from the inputs themselves, so that it is rounded once.
+            let is_scan = self.whole.form.collective() == Some(Collective::Scan);
+            let (kernel, start) = (Kernel::new(element, op), parts.as_mut_ptr());
+            let all =
+                Vec::from_iter((0..needed).map(|it| start.wrapping_add(it * bytes).cast_const()));
+            for last in (1..needed).rev().take(if is_scan { ranks } else { 1 }) {
+                let (sources, destinations) = (&all[..=last], &[all[last].cast_mut()]);
+                // SAFETY: the operands are distinct parts of `parts`, which is borrowed mutably, and
+                // the destination is exactly the last source.
+                unsafe {
+                    kernel.run(&Operands { sources, destinations, bytes, divisor: last + 1 })
+                };
+            }
+        }
+        if operator.is_exclusive {
+            parts.copy_within(..needed * bytes, bytes);
+            let identity = operator.identity.map_or_else(|| op.identity(element).into(), Cow::from);
+            parts[..bytes]
+                .chunks_exact_mut(identity.len())
+                .for_each(|it| it.copy_from_slice(&identity));
+        }
+    }
+
+    /// The call that takes the results to the outputs. It is lent as that of `exchange` is.
+    pub fn deliver(&mut self) -> Call<'static> {
+        let (own, ranks) = (self.slices[self.rank], self.slices.len());
+        let (slices, last) = (self.slices.clone(), self.parts(ranks - 1, 1));
+        let (collective, shares, input) = match self.whole.form.collective() {
+            Some(Collective::AllReduce) => {
+                (Collective::AllGather, Shares::Counts(slices.into()), last)
+            }
+            Some(Collective::Reduce { root }) => {
+                (Collective::Gather { root }, Shares::Counts(slices.into()), last)
+            }
+            Some(Collective::Scan) => {
+                (Collective::AllToAll, pairwise(vec![own; ranks], slices), self.parts(0, ranks))
+            }
+            // Each rank has its own result, but a call reaches device memory, and fails on all or none.
+            _ => {
+                let mut to_itself = vec![0; ranks];
+                to_itself[self.rank] = own;
+                (Collective::AllToAll, pairwise(to_itself.clone(), to_itself), last)
+            }
+        };
+        let mut call = self.phase(1, collective, shares);
+        match enter(self.whole.entered.as_ref().map(|entered| &entered.engine)) {
+            Ok(entered) => {
+                (call.input, call.output) = (input, self.in_basic_elements(self.whole.output));
+                call.entered = entered;
+            }
+            Err(error) => call.refusal = Some(error),
+        }
+        call
+    }
+
+    /// The traffic of both calls.
+    pub fn stats(exchange: &CollectiveStats, mut delivery: CollectiveStats) -> CollectiveStats {
+        let steps = exchange.steps + delivery.steps;
+        delivery.include(exchange);
+        CollectiveStats { steps, ..delivery }
+    }
+}
+
+fn basic_per_element(call: &Call<'_>) -> usize {
+    call.element.size() / call.element.basic().size()
+}
+
+fn pairwise(send: Vec<usize>, recv: Vec<usize>) -> Shares<'static> {
+    Shares::Pairwise { send: send.into(), recv: recv.into() }
+}
