@@ -41,7 +41,9 @@ impl Signature {
         };
         let (size, mut names_len) = (call.element.size(), 0);
         write_names(call, |bytes| names_len += bytes.len());
+        let element = call.declared.map_or(call.element, |declared| declared.element());
         let is_plain = call.refusal.is_none()
+            && element != ElementType::Plain
             && names_len <= NAMES_CAPACITY
             && call.form.shares == Shares::Even
             && call.shape().is_empty()
@@ -52,7 +54,7 @@ impl Signature {
             .then_some(Self {
                 collective,
                 len: call.len as u32,
-                element: call.element,
+                element,
                 op: call.form.op,
                 names_len: names_len as u16,
             })
