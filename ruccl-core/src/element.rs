@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result, names};
     message = "`{Self}` cannot be an element of a ruccl buffer",
     label = "not a number, a `bool` or a `Plain` struct",
     note = "for a struct of numbers, write `#[derive(Clone, Copy, Debug, Default, PartialEq, \
-            bytemuck::Pod, bytemuck::Zeroable)] #[repr(C)]` on it, and `impl Plain for {Self} {{}}`",
+            bytemuck::Pod, bytemuck::Zeroable)] #[repr(C)]` on it, and `impl Plain for MyStruct {{}}`",
     note = "flatten nested vectors and arrays into one, and send text as `text.as_bytes()`",
     note = "complex and 8-bit floats need ruccl's features `num-complex` and `float8`"
 )]
@@ -31,7 +31,7 @@ pub trait Element:
 /// Makes a type of your own an [`Element`].
 ///
 /// It travels as its bytes, and ranks compare its name and size. It has no built-in operator, so
-/// reduce it with one of your own.
+/// reduce it with one of your own, as in [`all_reduce_with`](crate::Communicator::all_reduce_with).
 ///
 /// ```
 /// use ruccl_core::{Communicator, Plain, Result};

@@ -52,7 +52,7 @@ pub trait Buffer<D: InProcessDevice> {
     message = "`{Self}` is not a buffer that ruccl can write to",
     label = "not a mutable slice, array, `Vec`, `DeviceBuffer` or number",
     note = "for one `Plain` struct, write `std::slice::from_mut(&mut value)`",
-    note = "a shared reference or an `Arc` can only be an input; write `&mut buffer`, or give a `Vec`",
+    note = "a shared reference or an `Arc` can only be an input, and text cannot be an output; give a `Vec`, or a `&mut` to one",
     note = "ndarray's arrays need ruccl's feature `ndarray`, and a `DeviceBuffer` a rank on its own type of device"
 )]
 pub trait BufferMut<D: InProcessDevice>: Buffer<D> {

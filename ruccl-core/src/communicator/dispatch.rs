@@ -56,6 +56,31 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.run(&call, loans)
     }
 
+    /// [`in_place`](Self::in_place), for a reduction that this thread folds.
+    pub(super) fn fold_in_place(
+        self,
+        form: Form<'_>,
+        buffer: &'a mut (impl BufferMut<D> + ?Sized),
+        operator: Operator<'_>,
+    ) -> Result<CollectiveStats> {
+        let (mut call, mut loans) = (Call::new(form), Loans::default());
+        loans.in_place(&mut call, self.seat(), buffer);
+        fold_between_calls(self.backend, call, loans, operator)
+    }
+
+    /// [`out_of_place`](Self::out_of_place), for a reduction that this thread folds.
+    pub(super) fn fold_out_of_place<I: Buffer<D> + ?Sized>(
+        self,
+        form: Form<'_>,
+        input: &'a I,
+        output: &'a mut (impl BufferMut<D, Element = I::Element> + ?Sized),
+        operator: Operator<'_>,
+    ) -> Result<CollectiveStats> {
+        let (mut call, mut loans) = (Call::new(form), Loans::default());
+        loans.out_of_place(&mut call, self.seat(), input, output);
+        fold_between_calls(self.backend, call, loans, operator)
+    }
+
     #[track_caller]
     pub(super) fn send(
         &self,

@@ -26,7 +26,7 @@ pub use request::{Failed, Request};
 pub use status::Status;
 pub use thread::JoinHandle;
 
-use crate::backend::{Backend, Form, Message, Named, Operation, outside};
+use crate::backend::{Backend, Form, Message, Named, Operation, Operator, outside};
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
     InProcessDevice, ReduceOp, Result,
@@ -225,6 +225,109 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     ) -> Result<CollectiveStats> {
         let form = Form::new("scan_into", Collective::Scan).op(op);
         Link::of(self).out_of_place(form, input, output)
+    }
+
+    /// Replaces the `buffer` of rank `r` with the reduction of those of the ranks below `r`. Rank 0
+    /// gets the operator's identity, such as 0 for a sum. A mean has none, and is refused.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, ReduceOp, Result};
+    /// # fn write(comm: &impl Communicator, rows: &[f32]) -> Result<()> {
+    /// let mut offset = rows.len();
+    /// comm.exclusive_scan(&mut offset, ReduceOp::Sum)?; // where this rank's rows start
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    fn exclusive_scan<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
+    where
+        B: BufferMut<Self::Device> + ?Sized,
+    {
+        let form = Form::new("exclusive_scan", Collective::Scan).op(op);
+        Link::of(self).fold_in_place(form, buffer, Operator::exclusive())
+    }
+
+    /// [`all_reduce`](Self::all_reduce) with an operator of your own, which every rank gives.
+    ///
+    /// Each result is `op(op(x0, x1), x2)` and so on, in rank order, so `op` need not commute or
+    /// associate. Each rank folds a slice of the elements on its own thread, in host memory of about
+    /// the buffer's size. A panic in `op` is like any other of that rank. Ranks cannot compare their
+    /// operators; a [label](Self::with_label) tells them apart.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Plain, Result};
+    /// #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    /// #[repr(C)]
+    /// struct Best {
+    ///     score: f32,
+    ///     index: u32,
+    /// }
+    /// impl Plain for Best {}
+    ///
+    /// fn argmax(comm: &impl Communicator, own: Best) -> Result<Best> {
+    ///     let mut best = [own];
+    ///     comm.all_reduce_with(&mut best, |a, b| if b.score > a.score { b } else { a })?;
+    ///     Ok(best[0])
+    /// }
+    /// ```
+    #[track_caller]
+    fn all_reduce_with<B: BufferMut<Self::Device> + ?Sized>(
+        &self,
+        buffer: &mut B,
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_reduce_with", Collective::AllReduce);
+        Operator::with(op, None, |op| Link::of(self).fold_in_place(form, buffer, op))
+    }
+
+    /// [`reduce`](Self::reduce) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
+    fn reduce_with<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: impl FnMut(I::Element, I::Element) -> I::Element,
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("reduce_with", Collective::Reduce { root });
+        Operator::with(op, None, |op| Link::of(self).fold_out_of_place(form, input, output, op))
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) with an operator like that of
+    /// [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
+    fn reduce_scatter_with<I: Buffer<Self::Device> + ?Sized>(
+        &self,
+        input: &I,
+        output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
+        op: impl FnMut(I::Element, I::Element) -> I::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("reduce_scatter_with", Collective::ReduceScatter);
+        Operator::with(op, None, |op| Link::of(self).fold_out_of_place(form, input, output, op))
+    }
+
+    /// [`scan`](Self::scan) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
+    #[track_caller]
+    fn scan_with<B: BufferMut<Self::Device> + ?Sized>(
+        &self,
+        buffer: &mut B,
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("scan_with", Collective::Scan);
+        Operator::with(op, None, |op| Link::of(self).fold_in_place(form, buffer, op))
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan) with an operator like that of
+    /// [`all_reduce_with`](Self::all_reduce_with). Rank 0 gets `identity`, which every rank gives, and
+    /// which `op` never sees.
+    #[track_caller]
+    fn exclusive_scan_with<B: BufferMut<Self::Device> + ?Sized>(
+        &self,
+        buffer: &mut B,
+        identity: B::Element,
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("exclusive_scan_with", Collective::Scan);
+        Operator::with(op, Some(identity), |op| Link::of(self).fold_in_place(form, buffer, op))
     }
 
     /// Writes all inputs, in rank order, to the root's `output`. The others' are ignored.

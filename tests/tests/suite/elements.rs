@@ -24,7 +24,7 @@ fn pixel(value: usize) -> Pixel {
 }
 
 #[track_caller]
-fn assert_reports<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
+pub(crate) fn assert_reports<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
     let error: Error = result.err().expect("the call fails");
     assert_eq!(error.kind(), kind, "{error}");
     assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
