@@ -125,7 +125,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     fn input_len(&self, inputs: &[impl Buffer<D>]) -> Result<usize> {
         self.check_count("inputs", inputs.len())?;
         let loan = inputs[0].lend(&self.devices[0]);
-        Ok(loan.map_err(|error| error.context("rank 0").with_ranks([0]))?.len())
+        Ok(loan.map_err(|error| self.blame(0, error))?.len())
     }
 
     fn gathered_len(&self, inputs: &[impl Buffer<D>]) -> Result<usize> {

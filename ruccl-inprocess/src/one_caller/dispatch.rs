@@ -4,20 +4,28 @@ use std::error::Error as _;
 use std::sync::{Arc, LazyLock};
 
 use rayon::prelude::*;
-use ruccl_core::backend::{Call, Form, Loans, Message, Seat, agree, catch_panic};
+use ruccl_core::backend::{
+    Call, Folding, Form, Loans, Message, Operator, Seat, agree, catch_panic,
+};
 use ruccl_core::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
 
+use super::recording::Recording;
 use super::{InProcessCollective, RootedBuffer};
 use crate::executor::{Bound, Job, WorkQueue, exit_engine};
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::Mutex;
+use crate::testing::Recorder;
 
 /// The part of a group that does not depend on its type of device.
 #[derive(Debug)]
 pub(super) struct Runner {
     planner: Planner,
-    members: Vec<usize>,
+    /// Ranks of the group that it descends from, which has `world_size`.
+    pub(super) members: Arc<[usize]>,
+    world_size: usize,
+    recorder: Option<Recorder>,
+    recording: Option<Recording>,
     /// What is wrong with the settings, which is reported when they are used.
     checked: Result<()>,
     /// A call takes one out while it runs, so no lock is held across rayon.
@@ -44,13 +52,43 @@ fn recycle<'b>(mut calls: Vec<Call<'_>>) -> Vec<Call<'b>> {
 }
 
 impl Runner {
-    pub(super) fn new(settings: Settings, ranks: usize) -> Self {
-        let members: Vec<usize> = (0..ranks).collect();
+    pub(super) fn new(ranks: usize) -> Self {
+        Self::of(Arc::new(Settings::new()), (0..ranks).collect(), ranks)
+    }
+
+    fn of(settings: Arc<Settings>, members: Arc<[usize]>, world_size: usize) -> Self {
         Self {
-            checked: settings.check(ranks),
-            planner: Planner::new(Arc::new(settings), &members, ranks),
+            checked: settings.check(world_size),
+            planner: Planner::new(settings, &members, world_size),
             members,
+            world_size,
+            recorder: None,
+            recording: None,
             idle: Mutex::default(),
+        }
+    }
+
+    /// The same group with other settings, and perhaps another recorder. A record holds one set of
+    /// settings, so this starts a new one.
+    pub(super) fn configured(&self, settings: Settings, recorder: Option<&Recorder>) -> Self {
+        let mut runner = Self::of(Arc::new(settings), Arc::clone(&self.members), self.world_size);
+        runner.recorder = recorder.or(self.recorder.as_ref()).cloned();
+        let begin = |recorder| Recording::new(recorder, runner.settings(), self.world_size);
+        match runner.recorder.as_ref().map(begin).transpose() {
+            Ok(recording) => runner.recording = recording,
+            Err(error) => runner.checked = Err(error),
+        }
+        runner
+    }
+
+    /// The group of these of its ranks.
+    pub(super) fn subgroup(&self, ranks: &[usize]) -> Self {
+        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        Self {
+            recorder: self.recorder.clone(),
+            recording: self.recording.as_ref().map(Recording::for_subgroup),
+            checked: self.checked.clone(),
+            ..Self::of(Arc::clone(&self.planner.settings), members, self.world_size)
         }
     }
 
@@ -70,7 +108,25 @@ impl Runner {
     /// # Safety
     ///
     /// There is one call for each rank, and the loans that made them last until this returns.
+    #[inline(always)]
     unsafe fn run(
+        &self,
+        calls: &[Call<'_>],
+        job: &mut Job,
+        queue: &mut WorkQueue,
+    ) -> Result<CollectiveStats> {
+        // SAFETY: there is a call for each rank, and the caller keeps them lent.
+        let mut run = || unsafe { self.run_unrecorded(calls, job, queue) };
+        match &self.recording {
+            None => run(),
+            Some(recording) => recording.collective(calls, &self.members, &self.planner, &mut run),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// There is one call for each rank, and the loans that made them last until this returns.
+    unsafe fn run_unrecorded(
         &self,
         calls: &[Call<'_>],
         job: &mut Job,
@@ -84,6 +140,28 @@ impl Runner {
         }
     }
 
+    /// Runs a reduction that this thread folds.
+    ///
+    /// # Safety
+    ///
+    /// There is one folding for each rank, and the loans that made them last until this returns.
+    pub(super) unsafe fn fold(
+        &self,
+        mut foldings: Vec<Folding<'_>>,
+        mut operator: Operator<'_>,
+    ) -> Result<CollectiveStats> {
+        let run = |calls: Vec<Call<'_>>| {
+            // SAFETY: each call's regions are the loans' or its folding's, which both outlive it.
+            self.with_workspace(|Workspace { job, queue, .. }| unsafe {
+                self.run(&calls, job, queue)
+            })
+        };
+        let exchange = run(foldings.iter_mut().map(Folding::exchange).collect())?;
+        foldings.iter_mut().for_each(|folding| folding.fold(&mut operator));
+        let delivery = run(foldings.iter_mut().map(Folding::deliver).collect())?;
+        Ok(Folding::stats(&exchange, delivery))
+    }
+
     /// Runs a send and its receive, which `ranks` made.
     ///
     /// # Safety
@@ -95,13 +173,20 @@ impl Runner {
         recv: &Message,
         ranks: [usize; 2],
     ) -> Result<CollectiveStats> {
-        Message::check_pair(send, recv, ranks)?;
-        let calls = [send.to_call(), recv.to_call()];
-        // SAFETY: the halves agree, and the caller keeps them lent.
-        self.with_workspace(|Workspace { job, queue, .. }| unsafe {
-            let bound = job.bind_message(&self.planner, &calls, ranks, false)?;
-            self.complete(bound, &calls, job, queue)
-        })
+        let in_world = ranks.map(|rank| self.members[rank]);
+        let mut run = || {
+            Message::check_pair(send, recv, in_world)?;
+            let calls = [send.to_call(), recv.to_call()];
+            // SAFETY: the halves agree, and the caller keeps them lent.
+            self.with_workspace(|Workspace { job, queue, .. }| unsafe {
+                let bound = job.bind_message(&self.planner, &calls, ranks, false)?;
+                self.complete(bound, &calls, job, queue)
+            })
+        };
+        match &self.recording {
+            None => run(),
+            Some(recording) => recording.message([send, recv], in_world, &self.members, &mut run),
+        }
     }
 
     /// # Safety
@@ -210,12 +295,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         buffers: &mut [impl BufferMut<D>],
     ) -> Result<CollectiveStats> {
         self.check_count("buffers", buffers.len())?;
-        let mut buffers = buffers.iter_mut();
-        self.run(
-            &form,
-            #[inline(always)]
-            |loans, call, seat| loans.in_place(call, seat, next(&mut buffers)),
-        )
+        self.run(&form, lend_in_place(buffers))
     }
 
     #[inline(always)]
@@ -227,11 +307,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("inputs", inputs.len())?;
         self.check_count("outputs", outputs.len())?;
-        let mut pairs = inputs.iter().zip(outputs);
-        self.run(&form, |loans, call, seat| {
-            let (input, output) = next(&mut pairs);
-            loans.out_of_place(call, seat, input, output);
-        })
+        self.run(&form, lend_each(inputs, outputs))
     }
 
     pub(super) fn towards_root<I: Buffer<D>>(
@@ -241,14 +317,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         output: &mut RootedBuffer<impl BufferMut<D, Element = I::Element>>,
     ) -> Result<CollectiveStats> {
         self.check_count("inputs", inputs.len())?;
-        let (root, mut output) = (output.root, Some(&mut output.buffer));
-        self.run(&form, |loans, call, seat| {
-            let input = &inputs[seat.rank];
-            match output.take_if(|_| seat.rank == root) {
-                Some(output) => loans.out_of_place(call, seat, input, output),
-                None => loans.out_of_place(call, seat, input, &mut []),
-            }
-        })
+        self.run(&form, lend_towards_root(inputs, output))
     }
 
     pub(super) fn away_from_root<I: Buffer<D>>(
@@ -298,6 +367,43 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     pub(super) fn check_matrix(&self, counts: &[impl AsRef<[usize]>]) -> Result<()> {
         self.check_count("rows of counts", counts.len())?;
         counts.iter().try_for_each(|row| self.check_count("counts in a row", row.as_ref().len()))
+    }
+}
+
+// These fill in each rank's call in turn. The lists have been counted.
+
+#[inline(always)]
+pub(super) fn lend_in_place<'a, D: InProcessDevice>(
+    buffers: &'a mut [impl BufferMut<D>],
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+    let mut buffers = buffers.iter_mut();
+    #[inline(always)]
+    move |loans, call, seat| loans.in_place(call, seat, next(&mut buffers))
+}
+
+#[inline(always)]
+pub(super) fn lend_each<'a, D: InProcessDevice, I: Buffer<D>>(
+    inputs: &'a [I],
+    outputs: &'a mut [impl BufferMut<D, Element = I::Element>],
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+    let mut pairs = inputs.iter().zip(outputs);
+    move |loans, call, seat| {
+        let (input, output) = next(&mut pairs);
+        loans.out_of_place(call, seat, input, output);
+    }
+}
+
+pub(super) fn lend_towards_root<'a, D: InProcessDevice, I: Buffer<D>>(
+    inputs: &'a [I],
+    output: &'a mut RootedBuffer<impl BufferMut<D, Element = I::Element>>,
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+    let (root, mut output) = (output.root, Some(&mut output.buffer));
+    move |loans, call, seat| {
+        let input = &inputs[seat.rank];
+        match output.take_if(|_| seat.rank == root) {
+            Some(output) => loans.out_of_place(call, seat, input, output),
+            None => loans.out_of_place(call, seat, input, &mut []),
+        }
     }
 }
 

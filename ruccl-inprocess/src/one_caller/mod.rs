@@ -4,7 +4,9 @@ mod allocating;
 mod buffers;
 mod dispatch;
 mod operations;
+mod operators;
 mod point_to_point;
+mod recording;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,13 +16,14 @@ use dispatch::Runner;
 pub use point_to_point::PointToPointTransfer;
 use ruccl_core::{CpuDevice, DeviceBuffer, Element, Error, ErrorKind, InProcessDevice, Result};
 
-use crate::settings::{Settings, check_size, setters};
+use crate::settings::{Settings, check_size, invalid, setters};
+use crate::testing::Recorder;
 
 /// Collectives for one caller that holds every rank's buffer.
 ///
 /// Calls take a slice with one buffer for each rank: a [`DistributedBuffer`], or your own. A call
-/// that returns new buffers has an `_into` form that fills yours, and a repeated call on your own
-/// host memory allocates nothing. Large calls run on the ambient rayon pool. After an error that is
+/// that returns new buffers has an `_into` form that fills yours, and a repeated call with a built-in
+/// operator on your own host memory allocates nothing. Large calls run on the ambient rayon pool. After an error that is
 /// not a device's, no buffer has changed.
 ///
 /// ```
@@ -54,16 +57,55 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     pub fn new(devices: impl IntoIterator<Item = D>) -> Result<Self> {
         let devices: Vec<D> = devices.into_iter().collect();
         check_size(devices.len())?;
-        Ok(Self { runner: Arc::new(Runner::new(Settings::new(), devices.len())), devices })
+        Ok(Self { runner: Arc::new(Runner::new(devices.len())), devices })
     }
 
     fn configure(self, change: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = self.runner.settings().clone();
         change(&mut settings);
-        Self { runner: Arc::new(Runner::new(settings, self.devices.len())), ..self }
+        Self { runner: Arc::new(self.runner.configured(settings, None)), ..self }
     }
 
     setters!();
+
+    /// Has `recorder` write down every call of this group, its clones and the subgroups that it makes,
+    /// as if each rank had made its own. This starts a new record, as does any later `with_` method.
+    #[must_use]
+    pub fn with_recorder(self, recorder: &Recorder) -> Self {
+        let runner = self.runner.configured(self.runner.settings().clone(), Some(recorder));
+        Self { runner: Arc::new(runner), ..self }
+    }
+
+    /// A group of `ranks` of this one, in that order. They keep their devices, their nodes and the
+    /// settings. Its calls take one buffer for each of them.
+    ///
+    /// ```
+    /// use ruccl_inprocess::{InProcessCollective, ReduceOp};
+    ///
+    /// let ends = InProcessCollective::cpu(4)?.with_ranks_per_node(2).group(&[0, 3])?;
+    /// let [mut first, _, _, mut last] = [[1u8], [2], [3], [4]];
+    /// let stats = ends.all_reduce(&mut [&mut first, &mut last], ReduceOp::Sum)?;
+    /// assert_eq!((first, last, stats.inter_node_bytes), ([5], [5], 2));
+    /// # Ok::<(), ruccl_inprocess::Error>(())
+    /// ```
+    pub fn group(&self, ranks: &[usize]) -> Result<Self> {
+        if ranks.is_empty() {
+            return Err(invalid("a group needs at least one rank, and this has 0".to_owned()));
+        }
+        let (mut devices, mut is_listed) = (Vec::new(), vec![false; self.world_size()]);
+        for &rank in ranks {
+            devices.push(self.device("rank", rank)?.clone());
+            if std::mem::replace(&mut is_listed[rank], true) {
+                return Err(invalid(format!("rank {rank} is listed twice for one group")));
+            }
+        }
+        Ok(Self { devices, runner: Arc::new(self.runner.subgroup(ranks)) })
+    }
+
+    /// For each rank, its rank in the group that this one descends from. Errors and records use these.
+    pub fn members(&self) -> &[usize] {
+        &self.runner.members
+    }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
@@ -135,11 +177,17 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         &self,
         make: impl Fn(usize, &D) -> Result<DeviceBuffer<T, D>>,
     ) -> Result<DistributedBuffer<T, D>> {
-        let buffers = self.devices.iter().enumerate().map(|(rank, device)| {
-            make(rank, device)
-                .map_err(|error| error.context(format!("rank {rank}")).with_ranks([rank]))
-        });
+        let buffers = self
+            .devices
+            .iter()
+            .enumerate()
+            .map(|(rank, device)| make(rank, device).map_err(|error| self.blame(rank, error)));
         buffers.collect::<Result<_>>().map(DistributedBuffer)
+    }
+
+    fn blame(&self, rank: usize, error: Error) -> Error {
+        let rank = self.members()[rank];
+        error.context(format!("rank {rank}")).with_ranks([rank])
     }
 
     fn device(&self, role: &str, rank: usize) -> Result<&D> {

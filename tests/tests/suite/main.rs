@@ -8,6 +8,7 @@ mod every_schedule;
 mod faults;
 mod front_doors;
 mod numbers;
+mod one_caller_groups;
 mod operators;
 mod own_plans;
 mod plan_files;

@@ -1,0 +1,121 @@
+//! The reductions that the caller's own thread folds.
+
+use ruccl_core::backend::{Call, Folding, Form, Loans, Operator, Seat};
+use ruccl_core::{
+    Buffer, BufferMut, Collective, CollectiveStats, InProcessDevice, ReduceOp, Result,
+};
+
+use super::dispatch::{lend_each, lend_in_place, lend_towards_root};
+use super::{InProcessCollective, RootedBuffer};
+
+impl<D: InProcessDevice> InProcessCollective<D> {
+    /// Replaces buffer `r` with the reduction of the buffers below `r`, and buffer 0 with the
+    /// operator's identity.
+    #[track_caller]
+    pub fn exclusive_scan(
+        &self,
+        buffers: &mut [impl BufferMut<D>],
+        op: ReduceOp,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("exclusive_scan", Collective::Scan).op(op);
+        self.fold_in_place(form, buffers, Operator::exclusive())
+    }
+
+    /// [`all_reduce`](Self::all_reduce) with an operator of your own, which this thread applies in
+    /// rank order.
+    ///
+    /// ```
+    /// let mut digits = [1, 2, 3];
+    /// ruccl_inprocess::InProcessCollective::cpu(3)?.all_reduce_with(&mut digits, |a, b| 10 * a + b)?;
+    /// assert_eq!(digits, [123; 3]);
+    /// # Ok::<(), ruccl_inprocess::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_with<B: BufferMut<D>>(
+        &self,
+        buffers: &mut [B],
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("all_reduce_with", Collective::AllReduce);
+        Operator::with(op, None, |op| self.fold_in_place(form, buffers, op))
+    }
+
+    /// [`reduce_into`](Self::reduce_into) with an operator of your own.
+    #[track_caller]
+    pub fn reduce_with<I: Buffer<D>>(
+        &self,
+        inputs: &[I],
+        output: &mut RootedBuffer<impl BufferMut<D, Element = I::Element>>,
+        op: impl FnMut(I::Element, I::Element) -> I::Element,
+    ) -> Result<CollectiveStats> {
+        self.check_count("inputs", inputs.len())?;
+        let form = Form::new("reduce_with", Collective::Reduce { root: output.root });
+        Operator::with(op, None, |op| self.fold(form, op, lend_towards_root(inputs, output)))
+    }
+
+    /// [`reduce_scatter_into`](Self::reduce_scatter_into) with an operator of your own.
+    #[track_caller]
+    pub fn reduce_scatter_with<I: Buffer<D>>(
+        &self,
+        inputs: &[I],
+        outputs: &mut [impl BufferMut<D, Element = I::Element>],
+        op: impl FnMut(I::Element, I::Element) -> I::Element,
+    ) -> Result<CollectiveStats> {
+        self.check_count("inputs", inputs.len())?;
+        self.check_count("outputs", outputs.len())?;
+        let form = Form::new("reduce_scatter_with", Collective::ReduceScatter);
+        Operator::with(op, None, |op| self.fold(form, op, lend_each(inputs, outputs)))
+    }
+
+    /// [`scan`](Self::scan) with an operator of your own.
+    #[track_caller]
+    pub fn scan_with<B: BufferMut<D>>(
+        &self,
+        buffers: &mut [B],
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("scan_with", Collective::Scan);
+        Operator::with(op, None, |op| self.fold_in_place(form, buffers, op))
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan) with an operator of your own. Buffer 0 gets
+    /// `identity`, which `op` never sees.
+    #[track_caller]
+    pub fn exclusive_scan_with<B: BufferMut<D>>(
+        &self,
+        buffers: &mut [B],
+        identity: B::Element,
+        op: impl FnMut(B::Element, B::Element) -> B::Element,
+    ) -> Result<CollectiveStats> {
+        let form = Form::new("exclusive_scan_with", Collective::Scan);
+        Operator::with(op, Some(identity), |op| self.fold_in_place(form, buffers, op))
+    }
+
+    fn fold_in_place(
+        &self,
+        form: Form<'static>,
+        buffers: &mut [impl BufferMut<D>],
+        operator: Operator<'_>,
+    ) -> Result<CollectiveStats> {
+        self.check_count("buffers", buffers.len())?;
+        self.fold(form, operator, lend_in_place(buffers))
+    }
+
+    /// Runs the reduction `form`, each of whose calls `lend` fills in with the loans that it is given.
+    fn fold<'a>(
+        &'a self,
+        form: Form<'static>,
+        operator: Operator<'_>,
+        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>),
+    ) -> Result<CollectiveStats> {
+        let (mut loans, ranks) = (Loans::default(), self.world_size());
+        let foldings = Vec::from_iter((0..ranks).map(|rank| {
+            let mut call = Call::new(form.clone());
+            lend(&mut loans, &mut call, self.seat(rank));
+            Folding::new(call, &operator, rank, ranks)
+        }));
+        // SAFETY: there is one for each rank, and `loans`, which made them, is settled below.
+        let stats = unsafe { self.runner.fold(foldings, operator) }?;
+        loans.settle().map(|()| stats)
+    }
+}
