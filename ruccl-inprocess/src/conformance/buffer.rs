@@ -1,11 +1,29 @@
 //! One type of buffer for host and resident memory, so that each call is compiled once.
 
 use ruccl_core::{
-    Buffer, BufferMut, DeviceBuffer, Element, InProcessDevice, Loan, LoanMut, Result, bf16, f16,
+    Buffer, BufferMut, DeviceBuffer, Element, ElementType, InProcessDevice, Loan, LoanMut, Plain,
+    Result, bf16, f16,
 };
+
+use super::arithmetic::STRUCT_BYTES;
+
+/// Stands for a program's own struct.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(transparent)]
+pub(super) struct Struct([u8; STRUCT_BYTES]);
+
+// SAFETY: it is an array of bytes, which has no padding and no invalid value. Deriving this would
+// bring in a procedural macro.
+unsafe impl bytemuck::Pod for Struct {}
+// SAFETY: zeros are a valid array of bytes.
+unsafe impl bytemuck::Zeroable for Struct {}
+impl Plain for Struct {}
 
 /// An element as the low bits of a `u64`.
 pub(super) trait Bits: Element {
+    const IS_BASIC: bool = Self::TYPE.is_basic();
+    const IS_STRUCT: bool = matches!(Self::TYPE, ElementType::Plain);
+
     fn decode(bits: &[u64]) -> Vec<Self>;
     fn encode(values: &[Self]) -> Vec<u64>;
 }
@@ -38,6 +56,26 @@ bits! {
     u32: u32, u32::from, u32::from;
     u64: u64, u64::from, u64::from;
     bool: u8, |byte| byte != 0, u8::from;
+    isize: usize, usize::cast_signed, |it| it as usize as u64;
+    usize: usize, usize::from, |it| it as u64;
+    Struct: u64, |bits: u64| Struct(std::array::from_fn(|i| bits.to_le_bytes()[i])),
+        |it: Struct| it.0.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+}
+
+#[cfg(feature = "float8")]
+bits! {
+    float8::F8E4M3: u8, Self::from_bits, |it| it.to_bits();
+    float8::F8E5M2: u8, Self::from_bits, |it| it.to_bits();
+}
+
+#[cfg(feature = "num-complex")]
+bits! {
+    num_complex::Complex32: u64,
+        |bits| Self::new(f32::from_bits(bits as u32), f32::from_bits((bits >> 32) as u32)),
+        |it| u64::from(it.re.to_bits()) | u64::from(it.im.to_bits()) << 32;
+    num_complex::Complex64: u64,
+        |bits| Self::new(f64::from_bits(bits << 32), f64::from_bits(bits >> 32 << 32)),
+        |it| super::complex::from_parts(Self::TYPE, [it.re, it.im]);
 }
 
 pub(super) enum CaseBuffer<T, D: InProcessDevice> {

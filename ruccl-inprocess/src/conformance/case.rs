@@ -4,6 +4,7 @@ use std::fmt;
 
 use ruccl_core::{Collective, ElementType, ReduceOp};
 
+use super::complex::is_complex;
 use super::values::hash;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,10 @@ pub(super) struct Case {
     pub(super) operation: CaseOperation,
     pub(super) style: CallStyle,
     pub(super) element: ElementType,
+    /// None in a reduction stands for an operator of the program's own.
     pub(super) op: Option<ReduceOp>,
+    /// Whether a scan leaves out each rank's own input.
+    pub(super) is_exclusive: bool,
     /// Whether the values are such that the result depends on the order of the fold.
     pub(super) is_order_sensitive: bool,
     pub(super) ranks: usize,
@@ -66,16 +70,30 @@ pub(super) fn grid(
     seed: u64,
 ) -> Vec<Case> {
     let mut cases = Vec::new();
+    let seed = hash(seed, ranks);
     for &len in lengths {
-        for (operation, style) in calls() {
-            for &element in elements {
-                for (op, is_order_sensitive) in operators(operation, element) {
-                    let seed = hash(hash(seed, ranks), cases.len());
+        for (operation, style, is_exclusive) in calls() {
+            for &element in
+                elements.iter().filter(|&&it| has_call(it, operation, style, is_exclusive))
+            {
+                let mut operators = operators(operation, element);
+                operators.retain(|&(op, _)| !is_exclusive || op != Some(ReduceOp::Mean));
+                // These share their folds with other cases, so one operator keeps the grid short.
+                if is_exclusive
+                    || !element.is_basic()
+                        && operation != CaseOperation::Even(Collective::AllReduce)
+                {
+                    operators =
+                        vec![operators[hash(!seed, cases.len()) as usize % operators.len()]];
+                }
+                for (op, is_order_sensitive) in operators {
+                    let seed = hash(seed, cases.len());
                     cases.push(Case {
                         operation,
                         style,
                         element,
                         op,
+                        is_exclusive,
                         is_order_sensitive,
                         ranks,
                         len,
@@ -88,8 +106,31 @@ pub(super) fn grid(
     cases
 }
 
-/// Every form of every operation that either interface has.
-fn calls() -> Vec<(CaseOperation, CallStyle)> {
+/// Whether the type is given this form. Every form takes time to compile for every type, so those that
+/// travel as a basic one get only a few.
+fn has_call(
+    element: ElementType,
+    operation: CaseOperation,
+    style: CallStyle,
+    is_exclusive: bool,
+) -> bool {
+    use CallStyle::{InPlace, Into};
+    use CaseOperation::{CopyRange, Even, Shift, Uneven};
+    use Collective::{AllGather, AllReduce, AllToAll, Reduce, ReduceScatter, Scan};
+
+    let is_struct = element == ElementType::Plain;
+    match (operation, style) {
+        _ if element.is_basic() || is_exclusive => true,
+        (Even(AllGather | AllReduce | Scan), InPlace) => true,
+        (Even(Reduce { .. }) | Uneven(AllToAll) | CopyRange | Shift, Into) => true,
+        (Even(ReduceScatter), Into) => is_struct,
+        (Uneven(ReduceScatter), Into) => !is_struct,
+        _ => false,
+    }
+}
+
+/// Every form of every operation that either interface has, and whether it is an exclusive scan.
+fn calls() -> Vec<(CaseOperation, CallStyle, bool)> {
     use CallStyle::{Allocating, InPlace, Into};
     use Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter, Scan};
 
@@ -109,18 +150,20 @@ fn calls() -> Vec<(CaseOperation, CallStyle)> {
         calls.extend(even.iter().map(|&style| (CaseOperation::Even(collective), style)));
         calls.extend(uneven.iter().map(|&style| (CaseOperation::Uneven(collective), style)));
     }
-    calls
+    let inclusive = calls.into_iter().map(|(operation, style)| (operation, style, false));
+    inclusive.chain([(CaseOperation::Even(Scan), InPlace, true)]).collect()
 }
 
 /// Each operator that applies, with each kind of values that it needs.
 fn operators(operation: CaseOperation, element: ElementType) -> Vec<(Option<ReduceOp>, bool)> {
     use ReduceOp::{BitAnd, BitOr, BitXor, Max, Mean, Min, Product, Sum};
 
-    if !operation.collective().is_some_and(Collective::reduces) {
+    if element == ElementType::Plain || !operation.collective().is_some_and(Collective::reduces) {
         return vec![(None, false)];
     }
     let (exact, rounding): (&[ReduceOp], &[ReduceOp]) = match element {
         ElementType::Bool => (&[BitAnd, BitOr, BitXor], &[]),
+        _ if is_complex(element) => (&[Sum, Mean], &[Sum, Product, Mean]),
         _ if element.is_float() => (&[Sum, Product, Min, Max, Mean], &[Sum, Product, Mean]),
         _ => (ReduceOp::ALL, &[]),
     };
@@ -205,6 +248,7 @@ enum Placement {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.operation {
+            _ if self.is_exclusive => write!(f, "exclusive scan"),
             CaseOperation::Even(collective) => write!(f, "{collective}"),
             CaseOperation::Uneven(collective) => write!(f, "uneven {collective}"),
             CaseOperation::CopyRange => {

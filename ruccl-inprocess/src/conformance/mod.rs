@@ -12,7 +12,9 @@
 //!
 //! The grid crosses every form of every operation with strategies, element types, operators,
 //! numbers of ranks and lengths. From case to case the root moves, and the buffers are host memory,
-//! resident on the device, or a mixture. The same suite always makes the same cases.
+//! resident on the device, or a mixture. The types that are not basic get a few of the forms, and a
+//! struct gets those that take an operator of the program's own. The same suite always makes the
+//! same cases.
 //!
 //! Outputs must match the reference bit for bit, and inputs must not change; only a NaN that a
 //! reduction makes may be any NaN. Float sums, products and means run twice: on values that give
@@ -24,6 +26,7 @@ mod arithmetic;
 mod buffer;
 mod case;
 mod comparison;
+mod complex;
 mod interfaces;
 mod reference;
 mod values;
@@ -34,6 +37,21 @@ use self::case::Case;
 use self::comparison::{ResultDigest, failure};
 use crate::settings::invalid;
 use crate::{InProcessCollective, Strategy, World};
+
+/// The types beyond the basic ones that this build has.
+const OTHER_ELEMENTS: &[ElementType] = &[
+    ElementType::Isize,
+    ElementType::Usize,
+    ElementType::Plain,
+    #[cfg(feature = "num-complex")]
+    ElementType::Complex32,
+    #[cfg(feature = "num-complex")]
+    ElementType::Complex64,
+    #[cfg(feature = "float8")]
+    ElementType::F8E4M3,
+    #[cfg(feature = "float8")]
+    ElementType::F8E5M2,
+];
 
 /// A grid of cases. See the [module](self).
 #[derive(Clone, Debug)]
@@ -53,12 +71,12 @@ impl Default for Suite {
 }
 
 impl Suite {
-    /// The whole grid, of some 130,000 cases for a device and 5,000 for a communicator.
+    /// The whole grid, of some 140,000 cases for a device and 6,000 for a communicator.
     pub fn new() -> Self {
         Self {
             ranks: vec![1, 2, 3, 5, 8],
             lengths: vec![0, 1, 7, 73, 261],
-            elements: ElementType::ALL.to_vec(),
+            elements: [ElementType::ALL, OTHER_ELEMENTS].concat(),
             strategies: vec![Strategy::Direct, Strategy::Ring, Strategy::Hierarchical],
             window_bytes: None,
             one_in: 1,
@@ -77,7 +95,7 @@ impl Suite {
         Self { lengths: lengths.into_iter().collect(), ..self }
     }
 
-    /// Sets the element types. The default is all of them.
+    /// Sets the element types. The default is all of them, with those of this crate's features.
     #[must_use]
     pub fn with_elements(self, elements: impl IntoIterator<Item = ElementType>) -> Self {
         Self { elements: elements.into_iter().collect(), ..self }
@@ -111,6 +129,7 @@ impl Suite {
         &self,
         mut devices: impl FnMut(usize) -> Result<Vec<D>>,
     ) -> Result<usize> {
+        self.check_elements()?;
         let mut count = 0;
         for &ranks in &self.ranks {
             let devices = devices(ranks)?;
@@ -135,9 +154,19 @@ impl Suite {
     /// It returns the number of cases, or an error that names the first to fail on this rank. A
     /// rank with a wrong result still goes on to the end, so that its peers do not wait for it.
     pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
+        self.check_elements()?;
         let mut cases = self.cases(comm.world_size(), 0);
         cases.retain(Case::suits_communicator);
         at_least_one(run_on_rank(comm, &cases)?.len())
+    }
+
+    fn check_elements(&self) -> Result<()> {
+        match self.elements.iter().find(|it| !it.is_basic() && !OTHER_ELEMENTS.contains(it)) {
+            Some(element) => Err(invalid(format!(
+                "the suite lacks {element}; enable `float8` or `num-complex` on ruccl-inprocess"
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn check_both_interfaces<D: InProcessDevice>(
@@ -167,7 +196,7 @@ impl Suite {
                 let one_caller = run_on_group(&group, case, strategy)
                     .map_err(|error| error.context(case).context("InProcessCollective"))?;
                 if let Some(threads) = threads {
-                    comparison::compare_interfaces(&one_caller, &threads)
+                    comparison::compare_interfaces(case, &one_caller, &threads)
                         .map_err(|e| e.context(case))?;
                 }
             }

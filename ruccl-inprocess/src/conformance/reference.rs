@@ -50,6 +50,10 @@ impl Case {
             Reduce { .. } | Gather { .. } if rank != root => before.to_vec(),
             Broadcast { .. } => self.values(root, 0..len).collect(),
             Reduce { .. } | AllReduce => self.reduced(all, 0..len),
+            Scan if self.is_exclusive && rank == 0 => {
+                vec![arithmetic::identity(self.element, self.op); len]
+            }
+            Scan if self.is_exclusive => self.reduced(0..rank, 0..len),
             Scan => self.reduced(0..rank + 1, 0..len),
             AllGather if in_place => all.flat_map(|q| self.values(q, self.share(q, q))).collect(),
             Gather { .. } | AllGather => {
@@ -106,13 +110,15 @@ impl Case {
     }
 
     fn reduced(&self, ranks: Range<usize>, range: Range<usize>) -> Vec<u64> {
-        let op = self.op.expect("the grid gives every reduction an operator");
         let mut inputs: Vec<_> = ranks.map(|rank| self.values(rank, range.clone())).collect();
         let mut column = Vec::new();
         let reduce_next = |_| {
             column.clear();
             column.extend(inputs.iter_mut().filter_map(Iterator::next));
-            arithmetic::reduce(self.element, op, &column)
+            match self.op {
+                Some(op) => arithmetic::reduce(self.element, op, &column),
+                None => column.iter().copied().reduce(arithmetic::own_operator).unwrap_or_default(),
+            }
         };
         range.map(reduce_next).collect()
     }

@@ -4,6 +4,7 @@ use ruccl_core::{ElementType, ReduceOp};
 
 use super::arithmetic::{from_float, truncate};
 use super::case::Case;
+use super::complex::{from_parts, is_complex};
 
 /// SplitMix64's output for this seed and position.
 pub(super) fn hash(seed: u64, index: usize) -> u64 {
@@ -20,11 +21,23 @@ impl Case {
         let element = self.element;
         match self.op {
             None => truncate(element, bits),
+            Some(op) if is_complex(element) => from_parts(element, self.complex(op, bits)),
             Some(op) if !element.is_float() => truncate(element, self.integer(op, bits)),
             Some(ReduceOp::Min | ReduceOp::Max) => self.edge_case_float(bits),
             Some(_) if self.is_order_sensitive => self.edge_case_float(bits),
             Some(op) => from_float(element, self.exact_float(op, bits)),
         }
+    }
+
+    /// Near the unit circle if the order matters, so that a product stays finite.
+    fn complex(&self, op: ReduceOp, bits: u64) -> [f64; 2] {
+        if !self.is_order_sensitive {
+            return [bits, hash(bits, 0)].map(|bits| self.exact_float(op, bits));
+        }
+        // Both types hold the upper half of an `f64` exactly.
+        let shorten = |part: f64| f64::from_bits(part.to_bits() >> 32 << 32);
+        let (sine, cosine) = (7.0 * mantissa(bits)).sin_cos();
+        [cosine, sine].map(shorten)
     }
 
     /// Any bits, but leaning away from those that would make nearly every result the same.
@@ -71,5 +84,9 @@ fn mantissa(bits: u64) -> f64 {
 }
 
 fn scales(element: ElementType) -> [f64; 4] {
-    if element == ElementType::F16 { [0.03, 0.5, 1.0, 40.0] } else { [1e-4, 0.5, 1.0, 1e4] }
+    if element == ElementType::F16 || element.size() == 1 {
+        [0.03, 0.5, 1.0, 40.0]
+    } else {
+        [1e-4, 0.5, 1.0, 1e4]
+    }
 }

@@ -58,3 +58,12 @@ fn a_grid_with_no_cases_or_too_few_devices_does_not_pass() {
     let short = Suite::new().with_ranks([3]).check_device(|_| cpus(2)).unwrap_err();
     assert_eq!(short.to_string(), "got 2 devices for 3 ranks");
 }
+
+#[test]
+fn the_types_beyond_the_basic_ones_pass_in_larger_worlds_too() {
+    use ElementType::{Complex32, Complex64, F8E4M3, F8E5M2, Isize, Plain, Usize};
+    let suite =
+        Suite::new().with_elements([Isize, Usize, Plain, Complex32, Complex64, F8E4M3, F8E5M2]);
+    let suite = suite.with_strategies([Strategy::Auto]).with_lengths([3, 40]);
+    assert!(suite.with_ranks([4, 18]).check_device(cpus).unwrap() > 300);
+}
