@@ -2,6 +2,8 @@
 
 mod arrays;
 mod bad_input;
+mod basic_backend;
+mod compiler_messages;
 mod conformance;
 mod elements;
 mod every_schedule;

@@ -35,6 +35,16 @@ fn passes_with_links_between_only_some_gpus_and_no_pools() -> TestResult {
     check(host, |device| device, 110)
 }
 
+/// The kernels have none of these, so they travel as basic types, and the host folds some.
+#[test]
+fn passes_with_the_types_beyond_the_basic_ones() -> TestResult {
+    use ruccl_inprocess::ElementType::{Complex64, F8E4M3, Plain, Usize};
+    let _simulator = Simulator::start(Setup::gpus(2));
+    let suite = Suite::new().with_elements([Usize, Plain, Complex64, F8E4M3]).with_ranks([3]);
+    suite.with_lengths([0, 2, 7]).with_sample(2).check_device(CudaDevice::for_ranks)?;
+    Ok(())
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn the_whole_grid_passes() -> TestResult {
