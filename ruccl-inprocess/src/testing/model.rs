@@ -5,7 +5,7 @@ use std::collections::hash_map::{Entry as Slot, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::Result;
+use ruccl_core::{ElementType, Result};
 use ruccl_plan::program::Lane;
 use ruccl_plan::{Cost, Goal, Topology, TopologyError};
 
@@ -18,7 +18,8 @@ use crate::settings::{Settings, invalid};
 pub(super) enum Role {
     Silent,
     Sender,
-    Receiver,
+    /// With the type that its length counts.
+    Receiver(ElementType),
     Member(Part),
 }
 
@@ -27,6 +28,8 @@ pub(super) enum Role {
 pub(super) struct Part {
     pub(super) group: GroupId,
     pub(super) choice: Choice,
+    /// The size of the elements that the lengths count.
+    pub(super) size: usize,
     /// The length of an even share, unless only the plan knows how the input is divided.
     pub(super) even_len: Option<usize>,
     pub(super) input_len: usize,
@@ -64,7 +67,7 @@ pub(super) fn analyse(
                 (Role::Sender, Some(to)) => {
                     call.predicted = model.message(call.rank, to, call.bytes)?
                 }
-                (Role::Receiver, Some(from)) => {
+                (Role::Receiver(_), Some(from)) => {
                     call.predicted = model.message(from, call.rank, call.bytes)?;
                     call.is_counted = true;
                     model.traffic.add(from, call.rank, call.bytes);
@@ -104,7 +107,6 @@ impl Model<'_> {
         let Some((first, part)) = succeeded else { return Ok(()) };
         calls[*first].is_counted = true;
         let members = Arc::clone(&calls[*first].group);
-        let size = calls[*first].element.map_or(0, |element| element.size());
         let (compiled, cost) = self.place(&members, part.choice)?;
 
         let parts: Vec<&Part> =
@@ -112,7 +114,7 @@ impl Model<'_> {
         let program = &compiled.program;
         let mut receivers = Vec::new();
         for lane in program.lanes() {
-            let bytes = program.part(lane, share_len(&compiled, lane, &parts)).len() * size;
+            let bytes = program.part(lane, share_len(&compiled, lane, &parts)).len() * part.size;
             for step in program.moves(lane) {
                 let ((sources, destinations), on) = (program.operands(step), members[step.rank()]);
                 sources.iter().for_each(|from| self.traffic.add(members[from.rank()], on, bytes));

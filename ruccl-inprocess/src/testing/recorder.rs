@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares};
+use ruccl_core::backend::{Call, DeclaredType, Direction, Message, Operation, Outcome, Shares};
 use ruccl_core::{Error, ErrorKind, Result};
 use ruccl_plan::Topology;
 
@@ -104,6 +104,7 @@ impl Entry {
         entry.collective = call.form.collective();
         if !matches!(call.form.operation, Operation::Barrier) {
             entry.hold(call.input.len().max(call.output.len()), call.element);
+            entry.element = call.declared.map(DeclaredType::element).or(entry.element);
         }
         let shares = match &call.form.shares {
             Shares::Counts(counts) | Shares::Pairwise { send: counts, .. } => {
@@ -117,18 +118,20 @@ impl Entry {
         let (input_len, is_named) = (call.input.len(), entry.collective.is_none());
         let even_len = (!is_named).then_some(call.len);
         let role = choice.map_or(Role::Silent, |choice| {
-            Role::Member(model::Part { group, choice, even_len, input_len, shares })
+            let size = call.element.size();
+            Role::Member(model::Part { group, choice, size, even_len, input_len, shares })
         });
         Self { call: entry, role }
     }
 
     pub(crate) fn of_message(mut entry: RecordedCall, message: &Message) -> Self {
         entry.hold(message.region.len(), message.element);
+        entry.element = message.declared.map(DeclaredType::element).or(entry.element);
         entry.peer = message.peer.and_then(|peer| entry.group.get(peer).copied());
         entry.tag = Some(message.tag);
         let role = match message.direction {
             Direction::Send => Role::Sender,
-            Direction::Recv => Role::Receiver,
+            Direction::Recv => Role::Receiver(message.element),
             Direction::Probe => Role::Silent,
         };
         Self { call: entry, role }
@@ -170,8 +173,8 @@ impl Log {
                     call.peer.get_or_insert(call.group[outcome.sender]);
                     call.tag = Some(outcome.tag);
                 }
-                if let (Role::Receiver, Some(element)) = (role, call.element) {
-                    call.hold(outcome.len, element);
+                if let Role::Receiver(element) = role {
+                    call.bytes = outcome.len * element.size();
                 }
                 call.stats = Some(outcome.stats);
             }

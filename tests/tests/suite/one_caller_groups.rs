@@ -3,8 +3,8 @@
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::testing::{Record, Recorder, Topology};
 use ruccl_inprocess::{
-    CollectiveAlgorithm, Communicator, ErrorKind, InProcessCollective, PointToPointTransfer,
-    Result, Strategy, World,
+    CollectiveAlgorithm, Communicator, ElementType, ErrorKind, InProcessCollective,
+    PointToPointTransfer, Result, Strategy, World,
 };
 
 use crate::elements::assert_reports;
@@ -76,7 +76,8 @@ fn one_caller_leaves_the_record_that_a_world_does() -> Result<()> {
     assert_eq!(calls(&one_caller), calls(&threads));
     assert_eq!(one_caller.traffic(), threads.traffic());
     assert!(one_caller.calls_of(2).iter().map(|call| call.number).eq(1..=4));
-    assert_eq!(one_caller.calls()[0].site.file(), file!());
+    let first = &one_caller.calls()[0];
+    assert_eq!((first.site.file(), first.element), (file!(), Some(ElementType::Usize)));
     Ok(())
 }
 
