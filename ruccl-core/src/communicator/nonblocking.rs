@@ -67,6 +67,7 @@ impl<D> Drop for Nonblocking<'_, D> {
     }
 }
 
+// The compiler quotes the line of a bound that a borrow fails, so the commonest carry advice.
 impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     pub(super) fn scoped<R, E: From<Error>>(
         comm: Comm<D>,
@@ -136,12 +137,10 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
 
     /// Starts [`Communicator::send`]. A shared reference, or an `Arc`, can be read meanwhile.
     #[track_caller]
-    pub fn send<I: Buffer<D> + Send + 'a>(
-        &self,
-        input: I,
-        peer: usize,
-        tag: u32,
-    ) -> Request<'a, I> {
+    pub fn send<I>(&self, input: I, peer: usize, tag: u32) -> Request<'a, I>
+    where
+        I: Buffer<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
+    {
         let site = Location::caller();
         self.start(input, |loans, seat, input| {
             (background(loans.send(seat, input, peer, tag), site), false)
@@ -152,7 +151,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     #[track_caller]
     pub fn recv<O>(&self, output: O, peer: usize, tag: u32) -> Request<'a, O>
     where
-        O: BufferMut<D> + Send + 'a,
+        O: BufferMut<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         let site = Location::caller();
         self.start(output, |loans, seat, output| {
@@ -170,7 +169,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         tag: Option<u32>,
     ) -> Request<'a, (O, Status)>
     where
-        O: BufferMut<D> + Send + 'a,
+        O: BufferMut<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         let site = Location::caller();
         let complete =
@@ -188,7 +187,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     #[track_caller]
     pub fn broadcast<B>(&self, buffer: B, root: usize) -> Request<'a, B>
     where
-        B: BufferMut<D> + Send + 'a,
+        B: BufferMut<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         self.in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
     }
@@ -206,7 +205,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     #[track_caller]
     pub fn all_reduce<B>(&self, buffer: B, op: ReduceOp) -> Request<'a, B>
     where
-        B: BufferMut<D> + Send + 'a,
+        B: BufferMut<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         self.in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
     }

@@ -21,6 +21,8 @@ fn errors_for(body: &str) -> String {
         .args([folder.path(), &folder.path().join("program.rs")])
         .arg(format!("-Ldependency={}", libraries.display()))
         .arg(format!("--extern=ruccl_core={}", core.path().display()))
+        // The library names its sources from the root of the workspace.
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
         .output()
         .unwrap();
     String::from_utf8(output.stderr).unwrap()
@@ -41,4 +43,14 @@ fn a_type_that_cannot_be_a_buffer_is_told_what_to_write() {
     ] {
         assert!(errors.contains(advice), "{advice} is not in:\n{errors}");
     }
+}
+
+#[test]
+fn a_borrow_outside_a_scope_is_told_of_scopes() {
+    let errors =
+        errors_for("let mut a = [0u8]; comm.nonblocking().all_reduce(&mut a, ReduceOp::Sum);");
+    assert!(errors.contains("`a` does not live long enough"), "{errors}");
+    // Older compilers do not quote the bound.
+    let quotes_bound = errors.contains("nonblocking.rs");
+    assert_eq!(errors.contains("start this in `Communicator::scope`"), quotes_bound, "{errors}");
 }
