@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::mem::discriminant;
 
 use super::summary::Aspect;
-use super::{Call, Operation, RankList, Shares, Summary};
+use super::{Call, DeclaredType, Operation, RankList, Shares, Summary};
 use crate::{Error, ErrorKind, Result};
 
 /// Reports list this many lines, and count the rest.
@@ -21,17 +21,18 @@ pub fn agree<'a>(
 ) -> Result<()> {
     let ranks = 0..members.len();
     let first = calls(0);
-    let (mut shape, mut group_name) = (None, None);
+    let (mut shape, mut group_name, label) = (None, None, first.form.names.label());
     let alike = ranks.clone().all(|rank| {
         let call = calls(rank);
         call.refusal.is_none()
             && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
-            && (call.declared, call.form.reduction) == (first.declared, first.form.reduction)
+            && DeclaredType::are_same(call.declared, first.declared)
             && is_same(&call.form.operation, &first.form.operation)
             && call.form.phase == first.form.phase
-            && (call.form.phase.is_none() || call.form.method == first.form.method)
-            && call.form.names.label() == first.form.names.label()
-            && call.form.names.group().is_none_or(|name| *group_name.get_or_insert(name) == name)
+            && (call.form.phase.is_none() || (call.form.method, call.form.reduction) == (first.form.method, first.form.reduction))
+            && (call.form.names.is_empty() && label.is_none()
+                || call.form.names.label() == label
+                && call.form.names.group().is_none_or(|name| *group_name.get_or_insert(name) == name))
             && (call.shape.is_empty() || **shape.get_or_insert(&call.shape) == call.shape)
             && match (&call.form.shares, &first.form.shares) {
                 (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
@@ -43,15 +44,24 @@ pub fn agree<'a>(
                 (own, first) => own == first,
             }
     });
-    if alike {
-        return Ok(());
-    }
+    if alike { Ok(()) } else { Err(disagreement(&calls, members, &occasion)) }
+}
+
+/// The report on calls that are refused, or differ.
+#[cold]
+fn disagreement<'a>(
+    calls: &dyn Fn(usize) -> &'a Call<'a>,
+    members: &[usize],
+    occasion: &dyn Display,
+) -> Error {
+    let ranks = 0..members.len();
     let summaries: Vec<Summary> = ranks.clone().map(|rank| calls(rank).into()).collect();
-    judge(&summaries, members, &occasion)?;
-    let declared = first.declared.expect("only types can differ where summaries do not");
-    let others = ranks.filter(|&rank| calls(rank).declared != first.declared);
-    let table = table(members.iter().copied().zip(summaries.iter().map(|call| &call.text)));
-    Err(declared.namesakes(table).with_ranks(others.map(|rank| members[rank])))
+    judge(&summaries, members, occasion).err().unwrap_or_else(|| {
+        let first = calls(0).declared.expect("only types can differ where summaries do not");
+        let others = ranks.filter(|&rank| calls(rank).declared != Some(first));
+        let table = table(members.iter().copied().zip(summaries.iter().map(|call| &call.text)));
+        first.namesakes(table).with_ranks(others.map(|rank| members[rank]))
+    })
 }
 
 /// Equality, without the jump table that the derived one compiles to.

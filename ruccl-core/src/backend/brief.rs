@@ -17,6 +17,8 @@ pub struct Brief {
     /// None for a call without buffers.
     element: Option<ElementType>,
     declared: Option<DeclaredType>,
+    /// The type that `len` counts.
+    unit: ElementType,
     /// None if it is unknown, as after a refusal.
     len: Option<usize>,
     op: Option<ReduceOp>,
@@ -32,7 +34,7 @@ enum Role {
 }
 
 impl From<&Call<'_>> for Brief {
-    #[inline]
+    #[inline(always)]
     fn from(call: &Call<'_>) -> Self {
         let form = &call.form;
         let has_buffers = !matches!(form.operation, Operation::Barrier | Operation::Split);
@@ -46,7 +48,8 @@ impl From<&Call<'_>> for Brief {
             is_continuation: form.phase.is_some_and(|phase| phase > 0),
             element: form.phase.map_or(has_buffers.then_some(call.element), |_| form.shown_element),
             declared: call.declared,
-            len: (call.refusal.is_none() && is_given).then(|| len / call.width()),
+            len: (call.refusal.is_none() && is_given).then_some(len),
+            unit: call.element,
             op: form.given_op(),
             role: form.collective().and_then(Collective::root).map_or(Role::Member, Role::Root),
         }
@@ -72,7 +75,8 @@ impl From<&Message> for Brief {
             is_continuation: message.method == Some("recv_vec"),
             element: (!is_probe || message.method.is_none()).then_some(element),
             declared: message.declared,
-            len: (!is_probe && message.refusal.is_none()).then(|| region.len() / message.width()),
+            len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
+            unit: element,
             op: None,
             role,
         }
@@ -90,7 +94,8 @@ impl Brief {
     ) -> fmt::Result {
         let name =
             |element: ElementType| self.declared.map_or(element.to_string(), |it| it.to_string());
-        let buffer = self.element.map(name).map(|element| match (self.len, counts) {
+        let len = self.len.map(|len| len / DeclaredType::width(self.declared, self.unit));
+        let buffer = self.element.map(name).map(|element| match (len, counts) {
             (None, _) => element,
             (_, Some(counts)) => format!("{element}, counts {counts:?}"),
             (Some(len), _) if shape.is_empty() => format!("{len} x {element}"),

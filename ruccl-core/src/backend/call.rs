@@ -143,7 +143,7 @@ impl<'a> Form<'a> {
     /// The operator that the program gave, even if this call only moves data for it.
     #[inline]
     pub(super) fn given_op(&self) -> Option<ReduceOp> {
-        self.reduction.map_or(self.op, |reduction| reduction.op)
+        self.op.or_else(|| self.reduction?.op)
     }
 
     fn into_owned(self) -> Form<'static> {

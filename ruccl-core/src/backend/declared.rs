@@ -51,6 +51,13 @@ impl DeclaredType {
         declared.map_or(1, |it| it.0.size / given.size())
     }
 
+    /// Equality, in one comparison where the two are absent or come from the same code.
+    #[inline(always)]
+    pub(super) fn are_same(a: Option<Self>, b: Option<Self>) -> bool {
+        let address = |it: Option<Self>| it.map_or(std::ptr::null(), |it| std::ptr::from_ref(it.0));
+        address(a) == address(b) || a == b
+    }
+
     /// What ranks in different processes compare.
     pub(super) fn summary(self) -> String {
         format!("{self} of {} bytes", self.0.size)
@@ -63,9 +70,9 @@ impl DeclaredType {
 }
 
 impl PartialEq for DeclaredType {
-    #[inline]
+    #[cold]
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.0, other.0) || (self.0.id)() == (other.0.id)()
+        (self.0.id)() == (other.0.id)()
     }
 }
 

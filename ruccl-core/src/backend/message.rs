@@ -146,7 +146,7 @@ impl Message {
         let alike = send.refusal.is_none()
             && recv.refusal.is_none()
             && send.element == recv.element
-            && send.declared == recv.declared
+            && DeclaredType::are_same(send.declared, recv.declared)
             && send.names == recv.names
             && match recv.may_be_shorter {
                 true => send.region.len() <= recv.region.len(),

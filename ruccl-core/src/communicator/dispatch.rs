@@ -30,18 +30,18 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
 
     #[inline]
     pub(super) fn meet(self, form: Form<'_>) -> Result<CollectiveStats> {
-        self.run(&Call::new(form), Loans::default())
+        self.run::<u8>(&Call::new(form), Loans::default())
     }
 
     #[inline(always)]
-    pub(super) fn in_place(
+    pub(super) fn in_place<B: BufferMut<D> + ?Sized>(
         self,
         form: Form<'_>,
-        buffer: &'a mut (impl BufferMut<D> + ?Sized),
+        buffer: &'a mut B,
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
         loans.in_place(&mut call, self.seat(), buffer);
-        self.run(&call, loans)
+        self.run::<B::Element>(&call, loans)
     }
 
     #[inline(always)]
@@ -53,7 +53,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
         loans.out_of_place(&mut call, self.seat(), input, output);
-        self.run(&call, loans)
+        self.run::<I::Element>(&call, loans)
     }
 
     /// [`in_place`](Self::in_place), for a reduction that this thread folds.
@@ -132,10 +132,10 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         })
     }
 
-    /// `call` must have been made by `loans`.
+    /// `call` must have been made by `loans`, of elements `T`.
     #[inline(always)]
-    fn run(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
-        if lacks_element(self.backend, call) {
+    fn run<T: Element>(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
+        if const { !T::TYPE.is_basic() } && lacks_element(self.backend, call) {
             return fold_between_calls(self.backend, call.clone(), loans, Operator::default());
         }
         // SAFETY: the loans that made the call are alive until after it returns.
