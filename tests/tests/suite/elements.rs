@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use float8::F8E4M3;
 use num_complex::Complex32;
 use ruccl_inprocess::ReduceOp::{Max, Mean, Product, Sum};
+use ruccl_inprocess::testing::Recorder;
 use ruccl_inprocess::{
     Communicator, Error, ErrorKind, InProcessCollective, Plain, PointToPointTransfer, Result,
     Strategy, World,
@@ -65,6 +66,22 @@ fn structs_move_whole_under_every_strategy() -> Result<()> {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_shorter_message_is_counted_and_recorded_in_its_own_elements() -> Result<()> {
+    let recorder = Recorder::new();
+    World::cpu(2).with_strict_checks().with_recorder(&recorder).run(|comm| {
+        if comm.rank() == 0 {
+            return comm.send(&[Complex32::I; 3], 1, 0).map(drop);
+        }
+        let mut buffer = [Complex32::ONE; 4];
+        assert_eq!(comm.recv_up_to(&mut buffer, None, None)?.len, 3);
+        assert_eq!(buffer[2..], [Complex32::I, Complex32::ONE]);
+        Ok(())
+    })?;
+    assert_eq!(recorder.record()?.traffic().bytes(0, 1), 24);
     Ok(())
 }
 

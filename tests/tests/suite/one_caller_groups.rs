@@ -52,7 +52,10 @@ fn one_caller_leaves_the_record_that_a_world_does() -> Result<()> {
     let group = InProcessCollective::cpu(4)?.with_recorder(&recorder).with_ranks_per_node(2);
     group.all_reduce(&mut [[1usize; 8]; 4], Sum)?;
     group.scan_with(&mut [[1u8; 6]; 4], u8::max)?;
-    group.send_recv_within(&mut [[0u8; 5]; 4], &PointToPointTransfer::new(3, 0..5, 0, 0))?;
+    group.send_recv_within(
+        &mut [[0u8; 5]; 4],
+        &PointToPointTransfer::new(3, 0..5, 0, 0).with_tag(9),
+    )?;
     group.group(&[2, 1])?.broadcast(&mut [[0u8; 7]; 2], 0)?;
     let one_caller = recorder.record()?;
 
@@ -60,8 +63,8 @@ fn one_caller_leaves_the_record_that_a_world_does() -> Result<()> {
         comm.all_reduce(&mut [1usize; 8], Sum)?;
         comm.scan_with(&mut [1u8; 6], u8::max)?;
         match comm.rank() {
-            3 => comm.send(&[0u8; 5], 0, 0).and_then(|_| comm.skip_split()),
-            0 => comm.recv(&mut [0u8; 5], 3, 0).and_then(|_| comm.skip_split()),
+            3 => comm.send(&[0u8; 5], 0, 9).and_then(|_| comm.skip_split()),
+            0 => comm.recv(&mut [0u8; 5], 3, 9).and_then(|_| comm.skip_split()),
             rank => comm.split(0, 9 - rank)?.broadcast(&mut [0u8; 7], 0).map(drop),
         }
     })?;
@@ -70,7 +73,8 @@ fn one_caller_leaves_the_record_that_a_world_does() -> Result<()> {
     let calls = |record: &Record| {
         let calls = record.calls().iter().filter(|call| call.element.is_some()).cloned();
         Vec::from_iter(
-            calls.map(|it| (it.rank, it.method, it.group, it.bytes, it.stats, it.predicted)),
+            calls
+                .map(|it| (it.rank, it.method, it.tag, it.group, it.bytes, it.stats, it.predicted)),
         )
     };
     assert_eq!(calls(&one_caller), calls(&threads));
