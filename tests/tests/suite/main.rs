@@ -2,12 +2,17 @@
 
 mod arrays;
 mod bad_input;
+mod basic_backend;
+mod compiler_messages;
 mod conformance;
+mod elements;
 mod every_schedule;
 mod faults;
 mod front_doors;
 mod layers;
 mod numbers;
+mod one_caller_groups;
+mod operators;
 mod own_plans;
 mod plan_files;
 mod properties;
