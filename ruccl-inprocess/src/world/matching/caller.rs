@@ -55,7 +55,7 @@ impl Caller {
 
     /// Records `call`, unless it is refused.
     #[inline]
-    pub(super) fn admit(&self, call: Brief) -> Result<()> {
+    pub(super) fn admit<C: Display + Into<Brief>>(&self, call: C) -> Result<()> {
         self.check_admission(&call)?;
         self.shared.monitor.history.record(self.rank, call);
         Ok(())
@@ -64,11 +64,19 @@ impl Caller {
     /// Refuses `call` if its rank is gone or its thread is in another.
     #[inline]
     pub(super) fn check_admission(&self, call: &dyn Display) -> Result<()> {
-        let monitor = &self.shared.monitor;
-        if monitor.is_gone(self.rank) {
-            return Err(monitor.refusal(self.rank));
-        }
+        let (monitor, owner) = (&self.shared.monitor, &self.owner);
+        let is_usual = owner.is_current()
+            && !owner.is_busy.load(Ordering::Relaxed)
+            && !monitor.is_gone(self.rank);
         monitor.resume(self.rank);
+        if is_usual { Ok(()) } else { self.check_unusual(call) }
+    }
+
+    #[cold]
+    fn check_unusual(&self, call: &dyn Display) -> Result<()> {
+        if self.shared.monitor.is_gone(self.rank) {
+            return Err(self.shared.monitor.refusal(self.rank));
+        }
         if self.thread().is_busy.load(Ordering::Relaxed) {
             let problem = "another thread is in a call of this rank; start a second thread with `spawn`, or give it a handle from `fork`";
             return Err(self.blame(Error::new(ErrorKind::ConcurrentUse, problem), call));
@@ -102,8 +110,21 @@ impl Caller {
     }
 
     #[inline]
-    fn waiter(&self, bytes: usize) -> Waiter<'_> {
-        Waiter { rank: self.rank, thread: self.thread().id, peers: &self.group.members, bytes }
+    fn waiter(&self, thread: &RankThread, bytes: usize) -> Waiter<'_> {
+        Waiter { rank: self.rank, thread: thread.id, peers: &self.group.members, bytes }
+    }
+
+    /// Waits until `ready`, which depends only on work that is under way.
+    #[inline]
+    fn wait_for_work(&self, bytes: usize, ready: impl Fn() -> bool) {
+        if !ready() {
+            self.shared.waiting.until(
+                self.waiter(&self.thread(), bytes),
+                |_| false,
+                ready,
+                || || None,
+            );
+        }
     }
 
     /// Waits until `ready`, which depends on the members that `is_awaited`, in a call of about
@@ -120,7 +141,7 @@ impl Caller {
         let Shared { waiting, monitor, .. } = &*self.shared;
         let thread = self.thread();
         thread.is_busy.store(true, Ordering::Relaxed);
-        waiting.until(self.waiter(bytes), is_awaited, ready, || {
+        waiting.until(self.waiter(&thread, bytes), is_awaited, ready, || {
             let registration = monitor.register(thread.id, describe());
             move || registration.check(self.time_limit)
         });
@@ -140,12 +161,12 @@ impl Caller {
         bytes: usize,
     ) -> Result<Success> {
         let waiting = &self.shared.waiting;
-        waiting.until(self.waiter(bytes), |_| false, || meeting.is_led(number), || || None);
+        self.wait_for_work(bytes, || meeting.is_led(number));
         // SAFETY: this number is led, and no later one can be before this function returns.
         if unsafe { meeting.help(number, waiting.home(self.member)) } {
             waiting.wake(&self.group.members);
         }
-        waiting.until(self.waiter(bytes), |_| false, || meeting.is_done(number), || || None);
+        self.wait_for_work(bytes, || meeting.is_done(number));
         // SAFETY: the same holds as for helping.
         unsafe { meeting.result() }
     }

@@ -1,14 +1,15 @@
 //! A member's way through a collective: by its seat if it blocks, and otherwise by the board.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ruccl_core::Result;
 use ruccl_core::backend::{Call, Outcome};
+use ruccl_core::{CollectiveStats, Result};
 
 use super::board::Arrival;
 use super::caller::Caller;
-use super::inline::Signature;
+use super::inline::Packed;
 use super::leader::{Parts, lead_posted, lead_seated};
 use super::lines;
 use super::posting::{Part, Posting, bytes_of};
@@ -22,7 +23,7 @@ pub(super) fn with_turn<R>(
     call: &Call<'_>,
     work: impl FnOnce(&mut Turn) -> Result<R>,
 ) -> Result<R> {
-    caller.admit(call.into())?;
+    caller.admit(call)?;
     caller.group.seats.with_turn(caller.member, work).map_err(|error| caller.blame(error, call))?
 }
 
@@ -32,61 +33,84 @@ pub(super) fn with_turn<R>(
 ///
 /// The call was lent for this member and stays so until this returns, and `turn` is this member's.
 #[inline]
-pub(super) unsafe fn run(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<Outcome> {
-    let (group, seats) = (&*caller.group, &caller.group.seats);
+pub(super) unsafe fn run(
+    caller: &Caller,
+    turn: &mut Turn,
+    call: &Call<'_>,
+) -> Result<CollectiveStats> {
+    let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
     // After a failure others may still be reading the slots, so they are never written again.
     group.gate.check()?;
     let (number, side, is_small) = (turn.next_number(call), turn.side, seats.is_small());
-    let signature = if is_small { Signature::of(call, &group.planner) } else { None };
+    let signature =
+        if is_small { turn.projections.prepare(&group.planner, member, call) } else { None };
+    let line = lines::line_of(call, member);
     // SAFETY: the gate is open and `side` is the turn's. This function keeps the call lent.
-    let may_lead = unsafe {
-        seats.sit(
-            caller.member,
-            side,
-            number,
-            call,
-            (signature, lines::line_of(call, caller.member)),
-        )
-    };
+    let may_lead = unsafe { seats.sit(member, side, number, call, (signature, line)) };
 
     let is_full = || may_lead && seats.are_full(side, number);
-    let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
-    let ready = || is_full() || is_interrupted() || !is_small && group.meeting.is_led(number);
-    caller.wait_for_peers(
-        bytes_of(call),
-        |member| !seats.is_seated(member, number),
-        ready,
-        || {
+    let mut was_full = is_full();
+    if !was_full {
+        let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
+        let ready = || is_full() || is_interrupted() || !is_small && group.meeting.is_led(number);
+        let describe = || {
             seats.note_sleeper(side);
             [caller.wait(Target::Seats(number), call.into())]
-        },
-    );
+        };
+        caller.wait_for_peers(
+            bytes_of(call),
+            |peer| !seats.is_seated(peer, number),
+            ready,
+            describe,
+        );
+        was_full = is_full();
+    }
 
     // Whatever interrupted the wait, a meeting that is complete as well takes place.
-    if is_full() {
+    if was_full && let Some(signature) = signature {
         // SAFETY: the seats are full, and this member is still in the meeting.
-        let slots = |member| unsafe { seats.packed(member, side) };
-        let peers = || (0..group.members.len()).map(slots);
+        let slots = |peer| unsafe { seats.packed(peer, side) };
+        let (own, peers) = (slots(member), || (0..group.members.len()).map(slots));
         // Calls from different lines need a leader, unless there is nothing more to say about that.
-        if signature.is_some()
-            && peers().all(|peer| peer.matches(slots(caller.member)))
-            && (lines::are_one(peers().map(|peer| peer.line))
-                || group.has_diverged.load(Ordering::Relaxed))
+        let is_one_line = || {
+            lines::are_one(peers().map(|it| it.line)) || group.has_diverged.load(Ordering::Relaxed)
+        };
+        let is_twin = |peer: &Packed| {
+            peer.matches(own, signature) && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)
+        };
+        if peers().all(is_twin) || peers().all(|peer| peer.matches(own, signature)) && is_one_line()
         {
             turn.side ^= 1;
             // SAFETY: every member has packed a call with this signature, and the output is lent.
-            let outcome =
-                unsafe { turn.projections.run(&group.planner, caller.member, call, slots) };
+            let stats = unsafe { turn.projections.run(call.output, slots) };
             if seats.claim_sleepers(side) {
                 caller.shared.waiting.wake(&group.members);
             }
-            return outcome;
+            return Ok(stats);
         }
-        if group.gate.start(number) {
-            seats.vacate(group.members.len());
-            // SAFETY: this thread started it, and the gate keeps every member here until it is done.
-            unsafe { lead_seated(caller, number, |member| seats.call(member, side)) };
-        }
+    }
+    // SAFETY: the member is seated for `number`, with the call lent.
+    Ok(unsafe { meet(caller, turn, call, number, was_full) }?.stats)
+}
+
+/// Sees a seated call that needs a leader to its end. The seats may be full, or else the wait for that
+/// has been interrupted.
+///
+/// # Safety
+///
+/// As for [`run`], and the member is seated for `number` on the side of its turn.
+unsafe fn meet(
+    caller: &Caller,
+    turn: &mut Turn,
+    call: &Call<'_>,
+    number: u64,
+    is_full: bool,
+) -> Result<Outcome> {
+    let (group, seats, side) = (&*caller.group, &caller.group.seats, turn.side);
+    if is_full && group.gate.start(number) {
+        seats.vacate(group.members.len());
+        // SAFETY: this thread started it, and the gate keeps every member here until it is done.
+        unsafe { lead_seated(caller, number, |member| seats.call(member, side)) };
     }
 
     let gate = group.gate.state();

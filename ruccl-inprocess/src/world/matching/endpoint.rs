@@ -195,7 +195,7 @@ impl Backend for Endpoint {
         let caller = self.caller();
         // SAFETY: the loans that made the call last until this returns, and the turn is the caller's.
         let run = |turn: &mut _| unsafe { collectives::run(caller, turn, call) };
-        Ok(caller.deliver(collectives::with_turn(caller, call, run))?.stats)
+        caller.deliver(collectives::with_turn(caller, call, run))
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {

@@ -26,8 +26,8 @@ struct Recent {
     /// How many calls it has made, counting each that a method is made of.
     count: usize,
     next: usize,
-    /// Each with its number, and the oldest at `next`.
-    calls: [Option<(usize, Brief)>; CALLS_KEPT],
+    /// A ring of calls, each with its number. The one at `next` is not part of the history.
+    calls: [Option<(usize, Brief)>; CALLS_KEPT + 1],
 }
 
 /// A collective whose calls agreed, but came from different lines.
@@ -56,12 +56,13 @@ impl History {
     }
 
     #[inline]
-    pub(super) fn record(&self, rank: usize, call: Brief) {
+    pub(super) fn record(&self, rank: usize, call: impl Into<Brief>) {
         let Recent { count, next, calls } = &mut *self.ranks[rank].lock();
         *count += 1;
-        if !call.is_continuation {
-            calls[*next % CALLS_KEPT] = Some((*count, call));
-            *next += 1;
+        // Emptying the place first lets the call be built in it, with no copy.
+        calls[*next] = None;
+        if !calls[*next].insert((*count, call.into())).1.is_continuation {
+            *next = if *next == CALLS_KEPT { 0 } else { *next + 1 };
         }
     }
 
@@ -97,11 +98,9 @@ impl History {
         }
         notes
             + &table(ranks.map(|rank| {
-                let Recent { next, calls, .. } = &*self.ranks[rank].lock();
-                let mut text = if *next == 0 { "no calls" } else { "last calls" }.to_owned();
-                for (number, call) in
-                    (*next..next + CALLS_KEPT).filter_map(|at| calls[at % CALLS_KEPT].as_ref())
-                {
+                let Recent { count, next, calls } = &*self.ranks[rank].lock();
+                let mut text = if *count == 0 { "no calls" } else { "last calls" }.to_owned();
+                for (number, call) in calls[next + 1..].iter().chain(&calls[..*next]).flatten() {
                     let _ = write!(text, "\n    {number}. {call}");
                 }
                 (rank, text)

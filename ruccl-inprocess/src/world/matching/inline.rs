@@ -1,8 +1,9 @@
 //! Small calls, whose inputs travel in the slots so that each member can compute its own output.
 
 use std::mem::MaybeUninit;
+use std::num::NonZeroU64;
 
-use ruccl_core::backend::{Call, Operation, Outcome, Shares, Site};
+use ruccl_core::backend::{Call, Operation, Region, Shares, Site};
 use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp, Result};
 
@@ -18,52 +19,62 @@ const CAPACITY: usize = 2048;
 /// The most bytes that a slot holds of a call's names and phase.
 const NAMES_CAPACITY: usize = 192;
 
-/// All that the members of a small call must agree on, apart from the text of its names.
+/// All that the members of a small call must agree on, apart from the text of its names, in one word.
+/// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Signature {
-    /// None for a barrier.
-    collective: Option<Collective>,
-    len: u32,
-    element: ElementType,
-    op: Option<ReduceOp>,
-    /// How many bytes its names take, ahead of its input.
-    names_len: u16,
-}
+pub(super) struct Signature(NonZeroU64);
+
+const _: () = assert!(NAMES_CAPACITY < 1 << 8 && CAPACITY < 1 << 16 && SMALL_GROUP < 1 << 8);
 
 impl Signature {
-    /// The signature of a call that is small, plain and direct. Any other needs a leader.
+    /// The signature of a call that is small and plain, in a small group.
     #[inline]
-    pub(super) fn of(call: &Call<'_>, planner: &Planner) -> Option<Self> {
-        let collective = match call.form.operation {
-            Operation::Barrier => None,
-            Operation::Standard(collective) => Some(collective),
+    fn of(call: &Call<'_>) -> Option<Self> {
+        let (kind, root) = match call.form.operation {
+            Operation::Barrier => (1, 0),
+            Operation::Standard(Collective::Broadcast { root }) => (2, root),
+            Operation::Standard(Collective::Reduce { root }) => (3, root),
+            Operation::Standard(Collective::AllReduce) => (4, 0),
+            Operation::Standard(Collective::Gather { root }) => (5, root),
+            Operation::Standard(Collective::Scatter { root }) => (6, root),
+            Operation::Standard(Collective::AllGather) => (7, 0),
+            Operation::Standard(Collective::ReduceScatter) => (8, 0),
+            Operation::Standard(Collective::AllToAll) => (9, 0),
+            Operation::Standard(Collective::Scan) => (10, 0),
             _ => return None,
         };
-        let (size, mut names_len) = (call.element.size(), 0);
+        let mut names_len = 0;
         write_names(call, |bytes| names_len += bytes.len());
         let element = call.declared.map_or(call.element, |declared| declared.element());
         let is_plain = call.refusal.is_none()
             && element != ElementType::Plain
             && names_len <= NAMES_CAPACITY
-            && call.form.shares == Shares::Even
+            && matches!(call.form.shares, Shares::Even)
             && call.shape().is_empty()
             && !(call.input.on_device() || call.output.on_device())
-            && call.len.max(call.input.len()) * size <= CAPACITY
-            && planner.settings.window_bytes.is_none();
-        (is_plain && matches!(planner.choose(call, false), Ok(None | Some(Choice::Direct { .. }))))
-            .then_some(Self {
-                collective,
-                len: call.len as u32,
-                element,
-                op: call.form.op,
-                names_len: names_len as u16,
-            })
+            && call.len.max(call.input.len()) * call.element.size() <= CAPACITY;
+        let op = call.form.op.map_or(0xff, |op| op as usize);
+        let fields = [
+            (names_len, 0),
+            (element as usize, 8),
+            (op, 16),
+            (call.len, 24),
+            (root, 40),
+            (kind, 48),
+        ];
+        let word = fields.iter().fold(0, |word, &(field, shift)| word | (field as u64) << shift);
+        NonZeroU64::new(word).filter(|_| is_plain).map(Self)
+    }
+
+    #[inline]
+    fn names_len(self) -> usize {
+        usize::from(self.0.get() as u8)
     }
 }
 
 /// Gives `write` the label, the group's name and the phase of `call`, if it has any. No text holds
 /// the bytes that separate them.
-#[inline]
+#[inline(always)]
 fn write_names(call: &Call<'_>, mut write: impl FnMut(&[u8])) {
     let form = &call.form;
     if form.names.is_empty() && form.phase.is_none() {
@@ -122,27 +133,36 @@ impl Packed {
         (self.signature, self.line) = (signature, line);
     }
 
+    /// Whether the two hold one call, with this `signature`.
     #[inline]
-    fn names_len(&self) -> usize {
-        self.signature.map_or(0, |signature| signature.names_len.into())
-    }
-
-    /// Whether the two hold one call, which can be served from the payloads.
-    #[inline]
-    pub(super) fn matches(&self, other: &Self) -> bool {
+    pub(super) fn matches(&self, other: &Self, signature: Signature) -> bool {
         // SAFETY: `fill` wrote that many bytes of names when it stored the signature.
         let names = |it: &Self| unsafe {
-            std::slice::from_raw_parts(it.payload.as_ptr().cast::<u8>(), it.names_len())
+            std::slice::from_raw_parts(it.payload.as_ptr().cast::<u8>(), signature.names_len())
         };
-        self.signature.is_some()
-            && self.signature == other.signature
-            && (self.names_len() == 0 || names(self) == names(other))
+        self.signature == Some(signature)
+            && other.signature == Some(signature)
+            && (signature.names_len() == 0 || names(self) == names(other))
     }
 }
 
-/// One member's part of each direct plan that it has used.
+/// One member's part of each direct plan that it has used, and its last small call, ready to repeat.
 #[derive(Default)]
-pub(super) struct Projections(Vec<Projection>);
+pub(super) struct Projections {
+    known: Vec<Projection>,
+    last: Option<Prepared>,
+}
+
+struct Prepared {
+    signature: Signature,
+    in_place: bool,
+    /// An index into the known projections, unless the call moves nothing.
+    projection: Option<usize>,
+    kernel: Kernel,
+    /// The size of a share.
+    bytes: usize,
+    is_mean: bool,
+}
 
 struct Projection {
     collective: Collective,
@@ -160,63 +180,91 @@ struct Fold {
 }
 
 impl Projections {
-    /// Computes the output of `member` from every member's payload.
-    ///
-    /// # Safety
-    ///
-    /// Every member has packed a call with this one's signature, and the output is lent.
+    /// Gets ready for `call` of `member`, and returns its signature, unless it needs a leader.
     #[inline]
-    pub(super) unsafe fn run<'a>(
+    pub(super) fn prepare(
         &mut self,
         planner: &Planner,
         member: usize,
         call: &Call<'_>,
+    ) -> Option<Signature> {
+        let signature = Signature::of(call)?;
+        if self
+            .last
+            .as_ref()
+            .is_none_or(|it| (it.signature, it.in_place) != (signature, call.in_place))
+        {
+            self.last = Some(self.prepare_another(planner, member, call, signature)?);
+        }
+        Some(signature)
+    }
+
+    fn prepare_another(
+        &mut self,
+        planner: &Planner,
+        member: usize,
+        call: &Call<'_>,
+        signature: Signature,
+    ) -> Option<Prepared> {
+        let is_direct =
+            matches!(planner.choose(call, false), Ok(None | Some(Choice::Direct { .. })));
+        if !is_direct || planner.settings.window_bytes.is_some() {
+            return None;
+        }
+        let (bytes, op) = (call.len * call.element.size(), call.form.op.unwrap_or(ReduceOp::Sum));
+        let mut projection = None;
+        if let Some(collective) = call.form.collective().filter(|_| bytes > 0) {
+            projection = self.known.iter().position(|known| known.collective == collective);
+            if projection.is_none() {
+                self.known.push(Projection::new(planner, member, collective).ok()?);
+                projection = Some(self.known.len() - 1);
+            }
+        }
+        let (kernel, is_mean) = (Kernel::new(call.element, op), op == ReduceOp::Mean);
+        Some(Prepared { signature, in_place: call.in_place, projection, kernel, bytes, is_mean })
+    }
+
+    /// Computes `output` from every member's payload.
+    ///
+    /// # Safety
+    ///
+    /// Every member has packed a call with the signature that was last prepared, and `output`, which is
+    /// that of this member's call, is lent.
+    #[inline]
+    pub(super) unsafe fn run<'a>(
+        &self,
+        output: Region,
         slots: impl Fn(usize) -> &'a Packed,
-    ) -> Result<Outcome> {
-        let mut outcome = Outcome::default();
-        let bytes = call.len * call.element.size();
-        let Some(collective) = call.form.collective().filter(|_| bytes > 0) else {
-            return Ok(outcome);
+    ) -> CollectiveStats {
+        let mut stats = CollectiveStats::default();
+        let Some(Prepared { signature, projection: Some(index), kernel, bytes, is_mean, .. }) =
+            self.last
+        else {
+            return stats;
         };
-        let Projection { folds, unit_stats, .. } = self.get(planner, member, collective)?;
-        let op = call.form.op.unwrap_or(ReduceOp::Sum);
-        let (kernel, input) = (Kernel::new(call.element, op), slots(member).names_len());
+        let Projection { folds, unit_stats, .. } = &self.known[index];
         for fold in folds {
             let mut sources = [const { MaybeUninit::<*const u8>::uninit() }; SMALL_GROUP];
             let sources = &mut sources[..fold.sources.len()];
             for (pointer, &(peer, share)) in sources.iter_mut().zip(&fold.sources) {
-                pointer
-                    .write(slots(peer).payload.as_ptr().wrapping_add(input + share * bytes).cast());
+                let offset = signature.names_len() + share * bytes;
+                pointer.write(slots(peer).payload.as_ptr().wrapping_add(offset).cast());
             }
             // SAFETY: each pointer has just been written. The plan reads only shares that the
             // members packed, and writes only shares that this member's output has.
             unsafe {
                 kernel.run(&Operands {
                     sources: std::slice::from_raw_parts(sources.as_ptr().cast(), sources.len()),
-                    destinations: &[call.output.address().add(fold.share * bytes)],
+                    destinations: &[output.address().add(fold.share * bytes)],
                     bytes,
-                    divisor: if op == ReduceOp::Mean { fold.divisor } else { 1 },
+                    divisor: if is_mean { fold.divisor } else { 1 },
                 });
             }
         }
-        outcome.stats.steps = unit_stats.steps;
-        outcome.stats.transferred_bytes = unit_stats.transferred_bytes * bytes;
-        outcome.stats.inter_node_bytes = unit_stats.inter_node_bytes * bytes;
-        Ok(outcome)
-    }
-
-    #[inline]
-    fn get(
-        &mut self,
-        planner: &Planner,
-        member: usize,
-        collective: Collective,
-    ) -> Result<&Projection> {
-        let known = self.0.iter().position(|projection| projection.collective == collective);
-        if known.is_none() {
-            self.0.push(Projection::new(planner, member, collective)?);
-        }
-        Ok(&self.0[known.unwrap_or(self.0.len() - 1)])
+        stats.steps = unit_stats.steps;
+        stats.transferred_bytes = unit_stats.transferred_bytes * bytes;
+        stats.inter_node_bytes = unit_stats.inter_node_bytes * bytes;
+        stats
     }
 }
 
