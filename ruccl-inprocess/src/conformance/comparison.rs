@@ -58,16 +58,13 @@ impl Case {
 }
 
 pub(super) fn compare_interfaces(
-    case: &Case,
     one_caller: &[ResultDigest],
     threads: &[ResultDigest],
 ) -> Result<()> {
-    // A back end that lacks the type reduces it by other calls.
-    let has_one_route = case.element.is_basic() || case.op.is_none();
     for (rank, (one, other)) in one_caller.iter().zip(threads).enumerate() {
         let problem = if one.hash != other.hash {
             "different bits".to_owned()
-        } else if has_one_route && one.stats != other.stats {
+        } else if one.stats != other.stats {
             format!("{:?} and {:?}", one.stats, other.stats)
         } else {
             continue;

@@ -196,7 +196,7 @@ impl Suite {
                 let one_caller = run_on_group(&group, case, strategy)
                     .map_err(|error| error.context(case).context("InProcessCollective"))?;
                 if let Some(threads) = threads {
-                    comparison::compare_interfaces(case, &one_caller, &threads)
+                    comparison::compare_interfaces(&one_caller, &threads)
                         .map_err(|e| e.context(case))?;
                 }
             }

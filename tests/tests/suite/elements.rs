@@ -77,6 +77,7 @@ fn a_shorter_message_is_counted_and_recorded_in_its_own_elements() -> Result<()>
             return comm.send(&[Complex32::I; 3], 1, 0).map(drop);
         }
         let mut buffer = [Complex32::ONE; 4];
+        assert_eq!(comm.probe(None, None)?.len, 3);
         assert_eq!(comm.recv_up_to(&mut buffer, None, None)?.len, 3);
         assert_eq!(buffer[2..], [Complex32::I, Complex32::ONE]);
         Ok(())
@@ -219,7 +220,10 @@ fn eight_bit_floats_are_rounded_once_under_every_strategy() -> Result<()> {
         assert_eq!(sums.map(|sum| sum.to_f32()), [20.0; 5]);
         let sums = World::cpu(5).with_strategy(strategy).run(|comm| {
             let mut sum = inputs[comm.rank()];
-            comm.all_reduce(&mut sum, Sum).map(|_| sum.to_f32())
+            let (started, _) = comm.nonblocking().all_reduce(sum, Sum).wait()?;
+            comm.all_reduce(&mut sum, Sum)?;
+            assert_eq!(started, sum);
+            Ok(sum.to_f32())
         })?;
         assert_eq!(sums, [20.0; 5]);
     }

@@ -9,7 +9,7 @@ use ruccl_core::backend::{
     Backend, Brief, Call, Direction, Form, Message, Operation, Outcome, Pending, Site,
     SpawnedThread, ThreadEnding, poll_any,
 };
-use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 use super::Hooks;
 use super::explorer::{Part, Pattern, Question};
@@ -193,6 +193,10 @@ impl Backend for Hooked {
         // SAFETY: waiting for the result waits for the ticket.
         let ticket = unsafe { self.endpoint.post_with(message, begun.doom.clone(), sender) };
         HookedTicket::new(&self.hooks, begun, ticket)
+    }
+
+    fn has_element(&self, _: ElementType) -> bool {
+        true
     }
 
     fn has_wildcards(&self) -> bool {

@@ -111,7 +111,7 @@ impl Mailbox {
 pub(super) fn offer(send: &Posting) -> Outcome {
     let mut outcome = Outcome::default();
     (outcome.sender, outcome.len) = (send.member, send.message().region.len());
-    outcome.tag = send.message().tag;
+    (outcome.tag, outcome.width) = (send.message().tag, send.message().width());
     outcome
 }
 
