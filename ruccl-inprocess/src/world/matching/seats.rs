@@ -24,7 +24,8 @@ struct Seat {
     turn: UnsafeCell<Turn>,
 }
 
-/// The stamp, the signature and the start of the payload share one cache line.
+/// The stamp, the signature and the start of the payload share one cache line. The payload begins 32
+/// bytes in, so that no vector load of it spans two.
 #[repr(C, align(128))]
 struct Slot {
     /// The number of the call that is in the slot.
@@ -34,9 +35,9 @@ struct Slot {
 
 #[repr(C)]
 struct Contents {
-    packed: Packed,
     /// Valid while the member is seated, and once the meeting has started, until it is done.
     call: *const Call<'static>,
+    packed: Packed,
 }
 
 /// A member's place in its group's order of calls, which one of its threads holds at a time.
