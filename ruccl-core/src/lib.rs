@@ -21,7 +21,7 @@ mod stats;
 pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
 pub use collective::Collective;
 pub use communicator::{
-    Batch, Comm, Communicator, Failed, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,
+    Batch, Comm, Communicator, Failed, Grid, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,
     Status,
 };
 pub use cpu::{CpuDevice, HostMemory};

@@ -72,7 +72,7 @@ impl From<&Message> for Brief {
             method: message.method.unwrap_or(method),
             site,
             names: message.names.clone(),
-            is_continuation: message.method == Some("recv_vec"),
+            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value")),
             element: (!is_probe || message.method.is_none()).then_some(element),
             declared: message.declared,
             len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
@@ -85,9 +85,9 @@ impl From<&Message> for Brief {
 
 impl Brief {
     /// Writes it after the `leading` argument, with `shape` or `counts` in place of its length.
-    fn write(
+    pub(crate) fn write(
         &self,
-        f: &mut fmt::Formatter<'_>,
+        f: &mut dyn fmt::Write,
         leading: Option<String>,
         shape: &[usize],
         counts: Option<&[usize]>,

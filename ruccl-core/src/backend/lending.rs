@@ -101,6 +101,7 @@ impl<'a> Loans<'a> {
         let (output, output_shape) = self.write(output, lender)?;
         call.fit(input, output, seat.rank, seat.ranks)?;
         if !(input_shape.is_empty() && output_shape.is_empty()) {
+            call.check_axis(&input_shape, &output_shape, seat.ranks)?;
             call.shape = call.common_shape(input_shape, output_shape)?;
         }
         Ok(())

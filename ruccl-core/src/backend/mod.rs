@@ -7,6 +7,7 @@
 //! [`Communicator`]: crate::Communicator
 
 mod agreement;
+mod axes;
 mod brief;
 mod call;
 mod declared;

@@ -148,6 +148,10 @@ impl<'a, T: Element> Loan<'a, T> {
         self.region.is_empty()
     }
 
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
     pub(super) fn truncate(mut self, len: usize) -> Self {
         self.region.len = self.region.len.min(len);
         self

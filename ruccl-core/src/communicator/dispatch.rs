@@ -33,6 +33,14 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.run::<u8>(&Call::new(form), Loans::default())
     }
 
+    pub(super) fn meet_or_refuse(
+        self,
+        form: Form<'_>,
+        refusal: Option<Error>,
+    ) -> Result<CollectiveStats> {
+        self.run(&Call { refusal, ..Call::new(form) }, Loans::default())
+    }
+
     #[inline(always)]
     pub(super) fn in_place<B: BufferMut<D> + ?Sized>(
         self,

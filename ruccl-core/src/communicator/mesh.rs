@@ -1,12 +1,13 @@
 //! Data, tensor and pipeline groups.
 
-use crate::{Comm, Communicator, Error, ErrorKind, Result};
+use super::phases::Phases;
+use crate::{Collective, Comm, Communicator, Error, ErrorKind, Grid, Result};
 
 /// A rank's three groups in a data x tensor x pipeline arrangement.
 ///
 /// Tensor-parallel ranks are adjacent, so that they share a node; then come the data-parallel
 /// replicas, and the pipeline's stages are furthest apart. A rank's coordinate on an axis is its
-/// rank in that group.
+/// rank in that group. It is a [`Grid`] with the axes `pipeline`, `data` and `tensor`.
 ///
 /// ```
 /// use ruccl_core::{Communicator, Mesh, ReduceOp, Result};
@@ -25,9 +26,7 @@ use crate::{Comm, Communicator, Error, ErrorKind, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Mesh<C = Comm> {
-    data: C,
-    tensor: C,
-    pipeline: C,
+    grid: Grid<C>,
 }
 
 impl<C: Communicator> Mesh<C> {
@@ -35,11 +34,11 @@ impl<C: Communicator> Mesh<C> {
     /// `comm` must call this, with the same sizes.
     #[track_caller]
     pub fn new(comm: &C, data: usize, tensor: usize, pipeline: usize) -> Result<Self> {
-        let (rank, ranks) = (comm.rank(), comm.world_size());
+        let (mut phases, ranks) = (Phases::new(comm, "Mesh::new"), comm.world_size());
         let sizes = [data, tensor, pipeline].map(|size| size as u64);
         // Every rank learns of any rank's mistake, so that none is left waiting in a split.
         let mut all = vec![0; 3 * ranks];
-        comm.all_gather(&sizes, &mut all)?;
+        phases.on_host().out_of_place(phases.next(Collective::AllGather), &sizes, &mut all)?;
         let describe = |sizes: &[u64]| format!("{} x {} x {}", sizes[0], sizes[1], sizes[2]);
         if let Some(other) = all.chunks(3).position(|sizes| *sizes != all[..3]) {
             let [first, odd] = [0, other].map(|rank| comm.members()[rank]);
@@ -55,36 +54,32 @@ impl<C: Communicator> Mesh<C> {
             return Err(Error::new(ErrorKind::InvalidArgument, report));
         }
 
-        let stage_size = data * tensor;
-        Ok(Self {
-            data: comm.split(rank / stage_size * tensor + rank % tensor, rank)?,
-            tensor: comm.split(rank / tensor, rank)?,
-            pipeline: comm.split(rank % stage_size, rank)?,
-        })
+        let axes = [("pipeline", pipeline), ("data", data), ("tensor", tensor)];
+        Ok(Self { grid: Grid::from_checked(comm, &axes, phases)? })
     }
 
     /// The replicas of this rank's part of the model.
     pub fn data(&self) -> &C {
-        &self.data
+        &self.grid.groups[1]
     }
 
     /// The ranks that share this rank's layers.
     pub fn tensor(&self) -> &C {
-        &self.tensor
+        &self.grid.groups[2]
     }
 
     /// The stages of this rank's pipeline, in order.
     pub fn pipeline(&self) -> &C {
-        &self.pipeline
+        &self.grid.groups[0]
     }
 
     /// The stage before this one, as a rank of [`pipeline`](Self::pipeline).
     pub fn previous_stage(&self) -> Option<usize> {
-        self.pipeline.rank().checked_sub(1)
+        self.pipeline().rank().checked_sub(1)
     }
 
     /// The stage after this one, as a rank of [`pipeline`](Self::pipeline).
     pub fn next_stage(&self) -> Option<usize> {
-        Some(self.pipeline.rank() + 1).filter(|&next| next < self.pipeline.world_size())
+        Some(self.pipeline().rank() + 1).filter(|&next| next < self.pipeline().world_size())
     }
 }

@@ -1,15 +1,22 @@
 //! A rank's view of its group.
 
+#[cfg(feature = "ndarray")]
+mod along_axis;
 mod batch;
 mod comm;
 mod dispatch;
 mod future;
+mod grid;
 mod mesh;
 mod nonblocking;
+mod phases;
+mod replicated;
 mod request;
 mod status;
 mod thread;
 mod unsized_forms;
+#[cfg(feature = "serde")]
+mod values;
 
 use std::fmt::Display;
 use std::panic::Location;
@@ -20,9 +27,15 @@ pub use batch::Batch;
 pub use comm::Comm;
 use dispatch::Link;
 pub use future::RequestFuture;
+pub use grid::Grid;
 pub use mesh::Mesh;
+#[cfg(feature = "ndarray")]
+use ndarray::{ArrayRef, Axis, Dimension};
 pub use nonblocking::Nonblocking;
+use phases::Phases;
 pub use request::{Failed, Request};
+#[cfg(feature = "serde")]
+use serde::{Serialize, de::DeserializeOwned};
 pub use status::Status;
 pub use thread::JoinHandle;
 
@@ -472,19 +485,153 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
     #[track_caller]
     fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
-        unsized_forms::broadcast(self, input, root)
+        Phases::new(self, "broadcast_vec").of(T::TYPE).broadcast_vec(input, root)
     }
 
     /// Returns every rank's `input`, whatever their lengths.
     #[track_caller]
     fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
-        unsized_forms::all_gather(self, input)
+        Phases::new(self, "all_gather_vec").of(T::TYPE).all_gather_vec(input)
     }
 
     /// Turns the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) into its `recv_counts`.
     #[track_caller]
     fn exchange_counts(&self, send_counts: &[usize]) -> Result<Vec<usize>> {
-        unsized_forms::exchange_counts(self, send_counts)
+        Phases::new(self, "exchange_counts").exchange_counts(send_counts)
+    }
+
+    /// Returns every rank's `input` on the root, whatever their lengths, and `None` on the others.
+    #[track_caller]
+    fn gather_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
+        Phases::new(self, "gather_vec").of(T::TYPE).gather_vec(input, root)
+    }
+
+    /// Checks that `buffer` holds the same bits on every rank, so that a NaN equals itself and the two
+    /// zeros differ. Each rank needs host memory for one more buffer.
+    ///
+    /// Otherwise every rank gets a [`Mismatch`](ErrorKind::Mismatch) that names the ranks outside the
+    /// largest agreeing set, and the first element that differs, with its values.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn after_step(replicas: &impl Communicator, weights: &[f32]) -> Result<()> {
+    /// replicas.with_label("layer3.weight").check_replicated(weights)?;
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    fn check_replicated<B: Buffer<Self::Device> + ?Sized>(&self, buffer: &B) -> Result<()> {
+        let phases = Phases::new(self, "check_replicated").of(B::Element::TYPE);
+        replicated::check(phases, self.device(), buffer.lend(self.device()))
+    }
+
+    /// Returns the root's `value`, which may be anything that serde can write and read. The others'
+    /// are ignored.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn start(comm: &impl Communicator) -> Result<()> {
+    /// let paths = (comm.rank() == 0).then(|| vec![String::from("train.bin")]);
+    /// let paths = comm.broadcast_value(paths.as_ref(), 0)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Ranks whose types differ in [name](std::any::type_name) get a [`Mismatch`](ErrorKind::Mismatch),
+    /// and a value that cannot be written or read back fails the call on all. Values travel as CBOR,
+    /// which has one null: `Some(None)` and `Some(())` arrive as `None`. They may be 256 levels deep.
+    #[cfg(feature = "serde")]
+    #[track_caller]
+    fn broadcast_value<T>(&self, value: Option<&T>, root: usize) -> Result<T>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        values::broadcast(Phases::new(self, "broadcast_value"), value, root)
+    }
+
+    /// Returns every rank's `value` on the root, and `None` on the others. See
+    /// [`broadcast_value`](Self::broadcast_value) for what a value may be.
+    #[cfg(feature = "serde")]
+    #[track_caller]
+    fn gather_value<T>(&self, value: &T, root: usize) -> Result<Option<Vec<T>>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        values::gather(Phases::new(self, "gather_value"), value, root)
+    }
+
+    /// Returns every rank's `value`. See [`broadcast_value`](Self::broadcast_value) for what it may be.
+    #[cfg(feature = "serde")]
+    #[track_caller]
+    fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        values::all_gather(Phases::new(self, "all_gather_value"), value)
+    }
+
+    /// [`send`](Self::send) for a [value](Self::broadcast_value). Its type is added to the label, so it
+    /// matches only a [`recv_value`](Self::recv_value) of that type.
+    #[cfg(feature = "serde")]
+    #[track_caller]
+    fn send_value<T>(&self, value: &T, peer: usize, tag: u32) -> Result<()>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        values::send(self.backend(), value, peer, tag)
+    }
+
+    /// Returns what `peer` gave to [`send_value`](Self::send_value). If that cannot be read back, only
+    /// this rank fails, since the message has been delivered.
+    #[cfg(feature = "serde")]
+    #[track_caller]
+    fn recv_value<T: Serialize + DeserializeOwned>(&self, peer: usize, tag: u32) -> Result<T> {
+        values::recv(self.backend(), peer, tag)
+    }
+
+    /// [`all_gather`](Self::all_gather) for arrays of one shape, which are joined along `axis`.
+    ///
+    /// ```
+    /// # use ndarray::{Array2, Axis};
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn join_columns(comm: &impl Communicator, own: &Array2<f32>) -> Result<()> {
+    /// let mut all = Array2::zeros((own.nrows(), own.ncols() * comm.world_size()));
+    /// comm.all_gather_along(own, &mut all, Axis(1))?;
+    /// # Ok(()) }
+    /// ```
+    #[cfg(feature = "ndarray")]
+    #[track_caller]
+    fn all_gather_along<T: Element, I: Dimension>(
+        &self,
+        input: &ArrayRef<T, I>,
+        output: &mut ArrayRef<T, I>,
+        axis: Axis,
+    ) -> Result<CollectiveStats> {
+        let phases = Phases::new(self, "all_gather_along");
+        along_axis::run(phases, Collective::AllGather, input, output, axis)
+    }
+
+    /// [`gather`](Self::gather) for arrays of one shape, which are joined along `axis`.
+    #[cfg(feature = "ndarray")]
+    #[track_caller]
+    fn gather_along<T: Element, I: Dimension>(
+        &self,
+        input: &ArrayRef<T, I>,
+        output: &mut ArrayRef<T, I>,
+        axis: Axis,
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let phases = Phases::new(self, "gather_along");
+        along_axis::run(phases, Collective::Gather { root }, input, output, axis)
+    }
+
+    /// [`scatter`](Self::scatter) for an array, which is cut along `axis` into parts of one shape.
+    #[cfg(feature = "ndarray")]
+    #[track_caller]
+    fn scatter_along<T: Element, I: Dimension>(
+        &self,
+        input: &ArrayRef<T, I>,
+        output: &mut ArrayRef<T, I>,
+        axis: Axis,
+        root: usize,
+    ) -> Result<CollectiveStats> {
+        let phases = Phases::new(self, "scatter_along");
+        along_axis::run(phases, Collective::Scatter { root }, input, output, axis)
     }
 
     /// Sends `input` to `peer`, and waits until it has been received, however small it is.
@@ -522,13 +669,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Returns the next message from `peer` with this tag, whatever its length.
     #[track_caller]
     fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
-        Ok(unsized_forms::recv(self, Some(peer), tag)?.1)
+        Ok(unsized_forms::recv(Link::of(self), None, Some(peer), tag)?.1)
     }
 
     /// Returns the sender and the contents of the next message with this tag from any rank.
     #[track_caller]
     fn recv_any_vec<T: Element>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
-        unsized_forms::recv(self, None, tag)
+        unsized_forms::recv(Link::of(self), None, None, tag)
     }
 
     /// Fills the start of `output` with the next message from `peer` with this tag, where `None` is
@@ -647,8 +794,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self> {
         let group = self.backend().split(Some(color), key, Location::caller())?;
-        let missing = || Error::new(ErrorKind::Unsupported, "the back end made no group");
-        Ok(self.with_backend(group.ok_or_else(missing)?))
+        Ok(self.with_backend(group.ok_or_else(no_group)?))
     }
 
     /// Takes part in the other ranks' [`split`](Self::split) without joining a group.
@@ -740,4 +886,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     fn shrink(&self) -> Result<Self> {
         Ok(self.with_backend(self.backend().shrink(Location::caller())?))
     }
+}
+
+fn no_group() -> Error {
+    Error::new(ErrorKind::Unsupported, "the back end made no group")
 }

@@ -1,15 +1,16 @@
 //! Calls for receivers who do not know how much is coming: the sizes go first, then the data.
 
 use super::dispatch::Link;
-use crate::backend::Form;
+use super::phases::Phases;
+use crate::backend::Message;
 use crate::element::zeroed_vec;
 use crate::{
-    Buffer, BufferMut, Collective, Communicator, Element, Error, ErrorKind, InProcessDevice, Loan,
-    LoanMut, Result,
+    Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, LoanMut,
+    Result,
 };
 
 /// A new buffer. If it could not be made, the call still meets its peers, and fails on all.
-struct Fresh<T>(Result<Vec<T>>);
+pub(super) struct Fresh<T>(pub(super) Result<Vec<T>>);
 
 impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {
     type Element = T;
@@ -29,68 +30,99 @@ fn to_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
 }
 
-#[track_caller]
-pub(super) fn broadcast<T: Element>(
-    comm: &impl Communicator,
-    input: &[T],
-    root: usize,
-) -> Result<Vec<T>> {
-    let form = Form::new("broadcast_vec", Collective::Broadcast { root });
-    let mut len = [input.len() as u64];
-    Link::of(comm).in_place(form.clone().phase(0, Some(T::TYPE)), &mut len)?;
-    let mut output = Fresh(zeroed_vec(to_usize(len[0])));
-    Link::of(comm).out_of_place(form.phase(1, Some(T::TYPE)), input, &mut output)?;
-    output.0
+/// The buffers into which shares of different lengths are gathered. They are allocated before the call,
+/// so that a rank without the memory refuses it for all.
+struct Gathered<T> {
+    joined: Fresh<T>,
+    parts: Result<Vec<Vec<T>>>,
 }
 
-#[track_caller]
-pub(super) fn all_gather<T: Element>(comm: &impl Communicator, input: &[T]) -> Result<Vec<Vec<T>>> {
-    let form = Form::new("all_gather_vec", Collective::AllGather);
-    let mut lens = vec![0; comm.world_size()];
-    let phase = |phase| form.clone().phase(phase, Some(T::TYPE));
-    Link::of(comm).out_of_place(phase(0), &[input.len() as u64], &mut lens)?;
-    let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
-    // Everything is allocated first, so that a rank without the memory refuses the call for all.
-    let parts: Result<Vec<Vec<T>>> = counts.iter().map(|&count| zeroed_vec(count)).collect();
-    let total = counts.iter().copied().fold(0, usize::saturating_add);
-    let mut joined = Fresh(parts.as_ref().map_err(Error::clone).and_then(|_| zeroed_vec(total)));
-    Link::of(comm).out_of_place(phase(1).counts(&counts), input, &mut joined)?;
-    let (mut parts, mut rest) = (parts?, &joined.0?[..]);
-    for part in &mut parts {
-        let own;
-        (own, rest) = rest.split_at(part.len());
-        part.copy_from_slice(own);
+impl<T: Element> Gathered<T> {
+    fn new(counts: &[usize]) -> Self {
+        let parts: Result<Vec<Vec<T>>> = counts.iter().map(|&count| zeroed_vec(count)).collect();
+        let total = counts.iter().copied().fold(0, usize::saturating_add);
+        let joined = Fresh(parts.as_ref().map_err(Error::clone).and_then(|_| zeroed_vec(total)));
+        Self { joined, parts }
     }
-    Ok(parts)
+
+    fn into_parts(self) -> Result<Vec<Vec<T>>> {
+        let (mut parts, mut rest) = (self.parts?, &self.joined.0?[..]);
+        for part in &mut parts {
+            let own;
+            (own, rest) = rest.split_at(part.len());
+            part.copy_from_slice(own);
+        }
+        Ok(parts)
+    }
 }
 
-#[track_caller]
-pub(super) fn exchange_counts(comm: &impl Communicator, counts: &[usize]) -> Result<Vec<usize>> {
-    let ranks = comm.world_size();
-    let sent = Fresh(if counts.len() == ranks {
-        Ok(counts.iter().map(|&count| count as u64).collect())
-    } else {
-        let problem = format!("there are {} counts for {ranks} ranks", counts.len());
-        Err(Error::new(ErrorKind::InvalidLength, problem))
-    });
-    let mut received = vec![0; ranks];
-    let form = Form::new("exchange_counts", Collective::AllToAll).phase(0, None);
-    Link::of(comm).out_of_place(form, &sent, &mut received)?;
-    Ok(received.into_iter().map(to_usize).collect())
+impl Phases<'_> {
+    pub(super) fn broadcast_vec<T: Element>(&mut self, input: &[T], root: usize) -> Result<Vec<T>> {
+        let broadcast = Collective::Broadcast { root };
+        let mut len = [input.len() as u64];
+        self.on_host().in_place(self.next(broadcast), &mut len)?;
+        let mut output = Fresh(zeroed_vec(to_usize(len[0])));
+        self.on_host().out_of_place(self.next(broadcast), input, &mut output)?;
+        output.0
+    }
+
+    pub(super) fn all_gather_vec<T: Element>(&mut self, input: &[T]) -> Result<Vec<Vec<T>>> {
+        let (len, mut lens) = ([input.len() as u64], vec![0; self.ranks()]);
+        self.on_host().out_of_place(self.next(Collective::AllGather), &len, &mut lens)?;
+        let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
+        let mut output = Gathered::new(&counts);
+        let form = self.next(Collective::AllGather).counts(&counts);
+        self.on_host().out_of_place(form, input, &mut output.joined)?;
+        output.into_parts()
+    }
+
+    pub(super) fn gather_vec<T: Element>(
+        &mut self,
+        input: &[T],
+        root: usize,
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        let (gather, is_root) = (Collective::Gather { root }, self.rank() == root);
+        let (len, mut lens) = ([input.len() as u64], vec![0; self.ranks()]);
+        self.on_host().out_of_place(self.next(gather), &len, &mut lens)?;
+        // An uneven call has the same counts on every rank.
+        self.on_host().in_place(self.next(Collective::Broadcast { root }), &mut lens)?;
+        let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
+        let mut output = Gathered::new(if is_root { &counts } else { &[] });
+        self.on_host().out_of_place(
+            self.next(gather).counts(&counts),
+            input,
+            &mut output.joined,
+        )?;
+        is_root.then(|| output.into_parts()).transpose()
+    }
+
+    pub(super) fn exchange_counts(&mut self, counts: &[usize]) -> Result<Vec<usize>> {
+        let ranks = self.ranks();
+        let sent = Fresh(if counts.len() == ranks {
+            Ok(counts.iter().map(|&count| count as u64).collect())
+        } else {
+            let problem = format!("there are {} counts for {ranks} ranks", counts.len());
+            Err(Error::new(ErrorKind::InvalidLength, problem))
+        });
+        let mut received = vec![0; ranks];
+        self.on_host().out_of_place(self.next(Collective::AllToAll), &sent, &mut received)?;
+        Ok(received.into_iter().map(to_usize).collect())
+    }
 }
 
+/// Returns the sender and the elements. Reports show `method`, if it is not `recv_vec`.
 #[track_caller]
-pub(super) fn recv<T: Element>(
-    comm: &impl Communicator,
+pub(super) fn recv<T: Element, D: InProcessDevice>(
+    link: Link<'_, D>,
+    method: Option<&'static str>,
     peer: Option<usize>,
     tag: u32,
 ) -> Result<(usize, Vec<T>)> {
-    let link = Link::of(comm);
-    let offer = link.exchange([link.probe::<T>(peer, tag)])?;
+    let probe =
+        link.probe::<T>(peer, tag).map(|it| method.into_iter().fold(it, Message::of_method));
+    let offer = link.exchange([probe])?;
     let mut output = Fresh(zeroed_vec(offer.declared_len()));
-    let link = Link::of(comm);
-    link.exchange([link
-        .recv(&mut output, Some(offer.sender), tag)
-        .map(|it| it.of_method("recv_vec"))])?;
+    let recv = link.recv(&mut output, Some(offer.sender), tag);
+    link.exchange([recv.map(|it| it.of_method(method.unwrap_or("recv_vec")))])?;
     Ok((offer.sender, output.0?))
 }

@@ -1,8 +1,10 @@
 //! The interface with a thread for each rank.
 
+mod axes;
 mod deadlock;
 mod dropped;
 mod futures;
+mod grids;
 mod groups;
 mod labels;
 mod lost_ranks;
@@ -10,10 +12,12 @@ mod messages;
 mod mismatch;
 mod nonblocking;
 mod recovery;
+mod replicas;
 mod running;
 mod soundness;
 mod strict;
 mod threads;
+mod values;
 mod wildcards;
 
 use std::fmt::Debug;

@@ -1,0 +1,47 @@
+//! Refusing arrays whose shapes ask for a cut along a later axis, which runs of elements would scramble.
+
+use super::{Call, Shares};
+use crate::{Collective, Error, ErrorKind, Result};
+
+impl Call<'_> {
+    /// Checks the shapes of the input and output of a call whose lengths fit.
+    pub(super) fn check_axis(&self, input: &[usize], output: &[usize], ranks: usize) -> Result<()> {
+        let (part, whole, other_call) = match self.form.collective() {
+            _ if self.input.is_empty() || self.output.is_empty() || ranks == 1 => return Ok(()),
+            Some(Collective::AllGather) => (input, output, Some("all_gather_along")),
+            Some(Collective::Gather { .. }) => (input, output, Some("gather_along")),
+            Some(Collective::Scatter { .. }) => (output, input, Some("scatter_along")),
+            Some(Collective::ReduceScatter) => (output, input, None),
+            _ => return Ok(()),
+        };
+        let (axis, is_new) = match (joined_along(part, whole), stacked_along(part, whole, ranks)) {
+            (Some(axis), _) => (axis, false),
+            (_, Some(axis)) => (axis, true),
+            _ => return Ok(()),
+        };
+        if part[..axis].iter().all(|&len| len == 1) {
+            return Ok(());
+        }
+        let first = if is_new { "give the smaller that axis with insert_axis, and " } else { "" };
+        let cure = match other_call.filter(|_| self.form.shares == Shares::Even) {
+            Some(call) => format!("use {call} with Axis({axis})"),
+            None => format!("pass views on which swap_axes(0, {axis}) has been called"),
+        };
+        let problem = format!(
+            "the shapes {input:?} and {output:?} differ along axis {axis}, but shares lie along \
+             the first; {first}{cure}"
+        );
+        Err(Error::new(ErrorKind::InvalidLength, problem))
+    }
+}
+
+/// The one axis on which the shapes differ.
+fn joined_along(part: &[usize], whole: &[usize]) -> Option<usize> {
+    let axis = part.iter().zip(whole).position(|(part, whole)| part != whole)?;
+    (part[axis + 1..] == whole[axis + 1..]).then_some(axis)
+}
+
+/// The first place at which an axis of `ranks` makes `whole` of `part`.
+fn stacked_along(part: &[usize], whole: &[usize], ranks: usize) -> Option<usize> {
+    (0..=part.len()).find(|&axis| whole == [&part[..axis], &[ranks], &part[axis..]].concat())
+}

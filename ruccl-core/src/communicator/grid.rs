@@ -1,0 +1,170 @@
+//! Ranks arranged along named axes.
+
+use std::collections::HashSet;
+
+use super::phases::Phases;
+use crate::backend::Summary;
+use crate::{Comm, Communicator, Error, ErrorKind, Result};
+
+/// A rank's place among ranks that are arranged along named axes, and its group on each.
+///
+/// Ranks are numbered in row-major order: those that differ only on the last axis are adjacent, and
+/// so share a node. A rank's coordinate on an axis is its rank in that axis's group.
+///
+/// ```
+/// use ruccl_core::{Communicator, Grid, ReduceOp, Result};
+///
+/// fn step(comm: &impl Communicator, gradient: &mut [f32], keys: &[f32]) -> Result<Vec<f32>> {
+///     let grid = Grid::new(comm, &[("data", 2), ("context", 3), ("tensor", 2)])?;
+///     grid.axis("tensor")?.all_reduce(gradient, ReduceOp::Sum)?;
+///     grid.split_along(&["data", "context"])?.all_reduce(gradient, ReduceOp::Mean)?;
+///
+///     let next = grid.wrapping_neighbor("context", 1)?;
+///     let previous = grid.wrapping_neighbor("context", -1)?;
+///     let mut received = keys.to_vec();
+///     comm.send_recv(keys, &mut received, next, previous, 0)?;
+///     Ok(received)
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Grid<C = Comm> {
+    comm: C,
+    axes: Vec<Axis>,
+    /// One for each axis.
+    pub(super) groups: Vec<C>,
+}
+
+#[derive(Clone, Debug)]
+struct Axis {
+    name: String,
+    size: usize,
+    /// How far apart neighbours are.
+    stride: usize,
+}
+
+impl Axis {
+    fn coordinate(&self, rank: usize) -> usize {
+        rank / self.stride % self.size
+    }
+
+    /// The rank that differs from `rank` only in having `coordinate` here.
+    fn moved(&self, rank: usize, coordinate: usize) -> usize {
+        rank - self.coordinate(rank) * self.stride + coordinate * self.stride
+    }
+}
+
+impl<C: Communicator> Grid<C> {
+    /// Arranges `comm` along `axes`, whose names differ and whose sizes multiply to its size. Every
+    /// rank of `comm` must call this, with the same axes.
+    #[track_caller]
+    pub fn new(comm: &C, axes: &[(&str, usize)]) -> Result<Self> {
+        let mut phases = Phases::new(comm, "Grid::new");
+        let (names, sizes): (Vec<&str>, Vec<usize>) = axes.iter().copied().unzip();
+        let text = format!("{axes:?}");
+        phases.all_or_none(Ok(()))?;
+        phases.agree(summary(&names, sizes.clone()), &text)?;
+
+        check_distinct(&names)?;
+        let ranks = comm.world_size();
+        if sizes.into_iter().try_fold(1, usize::checked_mul) != Some(ranks) {
+            return Err(invalid(format!("a grid of {text} does not have {ranks} ranks")));
+        }
+        Self::from_checked(comm, axes, phases)
+    }
+
+    /// Makes the groups of `axes`, which fit `comm` and are the same on every rank.
+    pub(super) fn from_checked(
+        comm: &C,
+        axes: &[(&str, usize)],
+        mut phases: Phases<'_>,
+    ) -> Result<Self> {
+        let mut stride = comm.world_size();
+        let axes = Vec::from_iter(axes.iter().map(|&(name, size)| {
+            stride /= size;
+            Axis { name: name.to_owned(), size, stride }
+        }));
+        let groups = axes.iter().map(|axis| split(comm, &[axis], &mut phases));
+        Ok(Self { comm: comm.clone(), groups: groups.collect::<Result<_>>()?, axes })
+    }
+
+    /// The ranks that differ from this one only on the axis `name`, which is the group's name too.
+    pub fn axis(&self, name: &str) -> Result<&C> {
+        Ok(&self.groups[self.position(name)?])
+    }
+
+    /// Makes the group of the ranks that differ from this one only on the axes `names`, in row-major
+    /// order of that list. Reports call it, say, `data+context`.
+    ///
+    /// It is a [`split`](Communicator::split): every rank of the grid must call it, with the same list.
+    #[track_caller]
+    pub fn split_along(&self, names: &[&str]) -> Result<C> {
+        let mut phases = Phases::new(&self.comm, "split_along");
+        let axes = check_distinct(names)
+            .and_then(|()| names.iter().map(|name| Ok(&self.axes[self.position(name)?])).collect());
+        let axes: Vec<&Axis> = phases.all_or_none(axes)?;
+        // Ranks may have called this on different grids of one group.
+        let layout = axes.iter().flat_map(|axis| [axis.size, axis.stride]).collect();
+        phases.agree(summary(names, layout), &format!("{names:?}"))?;
+        split(&self.comm, &axes, &mut phases)
+    }
+
+    /// This rank's coordinate on each axis.
+    pub fn coordinates(&self) -> Vec<usize> {
+        self.axes.iter().map(|axis| axis.coordinate(self.comm.rank())).collect()
+    }
+
+    /// The rank at `coordinates`, in the communicator that the grid was made from.
+    pub fn rank_at(&self, coordinates: &[usize]) -> Result<usize> {
+        let pairs = || self.axes.iter().zip(coordinates);
+        if coordinates.len() != self.axes.len() || pairs().any(|(axis, &at)| at >= axis.size) {
+            let sizes: Vec<usize> = self.axes.iter().map(|axis| axis.size).collect();
+            let problem = format!("{coordinates:?} is not a place in a grid of {sizes:?}");
+            return Err(Error::new(ErrorKind::OutOfBounds, problem));
+        }
+        Ok(pairs().map(|(axis, at)| at * axis.stride).sum())
+    }
+
+    /// The rank that is `steps` further along `axis`, or `None` beyond the edge. It is a rank of the
+    /// communicator that the grid was made from, and not of the axis's group.
+    pub fn neighbor(&self, axis: &str, steps: isize) -> Result<Option<usize>> {
+        let (axis, rank) = (&self.axes[self.position(axis)?], self.comm.rank());
+        let coordinate = axis.coordinate(rank).checked_add_signed(steps);
+        Ok(coordinate.filter(|&at| at < axis.size).map(|at| axis.moved(rank, at)))
+    }
+
+    /// Like [`neighbor`](Self::neighbor), on an axis whose ends are joined.
+    pub fn wrapping_neighbor(&self, axis: &str, steps: isize) -> Result<usize> {
+        let (axis, rank) = (&self.axes[self.position(axis)?], self.comm.rank());
+        let steps = steps.rem_euclid(axis.size.cast_signed()).cast_unsigned();
+        Ok(axis.moved(rank, (axis.coordinate(rank) + steps) % axis.size))
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        self.axes.iter().position(|axis| axis.name == name).ok_or_else(|| {
+            let names: Vec<&str> = self.axes.iter().map(|axis| &*axis.name).collect();
+            invalid(format!("the grid has no axis {name:?}, only {names:?}"))
+        })
+    }
+}
+
+fn split<C: Communicator>(comm: &C, axes: &[&Axis], phases: &mut Phases<'_>) -> Result<C> {
+    let rank = comm.rank();
+    let color = axes.iter().fold(rank, |rank, axis| axis.moved(rank, 0));
+    let key = axes.iter().fold(0, |key, axis| key * axis.size + axis.coordinate(rank));
+    let names: Vec<&str> = axes.iter().map(|axis| &*axis.name).collect();
+    Ok(comm.with_backend(phases.split(color, key)?).with_name(names.join("+")))
+}
+
+fn summary(names: &[&str], shape: Vec<usize>) -> Summary {
+    Summary { operation: Some(format!("{names:?}")), shape: Some(shape), ..Summary::default() }
+}
+
+fn check_distinct(names: &[&str]) -> Result<()> {
+    let mut seen = HashSet::new();
+    let repeated = names.iter().find(|&name| !seen.insert(name));
+    repeated.map_or(Ok(()), |name| Err(invalid(format!("the axis {name:?} is listed twice"))))
+}
+
+fn invalid(problem: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, problem)
+}
