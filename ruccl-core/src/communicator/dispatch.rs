@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::span::Span;
 use crate::backend::{
     Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operator, Outcome, Pending,
     Seat, abort_on_unwind,
@@ -38,7 +39,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         form: Form<'_>,
         refusal: Option<Error>,
     ) -> Result<CollectiveStats> {
-        self.run(&Call { refusal, ..Call::new(form) }, Loans::default())
+        self.run::<u8>(&Call { refusal, ..Call::new(form) }, Loans::default())
     }
 
     #[inline(always)]
@@ -146,10 +147,15 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         if const { !T::TYPE.is_basic() } && lacks_element(self.backend, call) {
             return fold_between_calls(self.backend, call.clone(), loans, Operator::default());
         }
-        // SAFETY: the loans that made the call are alive until after it returns.
-        let stats = abort_on_unwind(call.lends(), || unsafe { self.backend.run(call) })?;
-        settle(self.backend, loans)?;
-        Ok(stats)
+        Span::of_call(self.backend, call).around(
+            #[inline(always)]
+            || {
+                // SAFETY: the loans that made the call are alive until after it returns.
+                let stats = abort_on_unwind(call.lends(), || unsafe { self.backend.run(call) })?;
+                settle(self.backend, loans)?;
+                Ok(stats)
+            },
+        )
     }
 }
 
@@ -165,8 +171,11 @@ fn fold_between_calls(
     loans: Loans<'_>,
     mut operator: Operator<'_>,
 ) -> Result<CollectiveStats> {
-    // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
-    let run = |call: Call<'_>| abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
+    let run = |call: Call<'_>| {
+        // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
+        let run = || abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
+        Span::of_call(backend, &call).around(run)
+    };
     let mut folding = Folding::new(whole, &operator, backend.rank(), backend.members().len());
     let exchange = run(folding.exchange())?;
     folding.fold(&mut operator);
@@ -229,6 +238,7 @@ pub(super) struct InFlight<'a> {
     width: Option<usize>,
     loans: Loans<'a>,
     backend: &'a dyn Backend,
+    span: Span,
 }
 
 impl<'a> InFlight<'a> {
@@ -250,10 +260,10 @@ impl<'a> InFlight<'a> {
             Start::Message(message) => width = message.declared.map(|_| message.width()),
             _ => {}
         }
-        let is_lending = match &start {
-            Start::Collective(call) => call.lends(),
-            Start::Message(message) => !message.region.is_empty(),
-            Start::Refused(_) => false,
+        let (is_lending, span) = match &start {
+            Start::Collective(call) => (call.lends(), Span::of_call(backend, call)),
+            Start::Message(it) => (!it.region.is_empty(), Span::of_message(backend, it)),
+            Start::Refused(_) => (false, Span::default()),
         };
         // SAFETY: the result keeps the loans until its wait has returned, which is within `'a`.
         let pending = abort_on_unwind(is_lending, || unsafe {
@@ -263,7 +273,7 @@ impl<'a> InFlight<'a> {
                 Start::Refused(error) => Box::new(Err(error)),
             }
         });
-        Self { pending: Some(pending), is_lending, width, loans, backend: kept }
+        Self { pending: Some(pending), is_lending, width, loans, backend: kept, span }
     }
 
     /// A panic in its methods leaves the call to be waited for, so it may unwind.
@@ -289,12 +299,15 @@ impl<'a> InFlight<'a> {
     }
 
     fn wait(&mut self, dropped: Option<Dropped>) -> Result<Outcome> {
-        let Some(mut outcome) = self.wait_for_backend(dropped).transpose()? else {
-            return Ok(Outcome::default());
-        };
-        outcome.width = self.width.unwrap_or(outcome.width);
-        settle(self.backend, std::mem::take(&mut self.loans))?;
-        Ok(outcome)
+        // The span is taken, so that if its subscriber panics, the destructor waits without it.
+        std::mem::take(&mut self.span).around(|| {
+            let Some(mut outcome) = self.wait_for_backend(dropped).transpose()? else {
+                return Ok(Outcome::default());
+            };
+            outcome.width = self.width.unwrap_or(outcome.width);
+            settle(self.backend, std::mem::take(&mut self.loans))?;
+            Ok(outcome)
+        })
     }
 }
 

@@ -12,6 +12,8 @@ mod nonblocking;
 mod phases;
 mod replicated;
 mod request;
+#[cfg_attr(not(feature = "tracing"), path = "no_span.rs")]
+mod span;
 mod status;
 mod thread;
 mod unsized_forms;
@@ -36,6 +38,7 @@ use phases::Phases;
 pub use request::{Failed, Request};
 #[cfg(feature = "serde")]
 use serde::{Serialize, de::DeserializeOwned};
+use span::Span;
 pub use status::Status;
 pub use thread::JoinHandle;
 
@@ -793,14 +796,17 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// rank. Every rank calls this or [`skip_split`](Self::skip_split). Ranks keep their nodes.
     #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let group = self.backend().split(Some(color), key, Location::caller())?;
+        let (backend, site) = (&**self.backend(), Location::caller());
+        let group =
+            Span::of_method(backend, "split").around(|| backend.split(Some(color), key, site))?;
         Ok(self.with_backend(group.ok_or_else(no_group)?))
     }
 
     /// Takes part in the other ranks' [`split`](Self::split) without joining a group.
     #[track_caller]
     fn skip_split(&self) -> Result<()> {
-        self.backend().split(None, 0, Location::caller()).map(drop)
+        let (backend, site) = (&**self.backend(), Location::caller());
+        Span::of_method(backend, "skip_split").around(|| backend.split(None, 0, site)).map(drop)
     }
 
     /// Joins `ranks` of this group in a new one, in that order. Only they call this, all with the same
@@ -822,7 +828,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
                 "rank {own} is not in {ranks:?}, and only its members make a group"
             ));
         }
-        Ok(self.with_backend(backend.group(Form::new("group", Operation::Split), ranks)?))
+        let form = Form::new("group", Operation::Split);
+        Ok(self
+            .with_backend(Span::of_form(&**backend, &form).around(|| backend.group(form, ranks))?))
     }
 
     /// Runs `body` on a new thread of this rank, which ruccl can see: joining it is a wait like any
@@ -884,7 +892,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// handle or on the result, and then ends the latest group of survivors too.
     #[track_caller]
     fn shrink(&self) -> Result<Self> {
-        Ok(self.with_backend(self.backend().shrink(Location::caller())?))
+        let (backend, site) = (&**self.backend(), Location::caller());
+        Ok(self.with_backend(Span::of_method(backend, "shrink").around(|| backend.shrink(site))?))
     }
 }
 

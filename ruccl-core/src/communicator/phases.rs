@@ -5,6 +5,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::dispatch::Link;
+use super::span::Span;
 use super::unsized_forms::Fresh;
 use crate::backend::{Backend, Brief, Call, Encode, Form, Operation, Site, Summary, judge};
 use crate::{Collective, Communicator, CpuDevice, ElementType, ReduceOp, Result};
@@ -88,10 +89,10 @@ impl<'a> Phases<'a> {
         let all = self.all_gather_vec(&summary.to_bytes())?;
         let all = all.iter().map(|bytes| Summary::decode(&mut &bytes[..]));
         let occasion = format_args!("a call of {}", self.method).to_string();
-        judge(&all.collect::<Result<Vec<_>>>()?, self.backend.members(), &occasion).or_else(|own| {
+        judge(&all.collect::<Result<Vec<_>>>()?, self.backend.members(), &occasion).map_err(|own| {
             // The back end hears of it too, so that records and traces show a call that failed.
             let told = self.all_or_none::<()>(Err(own.clone())).err();
-            Err(told.filter(|error| error.kind().is_fatal()).unwrap_or(own))
+            told.filter(|error| error.kind().is_fatal()).unwrap_or(own)
         })
     }
 
@@ -107,6 +108,7 @@ impl<'a> Phases<'a> {
     /// [`Communicator::split`], as the next call.
     pub(super) fn split(&mut self, color: usize, key: usize) -> Result<Arc<dyn Backend>> {
         let form = self.next(Operation::Split);
-        self.backend.split_as(form, Some(color), key)?.ok_or_else(super::no_group)
+        let span = Span::of_form(self.backend, &form);
+        span.around(|| self.backend.split_as(form, Some(color), key))?.ok_or_else(super::no_group)
     }
 }

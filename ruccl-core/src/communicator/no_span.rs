@@ -1,0 +1,34 @@
+//! What stands in for `span.rs` without the `tracing` feature. It compiles to nothing.
+
+use crate::Result;
+use crate::backend::{Backend, Call, Form, Message};
+
+#[derive(Default)]
+pub(super) struct Span {}
+
+impl Span {
+    #[inline(always)]
+    pub(super) fn of_call(_: &dyn Backend, _: &Call<'_>) -> Self {
+        Self {}
+    }
+
+    #[inline(always)]
+    pub(super) fn of_message(_: &dyn Backend, _: &Message) -> Self {
+        Self {}
+    }
+
+    #[inline(always)]
+    pub(super) fn of_form(_: &dyn Backend, _: &Form<'_>) -> Self {
+        Self {}
+    }
+
+    #[inline(always)]
+    pub(super) fn of_method(_: &dyn Backend, _: &'static str) -> Self {
+        Self {}
+    }
+
+    #[inline(always)]
+    pub(super) fn around<T>(self, wait: impl FnOnce() -> Result<T>) -> Result<T> {
+        wait()
+    }
+}
