@@ -32,6 +32,7 @@ impl<'a> Phases<'a> {
         Self { element: Some(element), ..self }
     }
 
+    #[cfg(any(feature = "ndarray", feature = "serde"))]
     pub(super) fn with_root(self, root: usize) -> Self {
         Self { root: Some(root), ..self }
     }
