@@ -8,7 +8,7 @@ use super::dispatch::Link;
 use super::span::Span;
 use super::unsized_forms::Fresh;
 use crate::backend::{Backend, Brief, Call, Encode, Form, Operation, Site, Summary, judge};
-use crate::{Collective, Communicator, CpuDevice, ElementType, ReduceOp, Result};
+use crate::{Collective, Communicator, CpuDevice, Element, ElementType, Error, ReduceOp, Result};
 
 /// Makes the calls of one method, and numbers them.
 pub(super) struct Phases<'a> {
@@ -76,25 +76,40 @@ impl<'a> Phases<'a> {
 
     /// Compares what a back end cannot see of the method's arguments. Reports print them as `arguments`.
     pub(super) fn agree(&mut self, mut summary: Summary, arguments: &str) -> Result<()> {
+        // Every call has the method's root, which strict checks allow to come from another line.
+        let root = self.root.unwrap_or(0);
         // The summaries themselves travel only if their digests differ.
         let mut hasher = DefaultHasher::new();
         hasher.write(&summary.to_bytes());
         let mut extremes = [hasher.finish(), !hasher.finish()];
-        self.on_host()
-            .in_place(self.next(Collective::AllReduce).op(ReduceOp::Max), &mut extremes)?;
+        let form = self.next(Collective::Reduce { root }).op(ReduceOp::Max);
+        self.on_host().in_place(form, &mut extremes)?;
+        self.on_host().in_place(self.next(Collective::Broadcast { root }), &mut extremes)?;
         if extremes[0] == !extremes[1] {
             return Ok(());
         }
 
         summary.text = self.describe(arguments);
-        let all = self.all_gather_vec(&summary.to_bytes())?;
-        let all = all.iter().map(|bytes| Summary::decode(&mut &bytes[..]));
-        let occasion = format_args!("a call of {}", self.method).to_string();
-        judge(&all.collect::<Result<Vec<_>>>()?, self.backend.members(), &occasion).map_err(|own| {
-            // The back end hears of it too, so that records and traces show a call that failed.
-            let told = self.all_or_none::<()>(Err(own.clone())).err();
-            told.filter(|error| error.kind().is_fatal()).unwrap_or(own)
-        })
+        let (members, occasion) = (self.backend.members(), format!("a call of {}", self.method));
+        let verdict = self.judge_on(root, &summary.to_bytes(), |all| {
+            let all = all.iter().map(|bytes| Summary::decode(&mut &bytes[..]));
+            judge(&all.collect::<Result<Vec<_>>>()?, members, &occasion)
+        })?;
+        let Some(mismatch) = verdict else { return Ok(()) };
+        // The back end hears of it too, so that records and traces show a call that failed.
+        let told = self.all_or_none::<()>(Err(mismatch.clone())).err();
+        Err(told.filter(|error| error.kind().is_fatal()).unwrap_or(mismatch))
+    }
+
+    /// Runs `judge` on `root`, with every rank's `evidence`, and returns its error on all.
+    pub(super) fn judge_on<T: Element>(
+        &mut self,
+        root: usize,
+        evidence: &[T],
+        judge: impl FnOnce(Vec<Vec<T>>) -> Result<()>,
+    ) -> Result<Option<Error>> {
+        let verdict = self.gather_vec(evidence, root)?.and_then(|all| judge(all).err());
+        Encode::decode(&mut &self.broadcast_vec(&verdict.to_bytes(), root)?[..])
     }
 
     fn describe(&self, arguments: &str) -> String {

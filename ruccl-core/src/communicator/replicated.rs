@@ -11,7 +11,7 @@ use std::hash::Hash;
 use super::dispatch::Link;
 use super::phases::Phases;
 use super::unsized_forms::Fresh;
-use crate::backend::{Encode, RankList, Summary, table};
+use crate::backend::{RankList, Summary, table};
 use crate::element::zeroed_vec;
 use crate::{
     Buffer, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, ReduceOp, Result,
@@ -89,14 +89,13 @@ impl Shares<'_> {
         }
 
         let own: Vec<u32> = classes(self.bytes.iter()).into_iter().map(|it| it as u32).collect();
-        let report = phases.gather_vec(&own, root)?.map(|by_share| {
+        let verdict = phases.judge_on(root, &own, |by_share| {
             let of_rank = |rank| by_share.iter().map(|it| it[rank]).collect::<Vec<_>>();
-            self.report(&classes((0..ranks).map(of_rank)), members).to_bytes()
-        });
-        let report = phases.broadcast_vec(&report.unwrap_or_default(), root)?;
-        let error = Error::decode(&mut &report[..])?;
+            Err(self.report(&classes((0..ranks).map(of_rank)), members))
+        })?;
         // The back end puts the ranks that refuse in front of the report, with their label and line.
-        phases.all_or_none(if error.ranks().contains(&members[rank]) { Err(error) } else { Ok(()) })
+        let refusal = verdict.filter(|error| error.ranks().contains(&members[rank]));
+        phases.all_or_none(refusal.map_or(Ok(()), Err))
     }
 
     /// Ranks have the same one of `classes` if their whole buffers are the same.

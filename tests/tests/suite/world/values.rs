@@ -141,3 +141,28 @@ fn a_message_that_cannot_be_read_fails_its_receiver() {
     let kinds = results.unwrap().into_iter().map(|result| result.err().map(|error| error.kind()));
     assert_eq!(Vec::from_iter(kinds), [None, Some(ErrorKind::InvalidArgument)]);
 }
+
+#[test]
+fn under_strict_checks_only_the_root_may_call_from_another_line() {
+    let broadcast = |other_line| {
+        World::cpu(3).with_strict_checks().run(|comm| match comm.rank() == other_line {
+            true => comm.broadcast_value(Some(&7u32), 1),
+            false => comm.broadcast_value(Some(&8u32), 1),
+        })
+    };
+    assert_eq!(broadcast(1), Ok(vec![7; 3]));
+    assert_eq!(broadcast(2).unwrap_err().kind(), ErrorKind::Mismatch);
+}
+
+#[test]
+fn a_method_matches_no_other_that_begins_with_the_same_call() {
+    assert_snapshot!(failure(|comm| match comm.rank() {
+        0 => comm.all_gather_value(&0u32).map(drop),
+        _ => comm.barrier().map(drop),
+    }), @"
+    Mismatch [1]
+    ranks disagree on the operation in call 1 of the world
+      rank 0: all_gather_value() at SITE
+      rank 1: barrier() at SITE
+    ");
+}
