@@ -21,6 +21,9 @@
 //! the same result in any order, and on values that round at every step. The second kind binds
 //! the direct algorithm to the reference, and every algorithm to itself through the other
 //! interface.
+//!
+//! After the grid come short programs for labels, wildcards, probes, the order of messages, requests,
+//! threads, groups, and the methods that are made of several calls.
 
 mod arithmetic;
 mod buffer;
@@ -28,10 +31,13 @@ mod case;
 mod comparison;
 mod complex;
 mod interfaces;
+mod programs;
 mod reference;
 mod values;
 
-use ruccl_core::{CollectiveAlgorithm, Communicator, ElementType, InProcessDevice, Result};
+use ruccl_core::{
+    CollectiveAlgorithm, Communicator, ElementType, ErrorKind, InProcessDevice, Result,
+};
 
 use self::case::Case;
 use self::comparison::{ResultDigest, failure};
@@ -62,6 +68,7 @@ pub struct Suite {
     strategies: Vec<Strategy>,
     window_bytes: Option<usize>,
     one_in: usize,
+    is_strict: bool,
 }
 
 impl Default for Suite {
@@ -80,6 +87,7 @@ impl Suite {
             strategies: vec![Strategy::Direct, Strategy::Ring, Strategy::Hierarchical],
             window_bytes: None,
             one_in: 1,
+            is_strict: false,
         }
     }
 
@@ -120,6 +128,13 @@ impl Suite {
         Self { one_in, ..self }
     }
 
+    /// Requires of a communicator what a back end may leave out: the calls for which it can answer
+    /// `Unsupported`, cancelling, and a mismatch when ranks' labels, lists or methods differ.
+    #[must_use]
+    pub fn with_nothing_optional(self) -> Self {
+        Self { is_strict: true, ..self }
+    }
+
     /// Runs the grid through an [`InProcessCollective`] and a [`World`], which must agree on bits
     /// and statistics. `devices` returns one device for each of that many ranks.
     ///
@@ -130,7 +145,7 @@ impl Suite {
         mut devices: impl FnMut(usize) -> Result<Vec<D>>,
     ) -> Result<usize> {
         self.check_elements()?;
-        let mut count = 0;
+        let (mut count, mut program_count) = (0, 0);
         for &ranks in &self.ranks {
             let devices = devices(ranks)?;
             if devices.len() != ranks {
@@ -144,8 +159,10 @@ impl Suite {
                         })?;
                 }
             }
+            let programs = World::new(devices).run(|comm| programs::run(&comm, true));
+            program_count += programs.map_err(|error| error.context(format!("{ranks} ranks")))?[0];
         }
-        at_least_one(count)
+        Ok(at_least_one(count)? + program_count)
     }
 
     /// Runs the grid on one rank of a group, whose every rank calls this with the same suite. The
@@ -153,11 +170,20 @@ impl Suite {
     ///
     /// It returns the number of cases, or an error that names the first to fail on this rank. A
     /// rank with a wrong result still goes on to the end, so that its peers do not wait for it.
+    /// A program that needs a call which the back end lacks is left out, and not counted.
     pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
         self.check_elements()?;
         let mut cases = self.cases(comm.world_size(), 0);
         cases.retain(Case::suits_communicator);
-        at_least_one(run_on_rank(comm, &cases)?.len())
+        let grid = at_least_one(cases.len()).and_then(|_| run_on_rank(comm, &cases));
+        // A wrong result is on one rank, whose peers go on. Any other error is on all.
+        if let Err(error) = &grid
+            && error.kind() != ErrorKind::Other
+        {
+            return Err(error.clone());
+        }
+        let programs = programs::run(&comm.to_comm(), self.is_strict);
+        Ok(grid?.len() + programs?)
     }
 
     fn check_elements(&self) -> Result<()> {

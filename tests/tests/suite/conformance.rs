@@ -36,7 +36,7 @@ fn the_default_strategy_passes_as_direct_in_larger_worlds_too() {
 
 #[test]
 fn subgroups_pass_as_communicators() {
-    let suite = Suite::new().with_sample(8);
+    let suite = Suite::new().with_sample(8).with_nothing_optional();
     let world = World::cpu(7).with_strategy(Strategy::Hierarchical).with_ranks_per_node(7);
     world.run(|comm| suite.check_communicator(&comm.split(comm.rank() % 2, 0)?)).unwrap();
 }
