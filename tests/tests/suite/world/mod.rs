@@ -16,6 +16,7 @@ mod replicas;
 mod running;
 mod soundness;
 mod strict;
+mod tasks;
 mod threads;
 mod values;
 mod wildcards;
