@@ -59,9 +59,9 @@ impl Domain {
 
     /// Every dot product comes from one line, so a label tells them apart.
     fn dot(&self, label: &str, a: &Array2<f64>, b: &Array2<f64>) -> Result<f64> {
-        let mut sum = [(a * b).sum()];
+        let mut sum = (a * b).sum();
         self.comm.with_label(label).all_reduce(&mut sum, ReduceOp::Sum)?;
-        Ok(sum[0])
+        Ok(sum)
     }
 
     /// All blocks as one array.

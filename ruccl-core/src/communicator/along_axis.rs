@@ -5,7 +5,7 @@
 use ndarray::{ArrayRef, Axis, Dimension};
 
 use super::phases::Phases;
-use crate::backend::Summary;
+use crate::backend::{DeclaredType, Summary};
 use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, Result};
 
 /// Runs `collective`, which is a gather, an all-gather or a scatter.
@@ -26,13 +26,14 @@ pub(super) fn run<T: Element, I: Dimension>(
     };
     let has_whole = collective.root().is_none_or(|root| root == phases.rank());
     phases.all_or_none(check_shapes(part, has_whole.then_some(whole), axis, phases.ranks()))?;
+    let element = DeclaredType::of::<T>();
     let summary = Summary {
         operation: Some(axis.to_string()),
-        element: Some(T::TYPE.to_string()),
+        element: Some(element.to_string()),
         shape: Some(part.to_vec()),
         ..Summary::default()
     };
-    phases.agree(summary, &format!("{part:?} x {}, axis {axis}", T::TYPE))?;
+    phases.agree(summary, &format!("{part:?} x {element}, axis {axis}"))?;
 
     let (mut input, mut output) = (input.view().into_dyn(), output.view_mut().into_dyn());
     // An array that the call ignores may have any number of axes.

@@ -53,7 +53,9 @@ impl<'a> Phases<'a> {
     }
 
     fn form(&self, operation: Operation<'static>) -> Form<'static> {
-        Form { site: self.site, ..Form::new(self.method, operation) }.phase(self.next, self.element)
+        let mut form = Form::new(self.method, operation).phase(self.next, self.element);
+        form.site = self.site;
+        form
     }
 
     /// For a call in which every rank has only host memory. It needs no device, and is compiled once.

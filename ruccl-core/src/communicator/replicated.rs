@@ -11,7 +11,7 @@ use std::hash::Hash;
 use super::dispatch::Link;
 use super::phases::Phases;
 use super::unsized_forms::Fresh;
-use crate::backend::{RankList, Summary, table};
+use crate::backend::{DeclaredType, RankList, Summary, table};
 use crate::element::zeroed_vec;
 use crate::{
     Buffer, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, ReduceOp, Result,
@@ -36,13 +36,14 @@ pub(super) fn check<D: InProcessDevice, T: Element>(
     let loan = phases.all_or_none(loan)?;
     let (len, shape) = (loan.len(), loan.shape().to_vec());
     let size = if shape.is_empty() { len.to_string() } else { format!("{shape:?}") };
+    let element = DeclaredType::of::<T>();
     let summary = Summary {
-        element: Some(T::TYPE.to_string()),
+        element: Some(element.to_string()),
         len: Some(len),
         shape: (!shape.is_empty()).then(|| shape.clone()),
         ..Summary::default()
     };
-    phases.agree(summary, &format!("{size} x {}", T::TYPE))?;
+    phases.agree(summary, &format!("{size} x {element}"))?;
 
     let (rank, ranks) = (phases.rank(), phases.ranks());
     let start = |rank: usize| len.min(rank * len.div_ceil(ranks));

@@ -19,8 +19,7 @@ pub(super) fn all<D: InProcessDevice>() -> Vec<Program<D>> {
 
 /// The ranks of `comm` that answer a call in `group`, in its order.
 fn present(comm: &impl Communicator, group: &impl Communicator) -> Result<Vec<usize>> {
-    let ranks = group.all_gather_vec(&[comm.rank() as u32])?.concat();
-    Ok(ranks.into_iter().map(|rank| rank as usize).collect())
+    Ok(group.all_gather_vec(&[comm.rank()])?.concat())
 }
 
 fn group<D: InProcessDevice>(comm: &Comm<D>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use insta::assert_snapshot;
 use ndarray::Array2;
-use ruccl_inprocess::{Communicator, ErrorKind, Mesh, ReduceOp, World};
+use ruccl_inprocess::{Communicator, ErrorKind, Mesh, Plain, ReduceOp, World};
 
 use super::{report, shared_error, the_same};
 
@@ -126,4 +126,19 @@ fn lengths_types_and_shapes_that_differ_are_a_mismatch() {
       rank 0: check_replicated([2, 3] x i32) at SITE
       rank 1: check_replicated([3, 2] x i32) at SITE
     ");
+}
+
+#[test]
+fn structs_are_compared_and_printed_whole() {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Moments(f32, f32);
+    impl Plain for Moments {}
+
+    let error = shared_error(2, |comm| {
+        let last = Moments(1.0, comm.rank() as f32);
+        comm.check_replicated(&[Moments::default(), Moments::default(), last])
+    });
+    let values = "first at element 2\n  rank 0: Moments(1.0, 0.0)\n  rank 1: Moments(1.0, 1.0)";
+    assert!(report(&error).ends_with(values), "{error}");
 }

@@ -42,12 +42,12 @@ fn a_message_that_times_out_is_withdrawn() {
     let received = as_tasks(|comm, barrier| async move {
         let (calls, next, previous) =
             (comm.nonblocking(), (comm.rank() + 1) % 4, (comm.rank() + 3) % 4);
-        assert!(timeout(BRIEFLY, calls.recv(vec![0u32], previous, 0)).await.is_err());
+        assert!(timeout(BRIEFLY, calls.recv(vec![0usize], previous, 0)).await.is_err());
         barrier.wait().await;
-        assert!(timeout(BRIEFLY, calls.send(vec![99u32], next, 0)).await.is_err());
+        assert!(timeout(BRIEFLY, calls.send(vec![99usize], next, 0)).await.is_err());
         barrier.wait().await;
-        let send = calls.send(vec![comm.rank() as u32], next, 0);
-        let (received, _) = calls.recv(vec![0u32], previous, 0).await?;
+        let send = calls.send(vec![comm.rank()], next, 0);
+        let (received, _) = calls.recv(vec![0usize], previous, 0).await?;
         send.await?;
         Ok(received[0])
     });
