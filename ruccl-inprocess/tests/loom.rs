@@ -9,9 +9,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use loom::thread::{Builder, JoinHandle};
-use ruccl_inprocess::ErrorKind::{Aborted, Deadlock, Mismatch, RankLost};
+use ruccl_inprocess::ErrorKind::{Aborted, Cancelled, Deadlock, Mismatch, RankLost};
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::{Comm, Communicator, ErrorKind, Result, World};
+use ruccl_inprocess::{Comm, Communicator, ErrorKind, Request, Result, World};
 
 fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
     // Loom's own stacks are too small to build a plan on.
@@ -129,6 +129,43 @@ fn a_receive_learns_the_length_from_any_sender() {
         0 => assert_eq!(comm.recv_any_vec(0).unwrap(), (1, vec![7u8])),
         _ => drop(comm.send(&[7u8], 0, 0).unwrap()),
     });
+}
+
+#[test]
+fn a_cancelled_receive_leaves_its_message_to_the_next() {
+    explore(sharing_pair(), |comm| {
+        if comm.rank() == 1 {
+            return drop(comm.send(&[3u8, 4], 0, 0).unwrap());
+        }
+        let request = comm.nonblocking().recv([0u8; 2], 1, 0);
+        let values = if request.cancel() {
+            let failed = request.wait().unwrap_err();
+            assert_eq!((failed.error.kind(), failed.buffers), (Cancelled, [0; 2]));
+            comm.nonblocking().recv([0u8; 2], 1, 0).finish()
+        } else {
+            request.finish()
+        };
+        assert_eq!(values.unwrap(), [3, 4]);
+    });
+}
+
+#[test]
+fn waiting_for_any_ends_although_one_request_never_can() {
+    explore(World::cpu(2), |comm| {
+        if comm.rank() == 1 {
+            return drop(comm.send(&[7u8], 0, 1).unwrap());
+        }
+        let requests = [0, 1].map(|tag| comm.nonblocking().recv([0u8], 1, tag));
+        assert_eq!(Request::wait_any(&requests).unwrap(), 1);
+        let [unsent, sent] = requests;
+        assert_eq!(sent.finish().unwrap(), [7]);
+        assert!(unsent.cancel());
+    });
+}
+
+#[test]
+fn listed_ranks_find_each_other() {
+    explore(World::cpu(2), |comm| add_up(&comm.group(&[1, 0]).unwrap(), 1).unwrap());
 }
 
 #[test]
