@@ -79,6 +79,21 @@ fn a_large_group_counts_its_arrivals() {
 }
 
 #[test]
+fn ranks_agree_on_whether_calls_from_different_lines_need_a_leader() {
+    explore(World::cpu(2), |comm| {
+        for _ in 0..2 {
+            let mut values = [1u8; 2];
+            if comm.rank() == 0 {
+                comm.all_reduce(&mut values, Sum).unwrap();
+                assert_eq!(values, [2; 2]);
+            } else {
+                add_up(&comm, 1).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
 fn an_inline_call_works_after_a_mismatch() {
     explore(World::cpu(2), |comm| {
         assert_fails(comm.broadcast(&mut [0u8], comm.rank()), Mismatch, &[1]);

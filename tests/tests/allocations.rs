@@ -1,15 +1,17 @@
-//! A repeated call allocates nothing, apart from the handle of one that does not block.
+//! A repeated call allocates nothing, apart from the handle of one that does not block, and a call
+//! that finds no memory fails.
 //!
 //! The allocator counts for the whole process, so that rayon's threads count too. That is why this
 //! binary has one test.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ruccl_inprocess::{
-    Collective, CollectiveStats, Comm, Communicator, InProcessCollective, PointToPointTransfer,
-    ReduceOp, Result, RootedBuffer, Strategy, World,
+    Collective, CollectiveStats, Comm, Communicator, ErrorKind, InProcessCollective,
+    PointToPointTransfer, ReduceOp, Result, RootedBuffer, Strategy, World,
 };
 use ruccl_plan::algorithms;
 use ruccl_tests::{Trial, cpu_group};
@@ -18,16 +20,24 @@ const RANKS: usize = 4;
 
 struct Counting(AtomicUsize);
 
-// SAFETY: every call is passed on to the system's allocator unchanged.
+thread_local! {
+    /// The most bytes that this thread gets at once.
+    static LIMIT: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+// SAFETY: every call fails, or is passed on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        if layout.size() > LIMIT.get() {
+            return std::ptr::null_mut();
+        }
+        // SAFETY: `GlobalAlloc` asks the same of `layout` for both allocators.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator made this block, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -127,6 +137,17 @@ fn check_world(ranks: usize, len: usize) {
     assert_eq!(found, [0, 0, 0, 1, 1, 2], "{ranks} ranks, {len}");
 }
 
+fn check_that_one_rank_without_memory_fails_a_gather_on_all() {
+    let world = World::cpu(RANKS).run(|comm| {
+        let input = vec![1u8; 1 << 20];
+        LIMIT.set(if comm.rank() == 1 { 2 << 20 } else { usize::MAX });
+        let error = comm.all_gather_vec(&input).unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::OutOfMemory, &[1][..]));
+        comm.barrier()
+    });
+    world.unwrap();
+}
+
 #[test]
 fn a_repeated_call_allocates_nothing() {
     let allocating = allocations(&mut || Ok(*black_box(Box::default())));
@@ -147,4 +168,5 @@ fn a_repeated_call_allocates_nothing() {
             check_uneven_forms_and_ranges(&group, len);
         }
     }
+    check_that_one_rank_without_memory_fails_a_gather_on_all();
 }

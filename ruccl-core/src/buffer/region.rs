@@ -14,7 +14,7 @@ pub struct Region {
 
 // SAFETY: a region gives no access by itself, and elements may be used from any thread.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: a shared region gives only its address and length.
 unsafe impl Sync for Region {}
 
 impl Region {

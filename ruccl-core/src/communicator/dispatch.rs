@@ -133,9 +133,10 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
             // SAFETY: the loans made the message, and it is finished or dropped in this function.
             unsafe { InFlight::new(self.backend, Start::Message(message), loans, self.backend) }
         };
-        let in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
-        in_flight.into_iter().try_fold(Outcome::default(), |total, message| {
-            let mut outcome = message.finish(None)?;
+        let mut in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
+        // They stay in the vector, whose destructor reaches them all even if one of theirs panics.
+        in_flight.iter_mut().try_fold(Outcome::default(), |total, message| {
+            let mut outcome = message.wait(None)?;
             outcome.stats.include(&total.stats);
             Ok(outcome)
         })

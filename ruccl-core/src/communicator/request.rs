@@ -7,7 +7,8 @@
 use std::cell::UnsafeCell;
 use std::fmt;
 use std::panic::{Location, RefUnwindSafe};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 
 use smallvec::SmallVec;
@@ -26,6 +27,8 @@ pub struct Request<'a, B> {
     call: Arc<dyn Holding<'a, B> + 'a>,
     /// Finishes the call in the background. None in a scope, whose calls may borrow.
     detach: Option<Detach<'a>>,
+    /// Whether a thread is in `wait_any`, where it may sleep with the call locked.
+    is_awaited: AtomicBool,
 }
 
 pub(super) type Detach<'a> = fn(Arc<dyn StartedCall<'a> + 'a>);
@@ -41,10 +44,16 @@ pub struct Failed<B> {
 
 /// A call, whatever its buffers and device.
 pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
-    fn lock(&self) -> MutexGuard<'_, State<'a>>;
+    fn state(&self) -> &Mutex<State<'a>>;
+
+    fn lock(&self) -> MutexGuard<'_, State<'a>> {
+        self.state().lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
     /// Whether the program has ended it, which leaves a scope nothing to do.
-    fn is_settled(&self) -> bool;
+    fn is_settled(&self) -> bool {
+        self.state().try_lock().is_ok_and(|state| matches!(*state, State::Taken | State::Cancelled))
+    }
 
     fn backend(&self) -> &Arc<dyn Backend>;
 }
@@ -110,7 +119,30 @@ impl<'a, B: Send + 'a> Request<'a, B> {
         // one it borrows only what would leak with it.
         let in_flight = unsafe { InFlight::new(&**backend, start, loans, kept.backend) };
         *call.lock() = State::InFlight(in_flight, loses_result);
-        (Self { call: Arc::clone(&call) as _, detach }, call)
+        (Self { call: Arc::clone(&call) as _, detach, is_awaited: false.into() }, call)
+    }
+}
+
+impl<'a, B> Request<'a, B> {
+    /// None while another thread is in `wait_any`. No back end could see a wait for its lock.
+    fn lock_unless_awaited(&self) -> Option<MutexGuard<'_, State<'a>>> {
+        loop {
+            match self.call.state().try_lock() {
+                Ok(state) => return Some(state),
+                Err(TryLockError::Poisoned(state)) => return Some(state.into_inner()),
+                Err(_) if self.is_awaited.load(Ordering::Relaxed) => return None,
+                Err(_) => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+/// Marks a request as awaited until it is dropped.
+struct Awaited<'r>(&'r AtomicBool);
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
     }
 }
 
@@ -122,7 +154,8 @@ impl<B> Request<'_, B> {
     #[track_caller]
     pub fn test(&self) -> bool {
         let site = Location::caller();
-        self.call.lock().in_flight().is_none_or(|it| it.pending().test_at(site))
+        let state = self.lock_unless_awaited();
+        state.is_some_and(|mut it| it.in_flight().is_none_or(|it| it.pending().test_at(site)))
     }
 
     pub(super) fn poll(&self, waker: &Waker) -> bool {
@@ -160,10 +193,19 @@ impl<B> Request<'_, B> {
     ///
     /// # Errors
     ///
-    /// Only if there are no requests.
+    /// Only if there are no requests, or if another thread is waiting for one of them. While this waits,
+    /// other threads get `false` from their [`test`](Self::test) and [`cancel`](Self::cancel).
     pub fn wait_any(requests: &[Self]) -> Result<usize> {
         let none = || Error::new(ErrorKind::InvalidArgument, "wait_any was given no requests");
         let backend = requests.first().ok_or_else(none)?.call.backend();
+        let marks = requests.iter().map(|it| {
+            let is_first = !it.is_awaited.swap(true, Ordering::Relaxed);
+            let problem = "two threads called wait_any on one request";
+            is_first
+                .then(|| Awaited(&it.is_awaited))
+                .ok_or_else(|| Error::new(ErrorKind::ConcurrentUse, problem))
+        });
+        let _marks: SmallVec<[_; 8]> = marks.collect::<Result<_>>()?;
         let mut states: SmallVec<[_; 8]> = requests.iter().map(|it| it.call.lock()).collect();
         let pending = states
             .iter_mut()
@@ -177,7 +219,7 @@ impl<B> Request<'_, B> {
     /// then sees it, and [`wait`](Self::wait) gives the buffer back unchanged, with an error of kind
     /// [`Cancelled`](ErrorKind::Cancelled). Otherwise the call goes on, as a collective always does.
     pub fn cancel(&self) -> bool {
-        let mut state = self.call.lock();
+        let Some(mut state) = self.lock_unless_awaited() else { return false };
         if state.in_flight().is_some_and(|it| it.pending().cancel())
             && let State::InFlight(in_flight, _) = std::mem::replace(&mut *state, State::Cancelled)
         {
@@ -244,12 +286,8 @@ impl<'a> State<'a> {
 }
 
 impl<'a, B: Send, D: InProcessDevice> StartedCall<'a> for Started<'a, B, D> {
-    fn lock(&self) -> MutexGuard<'_, State<'a>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn is_settled(&self) -> bool {
-        self.state.try_lock().is_ok_and(|state| matches!(*state, State::Taken | State::Cancelled))
+    fn state(&self) -> &Mutex<State<'a>> {
+        &self.state
     }
 
     fn backend(&self) -> &Arc<dyn Backend> {

@@ -33,7 +33,7 @@ pub(super) struct Cached;
 impl Store for Cached {
     #[inline(always)]
     unsafe fn store<T: Copy>(to: *mut T, block: T) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `to` is valid for writing a `T`, and this needs no alignment.
         unsafe { to.write_unaligned(block) }
     }
 }
@@ -47,7 +47,7 @@ impl InstructionSet for Portable {
         operands: &Operands<'_>,
         _: bool,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operands are valid as `Kernel::run` requires, and this needs no special instructions.
         unsafe { fold::<F, O, Cached, N>(operands) }
     }
 }
@@ -144,7 +144,7 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: us
     let to_line = operands.destinations.first().map_or(0, |first| first.align_offset(64));
     let is_worthwhile = operands.bytes >= 2048 && to_line.is_multiple_of(size_of::<F::Stored>());
     let head = if is_worthwhile { to_line } else { 0 };
-    // SAFETY: the caller's promise, and the ranges are whole elements within the length.
+    // SAFETY: the operands are valid, and the ranges are whole elements within their length.
     unsafe {
         fold_short::<F, O>(operands, 0..head);
         let done = fold_blocks::<F, O, S, N>(operands, head..operands.bytes);
@@ -162,7 +162,7 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
     operands: &Operands<'_>,
     range: Range<usize>,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the operands are valid, and each call gets a part of `range`, which is within them.
     unsafe {
         let done = match size_of::<F::Stored>() {
             1 => fold_blocks::<F, O, Cached, 16>(operands, range.clone()),
@@ -188,7 +188,7 @@ unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>
         // SAFETY: the block lies within the source, as the loop's condition shows.
         let mut totals = F::widen::<N>(unsafe { read(first, offset) });
         for &source in rest {
-            // SAFETY: as above.
+            // SAFETY: every source has the same length, so the block lies within this one too.
             let block = F::widen::<N>(unsafe { read(source, offset) });
             for i in 0..N {
                 totals[i] = O::apply(totals[i], block[i]);
@@ -212,6 +212,6 @@ unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>
 /// There is an initialised `T` at `offset` bytes from `source`.
 #[inline(always)]
 unsafe fn read<T>(source: *const u8, offset: usize) -> T {
-    // SAFETY: the caller's promise.
+    // SAFETY: there is an initialised `T` at that offset, and this needs no alignment.
     unsafe { source.add(offset).cast::<T>().read_unaligned() }
 }

@@ -94,9 +94,9 @@ impl Kernel {
                     unsafe { destination.copy_from_nonoverlapping(source, operands.bytes) };
                 }
             }
-            // SAFETY: the caller's promise, and the processor was checked when the loop was chosen.
+            // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
             [_] => unsafe { (self.copy)(operands, self.streams) },
-            // SAFETY: as above.
+            // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
             _ => unsafe { (self.fold)(operands, self.streams) },
         }
     }

@@ -25,7 +25,7 @@ impl InstructionSet for Avx2 {
         operands: &Operands<'_>,
         streams: bool,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operands are valid as `Kernel::run` requires, and the processor has AVX2.
         unsafe {
             if streams {
                 fold::<F, O, Streamed, N>(operands);
@@ -47,7 +47,7 @@ impl Store for Streamed {
         // Part of a line would have to be merged with the rest in memory, which is far slower.
         let is_whole_lines = (to.addr() | size_of::<T>()).is_multiple_of(64);
         let (from, vectors) = ((&raw const block).cast::<__m256i>(), to.cast::<__m256i>());
-        // SAFETY: the caller's promise. Whole lines are whole, aligned vectors, blocks are arrays of
+        // SAFETY: `to` is valid for a `T`. Whole lines are whole, aligned vectors, blocks are arrays of
         // numbers with no padding, and `Avx2::fold` runs only where AVX2 is present.
         unsafe {
             if !is_whole_lines {
@@ -78,7 +78,7 @@ impl Format for F16c {
     #[inline(always)]
     fn narrow<const N: usize>(block: [f32; N]) -> [u16; N] {
         by_eights(block, |eight| {
-            // SAFETY: as above.
+            // SAFETY: `Avx2::fold` runs only where F16C is present.
             let stored =
                 unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight)) };
             bytemuck::cast::<__m128i, _>(stored)

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use ruccl_core::backend::panic_message;
+use ruccl_core::backend::{catch_panic, panic_message};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::diagnosis::Fate;
@@ -122,7 +122,9 @@ fn run_rank<T, E: From<Error> + Display>(
     if let Some(message) = shared.unseen.panic(rank).filter(|_| result.is_ok()) {
         let panic: Panic = Box::new(message);
         let (origin, fate) = of_panic(&panic);
-        (ending, result) = (Some((origin, monitor.end(rank, fate))), Err(panic));
+        ending = Some((origin, monitor.end(rank, fate)));
+        let replaced = std::mem::replace(&mut result, Err(panic));
+        let _ = catch_panic(|| drop(replaced));
     } else if let Some(error) =
         ending.is_none().then(|| shared.unseen.error(monitor, rank)).flatten()
     {

@@ -1,4 +1,4 @@
-//! Plans that were written, exported and read again run on real buffers, through both front doors.
+//! Plans that were written, exported and read again run on real buffers, through both interfaces.
 
 use ruccl_inprocess::{
     Collective, CollectiveAlgorithm, Communicator, CpuDevice, ErrorKind, InProcessCollective, Plan,

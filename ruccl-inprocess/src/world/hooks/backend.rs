@@ -283,7 +283,7 @@ impl Backend for Hooked {
     }
 
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
-        Some(self.wrap(self.endpoint.for_requests()?, None))
+        Some(self.wrap(self.endpoint.for_requests(), None))
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {

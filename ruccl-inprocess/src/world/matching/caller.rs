@@ -167,7 +167,7 @@ impl Caller {
             waiting.wake(&self.group.members);
         }
         self.wait_for_work(bytes, || meeting.is_done(number));
-        // SAFETY: the same holds as for helping.
+        // SAFETY: this number is done, and no later one can be led before this function returns.
         unsafe { meeting.result() }
     }
 

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::caller::Caller;
 use super::messages::Sender;
-use super::shared::Shared;
+use super::shared::{Presence, Shared};
 use super::spawned::Spawned;
 use super::thread::Origin;
 use super::ticket::{Issuer, Ticket};
@@ -27,15 +27,6 @@ pub(crate) struct Endpoint {
     /// None where the thread ends by other means than its handles.
     presence: Option<Arc<Presence>>,
     for_requests: OnceLock<Arc<Self>>,
-}
-
-/// Keeps a thread of a rank on the roster.
-struct Presence(Arc<Shared>, usize, ThreadId);
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.0.monitor.end_thread(self.1, self.2);
-    }
 }
 
 impl Endpoint {
@@ -112,7 +103,7 @@ impl Endpoint {
         doom: Option<Error>,
     ) -> Box<Ticket> {
         // SAFETY: the loans that made the call last until the ticket has been waited for.
-        unsafe { self.issuer.start(call, doom) }
+        self.keep_rank(unsafe { self.issuer.start(call, doom) })
     }
 
     /// Like [`start_with`](Self::start_with). A receive takes the send of `sender`.
@@ -127,7 +118,15 @@ impl Endpoint {
         sender: Sender,
     ) -> Box<Ticket> {
         // SAFETY: the loans that made the message last until the ticket has been waited for.
-        unsafe { self.issuer.post(message, doom, sender) }
+        self.keep_rank(unsafe { self.issuer.post(message, doom, sender) })
+    }
+
+    /// A call keeps its rank from being gone. It does not keep a fork counted as running.
+    fn keep_rank(&self, mut ticket: Box<Ticket>) -> Box<Ticket> {
+        if self.caller().owner.origin == Origin::First {
+            ticket.presence.clone_from(&self.presence);
+        }
+        ticket
     }
 
     pub(crate) fn try_probe_with(&self, probe: Message, sender: Sender) -> Result<Option<Outcome>> {
@@ -168,11 +167,9 @@ impl Endpoint {
         (Self::new(Issuer::new(caller), None), spawned)
     }
 
-    /// A request can make no further call, so it must not keep a fork counted as running. It does keep
-    /// its rank from being gone.
-    pub(crate) fn for_requests(&self) -> Option<Self> {
-        (self.caller().owner.origin == Origin::Fork)
-            .then(|| Self::new(Arc::clone(&self.issuer), None))
+    /// A request can make no further call, so it must not keep a thread counted as running.
+    pub(crate) fn for_requests(&self) -> Self {
+        Self::new(Arc::clone(&self.issuer), None)
     }
 
     pub(crate) fn with_time_limit(&self, limit: Duration) -> Self {
@@ -199,12 +196,12 @@ impl Backend for Endpoint {
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        // SAFETY: the two methods have one contract.
+        // SAFETY: the loans that made it last until the ticket has been waited for.
         unsafe { self.start_with(call, None) }
     }
 
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
-        // SAFETY: the two methods have one contract.
+        // SAFETY: the loans that made it last until the ticket has been waited for.
         unsafe { self.post_with(message, None, Sender::Oldest) }
     }
 
@@ -257,9 +254,7 @@ impl Backend for Endpoint {
     }
 
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
-        let kept =
-            self.for_requests.get().cloned().or_else(|| Self::for_requests(self).map(Arc::new))?;
-        Some(Arc::clone(self.for_requests.get_or_init(|| kept)) as _)
+        Some(Arc::clone(self.for_requests.get_or_init(|| Arc::new(Self::for_requests(self)))) as _)
     }
 
     fn fork(&self) -> Arc<dyn Backend> {

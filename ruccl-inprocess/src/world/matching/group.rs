@@ -1,7 +1,6 @@
 //! Ranks that call collectives together, and the places where they meet.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use ruccl_core::Error;
@@ -14,7 +13,7 @@ use super::meeting::Meeting;
 use super::posting::Posting;
 use super::seats::Seats;
 use crate::planner::Planner;
-use crate::sync::{Mutex, Padded};
+use crate::sync::{AtomicU64, Mutex, Ordering, Padded};
 use crate::world::diagnosis::GroupRef;
 use crate::world::waiting::Waiting;
 
@@ -34,9 +33,9 @@ pub(super) struct Group {
     /// The groups that are being made from lists.
     pub(super) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
     pub(super) lineage: Arc<Lineage>,
-    /// Whether a call has come from different lines. Only a leader sets it, and so every member of a
-    /// meeting reads the same.
-    pub(super) has_diverged: AtomicBool,
+    /// The number of its first call that came from different lines, or `u64::MAX`. That call's leader
+    /// sets it while members may still be reading it, so they ask only about earlier calls.
+    pub(super) first_divergence: AtomicU64,
 }
 
 /// A list of ranks of the world, and the label of the call.
@@ -61,6 +60,13 @@ pub(super) struct Lineage {
 }
 
 impl Group {
+    /// Whether a call before `number` came from different lines. Each such call has been checked by the
+    /// time that all members have arrived for `number`, so they all get one answer.
+    #[inline]
+    pub(super) fn has_diverged_before(&self, number: u64) -> bool {
+        self.first_divergence.load(Ordering::Relaxed) < number
+    }
+
     /// A group that continues `lineage`, or else begins one.
     pub(super) fn new(
         name: GroupRef,
@@ -82,7 +88,7 @@ impl Group {
             mailboxes: members.iter().map(|_| Padded::default()).collect(),
             splits: Mutex::default(),
             listings: Mutex::default(),
-            has_diverged: false.into(),
+            first_divergence: AtomicU64::new(u64::MAX),
             lineage,
             members,
         });

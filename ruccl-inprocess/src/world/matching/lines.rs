@@ -41,13 +41,13 @@ pub(super) fn check<'a>(
     calls: impl Fn(usize) -> &'a Call<'a>,
 ) -> Result<()> {
     let lines = || (0..group.members.len()).map(|member| line_of(calls(member), member));
-    if group.has_diverged.load(Ordering::Relaxed) || are_one(lines()) {
+    if group.has_diverged_before(number) || are_one(lines()) {
         return Ok(());
     }
     let calls = (0..group.members.len()).map(|member| calls(member).into()).collect();
     let divergence = Divergence { group: group.name.clone(), number: shown_number(number), calls };
     if !shared.is_strict {
-        group.has_diverged.store(true, Ordering::Relaxed);
+        group.first_divergence.store(number, Ordering::Relaxed);
         shared.monitor.history.record_divergence(divergence);
         return Ok(());
     }

@@ -163,12 +163,11 @@ impl Meeting {
     }
 }
 
-impl Drop for Meeting {
+impl Drop for Contents {
     fn drop(&mut self) {
         // Any rank may drop it, while that rank has memory lent, and a fence is a device's code.
-        // SAFETY: this is the only reference.
-        let result = self.contents.with_mut(|contents| unsafe { &mut (*contents).result.0 });
-        let _ =
-            catch_panic(|| result.as_mut().map(|success| drop(success.launched.take())).is_ok());
+        if let Ok(success) = &mut self.result.0 {
+            let _ = catch_panic(|| drop(success.launched.take()));
+        }
     }
 }

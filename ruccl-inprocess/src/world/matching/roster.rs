@@ -144,15 +144,17 @@ impl Roster {
         now: Duration,
         tested: impl Iterator<Item = &'a Wait>,
     ) -> (Snapshot, Vec<Vec<&'a Wait>>) {
-        let mut by_call: BTreeMap<CallKey, Vec<&Wait>> = BTreeMap::new();
-        self.waits()
-            .chain(tested)
-            .for_each(|wait| by_call.entry(wait.key()).or_default().push(wait));
+        // Some keys are addresses, so their order must play no part.
+        let (mut places, mut by_call) = (BTreeMap::new(), Vec::<Vec<&Wait>>::new());
+        for wait in self.waits().chain(tested) {
+            let place = *places.entry(wait.key()).or_insert(by_call.len());
+            by_call.resize_with(places.len(), Vec::new);
+            by_call[place].push(wait);
+        }
         let is_gone = |rank: usize| self.ranks[rank].fate.is_some();
-        let open =
-            by_call.into_values().filter_map(|it| Some((Wait::open_call(&it, is_gone)?, it)));
+        let open = by_call.into_iter().filter_map(|it| Some((Wait::open_call(&it, is_gone)?, it)));
         let mut open = Vec::from_iter(open);
-        // The keys of messages are addresses, on which a report must not depend.
+        // Which of a rank's threads fell asleep first is a matter of timing.
         open.sort_by_key(|(call, _)| (call.present[0].0, call.present[0].1.site.line()));
         let (mut calls, waits): (Vec<_>, Vec<_>) = open.into_iter().unzip();
 

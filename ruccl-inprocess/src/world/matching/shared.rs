@@ -12,7 +12,7 @@ use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::Mutex;
 use crate::world::diagnosis::GroupRef;
-use crate::world::waiting::{Scheduler, Waiting};
+use crate::world::waiting::{Scheduler, ThreadId, Waiting};
 
 pub(crate) struct Shared {
     pub(super) settings: Arc<Settings>,
@@ -112,5 +112,14 @@ impl Shared {
             }
         }
         closed.into_iter().for_each(|group| group.drain(&self.waiting));
+    }
+}
+
+/// Keeps a thread of a rank on the roster.
+pub(super) struct Presence(pub(super) Arc<Shared>, pub(super) usize, pub(super) ThreadId);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.monitor.end_thread(self.1, self.2);
     }
 }

@@ -26,7 +26,9 @@ impl Spawned {
         spawner.thread();
         let thread = shared.monitor.begin_thread(*rank, Origin::Spawned);
         shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.add(*rank, thread.id));
-        let nobody = RankThread::new(ThreadId(usize::MAX), Origin::Fork);
+        // With a scheduler, a joiner that is off the roster is the first thread, without its handles.
+        let id = if shared.waiting.scheduler.is_some() { *rank } else { usize::MAX };
+        let nobody = RankThread::new(ThreadId(id), Origin::Fork);
         nobody.end();
         (
             Self { joiner: spawner.on_thread(nobody), thread: Arc::clone(&thread) },

@@ -13,7 +13,8 @@ use super::caller::Caller;
 use super::messages::Sender;
 use super::posting::{Part, Posting};
 use super::seats::shown_number;
-use super::shared::Shared;
+use super::shared::{Presence, Shared};
+use super::thread::Origin;
 use super::wait::{Target, Wait};
 use super::{collectives, messages};
 use crate::sync::{plain::Mutex, thread};
@@ -34,6 +35,8 @@ pub(crate) struct Ticket {
     /// None while it is a spare.
     issuer: Option<Arc<Issuer>>,
     posting: Arc<Posting>,
+    /// Keeps its rank from being gone until it has ended.
+    pub(super) presence: Option<Arc<Presence>>,
     /// The number of its call, if it is a collective.
     number: Option<u64>,
     /// How many errors its rank had been given when it was issued.
@@ -253,6 +256,9 @@ impl Ticket {
     }
 
     fn end(mut self: Box<Self>, dropped: Option<Dropped>) -> Result<Outcome> {
+        // A spawned thread keeps the rank present, and must not leave the first counted as running.
+        let _presence =
+            self.presence.take().filter(|_| self.caller().thread().origin != Origin::Spawned);
         let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
         if let Some((serial, _)) = self.polled {
             let polled = caller.shared.monitor.roster().polled.remove(&serial);

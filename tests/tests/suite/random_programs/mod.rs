@@ -33,13 +33,13 @@ fn hundreds_end_well_on_free_threads() {
 
 #[test]
 #[ignore = "takes minutes"]
-fn ten_thousand_end_well_under_seeded_schedules() {
+fn thousands_end_well_under_seeded_schedules() {
     check_all(0..many(), Schedule::Seeded);
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn ten_thousand_end_well_on_free_threads() {
+fn thousands_end_well_on_free_threads() {
     check_all(0..many(), Schedule::Free);
 }
 

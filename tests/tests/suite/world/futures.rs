@@ -129,3 +129,11 @@ fn a_waker_that_panics_or_calls_back_does_not_harm_the_rank_that_wakes_it() {
     second.send(&[7u8], 0, 0).unwrap();
     assert_eq!(block_on(future).0.unwrap().0, [7]);
 }
+
+#[test]
+fn a_call_in_the_background_does_not_keep_its_rank_running() {
+    let [first, second] = two_handles();
+    drop(first.nonblocking().barrier().into_future());
+    drop(first);
+    assert_eq!(second.recv(&mut 0u8, 0, 0).unwrap_err().kind(), ErrorKind::Deadlock);
+}

@@ -5,7 +5,7 @@ use std::thread;
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, Result, World};
+use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, Request, Result, World};
 
 use super::{always_passes, certain_error, dawdle, panic_message, report, shared_error};
 
@@ -219,4 +219,38 @@ fn a_seed_schedules_spawned_threads() {
     let orders = Vec::from_iter((0..30).map(order));
     assert!(orders.contains(&1) && orders.contains(&2));
     assert!((0..30).map(order).eq(orders));
+}
+
+#[test]
+fn a_rank_may_drop_its_handle_and_then_join() {
+    always_passes(World::cpu(2), |comm| {
+        let thread =
+            comm.split(0, 0)?.spawn(|comm| (0..9).try_for_each(|_| comm.barrier().map(drop)));
+        comm.barrier()?;
+        drop(comm);
+        thread.join()
+    });
+}
+
+#[test]
+fn a_request_that_one_thread_waits_for_does_not_block_another() {
+    let program = |comm: Comm| {
+        if comm.rank() == 1 {
+            comm.recv(&mut 0u8, 0, 1)?;
+            return comm.send(&7u8, 0, 0).map(drop);
+        }
+        let (requests, fork) = ([comm.nonblocking().recv(0u8, 1, 0)], comm.fork());
+        thread::scope(|scope| {
+            let requests = &requests;
+            scope.spawn(move || {
+                dawdle();
+                assert!(!requests[0].test());
+                fork.send(&0u8, 1, 1).unwrap();
+            });
+            Request::wait_any(requests)
+        })?;
+        let [request] = requests;
+        request.finish().map(|value| assert_eq!(value, 7))
+    };
+    World::cpu(2).run(program).unwrap();
 }
