@@ -24,11 +24,11 @@ fn arrays_are_joined_and_cut_along_each_axis() {
             comm.all_gather_along(&own, &mut all, axis)?;
             assert_eq!(all, whole);
 
-            let mut on_root = if rank == 2 { &whole * 0 } else { nothing.clone() };
+            let mut on_root = if rank == 2 { Array3::zeros(whole.dim()) } else { nothing.clone() };
             comm.gather_along(&own, &mut on_root, axis, 2)?;
             assert_eq!(&on_root, if rank == 2 { &whole } else { &nothing });
 
-            let mut share = &own * 0;
+            let mut share = Array3::zeros(own.dim());
             comm.scatter_along(&on_root, &mut share, axis, 2)?;
             assert_eq!(share, own);
         }
