@@ -9,52 +9,52 @@ use ruccl_core::backend::{
 };
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
+use crate::agreement::compare_calls;
 use crate::collectives::Run;
+use crate::context::{Context, TimeLimit, Waiting};
 use crate::group::Group;
-use crate::hub::Slot;
-use crate::line::{Clock, Line, Waiting};
-use crate::meeting::meet;
 use crate::native::Native;
-use crate::post::{GroupId, Topic};
+use crate::packet::{GroupId, Topic};
+use crate::progress::Completion;
 use crate::span::Span;
 use crate::staging::Staging;
-use crate::{regroup, transfer};
+use crate::{messages, regroup};
 
 /// A handle on a group.
 #[derive(Clone)]
-pub(crate) struct Mpi {
+pub(crate) struct MpiBackend {
     pub(crate) group: Arc<Group>,
     pub(crate) limit: Option<Duration>,
 }
 
-/// A call that the hub is advancing.
-struct Flight<T> {
+/// A call that is being advanced.
+struct Started<T> {
     group: Arc<Group>,
-    clock: Arc<Clock>,
-    slot: Slot<Result<T>>,
+    time_limit: Arc<TimeLimit>,
+    completion: Completion<Result<T>>,
 }
 
-impl<T> Flight<T> {
+impl<T> Started<T> {
     fn wait(self) -> Result<T> {
-        self.clock.limit.map(|_| self.clock.since.set(Instant::now()));
-        self.group.hub.wait(&self.slot)
+        self.time_limit.limit.map(|_| self.time_limit.since.set(Instant::now()));
+        self.group.progress.wait(&self.completion)
     }
 }
 
 /// A call with buffers. The future owns their staging, and gives it back.
-impl Pending for Flight<(Outcome, Staging)> {
+impl Pending for Started<(Outcome, Staging)> {
     fn test(&mut self) -> bool {
-        self.group.hub.pass();
-        self.slot.is_filled()
+        self.group.progress.pass();
+        self.completion.is_filled()
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.land()
+        self.finish()
     }
 }
 
-impl Flight<(Outcome, Staging)> {
-    fn land(self) -> Result<Outcome> {
+impl Started<(Outcome, Staging)> {
+    fn finish(self) -> Result<Outcome> {
         let group = Arc::clone(&self.group);
         let (outcome, staging) = self.wait()?;
         staging.finish().map(|()| outcome).map_err(|error| {
@@ -65,59 +65,44 @@ impl Flight<(Outcome, Staging)> {
         })
     }
 
-    /// Sends its first letters now, and leaves the rest to the background thread.
-    fn release(self) -> Box<dyn Pending> {
-        self.group.hub.pass();
-        self.group.hub.rouse();
+    /// Sends its first packets now, and leaves the rest to the background thread.
+    fn in_background(self) -> Box<dyn Pending> {
+        self.group.progress.pass();
+        self.group.progress.unpark_background();
         Box::new(self)
     }
 }
 
-/// Stages the buffers of `call`. If that fails, it is one more reason for a `refusal`.
-///
-/// # Safety
-///
-/// As for [`Staging::new`], unless there is a refusal already.
-unsafe fn stage(call: &Call<'_>, refusal: &mut Option<Error>) -> Staging {
-    // SAFETY: the caller's promise.
-    let staged = refusal.take().map_or_else(|| unsafe { Staging::new(call) }, Err);
-    staged.unwrap_or_else(|error| {
-        *refusal = Some(error);
-        Staging::empty()
-    })
-}
-
-impl Mpi {
-    fn launch<T, F>(&self, call: impl FnOnce(Arc<Group>, Arc<Clock>) -> F) -> Flight<T>
+impl MpiBackend {
+    fn launch<T, F>(&self, call: impl FnOnce(Arc<Group>, Arc<TimeLimit>) -> F) -> Started<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let clock = Arc::new(Clock { limit: self.limit, since: OnceLock::new() });
+        let time_limit = Arc::new(TimeLimit { limit: self.limit, since: OnceLock::new() });
         let (group, call) =
-            (Arc::clone(&self.group), call(Arc::clone(&self.group), Arc::clone(&clock)));
-        let slot = self.group.hub.spawn(async move {
+            (Arc::clone(&self.group), call(Arc::clone(&self.group), Arc::clone(&time_limit)));
+        let completion = self.group.progress.spawn(async move {
             call.await.inspect_err(|error| {
                 if error.kind().is_fatal() {
                     group.end(error);
                 }
             })
         });
-        Flight { group: Arc::clone(&self.group), clock, slot }
+        Started { group: Arc::clone(&self.group), time_limit, completion }
     }
 
     /// # Safety
     ///
     /// As for [`Backend::start`].
-    unsafe fn collective(&self, mut call: Call<'static>) -> Flight<(Outcome, Staging)> {
-        let mut refusal = call.refusal.take().or_else(|| unsupported(&call));
-        // SAFETY: the loans last until the flight has landed, and the future owns the staging.
-        let staging = unsafe { stage(&call, &mut refusal) };
-        call.refusal = refusal;
+    unsafe fn collective(&self, mut call: Call<'static>) -> Started<(Outcome, Staging)> {
+        call.refusal = call.refusal.take().or_else(|| unsupported(&call));
+        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
+        let staging = unsafe { Staging::new(&mut call) };
         let number = self.group.order.join();
-        self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &call).on(Topic::Collective, number);
-            let stats = take_part(line, &call, staging.spans).await;
+        self.launch(|group, time_limit| async move {
+            let context = Context::new(&group, &time_limit, &call).on(Topic::Collective, number);
+            let stats = take_part(context, &call, staging.spans).await;
             group.order.leave(number);
             let mut outcome = Outcome::default();
             outcome.stats = stats?;
@@ -136,18 +121,22 @@ fn unsupported(call: &Call<'_>) -> Option<Error> {
     Some(Error::new(ErrorKind::Unsupported, problem))
 }
 
-/// This rank's part in a collective, from the meeting to the last byte.
-async fn take_part(line: Line<'_>, call: &Call<'_>, spans: [Span; 2]) -> Result<CollectiveStats> {
-    let group = line.group;
-    line.check(&group.hub.post())?;
+/// This rank's part in a collective, from the comparison to the last byte.
+async fn take_part(
+    context: Context<'_>,
+    call: &Call<'_>,
+    spans: [Span; 2],
+) -> Result<CollectiveStats> {
+    let group = context.group;
+    context.check(&group.progress.endpoint())?;
     let (collective, native) = (call.form.collective(), Native::choose(group, call));
-    // A barrier is only a meeting, pairwise counts are known to no rank without one, and MPI's own
+    // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
     // reductions may overrun a buffer if ranks disagree.
-    let meets = group.checked
+    let compares = group.checked
         || collective.is_none()
         || matches!(call.form.shares, Shares::Pairwise { .. })
         || native.is_some();
-    let summaries = if meets { meet(&line, call).await? } else { Vec::new() };
+    let summaries = if compares { compare_calls(&context, call).await? } else { Vec::new() };
     if let Some(refusal) = &call.refusal {
         return Err(group.abort(format!(
             "rank {}, {call}: {refusal}; without the mismatch check, that ends the group",
@@ -156,16 +145,16 @@ async fn take_part(line: Line<'_>, call: &Call<'_>, spans: [Span; 2]) -> Result<
     }
     let Some(collective) = collective else { return Ok(CollectiveStats::default()) };
 
-    let its_turn = || group.order.is_next(line.address.number).then_some(());
-    line.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(line.others()))).await?;
+    let its_turn = || group.order.is_next(context.envelope.number).then_some(());
+    context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
     match native {
-        // SAFETY: the ranks have met, and it is the call's turn.
-        Some(native) => unsafe { native.perform(&line, spans) }.await,
-        None => Run::new(line, call, spans).perform(collective, &summaries).await,
+        // SAFETY: the ranks agree on the call, and it is the call's turn.
+        Some(native) => unsafe { native.perform(&context, spans) }.await,
+        None => Run::new(context, call, spans).perform(collective, &summaries).await,
     }
 }
 
-impl Backend for Mpi {
+impl Backend for MpiBackend {
     fn rank(&self) -> usize {
         self.group.rank
     }
@@ -175,25 +164,28 @@ impl Backend for Mpi {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        // SAFETY: the loans last until this returns, and the flight lands before that.
-        Ok(unsafe { self.collective(call.clone().into_owned()) }.land()?.stats)
+        // SAFETY: the loans last until this returns, and the call is waited for before that.
+        Ok(unsafe { self.collective(call.clone().into_owned()) }.finish()?.stats)
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        // SAFETY: the caller's promise.
-        unsafe { self.collective(call) }.release()
+        // SAFETY: the loans last until the returned call has been waited for.
+        unsafe { self.collective(call) }.in_background()
     }
 
     unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
-        // SAFETY: the loans last until the flight has landed, and the future owns the staging.
-        let staging = unsafe { stage(&message.to_call(), &mut message.refusal) };
+        let mut call = message.to_call();
+        (call.refusal, message.entered) = (message.refusal.take(), None);
+        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
+        let staging = unsafe { Staging::new(&mut call) };
+        message.refusal = call.refusal;
         let data = staging.spans[usize::from(message.direction != Direction::Send)];
         let background = message.background;
-        let flight = self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &message);
-            Ok((transfer::perform(line, &message, data).await?, staging))
+        let started = self.launch(|group, time_limit| async move {
+            let context = Context::new(&group, &time_limit, &message);
+            Ok((messages::perform(context, &message, data).await?, staging))
         });
-        if background { flight.release() } else { Box::new(flight) }
+        if background { started.in_background() } else { Box::new(started) }
     }
 
     fn split(
@@ -206,11 +198,11 @@ impl Backend for Mpi {
         call.form.site = site;
         let number = self.group.order.join();
         self.group.order.leave(number);
-        let flight = self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &call).on(Topic::Collective, number);
-            regroup::split(line, &call, color, key).await
+        let started = self.launch(|group, time_limit| async move {
+            let context = Context::new(&group, &time_limit, &call).on(Topic::Collective, number);
+            regroup::split(context, &call, color, key).await
         });
-        Ok(flight.wait()?.map(|(id, ranks)| self.subgroup(id, &ranks)))
+        Ok(started.wait()?.map(|(id, ranks)| self.subgroup(id, &ranks)))
     }
 
     fn fork(&self) -> Arc<dyn Backend> {
@@ -224,17 +216,17 @@ impl Backend for Mpi {
     fn abort(&self, reason: &str, site: Site) {
         let (rank, file, line) = (self.group.world_rank(), site.file(), site.line());
         let error = self.group.abort(format!("rank {rank} aborted at {file}:{line}: {reason}"));
-        self.group.hub.post().abort(error);
+        self.group.progress.endpoint().abort(error);
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
         let call = format!("shrink() at {}:{}", site.file(), site.line());
         let rank = self.group.world_rank();
         self.group.end(&self.group.abort(format!("rank {rank} ended the group with {call}")));
-        let flight = self.launch(|group, clock| async move {
-            regroup::shrink(Line::new(&group, &clock, &call).on(Topic::Shrink, 0)).await
+        let started = self.launch(|group, time_limit| async move {
+            regroup::shrink(Context::new(&group, &time_limit, &call).on(Topic::Shrink, 0)).await
         });
-        flight.wait().map(|(id, ranks)| self.subgroup(id, &ranks))
+        started.wait().map(|(id, ranks)| self.subgroup(id, &ranks))
     }
 
     fn device_failed(&self, error: &Error) {
@@ -242,7 +234,7 @@ impl Backend for Mpi {
     }
 }
 
-impl fmt::Debug for Mpi {
+impl fmt::Debug for MpiBackend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Mpi(rank {} of {})", self.group.rank, self.group.size())
     }

@@ -7,9 +7,9 @@ use ruccl_core::backend::{Call, Shares, Summary};
 use ruccl_core::kernel::Kernel;
 use ruccl_core::{Collective, CollectiveStats, Error, ErrorKind, ReduceOp, Result};
 
-use crate::line::Line;
-use crate::meeting::stamp;
-use crate::post::Stamp;
+use crate::agreement::signature;
+use crate::context::Context;
+use crate::packet::Signature;
 use crate::span::{Scratch, Span};
 use crate::traffic::Traffic;
 
@@ -30,27 +30,31 @@ pub(crate) fn share_sizes(call: &Call<'_>, ranks: usize) -> [Vec<usize>; 2] {
 
 /// One rank's part in one collective.
 pub(crate) struct Run<'a> {
-    line: Line<'a>,
+    context: Context<'a>,
     call: &'a Call<'a>,
-    stamp: Stamp,
+    signature: Signature,
     input: Span,
     output: Span,
     traffic: Traffic<'a>,
 }
 
 impl<'a> Run<'a> {
-    pub(crate) fn new(line: Line<'a>, call: &'a Call<'a>, [input, output]: [Span; 2]) -> Self {
-        let traffic = Traffic::new(&line.group.nodes);
-        Self { line, call, stamp: stamp(call), input, output, traffic }
+    pub(crate) fn new(
+        context: Context<'a>,
+        call: &'a Call<'a>,
+        [input, output]: [Span; 2],
+    ) -> Self {
+        let traffic = Traffic::new(&context.group.nodes);
+        Self { context, call, signature: signature(call), input, output, traffic }
     }
 
-    /// `summaries` are those of the meeting, which an uneven all-to-all always has.
+    /// `summaries` are those that the ranks compared, which an uneven all-to-all always has.
     pub(crate) async fn perform(
         mut self,
         collective: Collective,
         summaries: &[Summary],
     ) -> Result<CollectiveStats> {
-        let [sent, received] = share_sizes(self.call, self.line.group.size());
+        let [sent, received] = share_sizes(self.call, self.context.group.size());
         match collective {
             Collective::Broadcast { root } => self.broadcast(root, sent[root]).await?,
             Collective::Reduce { root } => self.reduce(root, &sent).await?,
@@ -69,12 +73,12 @@ impl<'a> Run<'a> {
     }
 
     fn rank(&self) -> usize {
-        self.line.group.rank
+        self.context.group.rank
     }
 
     /// The span that `choose` gives for each peer, if any.
     fn each_peer(&self, choose: impl Fn(usize) -> Option<Span>) -> Vec<(usize, Span)> {
-        self.line.group.peers().filter_map(|peer| Some((peer, choose(peer)?))).collect()
+        self.context.group.peers().filter_map(|peer| Some((peer, choose(peer)?))).collect()
     }
 
     /// Sends to each peer, and receives from each, the span that these give for it, if any.
@@ -83,7 +87,7 @@ impl<'a> Run<'a> {
         send: impl Fn(usize) -> Option<Span>,
         receive: impl Fn(usize) -> Option<Span>,
     ) -> Result<()> {
-        self.line.exchange(self.stamp, &self.each_peer(send), &self.each_peer(receive)).await
+        self.context.exchange(self.signature, &self.each_peer(send), &self.each_peer(receive)).await
     }
 
     /// Sends as `exchange` does, while folding `own` and the like parts of the other ranks below
@@ -95,22 +99,22 @@ impl<'a> Run<'a> {
         result: Span,
     ) -> Result<()> {
         let kernel = Kernel::new(self.call.element, self.call.form.op.unwrap_or(ReduceOp::Sum));
-        let (sends, window) = (self.each_peer(send), self.line.window());
+        let (sends, window) = (self.each_peer(send), self.context.window());
         let longest = sends.iter().map(|(_, span)| span.len()).fold(result.len(), usize::max);
         let mut scratch = Scratch::new(result.len().min(window) * sources.saturating_sub(1));
         // SAFETY: the scratch lives to the end of the function, and `exchange` leaves no request.
-        let landing = unsafe { scratch.span() };
+        let received = unsafe { scratch.span() };
 
         for round in 0..longest.div_ceil(window) {
             let result = result.window(round, window);
             let part = |rank: usize| match rank == self.rank() {
                 true => own.window(round, window),
-                false => landing.window(rank - usize::from(rank > self.rank()), result.len()),
+                false => received.window(rank - usize::from(rank > self.rank()), result.len()),
             };
             let sends: Vec<_> =
                 sends.iter().map(|&(peer, span)| (peer, span.window(round, window))).collect();
             let receives = self.each_peer(|peer| (peer < sources).then(|| part(peer)));
-            self.line.exchange(self.stamp, &sends, &receives).await?;
+            self.context.exchange(self.signature, &sends, &receives).await?;
             if result.len() > 0 {
                 result.fold(kernel, &(0..sources).map(part).collect::<Vec<_>>());
             }
@@ -127,7 +131,7 @@ impl<'a> Run<'a> {
 
     /// A long buffer leaves the root once, a shard to each rank, and they pass their shards on.
     async fn broadcast(&mut self, root: usize, bytes: usize) -> Result<()> {
-        let (rank, ranks, buffer) = (self.rank(), self.line.group.size(), self.output);
+        let (rank, ranks, buffer) = (self.rank(), self.context.group.size(), self.output);
         if rank == root {
             buffer.copy_from(self.input);
         }
@@ -159,7 +163,7 @@ impl<'a> Run<'a> {
     }
 
     async fn all_reduce(&mut self) -> Result<()> {
-        let sizes = self.shards(self.input.len(), self.line.group.size());
+        let sizes = self.shards(self.input.len(), self.context.group.size());
         let own = self.output.split(&sizes)[self.rank()];
         self.reduce_scatter(own, &sizes).await?;
         self.all_gather(own, &sizes).await

@@ -5,21 +5,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ruccl_core::{Error, ErrorKind};
 
-use crate::hub::Hub;
-use crate::post::GroupId;
+use crate::packet::GroupId;
+use crate::progress::Progress;
+use crate::raw::RawComm;
 use crate::traffic::Nodes;
-use crate::wire::Wire;
 
 pub(crate) struct Group {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) progress: Arc<Progress>,
     pub(crate) id: GroupId,
     pub(crate) rank: usize,
     pub(crate) members: Vec<usize>,
     pub(crate) nodes: Nodes,
-    /// Whether every collective starts with a meeting.
+    /// Whether every collective starts by comparing the ranks' calls.
     pub(crate) checked: bool,
     /// The same group in MPI's terms, if MPI is to do the reducing.
-    pub(crate) native: Option<Wire>,
+    pub(crate) native: Option<RawComm>,
     pub(crate) order: Order,
 }
 
@@ -41,20 +41,20 @@ impl Group {
     pub(crate) fn subgroup(&self, id: GroupId, ranks: &[usize]) -> Self {
         let native = self.native.as_ref();
         Self {
-            hub: Arc::clone(&self.hub),
+            progress: Arc::clone(&self.progress),
             id,
             rank: ranks.iter().take_while(|&&rank| rank != self.rank).count(),
             members: ranks.iter().map(|&rank| self.members[rank]).collect(),
             nodes: self.nodes.of(ranks),
             checked: self.checked,
-            native: native.and_then(|wire| self.hub.while_open(|| wire.subgroup(ranks))),
+            native: native.and_then(|comm| self.progress.while_open(|| comm.subgroup(ranks))),
             order: Order::default(),
         }
     }
 
     /// Ends the group on every member.
     pub(crate) fn end(&self, error: &Error) {
-        self.hub.post().end(self.id, &self.members, error);
+        self.progress.endpoint().end(self.id, &self.members, error);
     }
 
     /// An error that says that this rank has ended the group.
@@ -65,8 +65,8 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let Some(wire) = self.native.take() {
-            self.hub.while_open(|| wire.free());
+        if let Some(comm) = self.native.take() {
+            self.progress.while_open(|| comm.free());
         }
     }
 }

@@ -19,24 +19,24 @@
 //!
 //! Building needs an MPI library and libclang. `docs/mpi.md` lists what differs from threads.
 
-// From the bottom up: `wire` calls MPI; `post` sorts its messages into letters; `hub` polls each
-// call, which is a future; `line` has the waits that those futures are made of; `meeting`,
-// `collectives`, `native`, `transfer` and `regroup` are the calls; and `backend` starts them.
+// From the bottom up: `raw` calls MPI; `endpoint` sorts its messages into packets; `progress` polls
+// each call, which is a future; `context` has the waits that those futures are made of; `agreement`,
+// `collectives`, `native`, `messages` and `regroup` are the calls; and `backend` starts them.
+mod agreement;
 mod backend;
-mod codec;
 mod collectives;
+mod context;
+mod endpoint;
 mod group;
-mod hub;
-mod line;
-mod meeting;
+mod messages;
 mod native;
-mod post;
+mod packet;
+mod progress;
+mod raw;
 mod regroup;
 mod span;
 mod staging;
 mod traffic;
-mod transfer;
-mod wire;
 mod world;
 
 pub use ruccl_core::{

@@ -4,17 +4,17 @@ use ruccl_core::backend::Call;
 use ruccl_core::{Collective, CollectiveAlgorithm, CollectiveStats, ElementType, ReduceOp, Result};
 
 use crate::collectives::share_sizes;
+use crate::context::Context;
 use crate::group::Group;
-use crate::line::Line;
+use crate::raw::{Operator, RawComm, Reduction};
 use crate::span::{Scratch, Span};
-use crate::wire::{Operator, Reduction, Wire};
 
 /// The most bytes in one of MPI's calls. It keeps counts far below 2^31, and bounds the scratch.
 const PIECE: usize = 4 << 20;
 
 /// A call that MPI will reduce.
 pub(crate) struct Native<'a> {
-    wire: &'a Wire,
+    comm: &'a RawComm,
     call: &'a Call<'a>,
     collective: Collective,
     operator: Operator,
@@ -23,19 +23,19 @@ pub(crate) struct Native<'a> {
 impl<'a> Native<'a> {
     /// The choice depends only on what the ranks of a call agree on.
     pub(crate) fn choose(group: &'a Group, call: &'a Call<'a>) -> Option<Self> {
-        let (wire, collective) = (group.native.as_ref()?, call.form.collective()?);
-        Some(Self { wire, call, collective, operator: Operator::new(call.element, call.form.op?)? })
+        let (comm, collective) = (group.native.as_ref()?, call.form.collective()?);
+        Some(Self { comm, call, collective, operator: Operator::new(call.element, call.form.op?)? })
     }
 
     /// # Safety
     ///
-    /// The ranks have met and agree, and it is this call's turn in the group's order.
+    /// The ranks have compared their calls and agree, and it is this call's turn in the group's order.
     pub(crate) async unsafe fn perform(
         &self,
-        line: &Line<'_>,
+        context: &Context<'_>,
         [input, output]: [Span; 2],
     ) -> Result<CollectiveStats> {
-        let (rank, ranks) = (line.group.rank, line.group.size());
+        let (rank, ranks) = (context.group.rank, context.group.size());
         let parts = match self.collective {
             Collective::Reduce { root } => vec![(Reduction::To(root), input, output)],
             Collective::Scan => vec![(Reduction::Scan, input, output)],
@@ -48,21 +48,22 @@ impl<'a> Native<'a> {
             }
             _ => vec![(Reduction::All, input, output)],
         };
-        let peers: Vec<usize> = line.group.peers().collect();
+        let peers: Vec<usize> = context.group.peers().collect();
         let mut scratch =
             Scratch::new(if self.call.in_place { output.len().min(PIECE) } else { 0 });
         // SAFETY: the scratch lives to the end of the function, and `complete` leaves no request.
-        let spare = unsafe { scratch.span() };
+        let temporary = unsafe { scratch.span() };
 
         for (reduction, input, output) in parts {
             for piece in 0..input.len().div_ceil(PIECE) {
                 let (input, output) = (input.window(piece, PIECE), output.window(piece, PIECE));
                 // `MPI_IN_PLACE` must be given by all ranks or none, and ruccl lets them differ.
-                let result = if self.call.in_place { spare.part(0..output.len()) } else { output };
-                // SAFETY: the caller's promise, and every rank cuts the same pieces.
+                let result =
+                    if self.call.in_place { temporary.part(0..output.len()) } else { output };
+                // SAFETY: the ranks agree on the call, make it in its turn, and cut the same pieces.
                 let request =
-                    unsafe { self.wire.reduce(reduction, self.operator, (input, result)) };
-                line.complete(vec![request], &peers, Ok(())).await?;
+                    unsafe { self.comm.reduce(reduction, self.operator, (input, result)) };
+                context.complete(vec![request], &peers, Ok(())).await?;
                 output.copy_from(result);
             }
         }

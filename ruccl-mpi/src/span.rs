@@ -13,10 +13,13 @@ pub(crate) struct Span {
 
 // SAFETY: only the call that it was made for uses it, and one thread at a time polls that call.
 unsafe impl Send for Span {}
-// SAFETY: as above.
+// SAFETY: a shared span is only ever copied, and by the thread that polls its call.
 unsafe impl Sync for Span {}
 
 impl Span {
+    /// No bytes, at an address that is aligned for every element type.
+    pub(crate) const EMPTY: Self = Self { address: std::ptr::dangling_mut::<u64>().cast(), len: 0 };
+
     /// # Safety
     ///
     /// The bytes are initialised, and stay valid for as long as the span, its parts, and the MPI
@@ -68,7 +71,7 @@ impl Span {
     pub(crate) fn copy_from(self, source: Self) {
         assert_eq!(self.len, source.len);
         if self.address != source.address {
-            // SAFETY: both are valid for this length.
+            // SAFETY: both spans are valid for this length, and `copy_from` allows them to overlap.
             unsafe { self.address.copy_from(source.address, self.len) };
         }
     }
@@ -109,7 +112,7 @@ impl Scratch {
     ///
     /// The scratch, which may move, outlives every use of the span.
     pub(crate) unsafe fn span(&mut self) -> Span {
-        // SAFETY: the words are initialised and cover the length; the rest is the caller's promise.
+        // SAFETY: the words are initialised, cover the length, and outlive every use of the span.
         unsafe { Span::new(self.words.as_mut_ptr().cast(), self.len) }
     }
 }

@@ -1,70 +1,72 @@
 //! Host copies of the buffers that only a device's engine can reach.
 
-use ruccl_core::backend::{Call, Entered, Region};
+use ruccl_core::backend::{Call, Entered, Region, catch_panic};
 use ruccl_core::engine::{Area, Job, Member, Place, Transfer};
 use ruccl_core::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
 use crate::span::{Scratch, Span};
 
 /// A call's input and output in host memory.
+///
+/// It holds all that is the device's, and no panic of the device unwinds out of it.
 pub(crate) struct Staging {
     pub(crate) spans: [Span; 2],
     element: ElementType,
     entered: Option<Entered>,
-    /// Where the result belongs, if that is on the device.
-    home: Option<Region>,
-    _copies: Vec<Scratch>,
+    output: Region,
+    copies: Vec<Scratch>,
 }
 
 impl Staging {
-    /// No buffers, for a call that has been refused or that has none.
-    pub(crate) fn empty() -> Self {
-        // SAFETY: there are no bytes.
-        let spans = [unsafe { Span::new(Region::EMPTY.address(), 0) }; 2];
-        Self { spans, element: ElementType::U8, entered: None, home: None, _copies: Vec::new() }
-    }
-
-    /// Brings the input to the host, and finds room there for the output.
+    /// Brings the input to the host, and finds room there for the output. If that fails, the call
+    /// gets a refusal. The call is left with no value whose destructor is a user's.
     ///
     /// # Safety
     ///
-    /// The call is as `Loans` made it, with no refusal. Those loans, and the staging, outlive every
-    /// use of the spans, of which only the second is written.
-    pub(crate) unsafe fn new(call: &Call<'_>) -> Result<Self> {
-        let mut copies = Vec::new();
-        let mut on_host = |region: Region| {
-            let bytes = call.element.bytes(region.len())?;
-            if bytes == 0 {
-                return Ok(Self::empty().spans[0]);
-            } else if !region.on_device() {
-                // SAFETY: the caller's promise.
-                return Ok(unsafe { Span::new(region.address(), bytes) });
-            }
-            let mut copy = Scratch::try_new(bytes).ok_or_else(|| no_room(bytes))?;
-            // SAFETY: the staging keeps the copy.
-            let span = unsafe { copy.span() };
-            copies.push(copy);
-            Ok::<_, Error>(span)
+    /// The call is as `Loans` made it. Those loans, and the staging, outlive every use of the
+    /// spans, of which only the second is written.
+    pub(crate) unsafe fn new(call: &mut Call<'_>) -> Self {
+        let mut staging = Self {
+            spans: [Span::EMPTY; 2],
+            element: call.element,
+            entered: call.entered.take(),
+            output: call.output,
+            copies: Vec::new(),
         };
-        let spans = [on_host(call.input)?, on_host(call.output)?];
-        let home = Some(call.output).filter(|output| output.on_device());
-        let (element, entered) = (call.element, call.entered.clone());
-        let staging = Self { spans, element, entered, home, _copies: copies };
-        if call.input.on_device() {
-            staging.copy(call.input, Region::host(spans[0].address(), call.input.len()))?;
+        // SAFETY: the regions of a call without a refusal are lent for as long as the spans are used.
+        let refusal = call.refusal.take().or_else(|| unsafe { staging.fill(call.input) }.err());
+        call.refusal = refusal.map(|error| error.without_source());
+        staging
+    }
+
+    /// # Safety
+    ///
+    /// `input` and the output stay lent for as long as the spans are used.
+    unsafe fn fill(&mut self, input: Region) -> Result<()> {
+        for (span, region) in self.spans.iter_mut().zip([input, self.output]) {
+            let bytes = self.element.bytes(region.len())?;
+            if bytes > 0 && region.on_device() {
+                let mut copy = Scratch::try_new(bytes).ok_or_else(|| no_room(bytes))?;
+                // SAFETY: the staging keeps the copy, and outlives every use of its spans.
+                *span = unsafe { copy.span() };
+                self.copies.push(copy);
+            } else if bytes > 0 {
+                // SAFETY: the region is host memory of this length, and stays lent.
+                *span = unsafe { Span::new(region.address(), bytes) };
+            }
         }
-        Ok(staging)
+        self.copy(input, Region::host(self.spans[0].address(), input.len()))
     }
 
     /// Takes the output to the device, if that is where it belongs.
     pub(crate) fn finish(&self) -> Result<()> {
-        let staged = |home: Region| Region::host(self.spans[1].address(), home.len());
-        self.home.map_or(Ok(()), |home| self.copy(staged(home), home))
+        self.copy(Region::host(self.spans[1].address(), self.output.len()), self.output)
     }
 
+    /// Copies between a region of the call and its host copy, if it has one.
     fn copy(&self, input: Region, output: Region) -> Result<()> {
-        let Some(Entered { engine, fence }) = self.entered.as_ref().filter(|_| !input.is_empty())
-        else {
+        let is_staged = !input.is_empty() && (input.on_device() || output.on_device());
+        let Some(Entered { engine, fence }) = self.entered.as_ref().filter(|_| is_staged) else {
             return Ok(());
         };
         let start = |area| vec![Place { member: 0, area, offset: 0 }];
@@ -80,7 +82,15 @@ impl Staging {
         }]);
         // SAFETY: one region was lent for this engine and still is, and the other is a host copy of
         // the same length.
-        engine.exit(&unsafe { engine.launch(&job) }?)
+        catch_panic(|| engine.exit(&unsafe { engine.launch(&job) }?))
+            .unwrap_or_else(|panic| Err(Error::device(format!("its engine panicked: {panic}"))))
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // The fence is the device's own value. The panic hook has shown any panic of its destructor.
+        let _ = catch_panic(|| drop(self.entered.take()));
     }
 }
 

@@ -10,13 +10,15 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, CommunicatorCollectives as _, Root as _};
 use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
 
-use crate::backend::Mpi;
+use crate::backend::MpiBackend;
+use crate::context::GRACE;
+use crate::endpoint::Endpoint;
 use crate::group::{Group, Order};
-use crate::hub::Hub;
-use crate::line::GRACE;
-use crate::post::{GroupId, Post};
+use crate::packet::GroupId;
+use crate::progress::Progress;
+use crate::raw::RawComm;
 use crate::traffic::Nodes;
-use crate::wire::Wire;
+use ruccl_core::backend::catch_panic;
 
 /// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
 ///
@@ -99,19 +101,25 @@ impl<D: InProcessDevice> MpiWorld<D> {
     ) -> Result<R, E> {
         let universe = initialize()?;
         let (group, local_rank) = join(self.settings)?;
-        let hub = Arc::clone(&group.hub);
-        let backend = Arc::new(Mpi { group: Arc::new(group), limit: None });
+        let progress = Arc::clone(&group.progress);
+        let backend = Arc::new(MpiBackend { group: Arc::new(group), limit: None });
 
         let (result, all_left) = thread::scope(|scope| {
             let result = catch_unwind(AssertUnwindSafe(|| {
-                let helper = thread::Builder::new().name("ruccl-mpi".into());
-                helper.spawn_scoped(scope, || hub.help()).map_err(Error::other)?;
+                let background = thread::Builder::new().name("ruccl-mpi".into());
+                background
+                    .spawn_scoped(scope, || progress.run_background())
+                    .map_err(Error::other)?;
                 body(Comm::new((self.device)(local_rank)?, backend))
             }));
             let all_left = match &result {
-                Ok(Ok(_)) => hub.close("returned", None),
-                Ok(Err(error)) => hub.close(&format!("failed: {error}"), Some(GRACE)),
-                Err(_) => hub.close("panicked", Some(GRACE)),
+                Ok(Ok(_)) => progress.close("returned", None),
+                Ok(Err(error)) => {
+                    // A `Display` that unwound here would leave the background thread running.
+                    let how = catch_panic(|| format!("failed: {error}"));
+                    progress.close(how.as_deref().unwrap_or("failed"), Some(GRACE))
+                }
+                Err(_) => progress.close("panicked", Some(GRACE)),
             };
             (result, all_left)
         });
@@ -159,16 +167,16 @@ fn join(settings: Settings) -> Result<(Group, usize)> {
         return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([0, other]));
     }
 
-    // SAFETY: MPI runs with `Threading::Multiple` until the hub, which guards every use, is closed.
-    let wire = || unsafe { Wire::world() };
+    // SAFETY: MPI runs with `Threading::Multiple` until `Progress`, which guards every use, is closed.
+    let comm = || unsafe { RawComm::world() };
     let group = Group {
-        hub: Arc::new(Hub::new(Post::new(wire(), rank, ranks))),
+        progress: Arc::new(Progress::new(Endpoint::new(comm(), rank, ranks))),
         id: GroupId::default(),
         rank,
         members: (0..ranks).collect(),
         nodes: Nodes::new(all.iter().map(|theirs| theirs[0]).collect()),
         checked: settings.mismatch_check,
-        native: settings.native_reduction.then(wire),
+        native: settings.native_reduction.then(comm),
         order: Order::default(),
     };
     Ok((group, machine.rank() as usize))

@@ -15,15 +15,27 @@ const FAR: usize = 1 << 62;
 
 /// An engine that can only copy.
 #[derive(Default)]
-struct Courier {
+struct CopyEngine {
     broken: AtomicBool,
+    panics: AtomicBool,
     not_exited: AtomicUsize,
 }
 
+/// A fence.
+struct Mark {
+    panics: bool,
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        assert!(!self.panics, "in a fence's destructor");
+    }
+}
+
 // SAFETY: `launch` copies valid elements between the job's regions, and is done when it returns.
-unsafe impl Engine for Courier {
+unsafe impl Engine for CopyEngine {
     fn enter(&self) -> Result<Fence> {
-        Ok(Arc::new(()))
+        Ok(Arc::new(Mark { panics: self.panics.load(Relaxed) }))
     }
 
     unsafe fn launch(&self, job: &Job) -> Result<Fence> {
@@ -45,18 +57,19 @@ unsafe impl Engine for Courier {
     }
 
     fn exit(&self, _: &Fence) -> Result<()> {
+        assert!(!self.panics.load(Relaxed), "in exit");
         self.not_exited.fetch_sub(1, Relaxed);
         Ok(())
     }
 }
 
 #[derive(Clone)]
-struct Remote(Arc<Courier>, Arc<dyn Engine>);
+struct Remote(Arc<CopyEngine>, Arc<dyn Engine>);
 
 impl Remote {
     fn world() -> MpiWorld<Self> {
-        let courier = Arc::new(Courier::default());
-        MpiWorld::new(|_| Ok(Self(Arc::clone(&courier), courier)))
+        let engine = Arc::new(CopyEngine::default());
+        MpiWorld::new(|_| Ok(Self(Arc::clone(&engine), engine)))
     }
 
     fn resident(&self, address: *const u64, words: usize, writable: bool) -> Resident<'_> {
@@ -121,18 +134,20 @@ fn device_memory_travels_through_the_host() {
 }
 
 #[test]
-fn a_device_that_fails_before_or_after_the_exchange_ends_the_group() {
+fn a_device_that_fails_or_panics_before_or_after_the_exchange_ends_the_group() {
     in_job(2, || {
-        for before in [true, false] {
+        for (before, panics) in [(true, false), (false, false), (true, true), (false, true)] {
             let result = Remote::world().run(|comm| {
-                let mut buffer = comm.upload(&[1u8; 4])?;
-                comm.device().0.broken.store(comm.rank() == 1, Relaxed);
-                comm.broadcast(&mut buffer, usize::from(before))?;
+                let (buffer, engine) = (comm.upload(&[1u8; 4])?, &comm.device().0);
+                let fault = if panics { &engine.panics } else { &engine.broken };
+                fault.store(comm.rank() == 1, Relaxed);
+                comm.nonblocking().broadcast(buffer, usize::from(before)).finish()?;
                 comm.barrier()
             });
             let error = result.unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Device, &[1][..]));
-            assert!(error.to_string().contains("cable cut"), "{error}");
+            let cause = if panics { "its engine panicked: in exit" } else { "cable cut" };
+            assert!(error.to_string().contains(cause), "{error}");
         }
     });
 }

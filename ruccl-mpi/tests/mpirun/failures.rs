@@ -167,8 +167,21 @@ fn a_time_limit_names_the_absent_rank_which_hears_of_it_later() {
 }
 
 #[test]
-fn handles_that_outlive_their_run_fail() {
+fn a_run_ends_whatever_its_error_prints_and_handles_that_outlive_it_fail() {
+    struct Unprintable;
+    impl From<Error> for Unprintable {
+        fn from(error: Error) -> Self {
+            panic!("{error}")
+        }
+    }
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("in Display")
+        }
+    }
     in_job(2, || {
+        assert!(MpiWorld::cpu().run_with(|_| Err::<(), _>(Unprintable)).is_err());
+
         let world = MpiWorld::cpu().with_native_reduction(true);
         let body = |comm: Comm| Ok((comm.nonblocking().recv([0u8], 1 - comm.rank(), 0), comm));
         let (request, comm) = world.run(body).unwrap();

@@ -20,7 +20,7 @@ use crate::span::Span;
 unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> T {
     let mut value = MaybeUninit::uninit();
     call(value.as_mut_ptr());
-    // SAFETY: the caller's promise.
+    // SAFETY: `call` has initialised it.
     unsafe { value.assume_init() }
 }
 
@@ -31,7 +31,7 @@ fn count(len: usize) -> c_int {
 
 /// An MPI communicator of this crate's own.
 #[derive(Debug)]
-pub(crate) struct Wire(ffi::MPI_Comm);
+pub(crate) struct RawComm(ffi::MPI_Comm);
 
 /// A send, receive or reduction in progress.
 #[must_use]
@@ -39,23 +39,23 @@ pub(crate) struct Request(ffi::MPI_Request);
 
 /// A message that has been claimed, but whose bytes are still with its sender.
 #[must_use]
-pub(crate) struct Arrival {
+pub(crate) struct Probed {
     handle: ffi::MPI_Message,
     pub(crate) from: usize,
     pub(crate) tag: c_int,
     pub(crate) len: usize,
 }
 
-// SAFETY: MPI runs with `MPI_THREAD_MULTIPLE`, so any thread may use its handles.
-unsafe impl Send for Wire {}
-// SAFETY: as above.
-unsafe impl Sync for Wire {}
-// SAFETY: as above.
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may use a communicator.
+unsafe impl Send for RawComm {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, several threads may use a communicator at once.
+unsafe impl Sync for RawComm {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any one thread at a time may test a request.
 unsafe impl Send for Request {}
-// SAFETY: as above.
-unsafe impl Send for Arrival {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may receive a message that another has probed.
+unsafe impl Send for Probed {}
 
-impl Wire {
+impl RawComm {
     /// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet. Every process
     /// calls it.
     ///
@@ -101,7 +101,7 @@ impl Wire {
     }
 
     /// Claims the next message from anyone. Those of one sender come in order.
-    pub(crate) fn arrival(&self) -> Option<Arrival> {
+    pub(crate) fn probe(&self) -> Option<Probed> {
         let (mut handle, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: MPI writes the flag, and if it is set the handle. Zeros are a valid status.
         unsafe {
@@ -113,7 +113,7 @@ impl Wire {
                 let status: ffi::MPI_Status = status.assume_init();
                 let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
                 let (from, tag, len) = (status.MPI_SOURCE as usize, status.MPI_TAG, len as usize);
-                Arrival { handle: handle.assume_init(), from, tag, len }
+                Probed { handle: handle.assume_init(), from, tag, len }
             })
         }
     }
@@ -149,7 +149,7 @@ impl Wire {
 /// Ends every process of the job, with `reason` on standard error.
 pub(crate) fn end_job(reason: &str) -> ! {
     eprintln!("ruccl-mpi: {reason}");
-    // SAFETY: it takes no memory, and is called only while a request is in progress.
+    // SAFETY: it is given no memory, and this crate calls it only while MPI is running.
     unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     std::process::abort()
 }
@@ -164,7 +164,7 @@ impl Request {
     }
 }
 
-impl Arrival {
+impl Probed {
     /// Starts to fetch it into a span of exactly its length.
     pub(crate) fn receive(mut self, into: Span) -> Request {
         assert_eq!(self.len, into.len());

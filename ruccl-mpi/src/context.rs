@@ -7,24 +7,25 @@ use std::sync::OnceLock;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ruccl_core::backend::{RankList, table};
+use ruccl_core::backend::{Encode, RankList, table};
 use ruccl_core::{Error, ErrorKind, Result};
 
+use crate::endpoint::Endpoint;
 use crate::group::Group;
-use crate::post::{Address, Letter, NOTE, Post, Stamp, Topic};
+use crate::packet::{CONTROL, Envelope, Packet, Signature, Topic};
+use crate::raw::{self, Request};
 use crate::span::Span;
-use crate::wire::{self, Request};
 
 /// How long a failed rank gives its peers to hear of it and answer.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);
 
 /// A call's time limit, which runs from when somebody starts to wait for the call.
-pub(crate) struct Clock {
+pub(crate) struct TimeLimit {
     pub(crate) limit: Option<Duration>,
     pub(crate) since: OnceLock<Instant>,
 }
 
-impl Clock {
+impl TimeLimit {
     fn expired(&self) -> Option<Duration> {
         self.limit.filter(|&limit| self.since.get().is_some_and(|since| since.elapsed() >= limit))
     }
@@ -38,50 +39,57 @@ pub(crate) enum Waiting {
 
 /// One call's connection to its peers, which are named by their ranks in the group.
 #[derive(Clone, Copy)]
-pub(crate) struct Line<'a> {
+pub(crate) struct Context<'a> {
     pub(crate) group: &'a Group,
-    pub(crate) address: Address,
-    clock: &'a Clock,
+    pub(crate) envelope: Envelope,
+    time_limit: &'a TimeLimit,
     call: &'a (dyn Display + Sync),
 }
 
-impl<'a> Line<'a> {
-    pub(crate) fn new(group: &'a Group, clock: &'a Clock, call: &'a (dyn Display + Sync)) -> Self {
-        let address = Address { group: group.id, topic: Topic::Collective, number: 0 };
-        Self { group, address, clock, call }
+impl<'a> Context<'a> {
+    pub(crate) fn new(
+        group: &'a Group,
+        time_limit: &'a TimeLimit,
+        call: &'a (dyn Display + Sync),
+    ) -> Self {
+        let envelope = Envelope { group: group.id, topic: Topic::Collective, number: 0 };
+        Self { group, envelope, time_limit, call }
     }
 
-    /// The same call's line for letters on another topic.
+    /// The same call's context for packets on another topic.
     pub(crate) fn on(self, topic: Topic, number: u64) -> Self {
-        Self { address: Address { topic, number, ..self.address }, ..self }
+        Self { envelope: Envelope { topic, number, ..self.envelope }, ..self }
     }
 
     /// Fails if the group has ended, or if this rank has left.
-    pub(crate) fn check(&self, post: &Post) -> Result<()> {
+    pub(crate) fn check(&self, endpoint: &Endpoint) -> Result<()> {
         // A shrink is how one goes on from a group that has ended.
-        let ended = post.failure(self.group.id).filter(|_| self.address.topic != Topic::Shrink);
+        let ended =
+            endpoint.failure(self.group.id).filter(|_| self.envelope.topic != Topic::Shrink);
         ended.cloned().map_or(Ok(()), Err)?;
-        self.check_present(post, &[self.group.world_rank()])
+        self.check_present(endpoint, &[self.group.world_rank()])
     }
 
-    fn check_present(&self, post: &Post, ranks: &[usize]) -> Result<()> {
-        let lost: Vec<_> = ranks.iter().filter_map(|&r| Some((r, post.departure(r)?))).collect();
+    fn check_present(&self, endpoint: &Endpoint, ranks: &[usize]) -> Result<()> {
+        let lost: Vec<_> =
+            ranks.iter().filter_map(|&r| Some((r, endpoint.departure(r)?))).collect();
         if lost.is_empty() {
             return Ok(());
         }
-        let report = format!("{} cannot finish{}", self.whose_call(), table(lost.iter().copied()));
+        let report =
+            format!("{} cannot finish{}", self.rank_and_call(), table(lost.iter().copied()));
         Err(Error::new(ErrorKind::RankLost, report).with_ranks(lost.iter().map(|&(rank, _)| rank)))
     }
 
     fn check_time(&self, absent: &[usize]) -> Result<()> {
-        let Some(limit) = self.clock.expired() else { return Ok(()) };
+        let Some(limit) = self.time_limit.expired() else { return Ok(()) };
         let mut absent = absent.to_vec();
         absent.sort_unstable();
-        let report = format!("{} waited {limit:?} for {}", self.whose_call(), RankList(&absent));
+        let report = format!("{} waited {limit:?} for {}", self.rank_and_call(), RankList(&absent));
         Err(Error::new(ErrorKind::TimedOut, report).with_ranks(absent))
     }
 
-    fn whose_call(&self) -> String {
+    fn rank_and_call(&self) -> String {
         format!("rank {}, {}", self.group.world_rank(), self.call)
     }
 
@@ -93,13 +101,13 @@ impl<'a> Line<'a> {
     /// Makes `attempt` on each pass until it succeeds.
     pub(crate) async fn until<T>(
         &self,
-        mut attempt: impl FnMut(&mut Post) -> Result<T, Waiting>,
+        mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Waiting>,
     ) -> Result<T> {
         poll_fn(|_| {
-            let mut post = self.group.hub.post();
-            match attempt(&mut post) {
+            let mut endpoint = self.group.progress.endpoint();
+            match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
-                Err(waiting) => match self.may_wait(&post, &waiting) {
+                Err(waiting) => match self.may_wait(&endpoint, &waiting) {
                     Ok(()) => Poll::Pending,
                     Err(error) => Poll::Ready(Err(error)),
                 },
@@ -108,29 +116,31 @@ impl<'a> Line<'a> {
         .await
     }
 
-    fn may_wait(&self, post: &Post, waiting: &Waiting) -> Result<()> {
-        self.check(post)?;
+    fn may_wait(&self, endpoint: &Endpoint, waiting: &Waiting) -> Result<()> {
+        self.check(endpoint)?;
         let (Waiting::ForAll(ranks) | Waiting::ForAny(ranks)) = waiting;
-        let hopeful = matches!(waiting, Waiting::ForAny(_))
-            && ranks.iter().any(|&rank| post.departure(rank).is_none());
-        if !hopeful {
-            self.check_present(post, ranks)?;
+        let one_may_come = matches!(waiting, Waiting::ForAny(_))
+            && ranks.iter().any(|&rank| endpoint.departure(rank).is_none());
+        if !one_may_come {
+            self.check_present(endpoint, ranks)?;
         }
         self.check_time(ranks)
     }
 
-    /// Takes the next letter of each of `peers`, once all are there and `fits` accepts them.
-    async fn letters(
+    /// Takes the next packet of each of `peers`, once all are there and `fits` accepts them.
+    async fn packets(
         &self,
         peers: &[usize],
-        fits: impl Fn(usize, &Letter) -> bool,
-    ) -> Result<Vec<Letter>> {
+        fits: impl Fn(usize, &Packet) -> bool,
+    ) -> Result<Vec<Packet>> {
         let senders = || peers.iter().map(|&peer| self.group.members[peer]);
-        let taken = self.until(|post| {
+        let taken = self.until(|endpoint| {
             let mut absent = Vec::new();
             for (index, from) in senders().enumerate() {
-                match post.peek(self.address, Some(from)) {
-                    Some(letter) if !fits(index, letter) => return Ok(Err(self.misfit(from))),
+                match endpoint.peek(self.envelope, Some(from)) {
+                    Some(packet) if !fits(index, packet) => {
+                        return Ok(Err(self.wrong_signature(from)));
+                    }
                     Some(_) => {}
                     None => absent.push(from),
                 }
@@ -138,35 +148,36 @@ impl<'a> Line<'a> {
             if !absent.is_empty() {
                 return Err(Waiting::ForAll(absent));
             }
-            Ok(Ok(senders().filter_map(|from| post.take(self.address, from)).collect()))
+            Ok(Ok(senders().filter_map(|from| endpoint.take(self.envelope, from)).collect()))
         });
         taken.await?
     }
 
-    fn misfit(&self, sender: usize) -> Error {
+    fn wrong_signature(&self, sender: usize) -> Error {
         self.group.abort(format!(
             "{}: rank {sender} made a different call; without the mismatch check, which would say \
              how, that ends the group",
-            self.whose_call()
+            self.rank_and_call()
         ))
     }
 
-    pub(crate) fn write(&self, peer: usize, note: &[u8]) {
-        self.group.hub.post().write(self.group.members[peer], self.address, note);
+    pub(crate) fn write(&self, peer: usize, value: &impl Encode) {
+        self.group.progress.endpoint().write(self.group.members[peer], self.envelope, value);
     }
 
-    pub(crate) async fn read(&self, peers: &[usize]) -> Result<Vec<Letter>> {
-        self.letters(peers, |_, letter| letter.stamp == NOTE).await
+    /// Waits for the next value that each of `peers` writes.
+    pub(crate) async fn read<T: Encode>(&self, peers: &[usize]) -> Result<Vec<T>> {
+        let packets = self.packets(peers, |_, packet| packet.header.signature == CONTROL).await?;
+        packets.iter().map(Packet::decode).collect()
     }
 
-    /// Gives `note` to every rank, and returns every rank's, in rank order.
-    pub(crate) async fn share(&self, note: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.group.peers().for_each(|peer| self.write(peer, &note));
+    /// Gives `value` to every rank, and returns every rank's, in rank order.
+    pub(crate) async fn all_gather<T: Encode>(&self, value: T) -> Result<Vec<T>> {
+        self.group.peers().for_each(|peer| self.write(peer, &value));
         let peers: Vec<usize> = (0..self.group.size()).filter(|&r| r != self.group.rank).collect();
-        let letters = self.read(&peers).await?;
-        let mut notes: Vec<_> = letters.iter().map(|letter| letter.note().to_vec()).collect();
-        notes.insert(self.group.rank, note);
-        Ok(notes)
+        let mut values = self.read(&peers).await?;
+        values.insert(self.group.rank, value);
+        Ok(values)
     }
 
     /// The most bytes that go to one peer in one round. It keeps counts far below 2^31, and bounds
@@ -178,7 +189,7 @@ impl<'a> Line<'a> {
     /// Sends and receives spans of any length, at most one each way for each peer.
     pub(crate) async fn exchange(
         &self,
-        stamp: Stamp,
+        signature: Signature,
         sends: &[(usize, Span)],
         receives: &[(usize, Span)],
     ) -> Result<()> {
@@ -189,30 +200,31 @@ impl<'a> Line<'a> {
                     spans.iter().map(|&(to, span)| (to, span.window(round, self.window())));
                 windows.filter(|(_, span)| span.len() > 0).unzip()
             };
-            self.round(stamp, windows(sends), windows(receives)).await?;
+            self.round(signature, windows(sends), windows(receives)).await?;
         }
         Ok(())
     }
 
     async fn round(
         &self,
-        stamp: Stamp,
+        signature: Signature,
         (to, inputs): (Vec<usize>, Vec<Span>),
         (from, outputs): (Vec<usize>, Vec<Span>),
     ) -> Result<()> {
         let mut requests: Vec<Request> = {
-            let mut post = self.group.hub.post();
-            self.check(&post)?;
-            let send =
-                |(peer, data)| post.send(self.group.members[peer], (self.address, stamp), data);
+            let mut endpoint = self.group.progress.endpoint();
+            self.check(&endpoint)?;
+            let send = |(peer, data)| {
+                endpoint.send(self.group.members[peer], (self.envelope, signature), data)
+            };
             to.iter().copied().zip(inputs).filter_map(send).collect()
         };
-        let fits = |index: usize, letter: &Letter| {
-            (letter.stamp, letter.len()) == (stamp, outputs[index].len())
+        let fits = |index: usize, packet: &Packet| {
+            (packet.header.signature, packet.len()) == (signature, outputs[index].len())
         };
-        let received = self.letters(&from, fits).await.map(|letters| {
-            let receive = |(letter, &span): (Letter, _)| letter.receive(span);
-            requests.extend(letters.into_iter().zip(&outputs).filter_map(receive));
+        let received = self.packets(&from, fits).await.map(|packets| {
+            let receive = |(packet, &span): (Packet, _)| packet.receive(span);
+            requests.extend(packets.into_iter().zip(&outputs).filter_map(receive));
         });
         self.complete(requests, &to, received).await
     }
@@ -225,26 +237,28 @@ impl<'a> Line<'a> {
         peers: &[usize],
         so_far: Result<()>,
     ) -> Result<()> {
-        let mut finished = |post: &mut Post| {
+        let mut finished = |endpoint: &mut Endpoint| {
             requests.retain_mut(|request| !request.test());
-            post.lively |= !requests.is_empty();
+            endpoint.is_busy |= !requests.is_empty();
             requests.is_empty()
         };
-        // A peer that has left may have done its part, and if not it still drains its mail.
-        let awaited = |post: &Post| {
+        // A peer that has left may have done its part, and if not it still discards what it is sent.
+        let awaited = |endpoint: &Endpoint| {
             let ranks = peers.iter().map(|&peer| self.group.members[peer]);
-            Waiting::ForAll(ranks.filter(|&rank| post.departure(rank).is_none()).collect())
+            Waiting::ForAll(ranks.filter(|&rank| endpoint.departure(rank).is_none()).collect())
         };
-        let attempt = |post: &mut Post| if finished(post) { Ok(()) } else { Err(awaited(post)) };
+        let attempt = |endpoint: &mut Endpoint| {
+            if finished(endpoint) { Ok(()) } else { Err(awaited(endpoint)) }
+        };
         let result = if so_far.is_ok() { self.until(attempt).await } else { so_far };
         let Err(error) = &result else { return result };
 
         self.group.end(error);
         let since = Instant::now();
-        poll_fn(|_| match finished(&mut self.group.hub.post()) {
+        poll_fn(|_| match finished(&mut self.group.progress.endpoint()) {
             true => Poll::Ready(()),
             false if since.elapsed() < GRACE => Poll::Pending,
-            false => wire::end_job(&format!("{error}\nMPI still holds the call's buffers")),
+            false => raw::end_job(&format!("{error}\nMPI still holds the call's buffers")),
         })
         .await;
         result

@@ -1,6 +1,6 @@
 //! Advancing a process's calls.
 //!
-//! Each call is a future, and nothing wakes it: a *pass* fetches the mail and then polls every
+//! Each call is a future, and nothing wakes it: a *pass* takes in new packets and then polls every
 //! call, oldest first, which is also what matches receives in the order that they were posted.
 //! Whoever waits makes passes. A background thread makes them when nobody does, so that
 //! non-blocking calls advance, and a peer's failure is heard, while the rank computes.
@@ -12,38 +12,38 @@ use std::task::{Context, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::post::Post;
+use crate::endpoint::Endpoint;
 
 /// A waiter keeps its core until nothing has happened for this long.
-const EAGERNESS: Duration = Duration::from_micros(10);
+const SPIN_TIME: Duration = Duration::from_micros(10);
 /// A waiter polls without sleeping until nothing has happened for this long.
-const PATIENCE: Duration = Duration::from_millis(1);
+const YIELD_TIME: Duration = Duration::from_millis(1);
 /// The sleep between passes while a call waits for a late peer.
-const NAP: Duration = Duration::from_micros(50);
+const SHORT_SLEEP: Duration = Duration::from_micros(50);
 /// The background thread's sleep while it has no call to advance.
-const SLUMBER: Duration = Duration::from_millis(5);
+const IDLE_SLEEP: Duration = Duration::from_millis(5);
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-pub(crate) struct Hub {
-    /// Locked before `post`, never after it.
+pub(crate) struct Progress {
+    /// Locked before `endpoint`, never after it.
     tasks: Mutex<Vec<Task>>,
-    post: Mutex<Post>,
-    /// Whether MPI may still be called. Held for reading by calls that bypass the post.
+    endpoint: Mutex<Endpoint>,
+    /// Whether MPI may still be called. Held for reading by calls that bypass the endpoint.
     open: RwLock<bool>,
     waiters: AtomicUsize,
-    helper: OnceLock<Thread>,
-    dismissed: AtomicBool,
+    background: OnceLock<Thread>,
+    is_closing: AtomicBool,
 }
 
 /// Where a call leaves its result.
-pub(crate) struct Slot<T>(Arc<Mutex<Option<T>>>);
+pub(crate) struct Completion<T>(Arc<Mutex<Option<T>>>);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl<T> Slot<T> {
+impl<T> Completion<T> {
     pub(crate) fn is_filled(&self) -> bool {
         lock(&self.0).is_some()
     }
@@ -58,20 +58,20 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-impl Hub {
-    pub(crate) fn new(post: Post) -> Self {
+impl Progress {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
         Self {
             tasks: Mutex::default(),
-            post: Mutex::new(post),
+            endpoint: Mutex::new(endpoint),
             open: RwLock::new(true),
             waiters: AtomicUsize::new(0),
-            helper: OnceLock::new(),
-            dismissed: AtomicBool::new(false),
+            background: OnceLock::new(),
+            is_closing: AtomicBool::new(false),
         }
     }
 
-    pub(crate) fn post(&self) -> MutexGuard<'_, Post> {
-        lock(&self.post)
+    pub(crate) fn endpoint(&self) -> MutexGuard<'_, Endpoint> {
+        lock(&self.endpoint)
     }
 
     /// Runs `call`, unless this process has stopped using MPI.
@@ -80,36 +80,36 @@ impl Hub {
         open.then(call)
     }
 
-    /// Adds a call, which will be polled until it is complete whatever becomes of the slot.
+    /// Adds a call, which will be polled until it is complete whatever becomes of its completion.
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         call: impl Future<Output = T> + Send + 'static,
-    ) -> Slot<T> {
-        let slot = Arc::new(Mutex::new(None));
-        let filled = Arc::clone(&slot);
+    ) -> Completion<T> {
+        let completion = Arc::new(Mutex::new(None));
+        let filled = Arc::clone(&completion);
         lock(&self.tasks).push(Box::pin(async move {
             let result = call.await;
             *lock(&filled) = Some(result);
         }));
-        Slot(slot)
+        Completion(completion)
     }
 
     /// Makes one pass, and says whether data is on the move.
     pub(crate) fn pass(&self) -> bool {
         let mut tasks = lock(&self.tasks);
         let guard = AbortOnUnwind;
-        self.post().fetch();
+        self.endpoint().receive_all();
         let mut context = Context::from_waker(Waker::noop());
         tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
-        let mut post = self.post();
-        post.tidy();
+        let mut endpoint = self.endpoint();
+        endpoint.clean_up();
         std::mem::forget(guard);
-        post.lively
+        endpoint.is_busy
     }
 
-    pub(crate) fn wait<T>(&self, slot: &Slot<T>) -> T {
-        self.drive(|| slot.is_filled());
-        lock(&slot.0).take().expect("it has just been seen filled")
+    pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
+        self.drive(|| completion.is_filled());
+        lock(&completion.0).take().expect("it has just been seen filled")
     }
 
     /// Makes passes until `done`.
@@ -122,32 +122,32 @@ impl Hub {
                 continue;
             }
             match quiet_since.get_or_insert_with(Instant::now).elapsed() {
-                quiet if quiet < EAGERNESS => {}
-                quiet if quiet < PATIENCE => thread::yield_now(),
-                _ => thread::sleep(NAP),
+                quiet if quiet < SPIN_TIME => {}
+                quiet if quiet < YIELD_TIME => thread::yield_now(),
+                _ => thread::sleep(SHORT_SLEEP),
             }
         }
         self.waiters.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// The background thread's work, until [`close`](Self::close).
-    pub(crate) fn help(&self) {
-        self.helper.get_or_init(thread::current);
-        while !self.dismissed.load(Ordering::Acquire) {
+    pub(crate) fn run_background(&self) {
+        self.background.get_or_init(thread::current);
+        while !self.is_closing.load(Ordering::Acquire) {
             if self.waiters.load(Ordering::Relaxed) > 0 {
-                thread::park_timeout(SLUMBER);
+                thread::park_timeout(IDLE_SLEEP);
             } else if self.pass() {
                 thread::yield_now();
             } else {
-                let idle = self.is_idle() && !self.post().has_errands();
-                thread::park_timeout(if idle { SLUMBER } else { NAP });
+                let idle = self.is_idle() && !self.endpoint().has_detached_requests();
+                thread::park_timeout(if idle { IDLE_SLEEP } else { SHORT_SLEEP });
             }
         }
     }
 
     /// Tells the background thread that there is work that nobody waits for.
-    pub(crate) fn rouse(&self) {
-        self.helper.get().map(Thread::unpark);
+    pub(crate) fn unpark_background(&self) {
+        self.background.get().map(Thread::unpark);
     }
 
     fn is_idle(&self) -> bool {
@@ -157,18 +157,20 @@ impl Hub {
     /// Tells the other processes `how` this one left, waits for them to leave too, and stops using
     /// MPI. It returns whether they all left within `limit`.
     pub(crate) fn close(&self, how: &str, limit: Option<Duration>) -> bool {
-        self.post().leave(how);
+        self.endpoint().leave(how.to_owned());
         self.drive(|| self.is_idle());
-        self.post().send_farewell(how);
+        self.endpoint().announce_departure();
         let since = Instant::now();
-        self.drive(|| self.post().is_over() || limit.is_some_and(|limit| since.elapsed() > limit));
+        self.drive(|| {
+            self.endpoint().is_over() || limit.is_some_and(|limit| since.elapsed() > limit)
+        });
 
-        self.dismissed.store(true, Ordering::Release);
-        self.rouse();
+        self.is_closing.store(true, Ordering::Release);
+        self.unpark_background();
         *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
-        let mut post = self.post();
-        let over = post.is_over();
-        post.close();
+        let mut endpoint = self.endpoint();
+        let over = endpoint.is_over();
+        endpoint.close();
         over
     }
 }
