@@ -7,6 +7,7 @@ use ruccl_core::Result;
 use ruccl_core::backend::{Call, Encode, Form, Shares, Summary, judge};
 
 use crate::context::Context;
+use crate::group::Turn;
 use crate::packet::Signature;
 
 /// A hash of `text` that is the same in every process.
@@ -23,11 +24,16 @@ pub(crate) fn hash(text: fmt::Arguments<'_>) -> u64 {
     sink.0.finish()
 }
 
-/// What is the same on every rank that makes this call, but for counts and shapes.
+/// What is the same on every rank that makes this call, but for counts, shapes and the group's name.
 pub(crate) fn signature(call: &Call<'_>) -> Signature {
-    let Form { operation, op, shares, .. } = &call.form;
-    let (element, is_even) = (call.element, *shares == Shares::Even);
-    (hash(format_args!("{operation:?} {op:?} {element} {is_even}")), call.len)
+    let Form { operation, op, shares, names, phase, method, .. } = &call.form;
+    let (is_even, label, phase) =
+        (*shares == Shares::Even, names.label(), phase.map(|it| (it, method)));
+    Signature {
+        form: hash(format_args!("{operation:?} {op:?} {is_even} {label:?} {phase:?}")),
+        element: hash(format_args!("{}", call.element)),
+        len: call.len,
+    }
 }
 
 /// A few words that are equal on all ranks only if their calls agree, or none if it takes more.
@@ -38,18 +44,23 @@ fn fingerprint(call: &Call<'_>) -> Option<impl Encode + PartialEq + use<>> {
         Shares::Counts(counts) => counts.to_vec(),
         _ => return None,
     };
-    Some((signature(call), (counts, call.shape().to_vec())))
+    let group_name = call.form.names.group().map(str::to_owned);
+    Some(((signature(call), group_name), (counts, call.shape().to_vec())))
 }
 
 /// Waits for every rank, and fails on all of them unless their calls agree.
 ///
 /// It returns the ranks' summaries if it needed them, as it always does for pairwise shares.
-pub(crate) async fn compare_calls(context: &Context<'_>, call: &Call<'_>) -> Result<Vec<Summary>> {
+pub(crate) async fn compare_calls(
+    context: &Context<'_>,
+    call: &Call<'_>,
+    turn: Turn,
+) -> Result<Vec<Summary>> {
     let fingerprints = context.all_gather(fingerprint(call)).await?;
     if fingerprints.iter().all(|it| it.is_some() && *it == fingerprints[0]) {
         return Ok(Vec::new());
     }
     let summaries = context.all_gather(Summary::from(call)).await?;
-    judge(&summaries, &context.group.members, &format_args!("call {}", context.envelope.number))?;
+    judge(&summaries, &context.group.members, &format_args!("call {}", turn.call))?;
     Ok(summaries)
 }

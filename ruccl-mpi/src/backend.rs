@@ -1,21 +1,25 @@
-//! Turning each of a communicator's calls into a future, and waiting for it.
+//! Turning each of a communicator's calls into a future.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use ruccl_core::backend::{
     Backend, Call, Direction, Form, Message, Operation, Outcome, Pending, Shares, Site,
+    SpawnedThread,
 };
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
 use crate::agreement::compare_calls;
 use crate::collectives::Run;
-use crate::context::{Context, TimeLimit, Waiting};
-use crate::group::Group;
+use crate::context::{Context, Waiting};
+use crate::control::{Control, Stage};
+use crate::group::{Group, Lineage, Membership, Turn};
 use crate::native::Native;
-use crate::packet::{GroupId, Topic};
-use crate::progress::Completion;
+use crate::packet::Topic;
+use crate::pending::{self, Staged, Started};
+use crate::process::Thread;
+use crate::progress::lock;
 use crate::span::Span;
 use crate::staging::Staging;
 use crate::{messages, regroup};
@@ -27,91 +31,36 @@ pub(crate) struct MpiBackend {
     pub(crate) limit: Option<Duration>,
 }
 
-/// A call that is being advanced.
-struct Started<T> {
-    group: Arc<Group>,
-    time_limit: Arc<TimeLimit>,
-    completion: Completion<Result<T>>,
-}
-
-impl<T> Started<T> {
-    fn wait(self) -> Result<T> {
-        self.time_limit.limit.map(|_| self.time_limit.since.set(Instant::now()));
-        self.group.progress.wait(&self.completion)
-    }
-}
-
-/// A call with buffers. The future owns their staging, and gives it back.
-impl Pending for Started<(Outcome, Staging)> {
-    fn test(&mut self) -> bool {
-        self.group.progress.pass();
-        self.completion.is_filled()
-    }
-
-    fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.finish()
-    }
-}
-
-impl Started<(Outcome, Staging)> {
-    fn finish(self) -> Result<Outcome> {
-        let group = Arc::clone(&self.group);
-        let (outcome, staging) = self.wait()?;
-        staging.finish().map(|()| outcome).map_err(|error| {
-            let rank = group.world_rank();
-            let error = error.context(format!("rank {rank}, storing a result")).with_ranks([rank]);
-            group.end(&error);
-            error
-        })
-    }
-
-    /// Sends its first packets now, and leaves the rest to the background thread.
-    fn in_background(self) -> Box<dyn Pending> {
-        self.group.progress.pass();
-        self.group.progress.unpark_background();
-        Box::new(self)
-    }
-}
-
 impl MpiBackend {
-    fn launch<T, F>(&self, call: impl FnOnce(Arc<Group>, Arc<TimeLimit>) -> F) -> Started<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        let time_limit = Arc::new(TimeLimit { limit: self.limit, since: OnceLock::new() });
-        let (group, call) =
-            (Arc::clone(&self.group), call(Arc::clone(&self.group), Arc::clone(&time_limit)));
-        let completion = self.group.progress.spawn(async move {
-            call.await.inspect_err(|error| {
-                if error.kind().is_fatal() {
-                    group.end(error);
-                }
-            })
-        });
-        Started { group: Arc::clone(&self.group), time_limit, completion }
+    /// Starts a call that cannot be cancelled.
+    fn launch<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        call: impl FnOnce(Arc<Group>, Arc<Control>) -> F,
+    ) -> Started<T> {
+        Started::new(&self.group, Control::new(self.limit, Stage::Committed), call)
     }
 
     /// # Safety
     ///
-    /// As for [`Backend::start`].
-    unsafe fn collective(&self, mut call: Call<'static>) -> Started<(Outcome, Staging)> {
+    /// The call is as `Loans` made it, and those loans last until the result has been waited for.
+    unsafe fn collective(&self, mut call: Call<'static>) -> Staged {
         call.refusal = call.refusal.take().or_else(|| unsupported(&call));
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
         let staging = unsafe { Staging::new(&mut call) };
-        let number = self.group.order.join();
-        self.launch(|group, time_limit| async move {
-            let context = Context::new(&group, &time_limit, &call).on(Topic::Collective, number);
-            let stats = take_part(context, &call, staging.spans).await;
-            group.order.leave(number);
+        let turn = self.group.order.join(&call.form);
+        self.launch(|group, control| async move {
+            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
+            let stats = take_part(context, (&call, turn), staging.spans).await;
+            group.order.leave(turn);
             let mut outcome = Outcome::default();
             outcome.stats = stats?;
             Ok((outcome, staging))
         })
     }
 
-    fn subgroup(&self, id: GroupId, ranks: &[usize]) -> Arc<dyn Backend> {
-        Arc::new(Self { group: Arc::new(self.group.subgroup(id, ranks)), limit: self.limit })
+    fn join(&self, membership: Membership, lineage: Option<Arc<Lineage>>) -> Arc<dyn Backend> {
+        let group = Group::new(&self.group.process, membership, lineage);
+        Arc::new(Self { group: Arc::new(group), limit: self.limit })
     }
 }
 
@@ -124,28 +73,28 @@ fn unsupported(call: &Call<'_>) -> Option<Error> {
 /// This rank's part in a collective, from the comparison to the last byte.
 async fn take_part(
     context: Context<'_>,
-    call: &Call<'_>,
+    (call, turn): (&Call<'_>, Turn),
     spans: [Span; 2],
 ) -> Result<CollectiveStats> {
     let group = context.group;
-    context.check(&group.progress.endpoint())?;
+    context.check(&group.progress().endpoint())?;
     let (collective, native) = (call.form.collective(), Native::choose(group, call));
     // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
     // reductions may overrun a buffer if ranks disagree.
-    let compares = group.checked
+    let compares = group.process.checked
         || collective.is_none()
         || matches!(call.form.shares, Shares::Pairwise { .. })
         || native.is_some();
-    let summaries = if compares { compare_calls(&context, call).await? } else { Vec::new() };
+    let summaries = if compares { compare_calls(&context, call, turn).await? } else { Vec::new() };
     if let Some(refusal) = &call.refusal {
-        return Err(group.abort(format!(
+        return Err(group.aborted(format!(
             "rank {}, {call}: {refusal}; without the mismatch check, that ends the group",
             group.world_rank()
         )));
     }
     let Some(collective) = collective else { return Ok(CollectiveStats::default()) };
 
-    let its_turn = || group.order.is_next(context.envelope.number).then_some(());
+    let its_turn = || group.order.is_next(turn).then_some(());
     context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
     match native {
         // SAFETY: the ranks agree on the call, and it is the call's turn.
@@ -165,7 +114,7 @@ impl Backend for MpiBackend {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
         // SAFETY: the loans last until this returns, and the call is waited for before that.
-        Ok(unsafe { self.collective(call.clone().into_owned()) }.finish()?.stats)
+        Ok(unsafe { self.collective(call.clone().into_owned()) }.finish(false)?.stats)
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
@@ -177,15 +126,35 @@ impl Backend for MpiBackend {
         let mut call = message.to_call();
         (call.refusal, message.entered) = (message.refusal.take(), None);
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
-        let staging = unsafe { Staging::new(&mut call) };
+        let mut staging = unsafe { Staging::new(&mut call) };
         message.refusal = call.refusal;
         let data = staging.spans[usize::from(message.direction != Direction::Send)];
         let background = message.background;
-        let started = self.launch(|group, time_limit| async move {
-            let context = Context::new(&group, &time_limit, &message);
-            Ok((messages::perform(context, &message, data).await?, staging))
+        let stage = if background { Stage::Unmatched } else { Stage::Committed };
+        let control = Control::new(self.limit, stage);
+        let started = Started::new(&self.group, control, |group, control| async move {
+            let context = Context::new(&group, &control, &message);
+            let outcome = messages::perform(context, &message, data).await?;
+            staging.truncate_output(outcome.len);
+            Ok((outcome, staging))
         });
         if background { started.in_background() } else { Box::new(started) }
+    }
+
+    fn has_wildcards(&self) -> bool {
+        true
+    }
+
+    /// It is a call like any other, so that earlier receives have taken their messages first.
+    fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        let started = self.launch(|group, control| async move {
+            messages::try_probe(Context::new(&group, &control, &probe), &probe)
+        });
+        started.into_result()
+    }
+
+    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
+        pending::wait_any(self.group.progress(), pending)
     }
 
     fn split(
@@ -194,19 +163,62 @@ impl Backend for MpiBackend {
         key: usize,
         site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        let mut call = Call::new(Form::new("split", Operation::Split));
-        call.form.site = site;
-        let number = self.group.order.join();
-        self.group.order.leave(number);
-        let started = self.launch(|group, time_limit| async move {
-            let context = Context::new(&group, &time_limit, &call).on(Topic::Collective, number);
-            regroup::split(context, &call, color, key).await
+        let mut form = Form::new("split", Operation::Split);
+        form.site = site;
+        self.split_as(form, color, key)
+    }
+
+    fn split_as(
+        &self,
+        form: Form<'static>,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        let (turn, call) = (self.group.order.join(&form), Call::new(form));
+        self.group.order.leave(turn);
+        let started = self.launch(|group, control| async move {
+            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
+            regroup::split(context, (&call, turn), color, key).await
         });
-        Ok(started.wait()?.map(|(id, ranks)| self.subgroup(id, &ranks)))
+        Ok(started.into_result()?.map(|membership| self.join(membership, None)))
+    }
+
+    fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
+        // A panic in the future would abort the process, and anyone can call this method.
+        let (own, size) = (self.group.rank, self.group.size());
+        let mut distinct = ranks.iter().filter(|&&rank| rank < size).collect::<Vec<_>>();
+        distinct.sort_unstable();
+        distinct.dedup();
+        if distinct.len() != ranks.len() || !ranks.contains(&own) {
+            let problem = format!("rank {own} of {size} cannot make a group of {ranks:?}");
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+        let (call, ranks) = (Call::new(form), ranks.to_vec());
+        let started = self.launch(|group, control| async move {
+            regroup::from_list(Context::new(&group, &control, &call), &call, &ranks).await
+        });
+        Ok(self.join(started.into_result()?, None))
+    }
+
+    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
+        let (group, call) = (&self.group, format!("shrink() at {}:{}", site.file(), site.line()));
+        let error =
+            group.aborted(format!("rank {} ended the group with {call}", group.world_rank()));
+        let (_, latest) = lock(&group.lineage.latest).clone();
+        group.progress().endpoint().end(latest.id, &latest.members, &error);
+        group.process.unseen.count_seen_failure();
+        let started = self.launch(|group, control| async move {
+            regroup::shrink(Context::new(&group, &control, &call)).await
+        });
+        Ok(self.join(started.into_result()?, Some(Arc::clone(&group.lineage))))
     }
 
     fn fork(&self) -> Arc<dyn Backend> {
         Arc::new(self.clone())
+    }
+
+    fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
+        (self.fork(), Some(Arc::new(Thread::new(&self.group.process, self.limit, site))))
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
@@ -215,21 +227,13 @@ impl Backend for MpiBackend {
 
     fn abort(&self, reason: &str, site: Site) {
         let (rank, file, line) = (self.group.world_rank(), site.file(), site.line());
-        let error = self.group.abort(format!("rank {rank} aborted at {file}:{line}: {reason}"));
-        self.group.progress.endpoint().abort(error);
-    }
-
-    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        let call = format!("shrink() at {}:{}", site.file(), site.line());
-        let rank = self.group.world_rank();
-        self.group.end(&self.group.abort(format!("rank {rank} ended the group with {call}")));
-        let started = self.launch(|group, time_limit| async move {
-            regroup::shrink(Context::new(&group, &time_limit, &call).on(Topic::Shrink, 0)).await
-        });
-        started.wait().map(|(id, ranks)| self.subgroup(id, &ranks))
+        let error = self.group.aborted(format!("rank {rank} aborted at {file}:{line}: {reason}"));
+        self.group.process.unseen.count_seen_failure();
+        self.group.progress().endpoint().abort(error);
     }
 
     fn device_failed(&self, error: &Error) {
+        self.group.process.unseen.count_seen_failure();
         self.group.end(error);
     }
 }

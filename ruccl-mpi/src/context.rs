@@ -3,13 +3,13 @@
 
 use std::fmt::Display;
 use std::future::poll_fn;
-use std::sync::OnceLock;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ruccl_core::backend::{Encode, RankList, table};
 use ruccl_core::{Error, ErrorKind, Result};
 
+use crate::control::Control;
 use crate::endpoint::Endpoint;
 use crate::group::Group;
 use crate::packet::{CONTROL, Envelope, Packet, Signature, Topic};
@@ -18,18 +18,6 @@ use crate::span::Span;
 
 /// How long a failed rank gives its peers to hear of it and answer.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);
-
-/// A call's time limit, which runs from when somebody starts to wait for the call.
-pub(crate) struct TimeLimit {
-    pub(crate) limit: Option<Duration>,
-    pub(crate) since: OnceLock<Instant>,
-}
-
-impl TimeLimit {
-    fn expired(&self) -> Option<Duration> {
-        self.limit.filter(|&limit| self.since.get().is_some_and(|since| since.elapsed() >= limit))
-    }
-}
 
 /// Why an attempt must be made again. The ranks are the world's.
 pub(crate) enum Waiting {
@@ -42,18 +30,18 @@ pub(crate) enum Waiting {
 pub(crate) struct Context<'a> {
     pub(crate) group: &'a Group,
     pub(crate) envelope: Envelope,
-    time_limit: &'a TimeLimit,
+    pub(crate) control: &'a Control,
     call: &'a (dyn Display + Sync),
 }
 
 impl<'a> Context<'a> {
     pub(crate) fn new(
         group: &'a Group,
-        time_limit: &'a TimeLimit,
+        control: &'a Control,
         call: &'a (dyn Display + Sync),
     ) -> Self {
         let envelope = Envelope { group: group.id, topic: Topic::Collective, number: 0 };
-        Self { group, envelope, time_limit, call }
+        Self { group, envelope, control, call }
     }
 
     /// The same call's context for packets on another topic.
@@ -70,9 +58,9 @@ impl<'a> Context<'a> {
         self.check_present(endpoint, &[self.group.world_rank()])
     }
 
-    fn check_present(&self, endpoint: &Endpoint, ranks: &[usize]) -> Result<()> {
+    pub(crate) fn check_present(&self, endpoint: &Endpoint, ranks: &[usize]) -> Result<()> {
         let lost: Vec<_> =
-            ranks.iter().filter_map(|&r| Some((r, endpoint.departure(r)?))).collect();
+            ranks.iter().filter_map(|&r| Some((r, endpoint.departure(r)?.text()))).collect();
         if lost.is_empty() {
             return Ok(());
         }
@@ -82,7 +70,7 @@ impl<'a> Context<'a> {
     }
 
     fn check_time(&self, absent: &[usize]) -> Result<()> {
-        let Some(limit) = self.time_limit.expired() else { return Ok(()) };
+        let Some(limit) = self.control.expired_limit() else { return Ok(()) };
         let mut absent = absent.to_vec();
         absent.sort_unstable();
         let report = format!("{} waited {limit:?} for {}", self.rank_and_call(), RankList(&absent));
@@ -104,7 +92,7 @@ impl<'a> Context<'a> {
         mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Waiting>,
     ) -> Result<T> {
         poll_fn(|_| {
-            let mut endpoint = self.group.progress.endpoint();
+            let mut endpoint = self.group.progress().endpoint();
             match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
                 Err(waiting) => match self.may_wait(&endpoint, &waiting) {
@@ -121,7 +109,7 @@ impl<'a> Context<'a> {
         let (Waiting::ForAll(ranks) | Waiting::ForAny(ranks)) = waiting;
         let one_may_come = matches!(waiting, Waiting::ForAny(_))
             && ranks.iter().any(|&rank| endpoint.departure(rank).is_none());
-        if !one_may_come {
+        if !one_may_come && !self.control.may_yet_be_cancelled() {
             self.check_present(endpoint, ranks)?;
         }
         self.check_time(ranks)
@@ -154,7 +142,7 @@ impl<'a> Context<'a> {
     }
 
     fn wrong_signature(&self, sender: usize) -> Error {
-        self.group.abort(format!(
+        self.group.aborted(format!(
             "{}: rank {sender} made a different call; without the mismatch check, which would say \
              how, that ends the group",
             self.rank_and_call()
@@ -162,7 +150,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn write(&self, peer: usize, value: &impl Encode) {
-        self.group.progress.endpoint().write(self.group.members[peer], self.envelope, value);
+        self.group.progress().endpoint().write(self.group.members[peer], self.envelope, value);
     }
 
     /// Waits for the next value that each of `peers` writes.
@@ -212,7 +200,7 @@ impl<'a> Context<'a> {
         (from, outputs): (Vec<usize>, Vec<Span>),
     ) -> Result<()> {
         let mut requests: Vec<Request> = {
-            let mut endpoint = self.group.progress.endpoint();
+            let mut endpoint = self.group.progress().endpoint();
             self.check(&endpoint)?;
             let send = |(peer, data)| {
                 endpoint.send(self.group.members[peer], (self.envelope, signature), data)
@@ -255,7 +243,7 @@ impl<'a> Context<'a> {
 
         self.group.end(error);
         let since = Instant::now();
-        poll_fn(|_| match finished(&mut self.group.progress.endpoint()) {
+        poll_fn(|_| match finished(&mut self.group.progress().endpoint()) {
             true => Poll::Ready(()),
             false if since.elapsed() < GRACE => Poll::Pending,
             false => raw::end_job(&format!("{error}\nMPI still holds the call's buffers")),

@@ -12,10 +12,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 
-use ruccl_core::backend::Encode;
+use ruccl_core::backend::{Encode, Summary};
 use ruccl_core::{Error, Result};
 
-use crate::packet::{CONTROL, Envelope, GroupId, Header, Packet, Signature, Topic};
+use crate::packet::{CONTROL, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
 use crate::raw::{self, Probed, RawComm, Request};
 use crate::span::Span;
 
@@ -34,15 +34,18 @@ pub(crate) struct Endpoint {
     inbox: HashMap<Envelope, VecDeque<Packet>>,
     /// For each sender, a packet whose body is its next message.
     awaiting_body: HashMap<usize, Packet>,
+    /// Those that have arrived since the last clean-up, with the id of the offer.
+    withdrawals: Vec<(usize, Envelope, u64)>,
     /// Requests that nobody waits for, with the memory that they use.
     detached: Vec<(Request, Vec<u8>)>,
     ended: HashMap<GroupId, Error>,
     /// The latest generation that has been aborted, and why.
     aborted: Option<(u64, Error)>,
     /// For each rank, how it left, if it has.
-    departures: Vec<Option<String>>,
+    departures: Vec<Option<Departure>>,
     has_announced_departure: bool,
     ids_given: u64,
+    packets_received: u64,
     /// The latest generation of any group of this process.
     pub(crate) generation: u64,
     /// Whether data is on the move, so that polling again soon is worthwhile.
@@ -56,12 +59,14 @@ impl Endpoint {
             rank,
             inbox: HashMap::new(),
             awaiting_body: HashMap::new(),
+            withdrawals: Vec::new(),
             detached: Vec::new(),
             ended: HashMap::new(),
             aborted: None,
             departures: vec![None; ranks],
             has_announced_departure: false,
             ids_given: 0,
+            packets_received: 0,
             generation: 0,
             is_busy: false,
         }
@@ -126,7 +131,9 @@ impl Endpoint {
         if let Some(packet) = self.awaiting_body.remove(&message.from) {
             return self.accept(packet.with_body(message));
         }
-        let (has_body, packet) = (message.tag == HEAD, Packet::read(message)?);
+        self.packets_received += 1;
+        let (has_body, packet) =
+            (message.tag == HEAD, Packet::read(message, self.packets_received)?);
         if has_body {
             self.awaiting_body.insert(packet.from, packet);
             return Ok(());
@@ -140,6 +147,7 @@ impl Endpoint {
             Topic::Ended => drop(self.ended.entry(envelope.group).or_insert(packet.decode()?)),
             Topic::Aborted => self.record_abort(envelope.group.generation, packet.decode()?),
             Topic::Departure => self.departures[packet.from] = Some(packet.decode()?),
+            Topic::Withdrawal => self.withdrawals.push((packet.from, envelope, packet.decode()?)),
             _ => self.inbox.entry(envelope).or_default().push_back(packet),
         }
         Ok(())
@@ -148,6 +156,12 @@ impl Endpoint {
     /// The first packet with this envelope from this rank, or from any.
     pub(crate) fn peek(&self, envelope: Envelope, from: Option<usize>) -> Option<&Packet> {
         self.inbox.get(&envelope)?.iter().find(|packet| from.is_none_or(|from| packet.from == from))
+    }
+
+    /// Like [`peek`](Self::peek), whatever the envelope's number.
+    pub(crate) fn peek_any_number(&self, like: Envelope, from: Option<usize>) -> Option<&Packet> {
+        let alike = self.inbox.keys().filter(|it| (it.group, it.topic) == (like.group, like.topic));
+        alike.filter_map(|&envelope| self.peek(envelope, from)).min_by_key(|packet| packet.arrival)
     }
 
     pub(crate) fn take(&mut self, envelope: Envelope, from: usize) -> Option<Packet> {
@@ -167,8 +181,20 @@ impl Endpoint {
         packet
     }
 
-    /// Discards the packets that no call will ask for, and frees the requests that are complete.
+    /// Gives back the offers that their senders have asked for, unless a receive has taken them.
+    fn answer_withdrawals(&mut self) {
+        for (from, envelope, id) in std::mem::take(&mut self.withdrawals) {
+            let offers = Envelope { topic: Topic::Offer, ..envelope };
+            if self.take_first(offers, |offer| offer.decode() == Ok(id)).is_some() {
+                let answer = Envelope { topic: Topic::Answer, number: id, ..envelope };
+                self.write(from, answer, &None::<Summary>);
+            }
+        }
+    }
+
+    /// Deals with the packets that no call has taken, and frees the requests that are complete.
     pub(crate) fn clean_up(&mut self) {
+        self.answer_withdrawals();
         if !self.ended.is_empty() || self.aborted.is_some() || self.has_announced_departure {
             let is_unwanted = |envelope: &&Envelope| {
                 self.has_announced_departure
@@ -236,12 +262,12 @@ impl Endpoint {
     }
 
     /// How `rank` left, if it has. Every packet that it sent has then been taken in.
-    pub(crate) fn departure(&self, rank: usize) -> Option<&String> {
+    pub(crate) fn departure(&self, rank: usize) -> Option<&Departure> {
         self.departures[rank].as_ref()
     }
 
     /// Makes this process's unfinished calls fail.
-    pub(crate) fn leave(&mut self, how: String) {
+    pub(crate) fn leave(&mut self, how: Departure) {
         self.departures[self.rank].get_or_insert(how);
     }
 

@@ -1,35 +1,80 @@
 //! What the handles on one group share.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use ruccl_core::backend::Form;
 use ruccl_core::{Error, ErrorKind};
 
 use crate::packet::GroupId;
-use crate::progress::Progress;
+use crate::process::Process;
+use crate::progress::{Progress, lock};
 use crate::raw::RawComm;
 use crate::traffic::Nodes;
 
+/// A group as its members have agreed on it.
+#[derive(Clone)]
+pub(crate) struct Membership {
+    pub(crate) id: GroupId,
+    /// Ranks of the world.
+    pub(crate) members: Arc<[usize]>,
+}
+
 pub(crate) struct Group {
-    pub(crate) progress: Arc<Progress>,
+    pub(crate) process: Arc<Process>,
     pub(crate) id: GroupId,
     pub(crate) rank: usize,
-    pub(crate) members: Vec<usize>,
+    pub(crate) members: Arc<[usize]>,
     pub(crate) nodes: Nodes,
-    /// Whether every collective starts by comparing the ranks' calls.
-    pub(crate) checked: bool,
     /// The same group in MPI's terms, if MPI is to do the reducing.
     pub(crate) native: Option<RawComm>,
     pub(crate) order: Order,
+    pub(crate) lineage: Arc<Lineage>,
+    /// Set once calls of `group` have listed different ranks.
+    pub(crate) lists_differ: OnceLock<Error>,
+}
+
+/// A group, and those that were shrunk from it. A shrink of any of them follows on from the last.
+pub(crate) struct Lineage {
+    pub(crate) first: Membership,
+    /// The number of shrinks so far, and the group that the last one made.
+    pub(crate) latest: Mutex<(u64, Membership)>,
 }
 
 impl Group {
+    /// Each member calls this. A group that is not made by a shrink has no `lineage` yet.
+    pub(crate) fn new(
+        process: &Arc<Process>,
+        membership: Membership,
+        lineage: Option<Arc<Lineage>>,
+    ) -> Self {
+        let Membership { id, members } = membership.clone();
+        let native = process.native_comm(&membership);
+        let first_of_lineage =
+            || Arc::new(Lineage { latest: Mutex::new((0, membership.clone())), first: membership });
+        Self {
+            process: Arc::clone(process),
+            id,
+            rank: members.iter().take_while(|&&member| member != process.rank).count(),
+            nodes: process.nodes.of(&members),
+            native,
+            members,
+            order: Order::default(),
+            lineage: lineage.unwrap_or_else(first_of_lineage),
+            lists_differ: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.process.progress
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.members.len()
     }
 
     pub(crate) fn world_rank(&self) -> usize {
-        self.members[self.rank]
+        self.process.rank
     }
 
     /// The other ranks, starting with the next, so that not all write to the same one first.
@@ -37,28 +82,13 @@ impl Group {
         (self.rank + 1..self.size()).chain(0..self.rank)
     }
 
-    /// The group of these ranks, which include this one. Each of them calls it.
-    pub(crate) fn subgroup(&self, id: GroupId, ranks: &[usize]) -> Self {
-        let native = self.native.as_ref();
-        Self {
-            progress: Arc::clone(&self.progress),
-            id,
-            rank: ranks.iter().take_while(|&&rank| rank != self.rank).count(),
-            members: ranks.iter().map(|&rank| self.members[rank]).collect(),
-            nodes: self.nodes.of(ranks),
-            checked: self.checked,
-            native: native.and_then(|comm| self.progress.while_open(|| comm.subgroup(ranks))),
-            order: Order::default(),
-        }
-    }
-
     /// Ends the group on every member.
     pub(crate) fn end(&self, error: &Error) {
-        self.progress.endpoint().end(self.id, &self.members, error);
+        self.progress().endpoint().end(self.id, &self.members, error);
     }
 
     /// An error that says that this rank has ended the group.
-    pub(crate) fn abort(&self, report: String) -> Error {
+    pub(crate) fn aborted(&self, report: String) -> Error {
         Error::new(ErrorKind::Aborted, report).with_ranks([self.world_rank()])
     }
 }
@@ -66,7 +96,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         if let Some(comm) = self.native.take() {
-            self.progress.while_open(|| comm.free());
+            self.progress().while_open(|| comm.free());
         }
     }
 }
@@ -74,25 +104,30 @@ impl Drop for Group {
 /// Numbers a group's collectives. They move data one at a time, in that order, which bounds the
 /// scratch in use and is what MPI demands of its own reductions.
 #[derive(Default)]
-pub(crate) struct Order(Mutex<(u64, BTreeSet<u64>)>);
+pub(crate) struct Order(Mutex<(Turn, BTreeSet<u64>)>);
+
+/// A collective's place in its group's order, from 1.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Turn {
+    pub(crate) number: u64,
+    /// As the program counts, to which a method that is made of several collectives is one call.
+    pub(crate) call: u64,
+}
 
 impl Order {
-    fn lock(&self) -> MutexGuard<'_, (u64, BTreeSet<u64>)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn join(&self, form: &Form<'_>) -> Turn {
+        let (last, unfinished) = &mut *lock(&self.0);
+        last.number += 1;
+        last.call += u64::from(form.phase.is_none_or(|phase| phase == 0));
+        unfinished.insert(last.number);
+        *last
     }
 
-    pub(crate) fn join(&self) -> u64 {
-        let (started, unfinished) = &mut *self.lock();
-        *started += 1;
-        unfinished.insert(*started);
-        *started
+    pub(crate) fn is_next(&self, turn: Turn) -> bool {
+        lock(&self.0).1.first() == Some(&turn.number)
     }
 
-    pub(crate) fn is_next(&self, number: u64) -> bool {
-        self.lock().1.first() == Some(&number)
-    }
-
-    pub(crate) fn leave(&self, number: u64) {
-        self.lock().1.remove(&number);
+    pub(crate) fn leave(&self, turn: Turn) {
+        lock(&self.0).1.remove(&turn.number);
     }
 }

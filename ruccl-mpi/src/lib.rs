@@ -21,22 +21,27 @@
 
 // From the bottom up: `raw` calls MPI; `endpoint` sorts its messages into packets; `progress` polls
 // each call, which is a future; `context` has the waits that those futures are made of; `agreement`,
-// `collectives`, `native`, `messages` and `regroup` are the calls; and `backend` starts them.
+// `collectives`, `native`, `messages` and `regroup` are the calls; `backend` starts them; and
+// `pending` waits for them.
 mod agreement;
 mod backend;
 mod collectives;
 mod context;
+mod control;
 mod endpoint;
 mod group;
 mod messages;
 mod native;
 mod packet;
+mod pending;
+mod process;
 mod progress;
 mod raw;
 mod regroup;
 mod span;
 mod staging;
 mod traffic;
+mod unseen;
 mod world;
 
 pub use ruccl_core::{

@@ -14,6 +14,47 @@ pub(crate) struct GroupId {
     pub(crate) generation: u64,
 }
 
+impl Encode for GroupId {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        (self.number, self.generation).encode(bytes);
+    }
+
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        Encode::decode(bytes).map(|(number, generation)| Self { number, generation })
+    }
+}
+
+/// How a rank left.
+#[derive(Clone)]
+pub(crate) enum Departure {
+    Returned,
+    /// With words such as "panicked".
+    Failed(String),
+}
+
+impl Departure {
+    pub(crate) fn is_failure(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        match self {
+            Self::Returned => "returned",
+            Self::Failed(how) => how,
+        }
+    }
+}
+
+impl Encode for Departure {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        self.is_failure().then(|| self.text().to_owned()).encode(bytes);
+    }
+
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        Ok(Option::decode(bytes)?.map_or(Self::Returned, Self::Failed))
+    }
+}
+
 /// What a packet is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Topic {
@@ -21,11 +62,17 @@ pub(crate) enum Topic {
     Collective,
     /// A send that waits for its receive, numbered by the tag.
     Offer,
-    /// The receive that took an offer, numbered by the offer's id.
+    /// The id of an offer that its sender wants back, numbered by the tag.
+    Withdrawal,
+    /// The receive that took an offer, or none if it was withdrawn, numbered by the offer's id.
     Answer,
     /// The data that was offered, numbered by the offer's id.
     Delivery,
-    /// The sender wants to be in the group that follows this one.
+    /// The sender wants to be in a group that lists the receiver.
+    Listing,
+    /// Calls of `group` have listed different ranks.
+    ListsDiffer,
+    /// The sender is a survivor, numbered by the shrinks that came before.
     Shrink,
     /// The group has ended.
     Ended,
@@ -39,7 +86,19 @@ impl Topic {
     /// Each at the position that it casts to.
     const ALL: &[Self] = {
         use Topic::*;
-        &[Collective, Offer, Answer, Delivery, Shrink, Ended, Aborted, Departure]
+        &[
+            Collective,
+            Offer,
+            Withdrawal,
+            Answer,
+            Delivery,
+            Listing,
+            ListsDiffer,
+            Shrink,
+            Ended,
+            Aborted,
+            Departure,
+        ]
     };
 }
 
@@ -52,10 +111,27 @@ pub(crate) struct Envelope {
 }
 
 /// Says what a packet's data is, so that none is taken for another call's or another type.
-pub(crate) type Signature = (u64, usize);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Signature {
+    /// A hash of the call's arguments.
+    pub(crate) form: u64,
+    /// A hash of the type's name.
+    pub(crate) element: u64,
+    pub(crate) len: usize,
+}
+
+impl Encode for Signature {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        ((self.form, self.element), self.len).encode(bytes);
+    }
+
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        Encode::decode(bytes).map(|((form, element), len)| Self { form, element, len })
+    }
+}
 
 /// The signature of a packet that holds an encoded value, and no buffer's data.
-pub(crate) const CONTROL: Signature = (0, usize::MAX);
+pub(crate) const CONTROL: Signature = Signature { form: 0, element: 0, len: usize::MAX };
 
 pub(crate) struct Header {
     pub(crate) envelope: Envelope,
@@ -67,13 +143,12 @@ impl Encode for Header {
         let Envelope { group, topic, number } = self.envelope;
         // One allocation then holds the whole of a small call's packet.
         bytes.reserve(192);
-        ((group.number, group.generation), (topic as usize, number)).encode(bytes);
+        (group, (topic as usize, number)).encode(bytes);
         self.signature.encode(bytes);
     }
 
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        let group = GroupId { number: u64::decode(bytes)?, generation: u64::decode(bytes)? };
-        let (code, number) = <(usize, u64)>::decode(bytes)?;
+        let (group, (code, number)): (_, (usize, _)) = Encode::decode(bytes)?;
         let unknown = || Error::device(format!("a peer sent a packet of the unknown topic {code}"));
         let topic = *Topic::ALL.get(code).ok_or_else(unknown)?;
         Ok(Self { envelope: Envelope { group, topic, number }, signature: Encode::decode(bytes)? })
@@ -85,6 +160,8 @@ pub(crate) struct Packet {
     /// The sender's rank in the world.
     pub(crate) from: usize,
     pub(crate) header: Header,
+    /// Its place among all that this process has received.
+    pub(crate) arrival: u64,
     /// What followed the header in its message.
     payload: Vec<u8>,
     /// Data that is a message of its own, and is still with the sender.
@@ -92,12 +169,12 @@ pub(crate) struct Packet {
 }
 
 impl Packet {
-    pub(crate) fn read(message: Probed) -> Result<Self> {
+    pub(crate) fn read(message: Probed, arrival: u64) -> Result<Self> {
         let (from, mut payload) = (message.from, message.read());
         let mut rest = &payload[..];
         let header = Header::decode(&mut rest)?;
         payload.drain(..payload.len() - rest.len());
-        Ok(Self { from, header, payload, body: None })
+        Ok(Self { from, header, arrival, payload, body: None })
     }
 
     pub(crate) fn with_body(self, body: Probed) -> Self {

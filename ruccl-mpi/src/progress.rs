@@ -4,15 +4,21 @@
 //! call, oldest first, which is also what matches receives in the order that they were posted.
 //! Whoever waits makes passes. A background thread makes them when nobody does, so that
 //! non-blocking calls advance, and a peer's failure is heard, while the rank computes.
+//!
+//! A pass runs no code of the user's. The program's own wakers are left to the background thread,
+//! which holds no lock and no loan while it calls them.
 
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use ruccl_core::backend::catch_panic;
+
 use crate::endpoint::Endpoint;
+use crate::packet::Departure;
 
 /// A waiter keeps its core until nothing has happened for this long.
 const SPIN_TIME: Duration = Duration::from_micros(10);
@@ -23,7 +29,8 @@ const SHORT_SLEEP: Duration = Duration::from_micros(50);
 /// The background thread's sleep while it has no call to advance.
 const IDLE_SLEEP: Duration = Duration::from_millis(5);
 
-type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+/// A call, which ends with the waker of whoever awaits it.
+type Task = Pin<Box<dyn Future<Output = Option<Waker>> + Send>>;
 
 pub(crate) struct Progress {
     /// Locked before `endpoint`, never after it.
@@ -31,21 +38,38 @@ pub(crate) struct Progress {
     endpoint: Mutex<Endpoint>,
     /// Whether MPI may still be called. Held for reading by calls that bypass the endpoint.
     open: RwLock<bool>,
+    /// Those of calls that have ended.
+    wakers: Mutex<Vec<Waker>>,
     waiters: AtomicUsize,
     background: OnceLock<Thread>,
     is_closing: AtomicBool,
 }
 
 /// Where a call leaves its result.
-pub(crate) struct Completion<T>(Arc<Mutex<Option<T>>>);
+pub(crate) struct Completion<T>(Mutex<(Option<T>, Option<Waker>)>);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T> Completion<T> {
     pub(crate) fn is_filled(&self) -> bool {
-        lock(&self.0).is_some()
+        lock(&self.0).0.is_some()
+    }
+
+    /// Whether it is filled. If not, `waker` is woken when it is.
+    pub(crate) fn poll(&self, waker: &Waker) -> bool {
+        // Cloning and dropping a waker run the executor's code, so both happen outside the lock.
+        let mut waker = Some(waker.clone());
+        let (result, registered) = &mut *lock(&self.0);
+        if result.is_none() {
+            std::mem::swap(registered, &mut waker);
+        }
+        result.is_some()
+    }
+
+    fn fill(&self, result: T) -> Option<Waker> {
+        std::mem::replace(&mut *lock(&self.0), (Some(result), None)).1
     }
 }
 
@@ -64,6 +88,7 @@ impl Progress {
             tasks: Mutex::default(),
             endpoint: Mutex::new(endpoint),
             open: RwLock::new(true),
+            wakers: Mutex::default(),
             waiters: AtomicUsize::new(0),
             background: OnceLock::new(),
             is_closing: AtomicBool::new(false),
@@ -84,14 +109,11 @@ impl Progress {
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         call: impl Future<Output = T> + Send + 'static,
-    ) -> Completion<T> {
-        let completion = Arc::new(Mutex::new(None));
+    ) -> Arc<Completion<T>> {
+        let completion = Arc::new(Completion(Mutex::new((None, None))));
         let filled = Arc::clone(&completion);
-        lock(&self.tasks).push(Box::pin(async move {
-            let result = call.await;
-            *lock(&filled) = Some(result);
-        }));
-        Completion(completion)
+        lock(&self.tasks).push(Box::pin(async move { filled.fill(call.await) }));
+        completion
     }
 
     /// Makes one pass, and says whether data is on the move.
@@ -100,7 +122,14 @@ impl Progress {
         let guard = AbortOnUnwind;
         self.endpoint().receive_all();
         let mut context = Context::from_waker(Waker::noop());
-        tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        tasks.retain_mut(|task| {
+            let Poll::Ready(waker) = task.as_mut().poll(&mut context) else { return true };
+            if let Some(waker) = waker {
+                lock(&self.wakers).push(waker);
+                self.unpark_background();
+            }
+            false
+        });
         let mut endpoint = self.endpoint();
         endpoint.clean_up();
         std::mem::forget(guard);
@@ -109,11 +138,11 @@ impl Progress {
 
     pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
         self.drive(|| completion.is_filled());
-        lock(&completion.0).take().expect("it has just been seen filled")
+        lock(&completion.0).0.take().expect("it has just been seen filled")
     }
 
     /// Makes passes until `done`.
-    fn drive(&self, done: impl Fn() -> bool) {
+    pub(crate) fn drive(&self, done: impl Fn() -> bool) {
         self.waiters.fetch_add(1, Ordering::Relaxed);
         let mut quiet_since = None;
         while !done() {
@@ -134,6 +163,7 @@ impl Progress {
     pub(crate) fn run_background(&self) {
         self.background.get_or_init(thread::current);
         while !self.is_closing.load(Ordering::Acquire) {
+            self.wake_tasks();
             if self.waiters.load(Ordering::Relaxed) > 0 {
                 thread::park_timeout(IDLE_SLEEP);
             } else if self.pass() {
@@ -143,6 +173,13 @@ impl Progress {
                 thread::park_timeout(if idle { IDLE_SLEEP } else { SHORT_SLEEP });
             }
         }
+        self.wake_tasks();
+    }
+
+    fn wake_tasks(&self) {
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        // The panic hook has shown any panic, and the other tasks must still be woken.
+        wakers.into_iter().for_each(|waker| drop(catch_panic(|| waker.wake())));
     }
 
     /// Tells the background thread that there is work that nobody waits for.
@@ -154,12 +191,17 @@ impl Progress {
         lock(&self.tasks).is_empty()
     }
 
-    /// Tells the other processes `how` this one left, waits for them to leave too, and stops using
-    /// MPI. It returns whether they all left within `limit`.
-    pub(crate) fn close(&self, how: &str, limit: Option<Duration>) -> bool {
-        self.endpoint().leave(how.to_owned());
+    /// Fails this process's calls, now and later, and tells the others `how` it left.
+    pub(crate) fn depart(&self, how: Departure) {
+        self.endpoint().leave(how);
         self.drive(|| self.is_idle());
         self.endpoint().announce_departure();
+    }
+
+    /// Departs, waits for the other processes to do so too, and stops using MPI. It returns whether
+    /// they all did within `limit`.
+    pub(crate) fn close(&self, how: Departure, limit: Option<Duration>) -> bool {
+        self.depart(how);
         let since = Instant::now();
         self.drive(|| {
             self.endpoint().is_over() || limit.is_some_and(|limit| since.elapsed() > limit)

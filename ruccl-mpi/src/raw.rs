@@ -11,6 +11,10 @@ use mpi::ffi;
 use ruccl_core::{ElementType, ReduceOp};
 
 use crate::span::Span;
+use crate::unseen::print_error;
+
+/// Every MPI has at least this many tags.
+pub(crate) const TAGS: u64 = 1 << 15;
 
 /// Takes the value that an MPI call writes through its last pointer.
 ///
@@ -71,15 +75,17 @@ impl RawComm {
         }
     }
 
-    /// A communicator of these distinct ranks, each of which calls it.
-    pub(crate) fn subgroup(&self, ranks: &[usize]) -> Self {
+    /// A communicator of these distinct ranks, each of which calls it with the same `number`,
+    /// which tells it from others that threads are making at the same time.
+    pub(crate) fn subgroup(&self, ranks: &[usize], number: u64) -> Self {
+        let tag = (number % TAGS) as c_int;
         let ranks: Vec<c_int> = ranks.iter().map(|&rank| count(rank)).collect();
         // SAFETY: the handles are live, the list is as long as stated, and MPI writes each output.
         unsafe {
             let mut all = output(|all| ffi::MPI_Comm_group(self.0, all));
             let mut some =
                 output(|some| ffi::MPI_Group_incl(all, count(ranks.len()), ranks.as_ptr(), some));
-            let comm = output(|comm| ffi::MPI_Comm_create_group(self.0, some, 0, comm));
+            let comm = output(|comm| ffi::MPI_Comm_create_group(self.0, some, tag, comm));
             ffi::MPI_Group_free(&raw mut all);
             ffi::MPI_Group_free(&raw mut some);
             ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
@@ -148,7 +154,7 @@ impl RawComm {
 
 /// Ends every process of the job, with `reason` on standard error.
 pub(crate) fn end_job(reason: &str) -> ! {
-    eprintln!("ruccl-mpi: {reason}");
+    print_error(&reason);
     // SAFETY: it is given no memory, and this crate calls it only while MPI is running.
     unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     std::process::abort()

@@ -1,71 +1,157 @@
 //! Agreeing on a new group. Each rank proposes a number for it, and its first member's is taken.
 
-use ruccl_core::Result;
-use ruccl_core::backend::Call;
+use std::collections::BTreeMap;
+
+use ruccl_core::backend::{Call, Encode, Summary, judge};
+use ruccl_core::{Error, Result};
 
 use crate::agreement::compare_calls;
 use crate::context::{Context, Waiting};
-use crate::packet::GroupId;
+use crate::group::{Group, Membership, Turn};
+use crate::packet::{Envelope, GroupId, Topic};
+use crate::progress::lock;
 
-/// A new group, and its members by their ranks in the old one.
-type NewGroup = (GroupId, Vec<usize>);
+/// What one rank brings to a new group.
+#[derive(Clone, Copy)]
+struct Proposal {
+    id: GroupId,
+}
+
+impl Proposal {
+    fn new(group: &Group, generation: u64) -> Self {
+        Self { id: GroupId { number: group.progress().endpoint().unique_id(), generation } }
+    }
+}
+
+impl Encode for Proposal {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        self.id.encode(bytes);
+    }
+
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        Ok(Self { id: Encode::decode(bytes)? })
+    }
+}
+
+/// The group of these ranks of the world, in this order.
+fn membership(proposals: &[(usize, Proposal)]) -> Membership {
+    let generation = proposals.iter().map(|(_, it)| it.id.generation).fold(0, u64::max);
+    Membership {
+        id: GroupId { generation, ..proposals[0].1.id },
+        members: proposals.iter().map(|&(rank, _)| rank).collect(),
+    }
+}
 
 pub(crate) async fn split(
     context: Context<'_>,
-    call: &Call<'_>,
+    (call, turn): (&Call<'_>, Turn),
     color: Option<usize>,
     key: usize,
-) -> Result<Option<NewGroup>> {
-    context.check(&context.group.progress.endpoint())?;
-    compare_calls(&context, call).await?;
-    let number = context.group.progress.endpoint().unique_id();
-    let proposals = context.all_gather((color, (key, number))).await?;
-    let Some(color) = color else { return Ok(None) };
+) -> Result<Option<Membership>> {
+    let group = context.group;
+    context.check(&group.progress().endpoint())?;
+    compare_calls(&context, call, turn).await?;
+    let all = context.all_gather(((color, key), Proposal::new(group, group.id.generation))).await?;
 
-    let joins =
-        |(rank, (theirs, (key, number)))| (theirs == Some(color)).then_some((key, rank, number));
-    let mut joined: Vec<_> = proposals.into_iter().enumerate().filter_map(joins).collect();
-    joined.sort_unstable();
-    let id = GroupId { number: joined[0].2, ..context.group.id };
-    Ok(Some((id, joined.into_iter().map(|(_, rank, _)| rank).collect())))
+    let all = group.members.iter().zip(all);
+    let mut joined: Vec<_> = all.filter(|(_, ((theirs, _), _))| *theirs == color).collect();
+    joined.sort_by_key(|&(_, ((_, key), _))| key);
+    let joined: Vec<_> = joined.into_iter().map(|(&rank, (_, it))| (rank, it)).collect();
+    Ok(color.map(|_| membership(&joined)))
+}
+
+/// A call of `group`: the ranks of the world that it lists, in ascending order, and the rest of it.
+type Listing = (Vec<usize>, (Summary, Proposal));
+
+/// Each rank writes to those that it lists, and waits for what they next write to it.
+///
+/// If they list different ranks, some of them wait for packets that will not come, and some packets
+/// would be taken by the wrong call. So each that finds out tells those that it lists, and none of
+/// them makes a group from a list again.
+pub(crate) async fn from_list(
+    context: Context<'_>,
+    call: &Call<'_>,
+    ranks: &[usize],
+) -> Result<Membership> {
+    let (group, own) = (context.group, context.group.world_rank());
+    let (context, notice) = (context.on(Topic::Listing, 0), context.on(Topic::ListsDiffer, 0));
+    context.check(&group.progress().endpoint())?;
+    let members: Vec<usize> = ranks.iter().map(|&rank| group.members[rank]).collect();
+    let peers = || ranks.iter().copied().filter(|&rank| rank != group.rank);
+
+    let (mut listed, mut summary) = (members.clone(), Summary::from(call));
+    listed.sort_unstable();
+    summary.text = summary.text.replacen("()", &format!("({ranks:?})"), 1);
+    summary.operation = Some(format!("group of {ranks:?}"));
+    let listing: Listing = (listed.clone(), (summary, Proposal::new(group, group.id.generation)));
+    if group.lists_differ.get().is_none() {
+        peers().for_each(|peer| context.write(peer, &listing));
+    }
+
+    let mut listings = BTreeMap::from([(own, listing)]);
+    let differ = context.until(|endpoint| {
+        let told = endpoint.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
+        if let Some(error) = group.lists_differ.get().cloned().map(Ok).or(told) {
+            return Ok(error.map(Some));
+        }
+        let mut absent = Vec::new();
+        for &member in &listed {
+            if listings.contains_key(&member) {
+                continue;
+            }
+            match endpoint.take(context.envelope, member).map(|packet| packet.decode::<Listing>()) {
+                Some(Ok(listing)) => drop(listings.insert(member, listing)),
+                Some(Err(error)) => return Ok(Err(error)),
+                None => absent.push(member),
+            }
+        }
+        if listings.values().any(|(theirs, _)| *theirs != listed) {
+            return Ok(Ok(judge_listings(&listings).err()));
+        }
+        if absent.is_empty() { Ok(Ok(None)) } else { Err(Waiting::ForAll(absent)) }
+    });
+    if let Some(error) = differ.await?? {
+        peers().for_each(|peer| notice.write(peer, &error));
+        return Err(group.lists_differ.get_or_init(|| error).clone());
+    }
+    judge_listings(&listings)?;
+    Ok(membership(&Vec::from_iter(members.iter().map(|member| (*member, listings[member].1.1)))))
+}
+
+fn judge_listings(listings: &BTreeMap<usize, Listing>) -> Result<()> {
+    let calls = listings.iter().map(|(&rank, (_, (summary, _)))| (rank, summary.clone()));
+    let (ranks, summaries): (Vec<_>, Vec<_>) = calls.unzip();
+    judge(&summaries, &ranks, &"a call of `group`")
 }
 
 /// A rank writes to all of its peers before it can leave, and its packets arrive in order, so the
 /// survivors all count the same ranks in.
-pub(crate) async fn shrink(context: Context<'_>) -> Result<NewGroup> {
-    let members = &context.group.members;
-    let payload = {
-        let mut endpoint = context.group.progress.endpoint();
-        context.check(&endpoint)?;
-        (endpoint.unique_id(), endpoint.generation)
-    };
-    (0..members.len()).for_each(|rank| context.write(rank, &payload));
+///
+/// They meet on the first group of the lineage, so it does not matter which handle each one calls.
+pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
+    let (group, lineage) = (context.group, &context.group.lineage);
+    let (shrinks, members) = (lock(&lineage.latest).0, &lineage.first.members);
+    let envelope = Envelope { group: lineage.first.id, topic: Topic::Shrink, number: shrinks };
+    context.envelope = envelope;
+    context.check(&group.progress().endpoint())?;
+    let generation = group.progress().endpoint().generation + 1;
+    let proposal = Proposal::new(group, generation);
+    members.iter().for_each(|&rank| group.progress().endpoint().write(rank, envelope, &proposal));
 
-    context
-        .until(|endpoint| {
-            let undecided = |&rank: &usize| {
-                endpoint.peek(context.envelope, Some(rank)).is_none()
-                    && endpoint.departure(rank).is_none()
-            };
-            let absent: Vec<usize> = members.iter().copied().filter(undecided).collect();
-            if !absent.is_empty() {
-                return Err(Waiting::ForAll(absent));
-            }
-            let (mut id, mut ranks) = (GroupId::default(), Vec::new());
-            for (rank, &member) in members.iter().enumerate() {
-                let Some(packet) = endpoint.take(context.envelope, member) else { continue };
-                let (number, generation): (u64, u64) = match packet.decode() {
-                    Ok(proposal) => proposal,
-                    Err(error) => return Ok(Err(error)),
-                };
-                id = GroupId {
-                    number: if ranks.is_empty() { number } else { id.number },
-                    generation: id.generation.max(generation + 1),
-                };
-                ranks.push(rank);
-            }
-            endpoint.generation = endpoint.generation.max(id.generation);
-            Ok(Ok((id, ranks)))
-        })
-        .await?
+    let proposals = context.until(|endpoint| {
+        let is_undecided = |&rank: &usize| {
+            endpoint.peek(envelope, Some(rank)).is_none() && endpoint.departure(rank).is_none()
+        };
+        let absent: Vec<usize> = members.iter().copied().filter(is_undecided).collect();
+        if !absent.is_empty() {
+            return Err(Waiting::ForAll(absent));
+        }
+        let packets = members.iter().filter_map(|&rank| endpoint.take(envelope, rank));
+        Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>())
+    });
+    let survivors = membership(&proposals.await??);
+    let mut endpoint = group.progress().endpoint();
+    endpoint.generation = endpoint.generation.max(survivors.id.generation);
+    *lock(&lineage.latest) = (shrinks + 1, survivors.clone());
+    Ok(survivors)
 }

@@ -58,6 +58,11 @@ impl Staging {
         self.copy(input, Region::host(self.spans[0].address(), input.len()))
     }
 
+    /// Leaves the output's elements from `len` on as they are on the device.
+    pub(crate) fn truncate_output(&mut self, len: usize) {
+        self.output = self.output.slice(0..len, self.element).unwrap_or(self.output);
+    }
+
     /// Takes the output to the device, if that is where it belongs.
     pub(crate) fn finish(&self) -> Result<()> {
         self.copy(Region::host(self.spans[1].address(), self.output.len()), self.output)

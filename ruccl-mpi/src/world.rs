@@ -13,11 +13,13 @@ use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
 use crate::backend::MpiBackend;
 use crate::context::GRACE;
 use crate::endpoint::Endpoint;
-use crate::group::{Group, Order};
-use crate::packet::GroupId;
+use crate::group::{Group, Membership};
+use crate::packet::{Departure, GroupId};
+use crate::process::{Process, Threads};
 use crate::progress::Progress;
 use crate::raw::RawComm;
 use crate::traffic::Nodes;
+use crate::unseen::UnseenErrors;
 use ruccl_core::backend::catch_panic;
 
 /// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
@@ -80,14 +82,16 @@ impl<D: InProcessDevice> MpiWorld<D> {
         self
     }
 
-    /// Runs `body` as this process's rank, waits for the other ranks, and returns its value.
+    /// Runs `body` as this process's rank, waits for its spawned threads and for the other ranks,
+    /// and returns its value.
     ///
     /// It initialises MPI and finalises it, which a process can do only once. A program that wants
     /// several runs, or MPI calls of its own, initialises MPI itself, with `Threading::Multiple`.
     ///
     /// # Errors
     ///
-    /// Those of `body`. When it fails or panics, ranks that wait for this one get
+    /// Those of `body`, or else one that only a dropped request or a thread that nobody joined knew
+    /// of. When this rank fails or panics, ranks that wait for it get
     /// [`ErrorKind::RankLost`]. If they have not all finished ten seconds later, this returns
     /// without finalising MPI, and `mpirun` ends the job when the process exits.
     pub fn run<R>(self, body: impl FnOnce(Comm<D>) -> Result<R>) -> Result<R> {
@@ -101,7 +105,8 @@ impl<D: InProcessDevice> MpiWorld<D> {
     ) -> Result<R, E> {
         let universe = initialize()?;
         let (group, local_rank) = join(self.settings)?;
-        let progress = Arc::clone(&group.progress);
+        let process = Arc::clone(&group.process);
+        let Process { progress, threads, unseen, .. } = &*process;
         let backend = Arc::new(MpiBackend { group: Arc::new(group), limit: None });
 
         let (result, all_left) = thread::scope(|scope| {
@@ -110,16 +115,19 @@ impl<D: InProcessDevice> MpiWorld<D> {
                 background
                     .spawn_scoped(scope, || progress.run_background())
                     .map_err(Error::other)?;
-                body(Comm::new((self.device)(local_rank)?, backend))
+                let value = body(Comm::new((self.device)(local_rank)?, backend))?;
+                threads.wait_for_all();
+                // A value that is not returned may hold requests, which must not wait for peers.
+                let fail = |error: Error| {
+                    progress.depart(failed(&error));
+                    Err(error.into())
+                };
+                unseen.close().map_or(Ok(()), fail).map(|()| value)
             }));
             let all_left = match &result {
-                Ok(Ok(_)) => progress.close("returned", None),
-                Ok(Err(error)) => {
-                    // A `Display` that unwound here would leave the background thread running.
-                    let how = catch_panic(|| format!("failed: {error}"));
-                    progress.close(how.as_deref().unwrap_or("failed"), Some(GRACE))
-                }
-                Err(_) => progress.close("panicked", Some(GRACE)),
+                Ok(Ok(_)) => process.close(Departure::Returned, None),
+                Ok(Err(error)) => process.close(failed(error), Some(GRACE)),
+                Err(_) => process.close(Departure::Failed("panicked".into()), Some(GRACE)),
             };
             (result, all_left)
         });
@@ -129,6 +137,13 @@ impl<D: InProcessDevice> MpiWorld<D> {
         }
         result.unwrap_or_else(|panic| resume_unwind(panic))
     }
+}
+
+fn failed(error: &dyn Display) -> Departure {
+    // A `Display` that unwound would leave the background thread running.
+    Departure::Failed(
+        catch_panic(|| format!("failed: {error}")).unwrap_or_else(|_| "failed".into()),
+    )
 }
 
 /// Starts MPI, unless the program has.
@@ -169,16 +184,20 @@ fn join(settings: Settings) -> Result<(Group, usize)> {
 
     // SAFETY: MPI runs with `Threading::Multiple` until `Progress`, which guards every use, is closed.
     let comm = || unsafe { RawComm::world() };
-    let group = Group {
-        progress: Arc::new(Progress::new(Endpoint::new(comm(), rank, ranks))),
-        id: GroupId::default(),
+    let process = Arc::new(Process {
+        progress: Progress::new(Endpoint::new(comm(), rank, ranks)),
         rank,
-        members: (0..ranks).collect(),
         nodes: Nodes::new(all.iter().map(|theirs| theirs[0]).collect()),
         checked: settings.mismatch_check,
-        native: settings.native_reduction.then(comm),
-        order: Order::default(),
-    };
+        native: settings.native_reduction.then(comm).into(),
+        unseen: UnseenErrors::new(),
+        threads: Threads::default(),
+    });
+    let group = Group::new(
+        &process,
+        Membership { id: GroupId::default(), members: (0..ranks).collect() },
+        None,
+    );
     Ok((group, machine.rank() as usize))
 }
 

@@ -127,6 +127,9 @@ fn device_memory_travels_through_the_host() {
             let received = comm.nonblocking().recv(comm.allocate::<u8>(3)?, from, 0);
             comm.send(&comm.upload(&[comm.rank() as u8; 3])?, to, 0)?;
             assert_eq!(received.wait()?.0.download()?, [from as u8; 3]);
+            let longer = comm.nonblocking().recv_up_to(comm.upload(&[9u8; 3])?, None, None);
+            comm.send(&[1u8], to, 0)?;
+            assert_eq!(longer.finish()?.0.download()?, [1, 9, 9]);
             Ok(comm.device().0.not_exited.load(Relaxed))
         });
         assert_eq!(result, Ok(0));

@@ -7,16 +7,20 @@ use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Result
 use crate::launch::{BOTH, Transport, in_job, in_jobs, is_rank, launch, run};
 
 /// Long enough that MPI leaves the data with its sender until it is asked for.
-const LONG: usize = 300_000;
+pub(crate) const LONG: usize = 300_000;
 
 #[track_caller]
-fn fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, ranks: &[usize]) -> String {
+pub(crate) fn fails<T: std::fmt::Debug>(
+    result: Result<T>,
+    kind: ErrorKind,
+    ranks: &[usize],
+) -> String {
     let error = result.unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
     error.to_string()
 }
 
-fn sum_of_ones(comm: &Comm) -> Result<u32> {
+pub(crate) fn sum_of_ones(comm: &Comm) -> Result<u32> {
     let mut ones = vec![1; LONG];
     comm.all_reduce(&mut ones, ReduceOp::Sum)?;
     Ok(ones[LONG - 1])

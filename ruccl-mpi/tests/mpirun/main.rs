@@ -4,6 +4,8 @@ mod collectives;
 mod conformance;
 mod devices;
 mod failures;
+mod groups;
 mod launch;
 mod messages;
+mod requests;
 mod training;
