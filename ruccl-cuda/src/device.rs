@@ -45,6 +45,15 @@ impl CudaDevice {
         Self::on_new_stream(open_gpu(ordinal, driver::start()?.1)?)
     }
 
+    /// The device for the process with this number among those on its machine.
+    ///
+    /// Processes take the visible GPUs in turn, so it also suits a launcher that shows each process
+    /// one GPU, as Slurm's `--gpus-per-task=1` does.
+    pub fn for_local_rank(local_rank: usize) -> Result<Self> {
+        let (_, visible) = driver::start()?;
+        Self::on_new_stream(open_gpu(local_rank % visible.max(1), visible)?)
+    }
+
     /// One device for each of `ranks` ranks, each with a stream of its own.
     ///
     /// They are spread evenly over the visible GPUs. Where ranks outnumber GPUs, neighbouring ranks
@@ -144,7 +153,7 @@ fn open_gpu(ordinal: usize, visible: usize) -> Result<Arc<Gpu>> {
             ErrorKind::InvalidArgument,
             format!(
                 "there is no GPU {ordinal}: the driver sees {visible}, numbered from 0; \
-                 see `ruccl devices` and CUDA_VISIBLE_DEVICES"
+                 see `ruccl devices` and CUDA_VISIBLE_DEVICES, or under MPI `CudaDevice::for_local_rank`"
             ),
         ));
     }
