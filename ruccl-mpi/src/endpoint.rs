@@ -10,18 +10,14 @@
 //! discards whatever is addressed to an ended group.
 
 use std::collections::{HashMap, VecDeque};
-use std::ffi::c_int;
 
 use ruccl_core::backend::{Encode, Summary};
 use ruccl_core::{Error, Result};
 
 use crate::packet::{CONTROL, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
 use crate::raw::{self, Probed, RawComm, Request};
+use crate::sequence::Sequence;
 use crate::span::Span;
-
-const WHOLE: c_int = 0;
-const HEAD: c_int = 1;
-const BODY: c_int = 2;
 
 /// Data up to this many bytes is copied in after its header, and MPI sends it without waiting.
 const SHORT: usize = 2048;
@@ -31,6 +27,8 @@ pub(crate) struct Endpoint {
     /// None once it has been closed.
     comm: Option<RawComm>,
     rank: usize,
+    /// One for each rank.
+    sequences: Vec<Sequence<Probed>>,
     inbox: HashMap<Envelope, VecDeque<Packet>>,
     /// For each sender, a packet whose body is its next message.
     awaiting_body: HashMap<usize, Packet>,
@@ -57,6 +55,7 @@ impl Endpoint {
         Self {
             comm: Some(comm),
             rank,
+            sequences: (0..ranks).map(|_| Sequence::new()).collect(),
             inbox: HashMap::new(),
             awaiting_body: HashMap::new(),
             withdrawals: Vec::new(),
@@ -80,9 +79,9 @@ impl Endpoint {
 
     /// Sends `value` in a control packet, without waiting.
     pub(crate) fn write(&mut self, to: usize, envelope: Envelope, value: &impl Encode) {
-        let mut bytes = Header { envelope, signature: CONTROL }.to_bytes();
+        let mut bytes = Header { envelope, signature: CONTROL, has_body: false }.to_bytes();
         value.encode(&mut bytes);
-        self.send_detached(to, WHOLE, bytes);
+        self.send_detached(to, bytes);
     }
 
     /// Sends `data`, which is in use until the request, if there is one, completes.
@@ -92,26 +91,25 @@ impl Endpoint {
         (envelope, signature): (Envelope, Signature),
         data: Span,
     ) -> Option<Request> {
-        let mut bytes = Header { envelope, signature }.to_bytes();
-        if data.len() <= SHORT {
+        let has_body = data.len() > SHORT;
+        let mut bytes = Header { envelope, signature, has_body }.to_bytes();
+        if !has_body {
             data.append_to(&mut bytes);
-            self.send_detached(to, WHOLE, bytes);
-            return None;
         }
-        self.send_detached(to, HEAD, bytes);
-        self.send_message(to, BODY, data)
+        self.send_detached(to, bytes);
+        has_body.then(|| self.send_message(to, data))?
     }
 
     /// Sends nothing once this process has announced its departure.
-    fn send_message(&mut self, to: usize, tag: c_int, data: Span) -> Option<Request> {
+    fn send_message(&mut self, to: usize, data: Span) -> Option<Request> {
         let comm = self.comm.as_ref().filter(|_| !self.has_announced_departure)?;
-        Some(comm.send(data, to, tag))
+        Some(comm.send(data, to, self.sequences[to].next_tag()))
     }
 
-    fn send_detached(&mut self, to: usize, tag: c_int, mut bytes: Vec<u8>) {
+    fn send_detached(&mut self, to: usize, mut bytes: Vec<u8>) {
         // SAFETY: `detached` keeps the vector, unchanged, until the request is complete.
         let span = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) };
-        if let Some(request) = self.send_message(to, tag, span) {
+        if let Some(request) = self.send_message(to, span) {
             self.detached.push((request, bytes));
         }
     }
@@ -121,8 +119,13 @@ impl Endpoint {
         self.is_busy = false;
         while let Some(message) = self.comm.as_ref().and_then(RawComm::probe) {
             self.is_busy = true;
-            if let Err(error) = self.assemble(message) {
-                raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"));
+            let from = message.from;
+            let mut next = self.sequences[from].admit(message.tag, message);
+            while let Some(message) = next {
+                if let Err(error) = self.assemble(message) {
+                    raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"));
+                }
+                next = self.sequences[from].next_early();
             }
         }
     }
@@ -132,9 +135,8 @@ impl Endpoint {
             return self.accept(packet.with_body(message));
         }
         self.packets_received += 1;
-        let (has_body, packet) =
-            (message.tag == HEAD, Packet::read(message, self.packets_received)?);
-        if has_body {
+        let packet = Packet::read(message, self.packets_received)?;
+        if packet.header.has_body {
             self.awaiting_body.insert(packet.from, packet);
             return Ok(());
         }

@@ -18,6 +18,8 @@ pub(crate) struct Membership {
     pub(crate) id: GroupId,
     /// Ranks of the world.
     pub(crate) members: Arc<[usize]>,
+    /// Whether every member has room for another of MPI's communicators.
+    pub(crate) may_be_native: bool,
 }
 
 pub(crate) struct Group {
@@ -48,7 +50,7 @@ impl Group {
         membership: Membership,
         lineage: Option<Arc<Lineage>>,
     ) -> Self {
-        let Membership { id, members } = membership.clone();
+        let Membership { id, members, .. } = membership.clone();
         let native = process.native_comm(&membership);
         let first_of_lineage =
             || Arc::new(Lineage { latest: Mutex::new((0, membership.clone())), first: membership });
@@ -96,7 +98,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         if let Some(comm) = self.native.take() {
-            self.progress().while_open(|| comm.free());
+            self.process.free_native_comm(comm);
         }
     }
 }

@@ -38,6 +38,7 @@ mod process;
 mod progress;
 mod raw;
 mod regroup;
+mod sequence;
 mod span;
 mod staging;
 mod traffic;

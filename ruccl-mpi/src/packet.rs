@@ -136,6 +136,8 @@ pub(crate) const CONTROL: Signature = Signature { form: 0, element: 0, len: usiz
 pub(crate) struct Header {
     pub(crate) envelope: Envelope,
     pub(crate) signature: Signature,
+    /// Whether the data is the sender's next message.
+    pub(crate) has_body: bool,
 }
 
 impl Encode for Header {
@@ -144,14 +146,15 @@ impl Encode for Header {
         // One allocation then holds the whole of a small call's packet.
         bytes.reserve(192);
         (group, (topic as usize, number)).encode(bytes);
-        self.signature.encode(bytes);
+        (self.signature, u64::from(self.has_body)).encode(bytes);
     }
 
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
         let (group, (code, number)): (_, (usize, _)) = Encode::decode(bytes)?;
         let unknown = || Error::device(format!("a peer sent a packet of the unknown topic {code}"));
         let topic = *Topic::ALL.get(code).ok_or_else(unknown)?;
-        Ok(Self { envelope: Envelope { group, topic, number }, signature: Encode::decode(bytes)? })
+        let (signature, has_body): (_, u64) = Encode::decode(bytes)?;
+        Ok(Self { envelope: Envelope { group, topic, number }, signature, has_body: has_body != 0 })
     }
 }
 

@@ -1,18 +1,23 @@
 //! What all the groups of one run in one process share.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use ruccl_core::backend::{Site, SpawnedThread, ThreadEnding};
 use ruccl_core::{Error, ErrorKind, Result};
 
+use crate::endpoint::Endpoint;
 use crate::group::Membership;
 use crate::packet::Departure;
 use crate::progress::{Progress, lock};
 use crate::raw::RawComm;
 use crate::traffic::Nodes;
 use crate::unseen::{UnseenErrors, Witness};
+
+/// MPICH ends the job at about 2,044 communicators, and the program may have its own.
+const MAX_NATIVE_COMMS: usize = 512;
 
 pub(crate) struct Process {
     pub(crate) progress: Progress,
@@ -23,16 +28,48 @@ pub(crate) struct Process {
     /// Whether every collective starts by comparing the ranks' calls.
     pub(crate) checked: bool,
     /// If MPI is to do the reducing, the world, of which each group's communicator is made.
-    pub(crate) native: RwLock<Option<RawComm>>,
+    native: RwLock<Option<RawComm>>,
+    /// How many of those communicators there are.
+    native_comms: AtomicUsize,
     pub(crate) unseen: UnseenErrors,
     pub(crate) threads: Threads,
 }
 
 impl Process {
-    /// An MPI communicator of `group`, if MPI is to do the reducing. Each member calls it.
+    pub(crate) fn new(
+        endpoint: Endpoint,
+        rank: usize,
+        nodes: Nodes,
+        checked: bool,
+        native: Option<RawComm>,
+    ) -> Self {
+        Self {
+            progress: Progress::new(endpoint),
+            rank,
+            nodes,
+            checked,
+            native: RwLock::new(native),
+            native_comms: AtomicUsize::new(0),
+            unseen: UnseenErrors::new(),
+            threads: Threads::default(),
+        }
+    }
+
+    pub(crate) fn has_room_for_native_comm(&self) -> bool {
+        self.native_comms.load(Ordering::Relaxed) < MAX_NATIVE_COMMS
+    }
+
+    /// An MPI communicator of `group`, if MPI is to do its reducing. Each member calls it.
     pub(crate) fn native_comm(&self, group: &Membership) -> Option<RawComm> {
         let world = self.native.read().unwrap_or_else(PoisonError::into_inner);
-        Some(world.as_ref()?.subgroup(&group.members, group.id.number))
+        let world = world.as_ref().filter(|_| group.may_be_native)?;
+        self.native_comms.fetch_add(1, Ordering::Relaxed);
+        Some(world.subgroup(&group.members, group.id.number))
+    }
+
+    pub(crate) fn free_native_comm(&self, comm: RawComm) {
+        self.progress.while_open(|| comm.free());
+        self.native_comms.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// Departs, and stops using MPI. It returns whether the other processes all left within `limit`.

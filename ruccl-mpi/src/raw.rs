@@ -2,13 +2,15 @@
 //!
 //! The `mpi` crate's safe requests borrow their buffers for a lexical scope, which a call that is
 //! polled from several threads cannot provide, so this uses its raw bindings. Every communicator
-//! here ends the job on an error, which is why no return code is looked at.
+//! here ends the job on an error, so only the call that makes the first has its return code read.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use mpi::ffi;
-use ruccl_core::{ElementType, ReduceOp};
+use mpi::raw::{AsRaw, FromRaw};
+use mpi::topology::SimpleCommunicator;
+use ruccl_core::{ElementType, Error, ReduceOp, Result};
 
 use crate::span::Span;
 use crate::unseen::print_error;
@@ -59,20 +61,37 @@ unsafe impl Send for Request {}
 // SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may receive a message that another has probed.
 unsafe impl Send for Probed {}
 
+/// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet, and which ends the job
+/// on an error. Every process calls it.
+///
+/// # Safety
+///
+/// MPI is running.
+pub(crate) unsafe fn copy_world() -> Result<SimpleCommunicator> {
+    let mut comm = MaybeUninit::uninit();
+    // SAFETY: MPI is running, and is given room for a handle.
+    let code = unsafe { ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm.as_mut_ptr()) };
+    // The program may have told the world to return its errors.
+    if code != ffi::MPI_SUCCESS as c_int {
+        return Err(Error::device(format!("MPI_Comm_dup of MPI_COMM_WORLD returned error {code}")));
+    }
+    // SAFETY: MPI has written the handle of a new intra-communicator, which nothing else owns.
+    unsafe {
+        ffi::MPI_Comm_set_errhandler(comm.assume_init(), ffi::RSMPI_ERRORS_ARE_FATAL);
+        Ok(SimpleCommunicator::from_raw(comm.assume_init()))
+    }
+}
+
 impl RawComm {
-    /// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet. Every process
-    /// calls it.
+    /// A copy of `world`. Every process calls it.
     ///
     /// # Safety
     ///
-    /// MPI runs with `MPI_THREAD_MULTIPLE` whenever this, or anything made from it, is used.
-    pub(crate) unsafe fn world() -> Self {
-        // SAFETY: MPI is running, and writes the new handle.
-        unsafe {
-            let comm = output(|comm| ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm));
-            ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
-            Self(comm)
-        }
+    /// `world` ends the job on an error. MPI runs with `MPI_THREAD_MULTIPLE` whenever the copy, or
+    /// anything made from it, is used.
+    pub(crate) unsafe fn copy_of(world: &SimpleCommunicator) -> Self {
+        // SAFETY: MPI writes the new handle, or ends the job. The copy inherits that handler.
+        Self(unsafe { output(|comm| ffi::MPI_Comm_dup(world.as_raw(), comm)) })
     }
 
     /// A communicator of these distinct ranks, each of which calls it with the same `number`,
@@ -106,7 +125,7 @@ impl RawComm {
         })
     }
 
-    /// Claims the next message from anyone. Those of one sender come in order.
+    /// Claims the next message from anyone.
     pub(crate) fn probe(&self) -> Option<Probed> {
         let (mut handle, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: MPI writes the flag, and if it is set the handle. Zeros are a valid status.

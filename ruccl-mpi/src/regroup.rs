@@ -15,21 +15,23 @@ use crate::progress::lock;
 #[derive(Clone, Copy)]
 struct Proposal {
     id: GroupId,
+    may_be_native: bool,
 }
 
 impl Proposal {
     fn new(group: &Group, generation: u64) -> Self {
-        Self { id: GroupId { number: group.progress().endpoint().unique_id(), generation } }
+        let id = GroupId { number: group.progress().endpoint().unique_id(), generation };
+        Self { id, may_be_native: group.process.has_room_for_native_comm() }
     }
 }
 
 impl Encode for Proposal {
     fn encode(&self, bytes: &mut Vec<u8>) {
-        self.id.encode(bytes);
+        (self.id, u64::from(self.may_be_native)).encode(bytes);
     }
 
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        Ok(Self { id: Encode::decode(bytes)? })
+        <(_, u64)>::decode(bytes).map(|(id, flag)| Self { id, may_be_native: flag != 0 })
     }
 }
 
@@ -39,6 +41,7 @@ fn membership(proposals: &[(usize, Proposal)]) -> Membership {
     Membership {
         id: GroupId { generation, ..proposals[0].1.id },
         members: proposals.iter().map(|&(rank, _)| rank).collect(),
+        may_be_native: proposals.iter().all(|(_, it)| it.may_be_native),
     }
 }
 

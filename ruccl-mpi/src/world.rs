@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::thread;
 
 use mpi::environment::{self, Threading, Universe};
-use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, CommunicatorCollectives as _, Root as _};
 use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
 
@@ -15,11 +14,9 @@ use crate::context::GRACE;
 use crate::endpoint::Endpoint;
 use crate::group::{Group, Membership};
 use crate::packet::{Departure, GroupId};
-use crate::process::{Process, Threads};
-use crate::progress::Progress;
-use crate::raw::RawComm;
+use crate::process::Process;
+use crate::raw::{self, RawComm};
 use crate::traffic::Nodes;
-use crate::unseen::UnseenErrors;
 use ruccl_core::backend::catch_panic;
 
 /// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
@@ -56,7 +53,7 @@ impl<D: InProcessDevice> MpiWorld<D> {
     /// Ranks on any device, whose buffers travel through the host.
     ///
     /// `device` is given this process's number among those on its machine, from 0, which is the
-    /// usual way to choose a GPU.
+    /// usual way to choose a GPU. `CudaDevice::for_local_rank` does so however many it can see.
     pub fn new(device: impl FnOnce(usize) -> Result<D> + 'static) -> Self {
         let settings = Settings { mismatch_check: true, native_reduction: false };
         Self { device: Box::new(device), settings }
@@ -76,7 +73,7 @@ impl<D: InProcessDevice> MpiWorld<D> {
     ///
     /// It folds in an order of its own, so floats may then differ in their last bits from those of
     /// threads. Such calls report [`Native`](crate::CollectiveAlgorithm::Native), and are always
-    /// checked for mismatches.
+    /// checked for mismatches. A group made while a member is in 512 such groups is reduced by ruccl.
     pub fn with_native_reduction(mut self, native: bool) -> Self {
         self.settings.native_reduction = native;
         self
@@ -93,7 +90,8 @@ impl<D: InProcessDevice> MpiWorld<D> {
     /// Those of `body`, or else one that only a dropped request or a thread that nobody joined knew
     /// of. When this rank fails or panics, ranks that wait for it get
     /// [`ErrorKind::RankLost`]. If they have not all finished ten seconds later, this returns
-    /// without finalising MPI, and `mpirun` ends the job when the process exits.
+    /// without finalising MPI, and `mpirun` ends the job when the process exits. If the program
+    /// initialised MPI, this instead prints the error and ends the job itself.
     pub fn run<R>(self, body: impl FnOnce(Comm<D>) -> Result<R>) -> Result<R> {
         self.run_with(body)
     }
@@ -131,7 +129,14 @@ impl<D: InProcessDevice> MpiWorld<D> {
             };
             (result, all_left)
         });
-        if !all_left {
+        if !all_left && universe.is_none() {
+            // The program would finalise MPI before it showed the error, and wait there for ever.
+            let how = progress.endpoint().departure(process.rank).map(|it| it.text().to_owned());
+            let (rank, how) = (process.rank, how.unwrap_or_default());
+            raw::end_job(&format!(
+                "rank {rank} {how}\nother ranks have not finished after {GRACE:?}"
+            ));
+        } else if !all_left {
             // Finalising would wait for the others, and the error would never be seen.
             std::mem::forget(universe);
         }
@@ -165,10 +170,27 @@ fn initialize() -> Result<Option<Universe>> {
     }
 }
 
+/// Under another MPI's launcher each process is a world of one, and would do the whole job alone.
+fn check_launcher() -> Result<()> {
+    // Open MPI's, MPICH's and Slurm's, in that order, since `mpirun` may itself run under `srun`.
+    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+    let size = |name| Some((name, std::env::var(name).ok()?.parse::<usize>().ok()?));
+    let Some((name, size @ 2..)) = sizes.into_iter().find_map(size) else { return Ok(()) };
+    let problem = format!(
+        "a launcher started {size} processes ({name}={size}), but MPI sees only this one; use the \
+         launcher of the MPI that the program was built with, or unset {name} to run alone"
+    );
+    Err(Error::new(ErrorKind::Unsupported, problem))
+}
+
 /// The group of all processes, and this one's number among those on its machine.
 fn join(settings: Settings) -> Result<(Group, usize)> {
-    let world = SimpleCommunicator::world();
+    // SAFETY: `initialize` has found MPI running.
+    let world = unsafe { raw::copy_world() }?;
     let (rank, ranks) = (world.rank() as usize, world.size() as usize);
+    if ranks == 1 {
+        check_launcher()?;
+    }
     let machine = world.split_shared(0);
     let mut node = rank;
     machine.process_at_rank(0).broadcast_into(&mut node);
@@ -182,22 +204,16 @@ fn join(settings: Settings) -> Result<(Group, usize)> {
         return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([0, other]));
     }
 
-    // SAFETY: MPI runs with `Threading::Multiple` until `Progress`, which guards every use, is closed.
-    let comm = || unsafe { RawComm::world() };
-    let process = Arc::new(Process {
-        progress: Progress::new(Endpoint::new(comm(), rank, ranks)),
-        rank,
-        nodes: Nodes::new(all.iter().map(|theirs| theirs[0]).collect()),
-        checked: settings.mismatch_check,
-        native: settings.native_reduction.then(comm).into(),
-        unseen: UnseenErrors::new(),
-        threads: Threads::default(),
-    });
-    let group = Group::new(
-        &process,
-        Membership { id: GroupId::default(), members: (0..ranks).collect() },
-        None,
-    );
+    // SAFETY: errors of `world` are fatal, and MPI runs with `Threading::Multiple` until the process,
+    // which guards every use, is closed.
+    let comm = || unsafe { RawComm::copy_of(&world) };
+    let (endpoint, native) =
+        (Endpoint::new(comm(), rank, ranks), settings.native_reduction.then(comm));
+    let nodes = Nodes::new(all.iter().map(|theirs| theirs[0]).collect());
+    let process = Arc::new(Process::new(endpoint, rank, nodes, settings.mismatch_check, native));
+    let everyone =
+        Membership { id: GroupId::default(), members: (0..ranks).collect(), may_be_native: true };
+    let group = Group::new(&process, everyone, None);
     Ok((group, machine.rank() as usize))
 }
 

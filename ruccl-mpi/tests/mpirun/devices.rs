@@ -174,8 +174,13 @@ fn cuda_buffers_conform_on_a_simulated_driver() {
     use ruccl_cuda_sim::{Setup, Simulator};
 
     in_job(2, || {
+        let simulator = Simulator::start(Setup::gpus(1));
+        let world = MpiWorld::new(ruccl_cuda::CudaDevice::for_local_rank);
+        assert_eq!(world.run(|comm| Ok(comm.device().ordinal())), Ok(0));
+        drop(simulator);
+
         let _simulator = Simulator::start(Setup::gpus(2));
-        let result = MpiWorld::new(ruccl_cuda::CudaDevice::new).run(|comm| {
+        let result = MpiWorld::new(ruccl_cuda::CudaDevice::for_local_rank).run(|comm| {
             assert_eq!(comm.device().ordinal(), comm.rank());
             ruccl_inprocess::conformance::Suite::new().with_sample(10).check_communicator(&comm)
         });

@@ -1,6 +1,6 @@
 //! Labels, names, groups from lists, and repeated shrinks.
 
-use ruccl_mpi::{Comm, Communicator, ErrorKind, MpiWorld, ReduceOp, Result};
+use ruccl_mpi::{CollectiveAlgorithm, Comm, Communicator, ErrorKind, MpiWorld, ReduceOp, Result};
 
 use crate::failures::{fails, sum_of_ones};
 use crate::launch::{in_job, run};
@@ -16,6 +16,7 @@ fn ranks_compare_what_their_calls_mean_and_make_groups() {
             world().run(only_members_make_a_listed_group).unwrap();
             world().run(any_handle_shrinks_any_number_of_times).unwrap();
         }
+        MpiWorld::cpu().with_native_reduction(true).run(mpi_is_given_only_so_many_groups).unwrap();
         let unchecked = MpiWorld::cpu().with_mismatch_check(false).run(|comm| {
             sum_of_ones(&comm.with_label(comm.rank() == 3)).and_then(|_| comm.barrier())
         });
@@ -92,6 +93,21 @@ fn lists_of_other_ranks_fail_on_all_that_give_one(comm: Comm) -> Result<()> {
         }
     }
     assert_eq!(sum_of_ones(&comm)?, 4);
+    Ok(())
+}
+
+fn mpi_is_given_only_so_many_groups(comm: Comm) -> Result<()> {
+    let is_native = || -> Result<bool> {
+        let mut one = [1u32];
+        let stats = comm.split(0, 0)?.all_reduce(&mut one, ReduceOp::Sum)?;
+        assert_eq!(one, [4]);
+        Ok(stats.algorithm == CollectiveAlgorithm::Native)
+    };
+    let count = if comm.rank() == 1 { 600 } else { 0 };
+    let held = (0..count).map(|_| comm.group(&[1])).collect::<Result<Vec<_>>>()?;
+    assert!(!is_native()?);
+    drop(held);
+    assert!(is_native()?);
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use mpi::Threading;
 use ruccl_mpi::{Comm, MpiWorld, Result};
 
 /// Set for the processes of a job.
-const INSIDE: &str = "RUCCL_TEST_RANK";
+pub(crate) const INSIDE: &str = "RUCCL_TEST_RANK";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Transport {
@@ -18,10 +18,15 @@ pub(crate) fn is_rank() -> bool {
     std::env::var_os(INSIDE).is_some()
 }
 
-/// Runs the test in which `closure` was written under Open MPI, on this machine alone.
-pub(crate) fn launch<F>(_closure: &F, ranks: usize, transport: Transport) -> Output {
+/// The name of the test in which `closure` was written.
+pub(crate) fn test_name<F>(_closure: &F) -> &'static str {
     let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
-    let (_, test) = path.split_once("::").unwrap();
+    path.split_once("::").unwrap().1
+}
+
+/// Runs the test in which `closure` was written under Open MPI, on this machine alone.
+pub(crate) fn launch<F>(closure: &F, ranks: usize, transport: Transport) -> Output {
+    let test = test_name(closure);
     let btl = match transport {
         Transport::SharedMemory => "self,vader",
         Transport::Tcp => "self,tcp",
@@ -47,7 +52,7 @@ pub(crate) fn in_jobs(sizes: &[usize], transports: &[Transport], body: impl Fn()
     const DONE: &str = "[rank done]";
     if is_rank() {
         let universe = mpi::initialize_with_threading(Threading::Multiple).unwrap();
-        // After a panic, finalising would wait for the other ranks.
+        // After a failed assertion outside a run, finalising would wait for the other ranks.
         let universe = std::mem::ManuallyDrop::new(universe);
         body();
         drop(std::mem::ManuallyDrop::into_inner(universe));

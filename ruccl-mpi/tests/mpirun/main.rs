@@ -8,4 +8,5 @@ mod groups;
 mod launch;
 mod messages;
 mod requests;
+mod startup;
 mod training;
