@@ -3,87 +3,96 @@
 //! A communicator checks flat buffers, which would let through ranks that gather along different
 //! dimensions. And one call on tensors may be several on buffers, so the ranks must agree first.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::panic::Location;
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 
 use candle_core::Tensor;
-use ruccl_core::backend::{Summary, judge};
-use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::backend::{Encode, Summary, judge};
+use ruccl_core::{Communicator, Result};
 
-/// The kinds of refusal that keep their identity between ranks.
-const KINDS: [ErrorKind; 6] = [
-    ErrorKind::TooLarge,
-    ErrorKind::InvalidArgument,
-    ErrorKind::InvalidLength,
-    ErrorKind::OutOfBounds,
-    ErrorKind::Unsupported,
-    ErrorKind::UnsupportedOperator,
-];
+use crate::caller::Caller;
 
-/// What must be the same on every rank.
-#[derive(Hash)]
+/// Tells a call from every other, even from the same line. It is the same on all of the call's ranks.
+pub(crate) type CallId = u64;
+
+/// What must be the same on every rank, and who asks.
 pub(crate) struct Terms {
-    pub(crate) name: &'static str,
+    pub(crate) caller: Caller,
     /// The arguments apart from the tensor, each after a comma.
     pub(crate) arguments: String,
     pub(crate) dtype: &'static str,
-    pub(crate) shape: String,
+    /// An extent that may differ between ranks is absent.
+    pub(crate) shape: Vec<Option<usize>>,
+    /// In a backward pass, the call that this is the gradient of.
+    pub(crate) forward: Option<CallId>,
+}
+
+impl Hash for Terms {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.caller.method, &self.arguments, self.dtype, &self.shape, self.forward).hash(hasher);
+    }
 }
 
 impl Terms {
-    pub(crate) fn new(name: &'static str, tensor: &Tensor, arguments: String) -> Self {
-        Self {
-            name,
-            arguments,
-            dtype: tensor.dtype().as_str(),
-            shape: format!("{:?}", tensor.dims()),
-        }
+    #[track_caller]
+    pub(crate) fn new(method: &'static str, tensor: &Tensor, arguments: String) -> Self {
+        let (dtype, shape) =
+            (tensor.dtype().as_str(), tensor.dims().iter().map(|&it| Some(it)).collect());
+        Self { caller: Caller::new(method), arguments, dtype, shape, forward: None }
+    }
+
+    /// The call as reports show it, with the names that `comm` gives it.
+    pub(crate) fn text(&self, comm: &impl Communicator) -> String {
+        let Self { caller: Caller { method, site }, arguments, dtype, .. } = self;
+        let extent = |extent: &Option<usize>| extent.map_or("_".into(), |it| it.to_string());
+        let shape = Vec::from_iter(self.shape.iter().map(extent)).join(", ");
+        let names = comm.backend().without_names().map(|(_, names)| names).unwrap_or_default();
+        let label = names.label().map(|it| format!(" labelled {it:?}")).unwrap_or_default();
+        let group = names.group().map(|it| format!(" on {it:?}")).unwrap_or_default();
+        let (file, line) = (site.file(), site.line());
+        format!("{method}([{shape}] x {dtype}{arguments}){label}{group} at {file}:{line}")
+    }
+
+    fn summary(&self, comm: &impl Communicator) -> Summary {
+        let mut summary = Summary::default();
+        summary.text = self.text(comm);
+        summary.operation =
+            Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward));
+        summary.element = Some(self.dtype.into());
+        summary.shape = Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect());
+        summary
     }
 }
 
-/// Whether every rank has the same `terms`. A rank with none agrees with nobody.
-#[track_caller]
-pub(crate) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<bool> {
-    let mut extremes = terms.map_or([u64::MAX; 2], |terms| {
+/// The call's id, if every rank has the same `terms`. A rank with none agrees with nobody.
+pub(crate) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<Option<CallId>> {
+    let hash = terms.map_or(0, |terms| {
         let mut hasher = DefaultHasher::new();
         terms.hash(&mut hasher);
-        [hasher.finish(), !hasher.finish()]
+        hasher.finish() | 1
     });
-    comm.all_reduce(&mut extremes, ReduceOp::Max)?;
-    Ok(extremes[0] == !extremes[1])
+    // A communicator keeps no count that could serve, so rank 0 draws the id at random.
+    let mut all = vec![0; 2 * comm.world_size()];
+    comm.all_gather(&[hash, RandomState::new().hash_one(())], &mut all)?;
+    Ok((hash != 0 && all.iter().step_by(2).all(|&theirs| theirs == hash)).then_some(all[1]))
 }
 
-/// Returns `prepared`, unless any rank has failed to prepare or has other `terms`.
-#[track_caller]
-pub(crate) fn agree<T>(comm: &impl Communicator, terms: &Terms, prepared: Result<T>) -> Result<T> {
-    if !alike(comm, prepared.is_ok().then_some(terms))? {
-        let notes = comm.all_gather_vec(write(terms, prepared.as_ref().err()).as_bytes())?;
-        let summaries: Vec<_> =
-            notes.iter().map(|note| read(&String::from_utf8_lossy(note))).collect();
-        judge(&summaries, comm.members(), &"a call on tensors")?;
+/// Returns `prepared` and the call's id, unless any rank has failed to prepare or has other `terms`.
+///
+/// The ranks talk on `attributed`, which [`Caller::on`] made of the user's `comm`.
+pub(crate) fn agree<C: Communicator, T>(
+    (comm, attributed): (&C, &C),
+    terms: &Terms,
+    prepared: Result<T>,
+) -> Result<(T, CallId)> {
+    if let Some(id) = alike(attributed, prepared.is_ok().then_some(terms))? {
+        return Ok((prepared?, id));
     }
-    prepared
-}
-
-#[track_caller]
-fn write(Terms { name, arguments, dtype, shape }: &Terms, refusal: Option<&Error>) -> String {
-    let (file, line) = (Location::caller().file(), Location::caller().line());
-    let text = format!("{name}({shape} x {dtype}{arguments}) at {file}:{line}");
-    let refusal = refusal.map(|error| format!("{:?}\0{error}", error.kind())).unwrap_or_default();
-    format!("{text}\0{name}{arguments}\0{dtype}\0{shape}\0{refusal}")
-}
-
-fn read(note: &str) -> Summary {
-    let mut fields = note.splitn(6, '\0').map(str::to_owned);
-    let [text, operation, dtype, shape, kind, refusal] =
-        std::array::from_fn(|_| fields.next().unwrap_or_default());
-    let known = KINDS.into_iter().find(|known| format!("{known:?}") == kind);
-    let unused = String::new;
-    let mut summary = Summary::default();
-    summary.text = text;
-    // The operator, root, length and counts come between, and here are part of the others.
-    summary.aspects = vec![operation, dtype, unused(), unused(), unused(), unused(), shape];
-    summary.refusal =
-        (!kind.is_empty()).then(|| Error::new(known.unwrap_or(ErrorKind::Other), refusal));
-    summary
+    let mut summary = terms.summary(comm);
+    summary.refusal = prepared.as_ref().err().cloned();
+    let all = attributed.all_gather_vec(&summary.to_bytes())?;
+    let summaries = all.iter().map(|bytes| Summary::decode(&mut &bytes[..]));
+    judge(&summaries.collect::<Result<Vec<_>>>()?, comm.members(), &"a call on tensors")?;
+    // Only hashes differed, as they may between programs from two compilers.
+    let id = alike(attributed, Some(()))?;
+    Ok((prepared?, id.unwrap_or_default()))
 }

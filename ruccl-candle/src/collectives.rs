@@ -7,7 +7,7 @@ use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp};
 use crate::agreement::Terms;
 use crate::cut::Cut;
 use crate::exchange::{Exchange, Kind};
-use crate::operation::{apply, no_gradient};
+use crate::operation::{Forward, apply};
 
 /// What the ranks do with a result that they all get, which decides its gradient.
 ///
@@ -25,11 +25,11 @@ pub enum Loss {
 }
 
 /// The gradient of a reduction's inputs, from `gradient`, which would be that of a sum's.
-fn scale(gradient: Result<Tensor>, op: ReduceOp, ranks: usize) -> Result<Tensor> {
+fn scale<C: Communicator>(forward: &Forward<C>, gradient: Tensor, op: ReduceOp) -> Result<Tensor> {
     match op {
-        ReduceOp::Sum => gradient,
-        ReduceOp::Mean => gradient? / ranks as f64,
-        _ => Err(no_gradient(format_args!("a reduction by {op}"))),
+        ReduceOp::Sum => Ok(gradient),
+        ReduceOp::Mean => gradient / forward.world_size() as f64,
+        _ => Err(forward.no_gradient()),
     }
 }
 
@@ -58,12 +58,12 @@ pub fn all_reduce<C: Communicator>(
 ) -> Result<Tensor> {
     let terms = Terms::new("all_reduce", tensor, format!(", {op}, {loss:?}"));
     let exchange = Exchange::element_wise(Kind::AllReduce(op), tensor.dims());
-    apply(comm, tensor, &terms, Ok(exchange), move |comm: &C, gradient: &Tensor| {
+    apply(comm, tensor, terms, Ok(exchange), move |forward: &Forward<C>, gradient: &Tensor| {
         let total = match loss {
-            Loss::PerRank => all_reduce(comm, gradient, ReduceOp::Sum, loss),
+            Loss::PerRank => all_reduce(&forward.join_backward()?, gradient, ReduceOp::Sum, loss),
             Loss::Replicated => Ok(gradient.clone()),
         };
-        scale(total, op, comm.world_size())
+        scale(forward, total?, op)
     })
 }
 
@@ -75,8 +75,8 @@ pub fn all_reduce<C: Communicator>(
 pub fn fan_out<C: Communicator>(comm: &C, tensor: &Tensor) -> Result<Tensor> {
     let terms = Terms::new("fan_out", tensor, String::new());
     let exchange = Exchange::element_wise(Kind::Keep(0), tensor.dims());
-    apply(comm, tensor, &terms, Ok(exchange), |comm: &C, gradient: &Tensor| {
-        all_reduce(comm, gradient, ReduceOp::Sum, Loss::Replicated)
+    apply(comm, tensor, terms, Ok(exchange), |forward: &Forward<C>, gradient: &Tensor| {
+        all_reduce(&forward.join_backward()?, gradient, ReduceOp::Sum, Loss::Replicated)
     })
 }
 
@@ -91,8 +91,8 @@ pub fn shard<C: Communicator>(comm: &C, tensor: &Tensor, dim: impl Dim) -> Resul
     let exchange = cut.evenly("Tensor::narrow").and_then(|counts| {
         cut.exchange((Kind::Keep(comm.rank()), false), &counts, (cut, &counts[..1]))
     });
-    apply(comm, tensor, &terms, exchange, move |comm: &C, gradient: &Tensor| {
-        all_gather(comm, gradient, dim, Loss::Replicated)
+    apply(comm, tensor, terms, exchange, move |forward: &Forward<C>, gradient: &Tensor| {
+        all_gather(&forward.join_backward()?, gradient, dim, Loss::Replicated)
     })
 }
 
@@ -108,8 +108,8 @@ pub fn broadcast<C: Communicator>(comm: &C, tensor: &Tensor, root: usize) -> Res
     };
     let exchange =
         (root < ranks).then(|| Exchange::element_wise(Kind::Broadcast(root), tensor.dims()));
-    apply(comm, tensor, &terms, exchange.ok_or_else(outside), |_: &C, _: &Tensor| {
-        Err(no_gradient("a broadcast"))
+    apply(comm, tensor, terms, exchange.ok_or_else(outside), |forward: &Forward<C>, _: &Tensor| {
+        Err(forward.no_gradient())
     })
 }
 
@@ -126,7 +126,7 @@ pub fn all_gather(
 ) -> Result<Tensor> {
     let cut = Cut::new(tensor, dim, comm.world_size());
     let counts = cut.extent().map(|extent| vec![extent; comm.world_size()]);
-    gather(comm, tensor, &cut.terms("all_gather", format_args!(", {loss:?}")), (cut, counts), loss)
+    gather(comm, tensor, cut.terms("all_gather", format_args!(", {loss:?}")), (cut, counts), loss)
 }
 
 /// [`all_gather`] where rank `r` has `counts[r]` entries along `dim`.
@@ -141,7 +141,7 @@ pub fn all_gather_v(
     let cut = Cut::new(tensor, dim, comm.world_size());
     let terms = cut.loose_terms("all_gather_v", format_args!(", counts {counts:?}, {loss:?}"));
     let checked = cut.check(counts, comm.rank()..comm.rank() + 1);
-    gather(comm, tensor, &terms, (cut, checked.map(|()| counts.to_vec())), loss)
+    gather(comm, tensor, terms, (cut, checked.map(|()| counts.to_vec())), loss)
 }
 
 /// A cut, and each rank's extent along it, unless they were refused.
@@ -151,11 +151,10 @@ fn is_uneven(counts: &[usize]) -> bool {
     counts.iter().any(|&count| count != counts[0])
 }
 
-#[track_caller]
 fn gather<C: Communicator>(
     comm: &C,
     tensor: &Tensor,
-    terms: &Terms,
+    terms: Terms,
     (cut, counts): Shares<'_>,
     loss: Loss,
 ) -> Result<Tensor> {
@@ -164,10 +163,18 @@ fn gather<C: Communicator>(
         cut.exchange((Kind::AllGather, is_uneven(&counts)), &[counts[rank]], (cut, &counts))
     });
     let counts = counts.unwrap_or_default();
-    apply(comm, tensor, terms, exchange, move |comm: &C, gradient: &Tensor| match loss {
-        Loss::PerRank => reduce_scatter_v(comm, gradient, dim, &counts, ReduceOp::Sum),
-        Loss::Replicated => gradient.narrow(dim, counts[..rank].iter().sum(), counts[rank]),
-    })
+    apply(
+        comm,
+        tensor,
+        terms,
+        exchange,
+        move |forward: &Forward<C>, gradient: &Tensor| match loss {
+            Loss::PerRank => {
+                reduce_scatter_v(&forward.join_backward()?, gradient, dim, &counts, ReduceOp::Sum)
+            }
+            Loss::Replicated => gradient.narrow(dim, counts[..rank].iter().sum(), counts[rank]),
+        },
+    )
 }
 
 /// This rank's equal share, along `dim`, of the reduction of every rank's `tensor`.
@@ -182,7 +189,7 @@ pub fn reduce_scatter(
 ) -> Result<Tensor> {
     let cut = Cut::new(tensor, dim, comm.world_size());
     let terms = cut.terms("reduce_scatter", format_args!(", {op}"));
-    scatter(comm, tensor, &terms, (cut, cut.evenly("reduce_scatter_v")), op)
+    scatter(comm, tensor, terms, (cut, cut.evenly("reduce_scatter_v")), op)
 }
 
 /// [`reduce_scatter`] where rank `r` gets `counts[r]` entries along `dim`.
@@ -197,14 +204,13 @@ pub fn reduce_scatter_v(
     let cut = Cut::new(tensor, dim, comm.world_size());
     let terms = cut.terms("reduce_scatter_v", format_args!(", counts {counts:?}, {op}"));
     let checked = cut.check(counts, 0..counts.len());
-    scatter(comm, tensor, &terms, (cut, checked.map(|()| counts.to_vec())), op)
+    scatter(comm, tensor, terms, (cut, checked.map(|()| counts.to_vec())), op)
 }
 
-#[track_caller]
 fn scatter<C: Communicator>(
     comm: &C,
     tensor: &Tensor,
-    terms: &Terms,
+    terms: Terms,
     (cut, counts): Shares<'_>,
     op: ReduceOp,
 ) -> Result<Tensor> {
@@ -213,8 +219,9 @@ fn scatter<C: Communicator>(
         cut.exchange((Kind::ReduceScatter(op), is_uneven(&counts)), &counts, (cut, &[counts[rank]]))
     });
     let counts = counts.unwrap_or_default();
-    apply(comm, tensor, terms, exchange, move |comm: &C, gradient: &Tensor| {
-        scale(all_gather_v(comm, gradient, dim, &counts, Loss::PerRank), op, comm.world_size())
+    apply(comm, tensor, terms, exchange, move |forward: &Forward<C>, gradient: &Tensor| {
+        let whole = all_gather_v(&forward.join_backward()?, gradient, dim, &counts, Loss::PerRank)?;
+        scale(forward, whole, op)
     })
 }
 
@@ -237,8 +244,8 @@ pub fn all_to_all<C: Communicator>(
         let extent = if split_dim == join_dim { sent[0] } else { join.extent()? };
         split.exchange((Kind::AllToAll, false), &sent, (join, &vec![extent; ranks]))
     });
-    apply(comm, tensor, &terms, exchange, move |comm: &C, gradient: &Tensor| {
-        all_to_all(comm, gradient, join_dim, split_dim)
+    apply(comm, tensor, terms, exchange, move |forward: &Forward<C>, gradient: &Tensor| {
+        all_to_all(&forward.join_backward()?, gradient, join_dim, split_dim)
     })
 }
 
@@ -258,7 +265,7 @@ pub fn all_to_all_v<C: Communicator>(
         .check(send_counts, 0..send_counts.len())
         .and_then(|()| cut.exchange((Kind::AllToAll, true), send_counts, (cut, recv_counts)));
     let (sent, received) = (send_counts.to_vec(), recv_counts.to_vec());
-    apply(comm, tensor, &terms, exchange, move |comm: &C, gradient: &Tensor| {
-        all_to_all_v(comm, gradient, dim, &received, &sent)
+    apply(comm, tensor, terms, exchange, move |forward: &Forward<C>, gradient: &Tensor| {
+        all_to_all_v(&forward.join_backward()?, gradient, dim, &received, &sent)
     })
 }

@@ -100,22 +100,23 @@ impl<'a> Cut<'a> {
     }
 
     /// The terms of a call on tensors that have the same shape on every rank.
+    #[track_caller]
     pub(crate) fn terms(self, name: &'static str, arguments: impl std::fmt::Display) -> Terms {
         Terms::new(name, self.tensor, format!(", dim {}{arguments}", self.dim as isize))
     }
 
     /// The terms of a call on tensors that may differ in this dimension.
+    #[track_caller]
     pub(crate) fn loose_terms(
         self,
         name: &'static str,
         arguments: impl std::fmt::Display,
     ) -> Terms {
-        let entry = |(dim, extent): (usize, &usize)| match dim == self.dim {
-            true => "_".to_owned(),
-            false => extent.to_string(),
-        };
-        let entries: Vec<String> = self.tensor.dims().iter().enumerate().map(entry).collect();
-        Terms { shape: format!("[{}]", entries.join(", ")), ..self.terms(name, arguments) }
+        let mut terms = self.terms(name, arguments);
+        if let Some(extent) = terms.shape.get_mut(self.dim) {
+            *extent = None;
+        }
+        terms
     }
 }
 

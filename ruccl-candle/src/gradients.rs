@@ -5,6 +5,7 @@ use candle_core::{Result, Tensor, Var};
 use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp};
 
 use crate::agreement::{Terms, agree, alike};
+use crate::caller::Caller;
 use crate::{Loss, all_reduce, to_candle_error};
 
 /// Replaces the gradient of each of `variables` with its mean over the ranks.
@@ -36,10 +37,13 @@ pub fn average_gradients<'a>(
     let mut named: Vec<(&str, &Var)> =
         named.iter().map(|(name, var)| (name.as_ref(), *var)).collect();
     named.sort_by_key(|&(name, _)| name);
-    agree_on_variables(comm, &named, bucket_bytes).map_err(to_candle_error)?;
+    let caller = Caller::new("average_gradients");
+    let attributed = caller.on(comm);
+    agree_on_variables((comm, &attributed), caller, &named, bucket_bytes)
+        .map_err(to_candle_error)?;
 
     let mut used: Vec<bool> = named.iter().map(|(_, var)| gradients.get(var).is_some()).collect();
-    comm.all_reduce(&mut used, ReduceOp::BitOr).map_err(to_candle_error)?;
+    attributed.all_reduce(&mut used, ReduceOp::BitOr).map_err(to_candle_error)?;
     let mut vars: Vec<&Var> =
         named.iter().zip(used).filter_map(|(&(_, var), used)| used.then_some(var)).collect();
     vars.sort_by_key(|var| var.dtype().as_str());
@@ -48,32 +52,35 @@ pub fn average_gradients<'a>(
     while !rest.is_empty() {
         let bucket;
         (bucket, rest) = rest.split_at(bucket_len(rest, bucket_bytes));
-        average_bucket(comm, bucket, gradients)?;
+        average_bucket(&attributed, bucket, gradients)?;
     }
     Ok(())
 }
 
 /// Takes one call if all is well, and otherwise goes on to find the first variable that differs.
-#[track_caller]
-fn agree_on_variables(
-    comm: &impl Communicator,
+fn agree_on_variables<C: Communicator>(
+    (comm, attributed): (&C, &C),
+    caller: Caller,
     named: &[(&str, &Var)],
     bucket_bytes: usize,
 ) -> ruccl_core::Result<()> {
-    const NAME: &str = "average_gradients";
     let arguments = |name: &str| format!(", {name:?}, buckets of {bucket_bytes} bytes");
-    let terms: Vec<_> =
-        named.iter().map(|(name, var)| Terms::new(NAME, var, arguments(name))).collect();
+    let terms: Vec<_> = named
+        .iter()
+        .map(|(name, var)| Terms { caller, ..Terms::new(caller.method, var, arguments(name)) })
+        .collect();
     let repeated = named.windows(2).find(|pair| pair[0].0 == pair[1].0).map(|pair| pair[0].0);
-    if alike(comm, repeated.is_none().then_some(&terms))? {
+    if alike(attributed, repeated.is_none().then_some(&terms))?.is_some() {
         return Ok(());
     }
     let unique = repeated.map_or(Ok(()), |name| {
         Err(Error::new(ErrorKind::InvalidArgument, format!("two variables are called {name:?}")))
     });
-    let (arguments, shape) = (", no more variables".into(), "[]".into());
-    for terms in terms.iter().chain([&Terms { name: NAME, arguments, dtype: "none", shape }]) {
-        agree(comm, terms, unique.clone())?;
+    let (arguments, shape) = (", no more variables".into(), Vec::new());
+    for terms in
+        terms.iter().chain([&Terms { caller, arguments, dtype: "none", shape, forward: None }])
+    {
+        agree((comm, attributed), terms, unique.clone())?;
     }
     Ok(())
 }
@@ -88,7 +95,6 @@ fn bucket_len(vars: &[&Var], bucket_bytes: usize) -> usize {
     vars.iter().take_while(fits).count().max(1)
 }
 
-#[track_caller]
 fn average_bucket(
     comm: &impl Communicator,
     vars: &[&Var],

@@ -21,7 +21,8 @@
 //! their calls, with shapes and dimensions, so one that is refused or differs fails on all of them.
 //!
 //! The gradient of a collective is itself a collective, which `backward` runs. So every rank must
-//! call `backward`, on graphs that hold the same collectives in the same order.
+//! call `backward`, on graphs that hold the same collectives in the same order. Each is tied to its
+//! forward call, so ranks that differ get an error that names those calls' lines.
 //!
 //! With the `cuda` feature, CUDA tensors stay on their GPUs when the communicator's device is
 //! `ruccl-cuda`'s `CudaDevice`. Any other tensor that is not on the CPU goes through the host.
@@ -29,6 +30,7 @@
 //! [`Communicator`]: ruccl_core::Communicator
 
 mod agreement;
+mod caller;
 mod collectives;
 mod cut;
 mod error;

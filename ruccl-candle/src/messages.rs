@@ -3,8 +3,11 @@
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, Tensor};
 use ruccl_core::{Communicator, Error, ErrorKind, Result};
 
+use crate::caller::Caller;
 use crate::operation::{make_lendable, start_of};
-use crate::storage::{DTYPES, Lendable, Step, check_dtype, working_device};
+use crate::storage::{
+    DTYPES, Lendable, Step, check_dtype, order_with_other_threads, working_device,
+};
 use crate::to_candle_error;
 
 /// Starts a header, and is followed by the type and the dimensions. Alone, it is a refusal.
@@ -20,6 +23,7 @@ pub fn send(
     peer: usize,
     tag: u32,
 ) -> candle_core::Result<()> {
+    let comm = &Caller::new("send").on(comm);
     let lendable = check_dtype(tensor.dtype(), None).and_then(|()| make_lendable(comm, tensor));
     let mut header = vec![MAGIC];
     if lendable.is_ok() {
@@ -57,12 +61,18 @@ pub fn recv(
     peer: usize,
     tag: u32,
 ) -> candle_core::Result<Tensor> {
+    let comm = &Caller::new("recv").on(comm);
     let header = comm.recv_vec(peer, tag).map_err(to_candle_error)?;
     let (dtype, dims) = read_header(&header, comm.members()[peer]).map_err(to_candle_error)?;
-    let tensor = Tensor::zeros(dims, dtype, &working_device(comm, device))?;
+    // `cuMemAlloc` refuses zero bytes, so an empty tensor is a view of one element.
+    let len = dims.iter().product::<usize>();
+    let tensor = Tensor::zeros(len.max(1), dtype, &working_device(comm, device))?;
+    let tensor = tensor.narrow(0, 0, len)?.reshape(dims)?;
     // Nobody else has this storage yet, so its lock can be held while waiting.
     tensor.inplace_op1(&Fill(comm, Step::Recv(peer, tag)))?;
-    tensor.to_device(device)
+    let tensor = tensor.to_device(device)?;
+    order_with_other_threads(comm, device).map_err(to_candle_error)?;
+    Ok(tensor)
 }
 
 fn read_header(header: &[u64], sender: usize) -> Result<(DType, Vec<usize>)> {

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{CpuStorage, DType, Device, Shape};
-use ruccl_core::{Buffer, BufferMut, Communicator, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::{
+    Buffer, BufferMut, Communicator, Error, ErrorKind, InProcessDevice, ReduceOp, Result,
+};
 
 use crate::to_ruccl_error;
 
@@ -76,7 +78,7 @@ pub(crate) trait Lendable: BackendStorage {
         output: (&mut Self, Range<usize>),
     ) -> Result<()>;
 
-    /// `len` zeros of this one's type, on its device.
+    /// At least `len` zeros of this one's type, on its device.
     fn zeros(&self, len: usize) -> Result<Self>;
 }
 
@@ -121,6 +123,15 @@ pub(crate) fn working_device(comm: &impl Communicator, home: &Device) -> Device 
     }
     let _ = (comm, home);
     Device::Cpu
+}
+
+/// Orders this thread's kernels on `device` with those of other threads.
+///
+/// candle's usual stream is a different one on each thread. A `CudaDevice` made of it marks its entry
+/// on the default stream, which CUDA orders with all of them.
+pub(crate) fn order_with_other_threads(comm: &impl Communicator, device: &Device) -> Result<()> {
+    let engine = comm.device().access().engine().filter(|_| device.is_cuda());
+    engine.map_or(Ok(()), |engine| engine.enter().map(drop))
 }
 
 #[cfg(feature = "cuda")]
@@ -169,8 +180,9 @@ mod cuda {
             by_type!(U8 U32 I16 I32 I64 BF16 F16 F32 F64)
         }
 
+        /// `cuMemAlloc` refuses zero bytes.
         fn zeros(&self, len: usize) -> Result<Self> {
-            zeros(self.device(), self.dtype(), len)
+            zeros(self.device(), self.dtype(), len.max(1))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Collectives on tensors, held against the same sums done by one rank with candle alone.
 
 mod averaging;
+mod backward_order;
 mod copies;
 mod gradients;
 #[path = "../../examples/gpt2/layers.rs"]
