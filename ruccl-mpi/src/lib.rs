@@ -47,7 +47,7 @@ mod world;
 
 pub use ruccl_core::{
     Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator, CpuDevice, Error,
-    ErrorKind, ReduceOp, Result,
+    ErrorKind, ReduceOp, Request, Result, Status,
 };
 pub use world::MpiWorld;
 

@@ -6,8 +6,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use ruccl_core::Request;
-use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Result};
+use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Request, Result};
 
 use crate::failures::{LONG, fails};
 use crate::launch::{in_job, run};
