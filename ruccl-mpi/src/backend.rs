@@ -147,8 +147,10 @@ impl Backend for MpiBackend {
 
     /// It is a call like any other, so that earlier receives have taken their messages first.
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        let probing = self.group.process.time_spent_probing();
+        let expired = self.limit.filter(|&limit| probing >= limit);
         let started = self.launch(|group, control| async move {
-            messages::try_probe(Context::new(&group, &control, &probe), &probe)
+            messages::try_probe(Context::new(&group, &control, &probe), &probe, expired)
         });
         started.into_result()
     }
@@ -206,7 +208,7 @@ impl Backend for MpiBackend {
             group.aborted(format!("rank {} ended the group with {call}", group.world_rank()));
         let (_, latest) = lock(&group.lineage.latest).clone();
         group.progress().endpoint().end(latest.id, &latest.members, &error);
-        group.process.unseen.count_seen_failure();
+        group.process.unseen.mark_seen(&error);
         let started = self.launch(|group, control| async move {
             regroup::shrink(Context::new(&group, &control, &call)).await
         });
@@ -228,12 +230,12 @@ impl Backend for MpiBackend {
     fn abort(&self, reason: &str, site: Site) {
         let (rank, file, line) = (self.group.world_rank(), site.file(), site.line());
         let error = self.group.aborted(format!("rank {rank} aborted at {file}:{line}: {reason}"));
-        self.group.process.unseen.count_seen_failure();
+        self.group.process.unseen.mark_seen(&error);
         self.group.progress().endpoint().abort(error);
     }
 
     fn device_failed(&self, error: &Error) {
-        self.group.process.unseen.count_seen_failure();
+        self.group.process.unseen.mark_seen(error);
         self.group.end(error);
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ruccl_core::backend::{Encode, RankList, table};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::control::Control;
+use crate::control::{Control, Readiness};
 use crate::endpoint::Endpoint;
 use crate::group::Group;
 use crate::packet::{CONTROL, Envelope, Packet, Signature, Topic};
@@ -70,11 +70,14 @@ impl<'a> Context<'a> {
     }
 
     fn check_time(&self, absent: &[usize]) -> Result<()> {
-        let Some(limit) = self.control.expired_limit() else { return Ok(()) };
+        self.control.expired_limit().map_or(Ok(()), |limit| Err(self.timed_out(limit, absent)))
+    }
+
+    pub(crate) fn timed_out(&self, limit: Duration, absent: &[usize]) -> Error {
         let mut absent = absent.to_vec();
         absent.sort_unstable();
         let report = format!("{} waited {limit:?} for {}", self.rank_and_call(), RankList(&absent));
-        Err(Error::new(ErrorKind::TimedOut, report).with_ranks(absent))
+        Error::new(ErrorKind::TimedOut, report).with_ranks(absent)
     }
 
     fn rank_and_call(&self) -> String {
@@ -109,8 +112,16 @@ impl<'a> Context<'a> {
         let (Waiting::ForAll(ranks) | Waiting::ForAny(ranks)) = waiting;
         let one_may_come = matches!(waiting, Waiting::ForAny(_))
             && ranks.iter().any(|&rank| endpoint.departure(rank).is_none());
-        if !one_may_come && !self.control.may_yet_be_cancelled() {
-            self.check_present(endpoint, ranks)?;
+        if !one_may_come && let Err(error) = self.check_present(endpoint, ranks) {
+            if !self.control.may_yet_be_cancelled() {
+                return Err(error);
+            }
+            let readiness = match endpoint.has_any_failed(ranks) {
+                true => Readiness::PeerFailed,
+                false => Readiness::PeersReturned,
+            };
+            self.group.progress().wake_later(self.control.become_ready(readiness));
+            return Ok(());
         }
         self.check_time(ranks)
     }

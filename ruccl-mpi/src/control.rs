@@ -1,6 +1,7 @@
-//! What the program has asked of a call that is under way.
+//! What the program has asked of a call that is under way, and whether it would have to wait.
 
 use std::sync::Mutex;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::progress::lock;
@@ -17,46 +18,99 @@ pub(crate) enum Stage {
     Committed,
 }
 
+/// What the program is doing about a call. A time limit counts from the instant.
+#[derive(Clone, Copy)]
+pub(crate) enum Attention {
+    None,
+    /// It tests the call, awaits it, or waits for any of several, and may yet cancel it.
+    Watching(Instant),
+    Waiting(Instant),
+}
+
+/// Whether a wait for a call would end at once, and why.
+///
+/// A message whose peers have left fails only when it is waited for, since it may yet be cancelled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Readiness {
+    Pending,
+    PeersReturned,
+    PeerFailed,
+    Ended,
+}
+
 /// Shared by a call's future and its handle.
 pub(crate) struct Control {
     limit: Option<Duration>,
-    /// Set only while the program waits for the call, or tests it.
-    awaited_since: Mutex<Option<Instant>>,
-    stage: Mutex<Stage>,
+    state: Mutex<State>,
+}
+
+struct State {
+    stage: Stage,
+    attention: Attention,
+    readiness: Readiness,
+    waker: Option<Waker>,
 }
 
 impl Control {
     pub(crate) fn new(limit: Option<Duration>, stage: Stage) -> Self {
-        Self { limit, awaited_since: Mutex::new(None), stage: Mutex::new(stage) }
+        let state =
+            State { stage, attention: Attention::None, readiness: Readiness::Pending, waker: None };
+        Self { limit, state: Mutex::new(state) }
     }
 
-    pub(crate) fn set_awaited(&self, since: Option<Instant>) {
-        *lock(&self.awaited_since) = since;
+    pub(crate) fn set_attention(&self, attention: Attention) {
+        lock(&self.state).attention = attention;
     }
 
-    /// The time limit, if the program has waited for that long.
+    /// The time limit, if the program has attended to the call for that long.
     pub(crate) fn expired_limit(&self) -> Option<Duration> {
-        let has_passed = |limit| lock(&self.awaited_since).is_some_and(|it| it.elapsed() >= limit);
-        self.limit.filter(|&limit| has_passed(limit))
+        self.limit.filter(|&limit| match lock(&self.state).attention {
+            Attention::None => false,
+            Attention::Watching(since) | Attention::Waiting(since) => since.elapsed() >= limit,
+        })
     }
 
-    /// Whether nothing depends on the call yet, so that a peer's departure is no failure.
     pub(crate) fn may_yet_be_cancelled(&self) -> bool {
-        self.stage() == Stage::Unmatched && lock(&self.awaited_since).is_none()
+        let state = lock(&self.state);
+        matches!(state.stage, Stage::Unmatched | Stage::Cancelling)
+            && !matches!(state.attention, Attention::Waiting(_))
     }
 
     pub(crate) fn stage(&self) -> Stage {
-        *lock(&self.stage)
+        lock(&self.state).stage
     }
 
     pub(crate) fn set_stage(&self, stage: Stage) {
-        *lock(&self.stage) = stage;
+        lock(&self.state).stage = stage;
     }
 
     pub(crate) fn ask_to_cancel(&self) {
-        let mut stage = lock(&self.stage);
+        let stage = &mut lock(&self.state).stage;
         if *stage == Stage::Unmatched {
             *stage = Stage::Cancelling;
         }
+    }
+
+    pub(crate) fn readiness(&self) -> Readiness {
+        lock(&self.state).readiness
+    }
+
+    /// Returns the waker of whoever awaits the call.
+    #[must_use]
+    pub(crate) fn become_ready(&self, readiness: Readiness) -> Option<Waker> {
+        let mut state = lock(&self.state);
+        state.readiness = readiness;
+        state.waker.take()
+    }
+
+    /// Whether the call is ready. If not, `waker` is kept until it is.
+    pub(crate) fn poll(&self, waker: &Waker) -> bool {
+        // Cloning and dropping a waker run the executor's code, so both happen outside the lock.
+        let mut waker = Some(waker.clone());
+        let mut state = lock(&self.state);
+        if state.readiness == Readiness::Pending {
+            std::mem::swap(&mut state.waker, &mut waker);
+        }
+        state.readiness != Readiness::Pending
     }
 }

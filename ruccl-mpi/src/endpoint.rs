@@ -268,6 +268,10 @@ impl Endpoint {
         self.departures[rank].as_ref()
     }
 
+    pub(crate) fn has_any_failed(&self, ranks: &[usize]) -> bool {
+        ranks.iter().any(|&rank| self.departure(rank).is_some_and(Departure::is_failure))
+    }
+
     /// Makes this process's unfinished calls fail.
     pub(crate) fn leave(&mut self, how: Departure) {
         self.departures[self.rank].get_or_insert(how);

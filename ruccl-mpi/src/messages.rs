@@ -4,6 +4,8 @@
 //! the data move. So a send waits for its receive at every size, as it does on threads. To cancel,
 //! a sender asks for its offer back, and gets an empty answer unless a receive has taken it.
 
+use std::time::Duration;
+
 use ruccl_core::backend::{Direction, Encode, Message, Outcome, Summary};
 use ruccl_core::{Error, ErrorKind, Result};
 
@@ -53,18 +55,24 @@ pub(crate) async fn perform(
 }
 
 /// A rank that has returned has merely not sent, but nobody should poll for one that has failed.
-pub(crate) fn try_probe(context: Context<'_>, probe: &Message) -> Result<Option<Outcome>> {
+/// `expired` is the time limit, if the program has done nothing but probe for that long.
+pub(crate) fn try_probe(
+    context: Context<'_>,
+    probe: &Message,
+    expired: Option<Duration>,
+) -> Result<Option<Outcome>> {
     let context = begin(context, probe)?;
     let endpoint = context.group.progress().endpoint();
     if let Some(packet) = find_offer(&context, &endpoint, probe) {
         return Ok(Some(report(&context, &packet.decode()?, None)));
     }
     let senders = senders(&context, probe);
-    let departures: Option<Vec<_>> = senders.iter().map(|&rank| endpoint.departure(rank)).collect();
-    if departures.is_some_and(|all| all.iter().any(|how| how.is_failure())) {
+    if endpoint.has_any_failed(&senders)
+        && senders.iter().all(|&it| endpoint.departure(it).is_some())
+    {
         context.check_present(&endpoint, &senders)?;
     }
-    Ok(None)
+    expired.map_or(Ok(None), |limit| Err(context.timed_out(limit, &senders)))
 }
 
 /// The context for offers with the message's tag, unless it has no peer to be matched with.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use ruccl_core::Result;
 use ruccl_core::backend::{Dropped, Outcome, Pending, poll_any};
+use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::control::{Control, Stage};
+use crate::control::{Attention, Control, Readiness, Stage};
 use crate::group::Group;
 use crate::progress::{Completion, Progress};
 use crate::staging::Staging;
@@ -34,13 +34,16 @@ impl<T: Send + 'static> Started<T> {
         call: impl FnOnce(Arc<Group>, Arc<Control>) -> F,
     ) -> Self {
         let (control, failures_seen) = (Arc::new(control), group.process.unseen.failures_seen());
-        let (call, own) = (call(Arc::clone(group), Arc::clone(&control)), Arc::clone(group));
+        group.process.count_call();
+        let call = call(Arc::clone(group), Arc::clone(&control));
+        let own = (Arc::clone(group), Arc::clone(&control));
         let completion = group.progress().spawn(async move {
-            call.await.inspect_err(|error| {
-                if error.kind().is_fatal() {
-                    own.end(error);
-                }
-            })
+            let (result, (group, control)) = (call.await, own);
+            if let Some(error) = result.as_ref().err().filter(|error| error.kind().is_fatal()) {
+                group.end(error);
+            }
+            group.progress().wake_later(control.become_ready(Readiness::Ended));
+            result
         });
         Self { group: Arc::clone(group), control, completion, first_tested: None, failures_seen }
     }
@@ -50,13 +53,13 @@ impl<T: Send + 'static> Started<T> {
     }
 
     fn result(&self) -> Result<T> {
-        self.control.set_awaited(Some(Instant::now()));
+        self.control.set_attention(Attention::Waiting(Instant::now()));
         self.progress().wait(&self.completion)
     }
 
     /// Waits for a result that the program will see.
     pub(crate) fn into_result(self) -> Result<T> {
-        self.result().inspect_err(|_| self.group.process.unseen.count_seen_failure())
+        self.result().inspect_err(|error| self.group.process.unseen.mark_seen(error))
     }
 }
 
@@ -83,7 +86,7 @@ impl Staged {
         let unseen = &group.process.unseen;
         match &result {
             Err(_) if self.control.stage() == Stage::Withdrawn => {}
-            Err(_) if !loses_error => unseen.count_seen_failure(),
+            Err(error) if !loses_error => unseen.mark_seen(error),
             Err(error) if unseen.failures_seen() == self.failures_seen => unseen.add_dropped(error),
             _ => {}
         }
@@ -91,33 +94,40 @@ impl Staged {
     }
 
     /// Makes a pass in which the time limit counts from the first such pass.
-    fn look(&mut self) {
-        self.control.set_awaited(Some(*self.first_tested.get_or_insert_with(Instant::now)));
+    fn watch(&mut self) {
+        let since = *self.first_tested.get_or_insert_with(Instant::now);
+        self.control.set_attention(Attention::Watching(since));
         self.progress().pass();
+    }
+
+    fn has_ended(&self) -> bool {
+        self.control.readiness() == Readiness::Ended
     }
 }
 
 impl Pending for Staged {
     fn test(&mut self) -> bool {
-        self.look();
-        self.control.set_awaited(None);
-        self.completion.is_filled()
+        self.watch();
+        self.control.set_attention(Attention::None);
+        self.control.readiness() != Readiness::Pending
     }
 
-    /// The call stays awaited, so that its time limit or a lost peer wakes the task.
+    /// The call stays watched, so that its time limit wakes the task.
     fn poll(&mut self, waker: &Waker) -> bool {
-        self.look();
-        self.completion.poll(waker)
+        self.watch();
+        self.control.poll(waker)
     }
 
     /// For a send this takes a round trip, since only the receiver knows whether it has been matched.
     fn cancel(&mut self) -> bool {
-        self.control.ask_to_cancel();
-        self.control.set_awaited(Some(Instant::now()));
-        self.progress()
-            .drive(|| self.completion.is_filled() || self.control.stage() == Stage::Committed);
-        self.control.set_awaited(None);
-        self.control.stage() == Stage::Withdrawn
+        let control = &self.control;
+        control.ask_to_cancel();
+        if control.stage() == Stage::Cancelling {
+            control.set_attention(Attention::Watching(Instant::now()));
+            self.progress().drive(|| self.has_ended() || control.stage() == Stage::Committed);
+            control.set_attention(Attention::None);
+        }
+        control.stage() == Stage::Withdrawn
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {
@@ -125,6 +135,14 @@ impl Pending for Staged {
     }
 
     fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
+        // Its peers may be waiting for a call that the rank will not get to make.
+        if std::thread::panicking() && !self.has_ended() {
+            let rank = self.group.world_rank();
+            let report = format!("rank {rank} panicked, and left a call unfinished");
+            let error = Error::new(ErrorKind::RankLost, report).with_ranks([rank]);
+            self.group.process.unseen.mark_seen(&error);
+            self.group.end(&error);
+        }
         self.finish(dropped.loses_error)
     }
 
@@ -134,15 +152,21 @@ impl Pending for Staged {
 }
 
 /// Waits until one of `pending` has ended, and returns its index. Time limits count from now.
+///
+/// A message whose peers have returned counts only if all are like it.
 pub(crate) fn wait_any(progress: &Progress, pending: &mut [&mut dyn Pending]) -> usize {
     let own = pending.iter_mut().map(|it| {
         it.as_any()?.downcast_ref::<Staged>().filter(|it| std::ptr::eq(it.progress(), progress))
     });
     let Some(calls) = own.collect::<Option<Vec<_>>>() else { return poll_any(pending) };
-    let set_awaited = |since| calls.iter().for_each(|call| call.control.set_awaited(since));
-    let ended = || calls.iter().position(|call| call.completion.is_filled());
-    set_awaited(Some(Instant::now()));
-    progress.drive(|| ended().is_some());
-    set_awaited(None);
-    ended().expect("one has just been seen to end")
+    let attend = |attention| calls.iter().for_each(|call| call.control.set_attention(attention));
+    let states = || calls.iter().map(|call| call.control.readiness());
+    let choose = || {
+        let ended = states().position(|it| matches!(it, Readiness::Ended | Readiness::PeerFailed));
+        ended.or_else(|| states().all(|it| it == Readiness::PeersReturned).then_some(0))
+    };
+    attend(Attention::Watching(Instant::now()));
+    progress.drive(|| choose().is_some());
+    attend(Attention::None);
+    choose().unwrap_or(0)
 }

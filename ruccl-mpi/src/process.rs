@@ -1,9 +1,9 @@
 //! What all the groups of one run in one process share.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ruccl_core::backend::{Site, SpawnedThread, ThreadEnding};
 use ruccl_core::{Error, ErrorKind, Result};
@@ -14,7 +14,7 @@ use crate::packet::Departure;
 use crate::progress::{Progress, lock};
 use crate::raw::RawComm;
 use crate::traffic::Nodes;
-use crate::unseen::{UnseenErrors, Witness};
+use crate::unseen::UnseenErrors;
 
 /// MPICH ends the job at about 2,044 communicators, and the program may have its own.
 const MAX_NATIVE_COMMS: usize = 512;
@@ -33,6 +33,9 @@ pub(crate) struct Process {
     native_comms: AtomicUsize,
     pub(crate) unseen: UnseenErrors,
     pub(crate) threads: Threads,
+    calls_started: AtomicU64,
+    /// The count of calls after the last `try_probe`, and when the first of those in a row was made.
+    probing: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Process {
@@ -50,9 +53,24 @@ impl Process {
             checked,
             native: RwLock::new(native),
             native_comms: AtomicUsize::new(0),
-            unseen: UnseenErrors::new(),
+            unseen: UnseenErrors::default(),
+            calls_started: AtomicU64::new(0),
+            probing: Mutex::new(None),
             threads: Threads::default(),
         }
+    }
+
+    pub(crate) fn count_call(&self) {
+        self.calls_started.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// For how long the process has made no call but `try_probe`, which it is about to make.
+    pub(crate) fn time_spent_probing(&self) -> Duration {
+        let (mut probing, calls) =
+            (lock(&self.probing), self.calls_started.load(Ordering::Relaxed));
+        let since = probing.filter(|&(then, _)| then == calls).map_or_else(Instant::now, |it| it.1);
+        *probing = Some((calls + 1, since));
+        since.elapsed()
     }
 
     pub(crate) fn has_room_for_native_comm(&self) -> bool {
@@ -135,7 +153,7 @@ impl SpawnedThread for Thread {
             _ => None,
         };
         if let Some(error) = error {
-            unseen.add(Witness::Thread(self.id), error);
+            unseen.add_of_thread(self.id, &error);
         }
         lock(&threads.running).remove(&self.id);
         threads.exited.notify_all();
@@ -144,7 +162,7 @@ impl SpawnedThread for Thread {
     fn join(&self, site: Site) -> Result<()> {
         let Process { rank, unseen, threads, .. } = &*self.process;
         if threads.wait(self.limit, |running| running.contains(&self.id)) {
-            unseen.remove(Witness::Thread(self.id));
+            unseen.mark_joined(self.id);
             return Ok(());
         }
         let (file, line, limit) = (site.file(), site.line(), self.limit.unwrap_or_default());

@@ -11,7 +11,7 @@
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -29,8 +29,7 @@ const SHORT_SLEEP: Duration = Duration::from_micros(50);
 /// The background thread's sleep while it has no call to advance.
 const IDLE_SLEEP: Duration = Duration::from_millis(5);
 
-/// A call, which ends with the waker of whoever awaits it.
-type Task = Pin<Box<dyn Future<Output = Option<Waker>> + Send>>;
+type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub(crate) struct Progress {
     /// Locked before `endpoint`, never after it.
@@ -38,7 +37,7 @@ pub(crate) struct Progress {
     endpoint: Mutex<Endpoint>,
     /// Whether MPI may still be called. Held for reading by calls that bypass the endpoint.
     open: RwLock<bool>,
-    /// Those of calls that have ended.
+    /// Those of calls that have become ready.
     wakers: Mutex<Vec<Waker>>,
     waiters: AtomicUsize,
     background: OnceLock<Thread>,
@@ -46,31 +45,10 @@ pub(crate) struct Progress {
 }
 
 /// Where a call leaves its result.
-pub(crate) struct Completion<T>(Mutex<(Option<T>, Option<Waker>)>);
+pub(crate) struct Completion<T>(Mutex<Option<T>>);
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl<T> Completion<T> {
-    pub(crate) fn is_filled(&self) -> bool {
-        lock(&self.0).0.is_some()
-    }
-
-    /// Whether it is filled. If not, `waker` is woken when it is.
-    pub(crate) fn poll(&self, waker: &Waker) -> bool {
-        // Cloning and dropping a waker run the executor's code, so both happen outside the lock.
-        let mut waker = Some(waker.clone());
-        let (result, registered) = &mut *lock(&self.0);
-        if result.is_none() {
-            std::mem::swap(registered, &mut waker);
-        }
-        result.is_some()
-    }
-
-    fn fill(&self, result: T) -> Option<Waker> {
-        std::mem::replace(&mut *lock(&self.0), (Some(result), None)).1
-    }
 }
 
 /// A call that unwound would free memory that MPI is still using.
@@ -110,9 +88,12 @@ impl Progress {
         &self,
         call: impl Future<Output = T> + Send + 'static,
     ) -> Arc<Completion<T>> {
-        let completion = Arc::new(Completion(Mutex::new((None, None))));
+        let completion = Arc::new(Completion(Mutex::new(None)));
         let filled = Arc::clone(&completion);
-        lock(&self.tasks).push(Box::pin(async move { filled.fill(call.await) }));
+        lock(&self.tasks).push(Box::pin(async move {
+            let result = call.await;
+            *lock(&filled.0) = Some(result);
+        }));
         completion
     }
 
@@ -122,14 +103,7 @@ impl Progress {
         let guard = AbortOnUnwind;
         self.endpoint().receive_all();
         let mut context = Context::from_waker(Waker::noop());
-        tasks.retain_mut(|task| {
-            let Poll::Ready(waker) = task.as_mut().poll(&mut context) else { return true };
-            if let Some(waker) = waker {
-                lock(&self.wakers).push(waker);
-                self.unpark_background();
-            }
-            false
-        });
+        tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
         let mut endpoint = self.endpoint();
         endpoint.clean_up();
         std::mem::forget(guard);
@@ -137,8 +111,8 @@ impl Progress {
     }
 
     pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
-        self.drive(|| completion.is_filled());
-        lock(&completion.0).0.take().expect("it has just been seen filled")
+        self.drive(|| lock(&completion.0).is_some());
+        lock(&completion.0).take().expect("it has just been seen filled")
     }
 
     /// Makes passes until `done`.
@@ -174,6 +148,14 @@ impl Progress {
             }
         }
         self.wake_tasks();
+    }
+
+    /// Has the background thread call `waker`.
+    pub(crate) fn wake_later(&self, waker: Option<Waker>) {
+        if let Some(waker) = waker {
+            lock(&self.wakers).push(waker);
+            self.unpark_background();
+        }
     }
 
     fn wake_tasks(&self) {

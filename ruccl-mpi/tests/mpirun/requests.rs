@@ -23,6 +23,7 @@ fn messages_can_be_probed_cancelled_and_awaited() {
         run(a_future_is_woken_once);
         run(a_time_limit_reaches_a_test);
         run(a_time_limit_reaches_a_future);
+        run(a_time_limit_reaches_a_loop_of_probes);
     });
 }
 
@@ -123,8 +124,15 @@ fn a_receive_can_be_cancelled_after_its_peer_has_returned(comm: Comm) -> Result<
         let send = comm.nonblocking().send([0u8], 2, 0);
         fails(side.recv(&mut [0u8], 2, 0), ErrorKind::RankLost, &[2]);
         assert_eq!(comm.try_probe(Some(2), None)?, None);
-        assert!(stop.cancel() && send.cancel());
-        comm.send_recv(&[0u8], &mut [0u8], 1 - comm.rank(), 1 - comm.rank(), 0)?;
+        let other = 1 - comm.rank();
+        let receives = [stop, comm.nonblocking().recv([0u8], other, 0)];
+        while !(receives[0].test() && send.test()) {}
+        comm.send(&[0u8], other, 0)?;
+        assert_eq!(Request::wait_any(&receives)?, 1);
+        assert!(receives[0].cancel() && send.cancel());
+        let hopeless =
+            comm.group(&[0, 1])?.barrier().map(|_| comm.nonblocking().recv([0u8], 2, 0))?;
+        fails(await_once(hopeless, || Ok(())), ErrorKind::RankLost, &[2]);
     }
     Ok(())
 }
@@ -195,6 +203,13 @@ fn a_time_limit_reaches_a_test(comm: Comm) -> Result<()> {
     side.barrier().map(drop)
 }
 
+fn a_time_limit_reaches_a_loop_of_probes(comm: Comm) -> Result<()> {
+    let limited = comm.group(&[comm.rank()])?.with_time_limit(Duration::from_millis(20));
+    let error = std::iter::repeat_with(|| limited.try_probe(Some(0), None)).find_map(Result::err);
+    assert_eq!(error.unwrap().kind(), ErrorKind::TimedOut);
+    Ok(())
+}
+
 fn a_time_limit_reaches_a_future(comm: Comm) -> Result<()> {
     let side = comm.split(0, 0)?;
     if comm.rank() == 0 {
@@ -231,6 +246,17 @@ fn no_error_of_a_dropped_request_or_a_spawned_thread_is_lost() {
             Ok(())
         });
         fails(later, ErrorKind::Mismatch, &[1]);
+
+        // A rank that panics with a receive posted does not wait for it.
+        let unwound = std::panic::catch_unwind(|| {
+            run(|comm| {
+                let _never_sent = (comm.rank() == 0).then(|| comm.nonblocking().recv([0u8], 1, 0));
+                assert!(comm.rank() == 1, "on purpose");
+                Ok(comm.barrier().unwrap_err().kind())
+            })
+        });
+        let rank = run(|comm| Ok(comm.rank()));
+        assert_eq!(unwound.ok(), (rank == 1).then_some(ErrorKind::RankLost));
 
         let failing = |comm: &Comm| comm.spawn(|_| Err::<(), _>(Error::other("no disk")));
         assert_eq!(run(|comm| Ok(failing(&comm).join())), Err(Error::other("no disk")));
