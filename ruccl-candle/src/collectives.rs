@@ -2,7 +2,7 @@
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
-use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp};
+use ruccl_core::{Communicator, ReduceOp};
 
 use crate::agreement::Terms;
 use crate::cut::Cut;
@@ -101,14 +101,9 @@ pub fn shard<C: Communicator>(comm: &C, tensor: &Tensor, dim: impl Dim) -> Resul
 /// It has no gradient, and `backward` through it fails.
 #[track_caller]
 pub fn broadcast<C: Communicator>(comm: &C, tensor: &Tensor, root: usize) -> Result<Tensor> {
-    let (terms, ranks) =
-        (Terms::new("broadcast", tensor, format!(", root {root}")), comm.world_size());
-    let outside = || {
-        Error::new(ErrorKind::OutOfBounds, format!("root {root} is not one of the {ranks} ranks"))
-    };
-    let exchange =
-        (root < ranks).then(|| Exchange::element_wise(Kind::Broadcast(root), tensor.dims()));
-    apply(comm, tensor, terms, exchange.ok_or_else(outside), |forward: &Forward<C>, _: &Tensor| {
+    let terms = Terms::new("broadcast", tensor, format!(", root {root}"));
+    let exchange = Exchange::element_wise(Kind::Broadcast(root), tensor.dims());
+    apply(comm, tensor, terms, Ok(exchange), |forward: &Forward<C>, _: &Tensor| {
         Err(forward.no_gradient())
     })
 }

@@ -71,6 +71,13 @@ pub(crate) fn apply<C: Communicator>(
     exchange: Result<Exchange>,
     backward: impl Backward<C>,
 ) -> candle_core::Result<Tensor> {
+    let attributed = terms.caller.on(comm);
+    let mut for_agreeing = attributed.clone();
+    // Strict checks let a root come from its own line, but only in a rooted or a labelled call.
+    if let Ok(Exchange { kind: Kind::Broadcast(root), .. }) = exchange {
+        attributed.broadcast(&mut [0u8; 0], root).map_err(to_candle_error)?;
+        for_agreeing = attributed.with_label("shapes");
+    }
     let prepared = exchange.and_then(|exchange| {
         let op = match exchange.kind {
             Kind::AllReduce(op) | Kind::ReduceScatter(op) => Some(op),
@@ -79,9 +86,8 @@ pub(crate) fn apply<C: Communicator>(
         check_dtype(tensor.dtype(), op)?;
         Ok((exchange, make_lendable(comm, tensor)?))
     });
-    let attributed = terms.caller.on(comm);
     let ((exchange, input), id) =
-        agree((comm, &attributed), &terms, prepared).map_err(to_candle_error)?;
+        agree((comm, &for_agreeing), &terms, prepared).map_err(to_candle_error)?;
     let forward = Forward { comm: comm.clone(), terms: Terms { forward: Some(id), ..terms } };
     let operation = Operation { attributed, exchange, forward, backward: Box::new(backward) };
     let output = input.apply_op1(operation)?.to_device(tensor.device())?;

@@ -77,6 +77,27 @@ fn a_stuck_call_is_reported_with_the_users_line_and_label() {
     assert!(!report.contains("ruccl-candle/src"), "{report}");
 }
 
+#[test]
+fn strict_checks_see_the_users_lines_and_allow_a_root_or_a_label_its_own() {
+    on_ranks(3, |comm| {
+        let (x, is_odd) = (Var::from_tensor(&random(2, 0))?, comm.rank() == 1);
+        let (result, line) = match is_odd {
+            true => (fan_out(comm, &x), line!()),
+            false => (fan_out(comm, &x), line!()),
+        };
+        assert_names(&to_ruccl_error(result.unwrap_err()), &[here(line)]);
+
+        let labelled = comm.with_label("x");
+        let (copy, shared) = match is_odd {
+            true => (broadcast(comm, &x, 1)?, fan_out(&labelled, &x)?),
+            false => (broadcast(comm, &x.zeros_like()?, 1)?, fan_out(&labelled, &x)?),
+        };
+        assert_eq!(elements(&copy), elements(&x));
+        assert_eq!(elements(shared.backward()?.get(&x).unwrap()), [3.0; 2]);
+        Ok(())
+    });
+}
+
 /// A seeded choice below `bound`.
 fn choose(seed: usize, bound: usize) -> usize {
     ((elements(&random(1, seed))[0] + 1.0) * 64.0) as usize % bound
@@ -157,7 +178,10 @@ fn random_graphs_give_one_ranks_gradients_or_name_a_forward_call() {
     let (mut right, mut refused) = ([0; 3], [0; 3]);
     for seed in 1..=150 {
         let graph = Graph { seed, nodes: 1 + choose(seed, 4) };
-        match World::cpu(RANKS).run(|comm| graph.on_own_rank(&comm).map_err(to_ruccl_error)) {
+        match World::cpu(RANKS)
+            .with_strict_checks()
+            .run(|comm| graph.on_own_rank(&comm).map_err(to_ruccl_error))
+        {
             Ok(gradients) => {
                 let expected = graph.on_one_rank().unwrap().concat();
                 gradients

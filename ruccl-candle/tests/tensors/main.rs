@@ -16,7 +16,10 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 use ruccl_inprocess::{Comm, World};
 
 fn on_ranks<T: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<T> + Sync) -> Vec<T> {
-    World::cpu(ranks).run(|comm| body(&comm).map_err(ruccl_candle::to_ruccl_error)).unwrap()
+    World::cpu(ranks)
+        .with_strict_checks()
+        .run(|comm| body(&comm).map_err(ruccl_candle::to_ruccl_error))
+        .unwrap()
 }
 
 /// Repeatable multiples of 1/64 between -1 and 1, which add up exactly in any order.
