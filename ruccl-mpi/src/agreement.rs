@@ -29,9 +29,12 @@ pub(crate) fn signature(call: &Call<'_>) -> Signature {
     let Form { operation, op, shares, names, phase, method, .. } = &call.form;
     let (is_even, label, phase) =
         (*shares == Shares::Even, names.label(), phase.map(|it| (it, method)));
+    // Only a summary shows the operator of a reduction in phases, and the size of a declared type.
+    let summary = (phase.is_some() || call.declared.is_some()).then(|| Summary::from(call));
+    let (op, declared) = summary.map_or((*op, None), |it| (it.op, it.declared));
     Signature {
         form: hash(format_args!("{operation:?} {op:?} {is_even} {label:?} {phase:?}")),
-        element: hash(format_args!("{}", call.element)),
+        element: hash(format_args!("{} {declared:?}", call.element)),
         len: call.len,
     }
 }

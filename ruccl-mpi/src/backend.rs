@@ -8,7 +8,7 @@ use ruccl_core::backend::{
     Backend, Call, Direction, Form, Message, Operation, Outcome, Pending, Shares, Site,
     SpawnedThread,
 };
-use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 use crate::agreement::compare_calls;
 use crate::collectives::Run;
@@ -139,6 +139,10 @@ impl Backend for MpiBackend {
             Ok((outcome, staging))
         });
         if background { started.in_background() } else { Box::new(started) }
+    }
+
+    fn has_element(&self, _: ElementType) -> bool {
+        true
     }
 
     fn has_wildcards(&self) -> bool {

@@ -74,9 +74,14 @@ impl Staging {
         let Some(Entered { engine, fence }) = self.entered.as_ref().filter(|_| is_staged) else {
             return Ok(());
         };
+        // Every engine can copy bytes.
+        let (element, [input, output]) = match self.element.is_basic() {
+            true => (self.element, [input, output]),
+            false => (ElementType::U8, [input, output].map(|it| it.as_bytes(self.element))),
+        };
         let start = |area| vec![Place { member: 0, area, offset: 0 }];
         let (sources, destinations) = (start(Area::Input), start(Area::Output));
-        let mut job = Job::new(self.element, ReduceOp::Sum, false);
+        let mut job = Job::new(element, ReduceOp::Sum, false);
         job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
         job.steps.push(vec![Transfer {
             member: 0,

@@ -9,6 +9,7 @@ use crate::launch::{in_job, run};
 fn ranks_compare_what_their_calls_mean_and_make_groups() {
     in_job(4, || {
         run(labels_and_names_are_compared);
+        run(types_that_travel_alike_are_told_apart);
         run(a_form_of_several_calls_matches_only_itself_and_counts_once);
         run(lists_of_other_ranks_fail_on_all_that_give_one);
         for native in [false, true] {
@@ -46,6 +47,15 @@ fn labels_and_names_are_compared(comm: Comm) -> Result<()> {
         }
     }
     assert_eq!(sum_of_ones(&comm.with_label("same").split(0, 0)?)?, 4);
+    Ok(())
+}
+
+fn types_that_travel_alike_are_told_apart(comm: Comm) -> Result<()> {
+    let result = match comm.rank() {
+        3 => comm.broadcast(&mut [0usize], 0),
+        _ => comm.broadcast(&mut [0u64], 0),
+    };
+    assert!(fails(result, ErrorKind::Mismatch, &[3]).contains("1 x usize"));
     Ok(())
 }
 
