@@ -190,7 +190,7 @@ fn report(context: &Context<'_>, offer: &Offer, delivered: Option<(usize, Span)>
         traffic.between(offer.sender, receiver, data.len());
     }
     let mut outcome = Outcome::default();
-    outcome.stats = traffic.stats();
+    (outcome.stats, outcome.width) = (traffic.stats(), offer.summary.width);
     (outcome.sender, outcome.tag, outcome.len) = (offer.sender, offer.tag, offer.len);
     outcome
 }

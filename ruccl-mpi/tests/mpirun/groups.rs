@@ -9,7 +9,7 @@ use crate::launch::{in_job, run};
 fn ranks_compare_what_their_calls_mean_and_make_groups() {
     in_job(4, || {
         run(labels_and_names_are_compared);
-        run(types_that_travel_alike_are_told_apart);
+        run(the_programs_own_types_are_compared_and_counted);
         run(a_form_of_several_calls_matches_only_itself_and_counts_once);
         run(lists_of_other_ranks_fail_on_all_that_give_one);
         for native in [false, true] {
@@ -50,12 +50,21 @@ fn labels_and_names_are_compared(comm: Comm) -> Result<()> {
     Ok(())
 }
 
-fn types_that_travel_alike_are_told_apart(comm: Comm) -> Result<()> {
+fn the_programs_own_types_are_compared_and_counted(comm: Comm) -> Result<()> {
     let result = match comm.rank() {
         3 => comm.broadcast(&mut [0usize], 0),
         _ => comm.broadcast(&mut [0u64], 0),
     };
     assert!(fails(result, ErrorKind::Mismatch, &[3]).contains("1 x usize"));
+
+    #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Point([f32; 3]);
+    impl ruccl_core::Plain for Point {}
+    let send = comm.nonblocking().send([Point([1.0; 3]); 2], (comm.rank() + 1) % 4, 0);
+    assert_eq!(comm.probe(None, None)?.len, 2);
+    assert_eq!(comm.recv_up_to(&mut [Point::default(); 5], None, None)?.len, 2);
+    send.finish()?;
     Ok(())
 }
 
