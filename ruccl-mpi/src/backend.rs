@@ -1,132 +1,66 @@
-//! Turning each of a communicator's calls into a future, and waiting for it.
+//! Turning each of a communicator's calls into a future.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use ruccl_core::backend::{
     Backend, Call, Direction, Form, Message, Operation, Outcome, Pending, Shares, Site,
+    SpawnedThread,
 };
-use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
+use crate::agreement::compare_calls;
 use crate::collectives::Run;
-use crate::group::Group;
-use crate::hub::Slot;
-use crate::line::{Clock, Line, Waiting};
-use crate::meeting::meet;
+use crate::context::{Context, Waiting};
+use crate::control::{Control, Stage};
+use crate::group::{Group, Lineage, Membership, Turn};
 use crate::native::Native;
-use crate::post::{GroupId, Topic};
+use crate::packet::Topic;
+use crate::pending::{self, Staged, Started};
+use crate::process::Thread;
+use crate::progress::lock;
 use crate::span::Span;
 use crate::staging::Staging;
-use crate::{regroup, transfer};
+use crate::{messages, regroup};
 
 /// A handle on a group.
 #[derive(Clone)]
-pub(crate) struct Mpi {
+pub(crate) struct MpiBackend {
     pub(crate) group: Arc<Group>,
     pub(crate) limit: Option<Duration>,
 }
 
-/// A call that the hub is advancing.
-struct Flight<T> {
-    group: Arc<Group>,
-    clock: Arc<Clock>,
-    slot: Slot<Result<T>>,
-}
-
-impl<T> Flight<T> {
-    fn wait(self) -> Result<T> {
-        self.clock.limit.map(|_| self.clock.since.set(Instant::now()));
-        self.group.hub.wait(&self.slot)
-    }
-}
-
-/// A call with buffers. The future owns their staging, and gives it back.
-impl Pending for Flight<(Outcome, Staging)> {
-    fn test(&mut self) -> bool {
-        self.group.hub.pass();
-        self.slot.is_filled()
-    }
-
-    fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.land()
-    }
-}
-
-impl Flight<(Outcome, Staging)> {
-    fn land(self) -> Result<Outcome> {
-        let group = Arc::clone(&self.group);
-        let (outcome, staging) = self.wait()?;
-        staging.finish().map(|()| outcome).map_err(|error| {
-            let rank = group.world_rank();
-            let error = error.context(format!("rank {rank}, storing a result")).with_ranks([rank]);
-            group.end(&error);
-            error
-        })
-    }
-
-    /// Sends its first letters now, and leaves the rest to the background thread.
-    fn release(self) -> Box<dyn Pending> {
-        self.group.hub.pass();
-        self.group.hub.rouse();
-        Box::new(self)
-    }
-}
-
-/// Stages the buffers of `call`. If that fails, it is one more reason for a `refusal`.
-///
-/// # Safety
-///
-/// As for [`Staging::new`], unless there is a refusal already.
-unsafe fn stage(call: &Call<'_>, refusal: &mut Option<Error>) -> Staging {
-    // SAFETY: the caller's promise.
-    let staged = refusal.take().map_or_else(|| unsafe { Staging::new(call) }, Err);
-    staged.unwrap_or_else(|error| {
-        *refusal = Some(error);
-        Staging::empty()
-    })
-}
-
-impl Mpi {
-    fn launch<T, F>(&self, call: impl FnOnce(Arc<Group>, Arc<Clock>) -> F) -> Flight<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        let clock = Arc::new(Clock { limit: self.limit, since: OnceLock::new() });
-        let (group, call) =
-            (Arc::clone(&self.group), call(Arc::clone(&self.group), Arc::clone(&clock)));
-        let slot = self.group.hub.spawn(async move {
-            call.await.inspect_err(|error| {
-                if error.kind().is_fatal() {
-                    group.end(error);
-                }
-            })
-        });
-        Flight { group: Arc::clone(&self.group), clock, slot }
+impl MpiBackend {
+    /// Starts a call that cannot be cancelled.
+    fn launch<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        call: impl FnOnce(Arc<Group>, Arc<Control>) -> F,
+    ) -> Started<T> {
+        Started::new(&self.group, Control::new(self.limit, Stage::Committed), call)
     }
 
     /// # Safety
     ///
-    /// As for [`Backend::start`].
-    unsafe fn collective(&self, mut call: Call<'static>) -> Flight<(Outcome, Staging)> {
-        let mut refusal = call.refusal.take().or_else(|| unsupported(&call));
-        // SAFETY: the loans last until the flight has landed, and the future owns the staging.
-        let staging = unsafe { stage(&call, &mut refusal) };
-        call.refusal = refusal;
-        let number = self.group.order.join();
-        self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &call).on(Topic::Collective, number);
-            let stats = take_part(line, &call, staging.spans).await;
-            group.order.leave(number);
+    /// The call is as `Loans` made it, and those loans last until the result has been waited for.
+    unsafe fn collective(&self, mut call: Call<'static>) -> Staged {
+        call.refusal = call.refusal.take().or_else(|| unsupported(&call));
+        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
+        let staging = unsafe { Staging::new(&mut call) };
+        let turn = self.group.order.join(&call.form);
+        self.launch(|group, control| async move {
+            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
+            let stats = take_part(context, (&call, turn), staging.spans).await;
+            group.order.leave(turn);
             let mut outcome = Outcome::default();
             outcome.stats = stats?;
             Ok((outcome, staging))
         })
     }
 
-    fn subgroup(&self, id: GroupId, ranks: &[usize]) -> Arc<dyn Backend> {
-        Arc::new(Self { group: Arc::new(self.group.subgroup(id, ranks)), limit: self.limit })
+    fn join(&self, membership: Membership, lineage: Option<Arc<Lineage>>) -> Arc<dyn Backend> {
+        let group = Group::new(&self.group.process, membership, lineage);
+        Arc::new(Self { group: Arc::new(group), limit: self.limit })
     }
 }
 
@@ -136,36 +70,40 @@ fn unsupported(call: &Call<'_>) -> Option<Error> {
     Some(Error::new(ErrorKind::Unsupported, problem))
 }
 
-/// This rank's part in a collective, from the meeting to the last byte.
-async fn take_part(line: Line<'_>, call: &Call<'_>, spans: [Span; 2]) -> Result<CollectiveStats> {
-    let group = line.group;
-    line.check(&group.hub.post())?;
+/// This rank's part in a collective, from the comparison to the last byte.
+async fn take_part(
+    context: Context<'_>,
+    (call, turn): (&Call<'_>, Turn),
+    spans: [Span; 2],
+) -> Result<CollectiveStats> {
+    let group = context.group;
+    context.check(&group.progress().endpoint())?;
     let (collective, native) = (call.form.collective(), Native::choose(group, call));
-    // A barrier is only a meeting, pairwise counts are known to no rank without one, and MPI's own
+    // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
     // reductions may overrun a buffer if ranks disagree.
-    let meets = group.checked
+    let compares = group.process.checked
         || collective.is_none()
         || matches!(call.form.shares, Shares::Pairwise { .. })
         || native.is_some();
-    let summaries = if meets { meet(&line, call).await? } else { Vec::new() };
+    let summaries = if compares { compare_calls(&context, call, turn).await? } else { Vec::new() };
     if let Some(refusal) = &call.refusal {
-        return Err(group.abort(format!(
+        return Err(group.aborted(format!(
             "rank {}, {call}: {refusal}; without the mismatch check, that ends the group",
             group.world_rank()
         )));
     }
     let Some(collective) = collective else { return Ok(CollectiveStats::default()) };
 
-    let its_turn = || group.order.is_next(line.address.number).then_some(());
-    line.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(line.others()))).await?;
+    let its_turn = || group.order.is_next(turn).then_some(());
+    context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
     match native {
-        // SAFETY: the ranks have met, and it is the call's turn.
-        Some(native) => unsafe { native.perform(&line, spans) }.await,
-        None => Run::new(line, call, spans).perform(collective, &summaries).await,
+        // SAFETY: the ranks agree on the call, and it is the call's turn.
+        Some(native) => unsafe { native.perform(&context, spans) }.await,
+        None => Run::new(context, call, spans).perform(collective, &summaries).await,
     }
 }
 
-impl Backend for Mpi {
+impl Backend for MpiBackend {
     fn rank(&self) -> usize {
         self.group.rank
     }
@@ -175,25 +113,54 @@ impl Backend for Mpi {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        // SAFETY: the loans last until this returns, and the flight lands before that.
-        Ok(unsafe { self.collective(call.clone().into_owned()) }.land()?.stats)
+        // SAFETY: the loans last until this returns, and the call is waited for before that.
+        Ok(unsafe { self.collective(call.clone().into_owned()) }.finish(false)?.stats)
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        // SAFETY: the caller's promise.
-        unsafe { self.collective(call) }.release()
+        // SAFETY: the loans last until the returned call has been waited for.
+        unsafe { self.collective(call) }.in_background()
     }
 
     unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
-        // SAFETY: the loans last until the flight has landed, and the future owns the staging.
-        let staging = unsafe { stage(&message.to_call(), &mut message.refusal) };
+        let mut call = message.to_call();
+        (call.refusal, message.entered) = (message.refusal.take(), None);
+        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
+        let mut staging = unsafe { Staging::new(&mut call) };
+        message.refusal = call.refusal;
         let data = staging.spans[usize::from(message.direction != Direction::Send)];
         let background = message.background;
-        let flight = self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &message);
-            Ok((transfer::perform(line, &message, data).await?, staging))
+        let stage = if background { Stage::Unmatched } else { Stage::Committed };
+        let control = Control::new(self.limit, stage);
+        let started = Started::new(&self.group, control, |group, control| async move {
+            let context = Context::new(&group, &control, &message);
+            let outcome = messages::perform(context, &message, data).await?;
+            staging.truncate_output(outcome.len);
+            Ok((outcome, staging))
         });
-        if background { flight.release() } else { Box::new(flight) }
+        if background { started.in_background() } else { Box::new(started) }
+    }
+
+    fn has_element(&self, _: ElementType) -> bool {
+        true
+    }
+
+    fn has_wildcards(&self) -> bool {
+        true
+    }
+
+    /// It is a call like any other, so that earlier receives have taken their messages first.
+    fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
+        let probing = self.group.process.time_spent_probing();
+        let expired = self.limit.filter(|&limit| probing >= limit);
+        let started = self.launch(|group, control| async move {
+            messages::try_probe(Context::new(&group, &control, &probe), &probe, expired)
+        });
+        started.into_result()
+    }
+
+    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
+        pending::wait_any(self.group.progress(), pending)
     }
 
     fn split(
@@ -202,19 +169,62 @@ impl Backend for Mpi {
         key: usize,
         site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        let mut call = Call::new(Form::new("split", Operation::Split));
-        call.form.site = site;
-        let number = self.group.order.join();
-        self.group.order.leave(number);
-        let flight = self.launch(|group, clock| async move {
-            let line = Line::new(&group, &clock, &call).on(Topic::Collective, number);
-            regroup::split(line, &call, color, key).await
+        let mut form = Form::new("split", Operation::Split);
+        form.site = site;
+        self.split_as(form, color, key)
+    }
+
+    fn split_as(
+        &self,
+        form: Form<'static>,
+        color: Option<usize>,
+        key: usize,
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        let (turn, call) = (self.group.order.join(&form), Call::new(form));
+        self.group.order.leave(turn);
+        let started = self.launch(|group, control| async move {
+            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
+            regroup::split(context, (&call, turn), color, key).await
         });
-        Ok(flight.wait()?.map(|(id, ranks)| self.subgroup(id, &ranks)))
+        Ok(started.into_result()?.map(|membership| self.join(membership, None)))
+    }
+
+    fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
+        // A panic in the future would abort the process, and anyone can call this method.
+        let (own, size) = (self.group.rank, self.group.size());
+        let mut distinct = ranks.iter().filter(|&&rank| rank < size).collect::<Vec<_>>();
+        distinct.sort_unstable();
+        distinct.dedup();
+        if distinct.len() != ranks.len() || !ranks.contains(&own) {
+            let problem = format!("rank {own} of {size} cannot make a group of {ranks:?}");
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+        let (call, ranks) = (Call::new(form), ranks.to_vec());
+        let started = self.launch(|group, control| async move {
+            regroup::from_list(Context::new(&group, &control, &call), &call, &ranks).await
+        });
+        Ok(self.join(started.into_result()?, None))
+    }
+
+    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
+        let (group, call) = (&self.group, format!("shrink() at {}:{}", site.file(), site.line()));
+        let error =
+            group.aborted(format!("rank {} ended the group with {call}", group.world_rank()));
+        let (_, latest) = lock(&group.lineage.latest).clone();
+        group.progress().endpoint().end(latest.id, &latest.members, &error);
+        group.process.unseen.mark_seen(&error);
+        let started = self.launch(|group, control| async move {
+            regroup::shrink(Context::new(&group, &control, &call)).await
+        });
+        Ok(self.join(started.into_result()?, Some(Arc::clone(&group.lineage))))
     }
 
     fn fork(&self) -> Arc<dyn Backend> {
         Arc::new(self.clone())
+    }
+
+    fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
+        (self.fork(), Some(Arc::new(Thread::new(&self.group.process, self.limit, site))))
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
@@ -223,26 +233,18 @@ impl Backend for Mpi {
 
     fn abort(&self, reason: &str, site: Site) {
         let (rank, file, line) = (self.group.world_rank(), site.file(), site.line());
-        let error = self.group.abort(format!("rank {rank} aborted at {file}:{line}: {reason}"));
-        self.group.hub.post().abort(error);
-    }
-
-    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        let call = format!("shrink() at {}:{}", site.file(), site.line());
-        let rank = self.group.world_rank();
-        self.group.end(&self.group.abort(format!("rank {rank} ended the group with {call}")));
-        let flight = self.launch(|group, clock| async move {
-            regroup::shrink(Line::new(&group, &clock, &call).on(Topic::Shrink, 0)).await
-        });
-        flight.wait().map(|(id, ranks)| self.subgroup(id, &ranks))
+        let error = self.group.aborted(format!("rank {rank} aborted at {file}:{line}: {reason}"));
+        self.group.process.unseen.mark_seen(&error);
+        self.group.progress().endpoint().abort(error);
     }
 
     fn device_failed(&self, error: &Error) {
+        self.group.process.unseen.mark_seen(error);
         self.group.end(error);
     }
 }
 
-impl fmt::Debug for Mpi {
+impl fmt::Debug for MpiBackend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Mpi(rank {} of {})", self.group.rank, self.group.size())
     }

@@ -15,15 +15,27 @@ const FAR: usize = 1 << 62;
 
 /// An engine that can only copy.
 #[derive(Default)]
-struct Courier {
+struct CopyEngine {
     broken: AtomicBool,
+    panics: AtomicBool,
     not_exited: AtomicUsize,
 }
 
+/// A fence.
+struct Mark {
+    panics: bool,
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        assert!(!self.panics, "in a fence's destructor");
+    }
+}
+
 // SAFETY: `launch` copies valid elements between the job's regions, and is done when it returns.
-unsafe impl Engine for Courier {
+unsafe impl Engine for CopyEngine {
     fn enter(&self) -> Result<Fence> {
-        Ok(Arc::new(()))
+        Ok(Arc::new(Mark { panics: self.panics.load(Relaxed) }))
     }
 
     unsafe fn launch(&self, job: &Job) -> Result<Fence> {
@@ -45,18 +57,19 @@ unsafe impl Engine for Courier {
     }
 
     fn exit(&self, _: &Fence) -> Result<()> {
+        assert!(!self.panics.load(Relaxed), "in exit");
         self.not_exited.fetch_sub(1, Relaxed);
         Ok(())
     }
 }
 
 #[derive(Clone)]
-struct Remote(Arc<Courier>, Arc<dyn Engine>);
+struct Remote(Arc<CopyEngine>, Arc<dyn Engine>);
 
 impl Remote {
     fn world() -> MpiWorld<Self> {
-        let courier = Arc::new(Courier::default());
-        MpiWorld::new(|_| Ok(Self(Arc::clone(&courier), courier)))
+        let engine = Arc::new(CopyEngine::default());
+        MpiWorld::new(|_| Ok(Self(Arc::clone(&engine), engine)))
     }
 
     fn resident(&self, address: *const u64, words: usize, writable: bool) -> Resident<'_> {
@@ -114,6 +127,9 @@ fn device_memory_travels_through_the_host() {
             let received = comm.nonblocking().recv(comm.allocate::<u8>(3)?, from, 0);
             comm.send(&comm.upload(&[comm.rank() as u8; 3])?, to, 0)?;
             assert_eq!(received.wait()?.0.download()?, [from as u8; 3]);
+            let longer = comm.nonblocking().recv_up_to(comm.upload(&[9u8; 3])?, None, None);
+            comm.send(&[1u8], to, 0)?;
+            assert_eq!(longer.finish()?.0.download()?, [1, 9, 9]);
             Ok(comm.device().0.not_exited.load(Relaxed))
         });
         assert_eq!(result, Ok(0));
@@ -121,18 +137,20 @@ fn device_memory_travels_through_the_host() {
 }
 
 #[test]
-fn a_device_that_fails_before_or_after_the_exchange_ends_the_group() {
+fn a_device_that_fails_or_panics_before_or_after_the_exchange_ends_the_group() {
     in_job(2, || {
-        for before in [true, false] {
+        for (before, panics) in [(true, false), (false, false), (true, true), (false, true)] {
             let result = Remote::world().run(|comm| {
-                let mut buffer = comm.upload(&[1u8; 4])?;
-                comm.device().0.broken.store(comm.rank() == 1, Relaxed);
-                comm.broadcast(&mut buffer, usize::from(before))?;
+                let (buffer, engine) = (comm.upload(&[1u8; 4])?, &comm.device().0);
+                let fault = if panics { &engine.panics } else { &engine.broken };
+                fault.store(comm.rank() == 1, Relaxed);
+                comm.nonblocking().broadcast(buffer, usize::from(before)).finish()?;
                 comm.barrier()
             });
             let error = result.unwrap_err();
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Device, &[1][..]));
-            assert!(error.to_string().contains("cable cut"), "{error}");
+            let cause = if panics { "its engine panicked: in exit" } else { "cable cut" };
+            assert!(error.to_string().contains(cause), "{error}");
         }
     });
 }
@@ -156,8 +174,13 @@ fn cuda_buffers_conform_on_a_simulated_driver() {
     use ruccl_cuda_sim::{Setup, Simulator};
 
     in_job(2, || {
+        let simulator = Simulator::start(Setup::gpus(1));
+        let world = MpiWorld::new(ruccl_cuda::CudaDevice::for_local_rank);
+        assert_eq!(world.run(|comm| Ok(comm.device().ordinal())), Ok(0));
+        drop(simulator);
+
         let _simulator = Simulator::start(Setup::gpus(2));
-        let result = MpiWorld::new(ruccl_cuda::CudaDevice::new).run(|comm| {
+        let result = MpiWorld::new(ruccl_cuda::CudaDevice::for_local_rank).run(|comm| {
             assert_eq!(comm.device().ordinal(), comm.rank());
             ruccl_inprocess::conformance::Suite::new().with_sample(10).check_communicator(&comm)
         });

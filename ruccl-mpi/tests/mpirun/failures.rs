@@ -7,16 +7,20 @@ use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Result
 use crate::launch::{BOTH, Transport, in_job, in_jobs, is_rank, launch, run};
 
 /// Long enough that MPI leaves the data with its sender until it is asked for.
-const LONG: usize = 300_000;
+pub(crate) const LONG: usize = 300_000;
 
 #[track_caller]
-fn fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, ranks: &[usize]) -> String {
+pub(crate) fn fails<T: std::fmt::Debug>(
+    result: Result<T>,
+    kind: ErrorKind,
+    ranks: &[usize],
+) -> String {
     let error = result.unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
     error.to_string()
 }
 
-fn sum_of_ones(comm: &Comm) -> Result<u32> {
+pub(crate) fn sum_of_ones(comm: &Comm) -> Result<u32> {
     let mut ones = vec![1; LONG];
     comm.all_reduce(&mut ones, ReduceOp::Sum)?;
     Ok(ones[LONG - 1])
@@ -167,8 +171,21 @@ fn a_time_limit_names_the_absent_rank_which_hears_of_it_later() {
 }
 
 #[test]
-fn handles_that_outlive_their_run_fail() {
+fn a_run_ends_whatever_its_error_prints_and_handles_that_outlive_it_fail() {
+    struct Unprintable;
+    impl From<Error> for Unprintable {
+        fn from(error: Error) -> Self {
+            panic!("{error}")
+        }
+    }
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("in Display")
+        }
+    }
     in_job(2, || {
+        assert!(MpiWorld::cpu().run_with(|_| Err::<(), _>(Unprintable)).is_err());
+
         let world = MpiWorld::cpu().with_native_reduction(true);
         let body = |comm: Comm| Ok((comm.nonblocking().recv([0u8], 1 - comm.rank(), 0), comm));
         let (request, comm) = world.run(body).unwrap();

@@ -2,15 +2,21 @@
 //!
 //! The `mpi` crate's safe requests borrow their buffers for a lexical scope, which a call that is
 //! polled from several threads cannot provide, so this uses its raw bindings. Every communicator
-//! here ends the job on an error, which is why no return code is looked at.
+//! here ends the job on an error, so only the call that makes the first has its return code read.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use mpi::ffi;
-use ruccl_core::{ElementType, ReduceOp};
+use mpi::raw::{AsRaw, FromRaw};
+use mpi::topology::SimpleCommunicator;
+use ruccl_core::{ElementType, Error, ReduceOp, Result};
 
 use crate::span::Span;
+use crate::unseen::print_error;
+
+/// Every MPI has at least this many tags.
+pub(crate) const TAGS: u64 = 1 << 15;
 
 /// Takes the value that an MPI call writes through its last pointer.
 ///
@@ -20,7 +26,7 @@ use crate::span::Span;
 unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> T {
     let mut value = MaybeUninit::uninit();
     call(value.as_mut_ptr());
-    // SAFETY: the caller's promise.
+    // SAFETY: `call` has initialised it.
     unsafe { value.assume_init() }
 }
 
@@ -31,7 +37,7 @@ fn count(len: usize) -> c_int {
 
 /// An MPI communicator of this crate's own.
 #[derive(Debug)]
-pub(crate) struct Wire(ffi::MPI_Comm);
+pub(crate) struct RawComm(ffi::MPI_Comm);
 
 /// A send, receive or reduction in progress.
 #[must_use]
@@ -39,47 +45,66 @@ pub(crate) struct Request(ffi::MPI_Request);
 
 /// A message that has been claimed, but whose bytes are still with its sender.
 #[must_use]
-pub(crate) struct Arrival {
+pub(crate) struct Probed {
     handle: ffi::MPI_Message,
     pub(crate) from: usize,
     pub(crate) tag: c_int,
     pub(crate) len: usize,
 }
 
-// SAFETY: MPI runs with `MPI_THREAD_MULTIPLE`, so any thread may use its handles.
-unsafe impl Send for Wire {}
-// SAFETY: as above.
-unsafe impl Sync for Wire {}
-// SAFETY: as above.
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may use a communicator.
+unsafe impl Send for RawComm {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, several threads may use a communicator at once.
+unsafe impl Sync for RawComm {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any one thread at a time may test a request.
 unsafe impl Send for Request {}
-// SAFETY: as above.
-unsafe impl Send for Arrival {}
+// SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may receive a message that another has probed.
+unsafe impl Send for Probed {}
 
-impl Wire {
-    /// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet. Every process
-    /// calls it.
+/// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet, and which ends the job
+/// on an error. Every process calls it.
+///
+/// # Safety
+///
+/// MPI is running.
+pub(crate) unsafe fn copy_world() -> Result<SimpleCommunicator> {
+    let mut comm = MaybeUninit::uninit();
+    // SAFETY: MPI is running, and is given room for a handle.
+    let code = unsafe { ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm.as_mut_ptr()) };
+    // The program may have told the world to return its errors.
+    if code != ffi::MPI_SUCCESS as c_int {
+        return Err(Error::device(format!("MPI_Comm_dup of MPI_COMM_WORLD returned error {code}")));
+    }
+    // SAFETY: MPI has written the handle of a new intra-communicator, which nothing else owns.
+    unsafe {
+        ffi::MPI_Comm_set_errhandler(comm.assume_init(), ffi::RSMPI_ERRORS_ARE_FATAL);
+        Ok(SimpleCommunicator::from_raw(comm.assume_init()))
+    }
+}
+
+impl RawComm {
+    /// A copy of `world`. Every process calls it.
     ///
     /// # Safety
     ///
-    /// MPI runs with `MPI_THREAD_MULTIPLE` whenever this, or anything made from it, is used.
-    pub(crate) unsafe fn world() -> Self {
-        // SAFETY: MPI is running, and writes the new handle.
-        unsafe {
-            let comm = output(|comm| ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm));
-            ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
-            Self(comm)
-        }
+    /// `world` ends the job on an error. MPI runs with `MPI_THREAD_MULTIPLE` whenever the copy, or
+    /// anything made from it, is used.
+    pub(crate) unsafe fn copy_of(world: &SimpleCommunicator) -> Self {
+        // SAFETY: MPI writes the new handle, or ends the job. The copy inherits that handler.
+        Self(unsafe { output(|comm| ffi::MPI_Comm_dup(world.as_raw(), comm)) })
     }
 
-    /// A communicator of these distinct ranks, each of which calls it.
-    pub(crate) fn subgroup(&self, ranks: &[usize]) -> Self {
+    /// A communicator of these distinct ranks, each of which calls it with the same `number`,
+    /// which tells it from others that threads are making at the same time.
+    pub(crate) fn subgroup(&self, ranks: &[usize], number: u64) -> Self {
+        let tag = (number % TAGS) as c_int;
         let ranks: Vec<c_int> = ranks.iter().map(|&rank| count(rank)).collect();
         // SAFETY: the handles are live, the list is as long as stated, and MPI writes each output.
         unsafe {
             let mut all = output(|all| ffi::MPI_Comm_group(self.0, all));
             let mut some =
                 output(|some| ffi::MPI_Group_incl(all, count(ranks.len()), ranks.as_ptr(), some));
-            let comm = output(|comm| ffi::MPI_Comm_create_group(self.0, some, 0, comm));
+            let comm = output(|comm| ffi::MPI_Comm_create_group(self.0, some, tag, comm));
             ffi::MPI_Group_free(&raw mut all);
             ffi::MPI_Group_free(&raw mut some);
             ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_ARE_FATAL);
@@ -100,8 +125,8 @@ impl Wire {
         })
     }
 
-    /// Claims the next message from anyone. Those of one sender come in order.
-    pub(crate) fn arrival(&self) -> Option<Arrival> {
+    /// Claims the next message from anyone.
+    pub(crate) fn probe(&self) -> Option<Probed> {
         let (mut handle, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: MPI writes the flag, and if it is set the handle. Zeros are a valid status.
         unsafe {
@@ -113,7 +138,7 @@ impl Wire {
                 let status: ffi::MPI_Status = status.assume_init();
                 let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
                 let (from, tag, len) = (status.MPI_SOURCE as usize, status.MPI_TAG, len as usize);
-                Arrival { handle: handle.assume_init(), from, tag, len }
+                Probed { handle: handle.assume_init(), from, tag, len }
             })
         }
     }
@@ -148,8 +173,8 @@ impl Wire {
 
 /// Ends every process of the job, with `reason` on standard error.
 pub(crate) fn end_job(reason: &str) -> ! {
-    eprintln!("ruccl-mpi: {reason}");
-    // SAFETY: it takes no memory, and is called only while a request is in progress.
+    print_error(&reason);
+    // SAFETY: it is given no memory, and this crate calls it only while MPI is running.
     unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     std::process::abort()
 }
@@ -164,7 +189,7 @@ impl Request {
     }
 }
 
-impl Arrival {
+impl Probed {
     /// Starts to fetch it into a span of exactly its length.
     pub(crate) fn receive(mut self, into: Span) -> Request {
         assert_eq!(self.len, into.len());

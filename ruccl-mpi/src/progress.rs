@@ -1,0 +1,200 @@
+//! Advancing a process's calls.
+//!
+//! Each call is a future, and nothing wakes it: a *pass* takes in new packets and then polls every
+//! call, oldest first, which is also what matches receives in the order that they were posted.
+//! Whoever waits makes passes. A background thread makes them when nobody does, so that
+//! non-blocking calls advance, and a peer's failure is heard, while the rank computes.
+//!
+//! A pass runs no code of the user's. The program's own wakers are left to the background thread,
+//! which holds no lock and no loan while it calls them.
+
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::task::{Context, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use ruccl_core::backend::catch_panic;
+
+use crate::endpoint::Endpoint;
+use crate::packet::Departure;
+
+/// A waiter keeps its core until nothing has happened for this long.
+const SPIN_TIME: Duration = Duration::from_micros(10);
+/// A waiter polls without sleeping until nothing has happened for this long.
+const YIELD_TIME: Duration = Duration::from_millis(1);
+/// The sleep between passes while a call waits for a late peer.
+const SHORT_SLEEP: Duration = Duration::from_micros(50);
+/// The background thread's sleep while it has no call to advance.
+const IDLE_SLEEP: Duration = Duration::from_millis(5);
+
+type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+pub(crate) struct Progress {
+    /// Locked before `endpoint`, never after it.
+    tasks: Mutex<Vec<Task>>,
+    endpoint: Mutex<Endpoint>,
+    /// Whether MPI may still be called. Held for reading by calls that bypass the endpoint.
+    open: RwLock<bool>,
+    /// Those of calls that have become ready.
+    wakers: Mutex<Vec<Waker>>,
+    waiters: AtomicUsize,
+    background: OnceLock<Thread>,
+    is_closing: AtomicBool,
+}
+
+/// Where a call leaves its result.
+pub(crate) struct Completion<T>(Mutex<Option<T>>);
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A call that unwound would free memory that MPI is still using.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
+impl Progress {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
+        Self {
+            tasks: Mutex::default(),
+            endpoint: Mutex::new(endpoint),
+            open: RwLock::new(true),
+            wakers: Mutex::default(),
+            waiters: AtomicUsize::new(0),
+            background: OnceLock::new(),
+            is_closing: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn endpoint(&self) -> MutexGuard<'_, Endpoint> {
+        lock(&self.endpoint)
+    }
+
+    /// Runs `call`, unless this process has stopped using MPI.
+    pub(crate) fn while_open<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
+        let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
+        open.then(call)
+    }
+
+    /// Adds a call, which will be polled until it is complete whatever becomes of its completion.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = T> + Send + 'static,
+    ) -> Arc<Completion<T>> {
+        let completion = Arc::new(Completion(Mutex::new(None)));
+        let filled = Arc::clone(&completion);
+        lock(&self.tasks).push(Box::pin(async move {
+            let result = call.await;
+            *lock(&filled.0) = Some(result);
+        }));
+        completion
+    }
+
+    /// Makes one pass, and says whether data is on the move.
+    pub(crate) fn pass(&self) -> bool {
+        let mut tasks = lock(&self.tasks);
+        let guard = AbortOnUnwind;
+        self.endpoint().receive_all();
+        let mut context = Context::from_waker(Waker::noop());
+        tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        let mut endpoint = self.endpoint();
+        endpoint.clean_up();
+        std::mem::forget(guard);
+        endpoint.is_busy
+    }
+
+    pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
+        self.drive(|| lock(&completion.0).is_some());
+        lock(&completion.0).take().expect("it has just been seen filled")
+    }
+
+    /// Makes passes until `done`.
+    pub(crate) fn drive(&self, done: impl Fn() -> bool) {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let mut quiet_since = None;
+        while !done() {
+            if self.pass() {
+                quiet_since = None;
+                continue;
+            }
+            match quiet_since.get_or_insert_with(Instant::now).elapsed() {
+                quiet if quiet < SPIN_TIME => {}
+                quiet if quiet < YIELD_TIME => thread::yield_now(),
+                _ => thread::sleep(SHORT_SLEEP),
+            }
+        }
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// The background thread's work, until [`close`](Self::close).
+    pub(crate) fn run_background(&self) {
+        self.background.get_or_init(thread::current);
+        while !self.is_closing.load(Ordering::Acquire) {
+            self.wake_tasks();
+            if self.waiters.load(Ordering::Relaxed) > 0 {
+                thread::park_timeout(IDLE_SLEEP);
+            } else if self.pass() {
+                thread::yield_now();
+            } else {
+                let idle = self.is_idle() && !self.endpoint().has_detached_requests();
+                thread::park_timeout(if idle { IDLE_SLEEP } else { SHORT_SLEEP });
+            }
+        }
+        self.wake_tasks();
+    }
+
+    /// Has the background thread call `waker`.
+    pub(crate) fn wake_later(&self, waker: Option<Waker>) {
+        if let Some(waker) = waker {
+            lock(&self.wakers).push(waker);
+            self.unpark_background();
+        }
+    }
+
+    fn wake_tasks(&self) {
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        // The panic hook has shown any panic, and the other tasks must still be woken.
+        wakers.into_iter().for_each(|waker| drop(catch_panic(|| waker.wake())));
+    }
+
+    /// Tells the background thread that there is work that nobody waits for.
+    pub(crate) fn unpark_background(&self) {
+        self.background.get().map(Thread::unpark);
+    }
+
+    fn is_idle(&self) -> bool {
+        lock(&self.tasks).is_empty()
+    }
+
+    /// Fails this process's calls, now and later, and tells the others `how` it left.
+    pub(crate) fn depart(&self, how: Departure) {
+        self.endpoint().leave(how);
+        self.drive(|| self.is_idle());
+        self.endpoint().announce_departure();
+    }
+
+    /// Departs, waits for the other processes to do so too, and stops using MPI. It returns whether
+    /// they all did within `limit`.
+    pub(crate) fn close(&self, how: Departure, limit: Option<Duration>) -> bool {
+        self.depart(how);
+        let since = Instant::now();
+        self.drive(|| {
+            self.endpoint().is_over() || limit.is_some_and(|limit| since.elapsed() > limit)
+        });
+
+        self.is_closing.store(true, Ordering::Release);
+        self.unpark_background();
+        *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
+        let mut endpoint = self.endpoint();
+        let over = endpoint.is_over();
+        endpoint.close();
+        over
+    }
+}
