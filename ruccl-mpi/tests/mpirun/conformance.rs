@@ -8,7 +8,7 @@ use crate::launch::{BOTH, in_job, in_jobs, run};
 #[test]
 fn the_whole_grid_passes_on_one_two_and_three_ranks_over_both_transports() {
     in_jobs(&[1, 2, 3], BOTH, || {
-        assert!(run(|comm| Suite::new().check_communicator(&comm)) > 1000);
+        assert!(run(|comm| Suite::new().with_nothing_optional().check_communicator(&comm)) > 1000);
     });
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct History {
 struct Recent {
     /// How many calls it has made, counting each that a method is made of.
     count: usize,
+    /// The number of its last call, counting a method once.
+    number: usize,
     next: usize,
     /// A ring of calls, each with its number. The one at `next` is not part of the history.
     calls: [Option<(usize, Brief)>; CALLS_KEPT + 1],
@@ -57,11 +59,12 @@ impl History {
 
     #[inline]
     pub(super) fn record(&self, rank: usize, call: impl Into<Brief>) {
-        let Recent { count, next, calls } = &mut *self.ranks[rank].lock();
+        let Recent { count, number, next, calls } = &mut *self.ranks[rank].lock();
         *count += 1;
         // Emptying the place first lets the call be built in it, with no copy.
         calls[*next] = None;
-        if !calls[*next].insert((*count, call.into())).1.is_continuation {
+        if !calls[*next].insert((*number + 1, call.into())).1.is_continuation {
+            *number += 1;
             *next = if *next == CALLS_KEPT { 0 } else { *next + 1 };
         }
     }
@@ -98,7 +101,7 @@ impl History {
         }
         notes
             + &table(ranks.map(|rank| {
-                let Recent { count, next, calls } = &*self.ranks[rank].lock();
+                let Recent { count, next, calls, .. } = &*self.ranks[rank].lock();
                 let mut text = if *count == 0 { "no calls" } else { "last calls" }.to_owned();
                 for (number, call) in calls[next + 1..].iter().chain(&calls[..*next]).flatten() {
                     let _ = write!(text, "\n    {number}. {call}");

@@ -11,12 +11,13 @@ use super::seats::shown_number;
 use super::shared::Shared;
 
 /// The line that `member` must share with its peers. A label says what a call is for, a root has its
-/// own part to play, and so has a rank that skips a split.
+/// own part to play, and so has a rank in a split. A method's first phase speaks for the rest.
 #[inline]
 pub(super) fn line_of(call: &Call<'_>, member: usize) -> Option<Site> {
     let form = &call.form;
     let is_exempt = form.names.label().is_some()
         || matches!(form.operation, Operation::Split)
+        || matches!(form.phase, Some(1..))
         || form.collective().and_then(Collective::root) == Some(member);
     (!is_exempt).then_some(form.site)
 }

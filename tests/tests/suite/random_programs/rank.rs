@@ -287,7 +287,10 @@ impl<'a> Rank<'a> {
                 comm.spawn(move |comm| Ok((block(&comm, &op, &input, &mut output), output)))
                     .join()?
             }
-            (op, Manner::Dropped) => return Ok(drop(start(comm, op, input, output))),
+            (op, Manner::Dropped) => {
+                drop(start(comm, op, input, output));
+                return Ok(());
+            }
             (op, Manner::BesideADecoy) => {
                 let decoy = comm.nonblocking().recv_up_to(Vec::new(), None, Some(UNUSED_TAG));
                 let mut requests = vec![decoy];

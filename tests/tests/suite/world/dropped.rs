@@ -107,7 +107,10 @@ fn a_rank_that_is_let_out_of_a_deadlock_and_then_waits_elsewhere_hangs_nobody() 
     let told = Barrier::new(2);
     let result = World::cpu(2).run(|comm| {
         let result = match comm.rank() {
-            0 => Ok(drop(comm.nonblocking().recv([0u8], 1, 0))),
+            0 => {
+                drop(comm.nonblocking().recv([0u8], 1, 0));
+                Ok(())
+            }
             _ => comm.barrier().map(drop),
         };
         told.wait();

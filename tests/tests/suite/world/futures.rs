@@ -107,7 +107,8 @@ fn dropping_a_future_withdraws_a_message_and_finishes_a_collective_in_the_backgr
 #[test]
 fn a_mismatch_in_the_background_fails_the_run() {
     let result = World::cpu(2).run(|comm| {
-        Ok(drop(comm.nonblocking().all_reduce(vec![0u8; comm.rank()], Sum).into_future()))
+        drop(comm.nonblocking().all_reduce(vec![0u8; comm.rank()], Sum).into_future());
+        Ok(())
     });
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Mismatch);
 }

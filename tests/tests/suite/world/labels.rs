@@ -113,10 +113,10 @@ fn a_form_made_of_several_calls_matches_only_itself_and_counts_once() {
       rank 1: broadcast(1 x u64, root 0) at SITE
       rank 0: last calls
         1. all_gather_vec(u8) at SITE
-        3. broadcast_vec(u64, root 0) at SITE
+        2. broadcast_vec(u64, root 0) at SITE
       rank 1: last calls
         1. all_gather_vec(u8) at SITE
-        3. broadcast(1 x u64, root 0) at SITE
+        2. broadcast(1 x u64, root 0) at SITE
     ");
     let error = shared_error(2, |comm| match comm.rank() {
         0 => comm.exchange_counts(&[1, 1]).map(drop),

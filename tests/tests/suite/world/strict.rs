@@ -63,7 +63,10 @@ fn a_result_that_nobody_takes_fails_the_run() {
     InvalidArgument [0]
     rank 0 never took a result: all_reduce(1 x f32, sum) at SITE owns its buffer; lend it with `&mut` in a scope, or take it back with `wait`
     ");
-    let unscoped = strict(2).run(|comm| Ok(drop(comm.nonblocking().all_gather([1u8], vec![0; 2]))));
+    let unscoped = strict(2).run(|comm| {
+        drop(comm.nonblocking().all_gather([1u8], vec![0; 2]));
+        Ok(())
+    });
     assert_eq!(unscoped.unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 
