@@ -29,7 +29,7 @@ use_cross_rust() {
 }
 
 # The random programs of tests/, without the rest of the suite.
-random_programs=(--package ruccl-random-programs --target x86_64-unknown-linux-gnu)
+random_programs=(--package ruccl-random-programs --test random_programs --target x86_64-unknown-linux-gnu)
 
 # `cargo test`, which fails if its filters have stopped matching any test.
 run_tests() {

@@ -170,7 +170,8 @@ impl Suite {
     ///
     /// It returns the number of cases, or an error that names the first to fail on this rank. A
     /// rank with a wrong result still goes on to the end, so that its peers do not wait for it.
-    /// A program that needs a call which the back end lacks is left out, and not counted.
+    /// A back end that has wildcards also runs short programs with messages, threads and groups, apart
+    /// from those for which it answers `Unsupported`.
     pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
         self.check_elements()?;
         let mut cases = self.cases(comm.world_size(), 0);
@@ -182,7 +183,10 @@ impl Suite {
         {
             return Err(error.clone());
         }
-        let programs = programs::run(&comm.to_comm(), self.is_strict);
+        // The grid asks a back end only for collectives, and one written for that alone must still pass.
+        let has_programs = self.is_strict || comm.backend().has_wildcards();
+        let programs =
+            if has_programs { programs::run(&comm.to_comm(), self.is_strict) } else { Ok(0) };
         Ok(grid?.len() + programs?)
     }
 

@@ -57,7 +57,7 @@ impl Caller {
     #[inline]
     pub(super) fn admit<C: Display + Into<Brief>>(&self, call: C) -> Result<()> {
         self.check_admission(&call)?;
-        self.shared.monitor.history.record(self.rank, call);
+        self.shared.monitor.history.record(self.rank, call, || ());
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ruccl_core::backend::{Call, Outcome};
-use ruccl_core::{CollectiveStats, Result};
+use ruccl_core::{CollectiveStats, Error, Result};
 
 use super::board::Arrival;
 use super::caller::Caller;
@@ -15,18 +15,18 @@ use super::posting::{Part, Posting, bytes_of};
 use super::seats::Turn;
 use super::wait::Target;
 
-/// Gives `work` this member's turn in its group, for the collective `call`.
+/// Gives `work` this member's turn in its group, for the collective `call`, which it must record.
 #[inline]
 pub(super) fn with_turn<R>(
     caller: &Caller,
     call: &Call<'_>,
     work: impl FnOnce(&mut Turn) -> Result<R>,
 ) -> Result<R> {
-    caller.admit(call)?;
+    caller.check_admission(call)?;
     caller.group.seats.with_turn(caller.member, work).map_err(|error| caller.blame(error, call))?
 }
 
-/// Runs a blocking collective.
+/// Records and runs a blocking collective.
 ///
 /// # Safety
 ///
@@ -38,17 +38,20 @@ pub(super) unsafe fn run(
     call: &Call<'_>,
 ) -> Result<CollectiveStats> {
     let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
-    // After a failure others may still be reading the slots, so they are never written again.
-    group.gate.check()?;
     let (number, side, is_small) = (turn.next_number(call), turn.side, seats.is_small());
     let signature =
         if is_small { turn.projections.prepare(&group.planner, member, call) } else { None };
     let line = lines::line_of(call, member);
-    // SAFETY: the gate is open and `side` is the turn's. This function keeps the call lent.
-    let may_lead = unsafe { seats.sit(member, side, number, call, (signature, line)) };
+    let (may_lead, mut was_full) =
+        caller.shared.monitor.history.record(caller.rank, call, || {
+            // After a failure others may still be reading the slots, so they are never written again.
+            group.gate.check()?;
+            // SAFETY: the gate is open and `side` is the turn's. This function keeps the call lent.
+            let may_lead = unsafe { seats.sit(member, side, number, call, (signature, line)) };
+            Ok::<_, Error>((may_lead, may_lead && seats.are_full(side, number)))
+        })?;
 
     let is_full = || may_lead && seats.are_full(side, number);
-    let mut was_full = is_full();
     if !was_full {
         let is_interrupted = || group.gate.state().is_closed() || group.board.has_reached(number);
         let ready = || is_full() || is_interrupted() || !is_small && group.meeting.is_led(number);

@@ -6,8 +6,7 @@ use std::fmt::Write;
 use ruccl_core::Error;
 use ruccl_core::backend::{Brief, table};
 
-use crate::sync::Padded;
-use crate::sync::plain::Mutex;
+use crate::sync::{Mutex, Padded};
 use crate::world::diagnosis::{GroupRef, Occasion};
 
 /// How many of a rank's calls are kept.
@@ -57,9 +56,17 @@ impl History {
         }
     }
 
+    /// Records `call` after `announce` has shown it to its peers, so that they need not wait for the
+    /// record. No report misses it, since the lock is held throughout.
     #[inline]
-    pub(super) fn record(&self, rank: usize, call: impl Into<Brief>) {
+    pub(super) fn record<R>(
+        &self,
+        rank: usize,
+        call: impl Into<Brief>,
+        announce: impl FnOnce() -> R,
+    ) -> R {
         let Recent { count, number, next, calls } = &mut *self.ranks[rank].lock();
+        let announced = announce();
         *count += 1;
         // Emptying the place first lets the call be built in it, with no copy.
         calls[*next] = None;
@@ -67,6 +74,7 @@ impl History {
             *number += 1;
             *next = if *next == CALLS_KEPT { 0 } else { *next + 1 };
         }
+        announced
     }
 
     /// How many calls `rank` has made.

@@ -79,6 +79,7 @@ impl Issuer {
         let (caller, posting) = (&self.caller, &ticket.posting);
         let number = collectives::with_turn(caller, posting.call(), |turn| {
             let number = turn.next_number(posting.call());
+            caller.shared.monitor.history.record(caller.rank, posting.call(), || ());
             // SAFETY: the number is new, and waiting for the ticket is waiting for the posting.
             unsafe { collectives::post(caller, number, posting, true) };
             Ok(number)
