@@ -13,7 +13,7 @@ use super::timing::{Timed, seconds_a_call};
 
 pub(super) enum Interface<D> {
     Single(InProcessCollective<D>),
-    Threads(World<D>),
+    Threads(Box<World<D>>),
 }
 
 pub(super) struct Measured {

@@ -184,7 +184,7 @@ impl Args {
             Mode::Threads => {
                 let world = World::new(devices);
                 let world = world.with_strategy(self.strategy).with_ranks_per_node(node);
-                Interface::Threads(plan.into_iter().fold(world, World::with_plan))
+                Interface::Threads(Box::new(plan.into_iter().fold(world, World::with_plan)))
             }
         })
     }
