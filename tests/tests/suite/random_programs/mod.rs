@@ -34,18 +34,25 @@ fn hundreds_end_well_on_free_threads() {
 #[test]
 #[ignore = "takes minutes"]
 fn thousands_end_well_under_seeded_schedules() {
-    check_all(0..many(), Schedule::Seeded);
+    check_many(Schedule::Seeded);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn thousands_end_well_on_free_threads() {
-    check_all(0..many(), Schedule::Free);
+    check_many(Schedule::Free);
 }
 
-/// `RUCCL_PROGRAMS` asks for another number.
-fn many() -> u64 {
-    std::env::var("RUCCL_PROGRAMS").map_or(10_000, |count| count.parse().unwrap())
+/// Checks 10,000, or `RUCCL_PROGRAMS`. A program mostly waits, so several run side by side.
+fn check_many(schedule: Schedule) {
+    const SHARDS: u64 = 10;
+    let count = std::env::var("RUCCL_PROGRAMS").map_or(10_000, |count| count.parse().unwrap());
+    let start = |shard: u64| count * shard / SHARDS;
+    thread::scope(|scope| {
+        for shard in 0..SHARDS {
+            scope.spawn(move || check_all(start(shard)..start(shard + 1), schedule));
+        }
+    });
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
