@@ -18,10 +18,14 @@ fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
     Builder::new().stack_size(1 << 15).spawn(body).unwrap()
 }
 
-/// Runs `program` on every rank. `LOOM_MAX_PREEMPTIONS` raises the bound, for a deeper search.
 fn explore(world: World, program: fn(Comm)) {
+    explore_within(2, world, program);
+}
+
+/// Runs `program` on every rank. `LOOM_MAX_PREEMPTIONS` raises the bound, for a deeper search.
+fn explore_within(preemptions: usize, world: World, program: fn(Comm)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound.get_or_insert(2);
+    model.preemption_bound.get_or_insert(preemptions);
     model.max_branches = 10_000;
     model.check(move || {
         let world = world.clone();
@@ -69,8 +73,16 @@ fn inline_calls_reuse_their_slots() {
 }
 
 #[test]
-fn led_calls_share_their_windows_and_reuse_their_meeting() {
-    explore(sharing_pair(), |comm| (1..=2).for_each(|value| add_up(&comm, value).unwrap()));
+fn a_led_call_shares_its_windows() {
+    explore(sharing_pair(), |comm| add_up(&comm, 1).unwrap());
+}
+
+/// Two preemptions take minutes, so `.ci/deep` tries those.
+#[test]
+fn led_calls_reuse_their_meeting() {
+    explore_within(1, sharing_pair(), |comm| {
+        (1..=2).for_each(|value| add_up(&comm, value).unwrap())
+    });
 }
 
 #[test]
