@@ -9,6 +9,7 @@ the items that a trait requires. `.ci/api` makes the JSON and runs this.
 import argparse
 import difflib
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -295,12 +296,24 @@ def successors() -> dict[str, str]:
     return dict(zip(old, new, strict=True))
 
 
+def with_moved_items(facts: set[str], released: list[str], everywhere: set[str]) -> set[str]:
+    """Adds the facts as they read by the old paths of types that have moved to another crate."""
+    for fact in facts:
+        old, is_export, new = fact.partition(": re-exports ")
+        if is_export and any(each.startswith(f"{old}: impl") for each in released):
+            name = re.compile(rf"{re.escape(new)}\b")
+            facts = facts | {name.sub(old, each) for each in everywhere if name.search(each)}
+    return facts
+
+
 def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
     widened = successors()
+    everywhere = set[str]().union(*facts.values())
     for name, current in sorted(facts.items()):
         # An item may come out from behind a feature.
         current = current | facts[name.removesuffix("+features")]
         released = (SNAPSHOT / f"{name}.txt").read_text().splitlines()
+        current = with_moved_items(current, released, everywhere)
         added = current.difference(released)
         for fact in released:
             if widened.get(fact, fact) not in current:

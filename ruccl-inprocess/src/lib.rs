@@ -49,6 +49,5 @@ mod world;
 
 pub use one_caller::{DistributedBuffer, InProcessCollective, PointToPointTransfer, RootedBuffer};
 pub use ruccl_core::*;
-pub use ruccl_plan::{Plan, Registry};
-pub use settings::Strategy;
+pub use ruccl_plan::{Plan, Registry, Strategy};
 pub use world::World;

@@ -1,42 +1,23 @@
-//! Choosing the plan for a call, and keeping it lowered.
+//! Keeping the plans of a group lowered.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ruccl_core::backend::{Call, Operation, Shares};
-use ruccl_core::{Collective, CollectiveAlgorithm, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::backend::Call;
+use ruccl_core::{CollectiveAlgorithm, Result};
+use ruccl_plan::Plan;
 use ruccl_plan::program::Program;
-use ruccl_plan::{CustomCollective, Goal, Plan, PlanBuilder, PlanError, Query, algorithms};
+pub(crate) use ruccl_plan::selection::Choice;
+use ruccl_plan::selection::{Selector, ranks_per_node};
 
-use crate::Strategy;
 use crate::settings::Settings;
 use crate::sync::Mutex;
 
 /// A plan, ready to run.
 #[derive(Debug)]
 pub(crate) struct Compiled {
-    pub(crate) plan: Plan,
     pub(crate) program: Program,
     pub(crate) algorithm: CollectiveAlgorithm,
-}
-
-/// Which plan a call gets. Working this out takes no lock and no allocation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Choice {
-    /// Devices want an all-reduce shared out among the ranks; one memory has no use for that.
-    Direct {
-        collective: Collective,
-        sharded: bool,
-    },
-    Ring(Collective),
-    Hierarchical(Collective),
-    /// An index into the plans that were asked for.
-    Required(usize),
-    /// An index into the registry.
-    Registered(usize),
-    Message {
-        between_nodes: bool,
-    },
 }
 
 /// The plans of one group.
@@ -54,12 +35,8 @@ impl Planner {
     /// `members` are ranks of a world of `world_size`.
     pub(crate) fn new(settings: Arc<Settings>, members: &[usize], world_size: usize) -> Self {
         let nodes: Vec<usize> = members.iter().map(|&rank| settings.node_of(rank)).collect();
-        let runs: Vec<&[usize]> = nodes.chunk_by(usize::eq).collect();
-        let distinct: std::collections::HashSet<_> = nodes.iter().collect();
-        let alike =
-            runs.len() == distinct.len() && runs.iter().all(|run| run.len() == runs[0].len());
         Self {
-            ranks_per_node: runs.first().map(|run| run.len()).filter(|_| alike),
+            ranks_per_node: ranks_per_node(&nodes),
             is_subgroup: members.len() != world_size,
             settings,
             nodes,
@@ -76,109 +53,26 @@ impl Planner {
         Choice::Message { between_nodes: self.nodes[from] != self.nodes[to] }
     }
 
+    #[inline]
+    fn selector(&self) -> Selector<'_> {
+        Selector {
+            preferences: &self.settings.preferences,
+            ranks: self.ranks(),
+            ranks_per_node: self.ranks_per_node,
+            is_subgroup: self.is_subgroup,
+        }
+    }
+
     /// The plan for a call that all ranks agree on, or none if it moves nothing.
     #[inline]
     pub(crate) fn choose(&self, call: &Call<'_>, sharded: bool) -> Result<Option<Choice>> {
-        let collective = match &call.form.operation {
-            Operation::Standard(collective) => *collective,
-            Operation::Custom(name) => return self.named(name, call).map(Some),
-            _ => return Ok(None),
-        };
-        if !self.settings.plans.is_empty()
-            && let Some(required) = self.required(collective, call)?
-        {
-            return Ok(Some(required));
-        }
-        let direct = Choice::Direct { collective, sharded };
-        Ok(Some(match self.settings.strategy {
-            Strategy::Direct => direct,
-            // An 8-bit float that was rounded at every step would keep few of its digits.
-            _ if is_integer_mean(call) || !call.element.is_basic() => direct,
-            Strategy::Auto if self.settings.registry.plans().is_empty() => direct,
-            Strategy::Auto => self.registered(collective, call).unwrap_or(direct),
-            Strategy::Ring => Choice::Ring(collective),
-            Strategy::Hierarchical => Choice::Hierarchical(collective),
-        }))
+        let lower = |choice| Ok(self.compile(choice, call.in_place)?.program.folding());
+        self.selector().choose(call, sharded, &lower)
     }
 
-    fn required(&self, collective: Collective, call: &Call<'_>) -> Result<Option<Choice>> {
-        let plans = &self.settings.plans;
-        let applies = |plan: &Plan| {
-            matches!(plan.spec().goal, Goal::Standard(its) if its.with_root(0) == collective.with_root(0))
-                && (!self.is_subgroup || plan.spec().ranks == self.ranks())
-        };
-        let fits = |plan: &Plan| {
-            plan.spec().goal == Goal::Standard(collective) && plan.spec().ranks == self.ranks()
-        };
-        match (plans.iter().rposition(fits), plans.iter().rfind(|plan| applies(plan))) {
-            (Some(index), _) => self.usable(Choice::Required(index), call).map(Some),
-            (None, Some(plan)) => Err(self.misfit(plan, &Goal::Standard(collective))),
-            (None, None) => Ok(None),
-        }
-    }
-
-    fn named(&self, name: &str, call: &Call<'_>) -> Result<Choice> {
-        let (required, registered) = (&self.settings.plans, self.settings.registry.plans());
-        let is_named = |plan: &Plan| plan.spec().name == name;
-        let (choice, plan) = if let Some(index) = required.iter().rposition(is_named) {
-            (Choice::Required(index), &required[index])
-        } else if let Some(index) = registered.iter().position(is_named) {
-            (Choice::Registered(index), &registered[index])
-        } else {
-            let names: Vec<_> = required.iter().chain(registered).map(|p| &p.spec().name).collect();
-            let problem = format!("there is no plan called {name:?}; there are {names:?}");
-            return Err(Error::new(ErrorKind::Plan, problem));
-        };
-        if plan.spec().ranks != self.ranks() {
-            return Err(self.misfit(plan, &plan.spec().goal));
-        }
-        self.usable(choice, call)
-    }
-
-    fn registered(&self, collective: Collective, call: &Call<'_>) -> Option<Choice> {
-        if call.form.shares != Shares::Even {
-            return None;
-        }
-        let (root, ranks) = (collective.root().unwrap_or(0), self.ranks());
-        let shares =
-            collective.input_shares(root, ranks).max(collective.output_shares(root, ranks));
-        let bytes = ((call.len * call.element.size()) as u64).saturating_mul(shares as u64);
-        let mut query = Query::new(collective, ranks, bytes);
-        (query.ranks_per_node, query.in_place) = (self.ranks_per_node, call.in_place);
-        let registry = &self.settings.registry;
-        let best = registry.best(&query)?;
-        let index = registry.plans().iter().position(|plan| std::ptr::eq(plan, best))?;
-        self.usable(Choice::Registered(index), call).ok()
-    }
-
-    /// Checks that one of the caller's plans can apply the call's operator.
-    fn usable(&self, choice: Choice, call: &Call<'_>) -> Result<Choice> {
-        if call.form.op != Some(ReduceOp::Mean) {
-            return Ok(choice);
-        }
-        let Compiled { plan, program, .. } = &*self.compile(choice, call.in_place)?;
-        let reason = if program.reduces() && is_integer_mean(call) {
-            "an integer mean needs the exact sum, which only the direct algorithm keeps"
-        } else if !program.can_average() {
-            "it adds one of its results into another"
-        } else {
-            return Ok(choice);
-        };
-        let (name, element) = (&plan.spec().name, call.element);
-        let problem = format!("plan {name:?} cannot compute the mean of {element}: {reason}");
-        Err(Error::new(ErrorKind::Plan, problem))
-    }
-
-    fn misfit(&self, plan: &Plan, wanted: &Goal) -> Error {
-        let spec = plan.spec();
-        let problem = format!(
-            "plan {:?} is for {} on {} ranks, but the call is for {wanted} on {}",
-            spec.name,
-            spec.goal,
-            spec.ranks,
-            self.ranks()
-        );
-        Error::new(ErrorKind::Plan, problem)
+    /// The plan as steps, which a built-in one is not kept as.
+    pub(crate) fn plan(&self, choice: Choice) -> Result<Plan> {
+        Ok(self.selector().plan(choice)?)
     }
 
     pub(crate) fn compile(&self, choice: Choice, in_place: bool) -> Result<Arc<Compiled>> {
@@ -186,66 +80,9 @@ impl Planner {
         if let Some(compiled) = cache.get(&(choice, in_place)) {
             return Ok(Arc::clone(compiled));
         }
-        let (plan, algorithm) = self.write(choice)?;
-        let program = match choice {
-            Choice::Message { between_nodes } => {
-                Program::new(&plan, false, &[0, between_nodes.into()])?
-            }
-            _ => Program::new(&plan, in_place, &self.nodes)?,
-        };
-        let compiled = Arc::new(Compiled { plan, program, algorithm });
+        let (program, algorithm) = self.selector().lower(choice, in_place, &self.nodes)?;
+        let compiled = Arc::new(Compiled { program, algorithm });
         cache.insert((choice, in_place), Arc::clone(&compiled));
         Ok(compiled)
     }
-
-    fn write(&self, choice: Choice) -> Result<(Plan, CollectiveAlgorithm), PlanError> {
-        let ranks = self.ranks();
-        let given = |plan: &Plan| {
-            Ok((plan.clone(), CollectiveAlgorithm::Plan(plan.spec().name.as_str().into())))
-        };
-        let or_direct = |collective, plan: Option<Result<Plan, _>>, algorithm| match plan {
-            None | Some(Err(PlanError::Unsupported(_) | PlanError::TooLarge { .. })) => {
-                self.write(Choice::Direct { collective, sharded: false })
-            }
-            Some(plan) => Ok((plan?, algorithm)),
-        };
-        match choice {
-            Choice::Direct { collective, sharded } => {
-                let shards = if sharded { ranks } else { 1 };
-                Ok((
-                    algorithms::direct_in_shards(collective, ranks, shards)?,
-                    CollectiveAlgorithm::Direct,
-                ))
-            }
-            Choice::Ring(collective) => or_direct(
-                collective,
-                Some(algorithms::ring(collective, ranks)),
-                CollectiveAlgorithm::Ring,
-            ),
-            Choice::Hierarchical(collective) => {
-                let write = |size| algorithms::hierarchical(collective, ranks / size, size);
-                or_direct(
-                    collective,
-                    self.ranks_per_node.map(write),
-                    CollectiveAlgorithm::Hierarchical,
-                )
-            }
-            Choice::Required(index) => given(&self.settings.plans[index]),
-            Choice::Registered(index) => given(&self.settings.registry.plans()[index]),
-            Choice::Message { .. } => Ok((message_plan()?, CollectiveAlgorithm::Direct)),
-        }
-    }
-}
-
-#[inline]
-fn is_integer_mean(call: &Call<'_>) -> bool {
-    call.form.op == Some(ReduceOp::Mean) && call.element.is_basic() && !call.element.is_float()
-}
-
-/// A message is a collective of two, in which the second rank gets the first one's input.
-fn message_plan() -> Result<Plan, PlanError> {
-    let goal = CustomCollective::new("send", 1, 1).with_result(1, 0, [(0, 0)]);
-    let mut plan = PlanBuilder::new("send", goal, 2, 1);
-    plan.copy(plan.input().chunk(0, 0), plan.output().chunk(1, 0));
-    plan.build()
 }

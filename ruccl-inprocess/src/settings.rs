@@ -1,63 +1,14 @@
 //! What both interfaces can be told.
 
-use std::fmt;
-use std::str::FromStr;
-use std::sync::Arc;
-
 use ruccl_core::{Error, ErrorKind, MAX_RANKS, Result};
-use ruccl_plan::{Plan, Registry};
+use ruccl_plan::selection::Preferences;
 
 use crate::machine::Machine;
 
-/// The family of algorithms that calls use. It prints and parses as its name in lower case.
-///
-/// Where a strategy cannot serve a call, the direct algorithm does, and the call's statistics say
-/// so: for scans, integer means, complex products, reductions of 8-bit floats, groups whose nodes
-/// differ in size, and plans beyond the [limits](ruccl_plan::limits).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Strategy {
-    /// The best match in the registry, if one was given, and otherwise direct.
-    #[default]
-    Auto,
-    /// One step, folding in rank order, with `f16` and `bf16` rounded once. The bits of its result
-    /// depend on nothing but the inputs.
-    Direct,
-    /// Each rank sends only to the next; see [`ring`](ruccl_plan::algorithms::ring).
-    Ring,
-    /// Inside nodes and across them; see [`hierarchical`](ruccl_plan::algorithms::hierarchical).
-    Hierarchical,
-}
-
-impl Strategy {
-    /// Every strategy.
-    pub const ALL: &[Self] = &[Self::Auto, Self::Direct, Self::Ring, Self::Hierarchical];
-}
-
-impl fmt::Display for Strategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Strategy {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|strategy| strategy.to_string() == text).ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
-            invalid(format!("unknown strategy {text:?}; choose from {}", names.join(", ")))
-        })
-    }
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) strategy: Strategy,
+    pub(crate) preferences: Preferences,
     pub(crate) ranks_per_node: Option<usize>,
-    /// Plans that must run when their collective is called. Later ones win.
-    pub(crate) plans: Vec<Plan>,
-    pub(crate) registry: Arc<Registry>,
     pub(crate) window_bytes: Option<usize>,
     pub(crate) machine: Machine,
 }
@@ -65,10 +16,8 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn new() -> Self {
         Self {
-            strategy: Strategy::default(),
+            preferences: Preferences::default(),
             ranks_per_node: None,
-            plans: Vec::new(),
-            registry: Arc::default(),
             window_bytes: None,
             machine: Machine::detect(),
         }
@@ -113,7 +62,7 @@ macro_rules! setters {
         /// Chooses the family of algorithms. The default is [`Strategy::Auto`](crate::Strategy).
         #[must_use]
         pub fn with_strategy(self, strategy: $crate::Strategy) -> Self {
-            self.configure(|settings| settings.strategy = strategy)
+            self.configure(|settings| settings.preferences.strategy = strategy)
         }
 
         /// Groups consecutive ranks into nodes, for the hierarchical strategy and the statistics.
@@ -130,13 +79,13 @@ macro_rules! setters {
         /// A plan for a custom collective is called by its name, with `custom`.
         #[must_use]
         pub fn with_plan(self, plan: $crate::Plan) -> Self {
-            self.configure(|settings| settings.plans.push(plan))
+            self.configure(|settings| settings.preferences.plans.push(plan))
         }
 
         /// Gives [`Strategy::Auto`](crate::Strategy) plans to choose from.
         #[must_use]
         pub fn with_registry(self, registry: $crate::Registry) -> Self {
-            self.configure(|settings| settings.registry = registry.into())
+            self.configure(|settings| settings.preferences.registry = registry.into())
         }
 
         /// Sets how much of a chunk the CPU takes through a plan at a time, and shares out even

@@ -39,9 +39,12 @@ pub mod program;
 mod registry;
 mod results;
 mod schedule;
+#[doc(hidden)]
+pub mod selection;
 mod spec;
 #[cfg(feature = "store")]
 mod store;
+mod strategy;
 #[cfg(feature = "synthesis")]
 pub mod synthesis;
 mod topology;
@@ -60,4 +63,5 @@ pub use schedule::{Chunk, Origin, Schedule, Transfer};
 pub use spec::{Protocol, Spec};
 #[cfg(feature = "store")]
 pub use store::{MscclppCache, PlanStore};
+pub use strategy::Strategy;
 pub use topology::{Link, Switch, Topology, TopologyError};

@@ -165,9 +165,7 @@ impl Job {
             return Ok(Bound::default());
         };
         let share_len = match first.form.operation {
-            Operation::Custom(_) => {
-                custom_share_len(&planner.compile(choice, in_place)?.plan, &self.regions)?
-            }
+            Operation::Custom(_) => custom_share_len(&planner.plan(choice)?, &self.regions)?,
             _ => first.len,
         };
         self.lay_out(planner, (choice, in_place), share_len, &calls)?;

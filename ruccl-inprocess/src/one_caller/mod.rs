@@ -209,10 +209,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
 
 impl<D> fmt::Debug for InProcessCollective<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Settings { strategy, ranks_per_node, .. } = self.runner.settings();
+        let Settings { preferences, ranks_per_node, .. } = self.runner.settings();
         f.debug_struct("InProcessCollective")
             .field("ranks", &self.devices.len())
-            .field("strategy", strategy)
+            .field("strategy", &preferences.strategy)
             .field("ranks_per_node", ranks_per_node)
             .finish_non_exhaustive()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ruccl_core::{ElementType, Result};
 use ruccl_plan::program::Lane;
-use ruccl_plan::{Cost, Goal, Topology, TopologyError};
+use ruccl_plan::{Cost, Topology, TopologyError};
 
 use super::{Entry, GroupId, Record, RecordedCall, Traffic};
 use crate::planner::{Choice, Compiled, Planner};
@@ -138,7 +138,7 @@ impl Model<'_> {
         };
         let planner = Planner::new(Arc::clone(self.settings), members, self.traffic.ranks);
         let compiled = planner.compile(choice, false)?;
-        let price = |topology| priced(Cost::on_ranks(&compiled.plan, topology, members));
+        let price = |topology| priced(Cost::on_ranks(&planner.plan(choice)?, topology, members));
         let cost = self.topology.map(price).transpose()?;
         Ok(slot.insert((compiled, cost)).clone())
     }
@@ -148,12 +148,10 @@ impl Model<'_> {
 fn share_len(compiled: &Compiled, lane: &Lane, parts: &[&Part]) -> usize {
     let (member, share) = lane.source();
     let Part { even_len, input_len, shares, .. } = parts[member];
-    let splits = compiled.program.splits_inputs();
-    match (shares, even_len, &compiled.plan.spec().goal) {
-        (Some(shares), ..) => shares[if splits { share } else { member }],
-        (_, Some(len), _) => *len,
-        (.., Goal::Custom(custom)) => input_len / custom.input_shares,
-        _ => input_len / if splits { parts.len() } else { 1 },
+    match (shares, even_len) {
+        (Some(shares), _) => shares[if compiled.program.splits_inputs() { share } else { member }],
+        (_, Some(len)) => *len,
+        _ => input_len / compiled.program.input_shares(),
     }
 }
 

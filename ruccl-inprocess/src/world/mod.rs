@@ -284,7 +284,7 @@ impl<D> fmt::Debug for World<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("World")
             .field("ranks", &self.ranks)
-            .field("strategy", &self.settings.strategy)
+            .field("strategy", &self.settings.preferences.strategy)
             .field("ranks_per_node", &self.settings.ranks_per_node)
             .finish_non_exhaustive()
     }

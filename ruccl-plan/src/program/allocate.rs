@@ -26,7 +26,7 @@ pub(super) fn allocate(
         scratch_slots: 0,
         widest_move: 0,
         accesses_per_lane: 0,
-        splits_inputs: layout.len(Area::Input) > layout.chunks_per_share,
+        input_shares: layout.len(Area::Input) / layout.chunks_per_share,
         crossing_steps: std::mem::take(&mut flow.crossing_steps),
         reduces: flow.folds.iter().any(|fold| fold.reads.len() > 1),
         can_average: !flow.folds.iter().any(|fold| fold.delivered && fold.added_to),

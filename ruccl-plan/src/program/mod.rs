@@ -28,11 +28,20 @@ pub struct Program {
     scratch_slots: usize,
     widest_move: usize,
     accesses_per_lane: usize,
-    splits_inputs: bool,
+    input_shares: usize,
     /// For each step in which chunks cross ranks, the lanes that they belong to.
     crossing_steps: Vec<Vec<u32>>,
     reduces: bool,
     can_average: bool,
+}
+
+/// What decides the operators that a plan can apply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Folding {
+    /// Whether any move has more than one source, and so needs an operator.
+    pub reduces: bool,
+    /// Whether it can compute a mean. It cannot if one result is added into another.
+    pub can_average: bool,
 }
 
 /// The moves that carry one chunk of the result.
@@ -179,7 +188,12 @@ impl Program {
     /// Whether an input has more than one share.
     #[inline]
     pub fn splits_inputs(&self) -> bool {
-        self.splits_inputs
+        self.input_shares > 1
+    }
+
+    /// The number of shares in an input. For a rooted collective it is the root's.
+    pub fn input_shares(&self) -> usize {
+        self.input_shares
     }
 
     /// Whether any move has more than one source, and so needs an operator.
@@ -190,6 +204,11 @@ impl Program {
     /// Whether it can compute a mean. It cannot if one result is added into another.
     pub fn can_average(&self) -> bool {
         self.can_average
+    }
+
+    /// Both of those.
+    pub fn folding(&self) -> Folding {
+        Folding { reduces: self.reduces, can_average: self.can_average }
     }
 
     /// The traffic when lane `i` is `lane_bytes(i)` long. The algorithm is left for the caller.

@@ -1,0 +1,268 @@
+//! Choosing the plan for a call. It is shared by ruccl's own back ends, and may change in any release.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ruccl_core::backend::{Call, Operation, Shares};
+use ruccl_core::{Collective, CollectiveAlgorithm, Error, ErrorKind, ReduceOp, Result};
+
+use crate::program::{Folding, Program};
+use crate::{
+    CustomCollective, Goal, Plan, PlanBuilder, PlanError, Query, Registry, Strategy, algorithms,
+};
+
+/// What a program has said about the plans that its calls run.
+#[derive(Clone, Debug, Default)]
+pub struct Preferences {
+    /// The family of algorithms.
+    pub strategy: Strategy,
+    /// Plans that must run when their collective is called. Later ones win.
+    pub plans: Vec<Plan>,
+    /// What [`Strategy::Auto`] chooses from.
+    pub registry: Arc<Registry>,
+}
+
+/// Which plan a call gets. Working this out takes no lock and no allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Choice {
+    /// The direct algorithm.
+    Direct {
+        /// What it computes.
+        collective: Collective,
+        /// Devices want an all-reduce shared out among the ranks; one memory has no use for that.
+        sharded: bool,
+    },
+    /// The ring algorithm.
+    Ring(Collective),
+    /// The hierarchical algorithm.
+    Hierarchical(Collective),
+    /// An index into the plans that were asked for.
+    Required(usize),
+    /// An index into the registry.
+    Registered(usize),
+    /// A send and its receive.
+    Message {
+        /// Whether the two ranks are on different nodes.
+        between_nodes: bool,
+    },
+}
+
+/// The size of the nodes, if they are all alike and each holds consecutive ranks.
+pub fn ranks_per_node(nodes: &[usize]) -> Option<usize> {
+    let runs: Vec<&[usize]> = nodes.chunk_by(usize::eq).collect();
+    let distinct: HashSet<_> = nodes.iter().collect();
+    let alike = runs.len() == distinct.len() && runs.iter().all(|run| run.len() == runs[0].len());
+    runs.first().map(|run| run.len()).filter(|_| alike)
+}
+
+/// Lowers one of the program's own plans, or finds it lowered, to learn how it folds.
+pub type Lower<'a> = &'a dyn Fn(Choice) -> Result<Folding>;
+
+/// Chooses the plans of one group.
+#[derive(Clone, Copy, Debug)]
+pub struct Selector<'a> {
+    /// What the program asked for.
+    pub preferences: &'a Preferences,
+    /// The size of the group.
+    pub ranks: usize,
+    /// See [`ranks_per_node`].
+    pub ranks_per_node: Option<usize>,
+    /// Whether the group is smaller than the world.
+    pub is_subgroup: bool,
+}
+
+impl Selector<'_> {
+    /// The plan for a call that all ranks agree on, or none if it moves nothing.
+    #[inline]
+    pub fn choose(
+        &self,
+        call: &Call<'_>,
+        sharded: bool,
+        lower: Lower<'_>,
+    ) -> Result<Option<Choice>> {
+        let collective = match &call.form.operation {
+            Operation::Standard(collective) => *collective,
+            Operation::Custom(name) => return self.named(name, call, lower).map(Some),
+            _ => return Ok(None),
+        };
+        if !self.preferences.plans.is_empty()
+            && let Some(required) = self.required(collective, call, lower)?
+        {
+            return Ok(Some(required));
+        }
+        let direct = Choice::Direct { collective, sharded };
+        Ok(Some(match self.preferences.strategy {
+            Strategy::Direct => direct,
+            // An 8-bit float that was rounded at every step would keep few of its digits.
+            _ if is_integer_mean(call) || !call.element.is_basic() => direct,
+            Strategy::Auto if self.preferences.registry.plans().is_empty() => direct,
+            Strategy::Auto => self.registered(collective, call, lower).unwrap_or(direct),
+            Strategy::Ring => Choice::Ring(collective),
+            Strategy::Hierarchical => Choice::Hierarchical(collective),
+        }))
+    }
+
+    fn required(
+        &self,
+        collective: Collective,
+        call: &Call<'_>,
+        lower: Lower<'_>,
+    ) -> Result<Option<Choice>> {
+        let plans = &self.preferences.plans;
+        let applies = |plan: &Plan| {
+            matches!(plan.spec().goal, Goal::Standard(its) if its.with_root(0) == collective.with_root(0))
+                && (!self.is_subgroup || plan.spec().ranks == self.ranks)
+        };
+        let fits = |plan: &Plan| {
+            plan.spec().goal == Goal::Standard(collective) && plan.spec().ranks == self.ranks
+        };
+        match (plans.iter().rposition(fits), plans.iter().rfind(|plan| applies(plan))) {
+            (Some(index), _) => self.usable(Choice::Required(index), call, lower).map(Some),
+            (None, Some(plan)) => Err(self.misfit(plan, &Goal::Standard(collective))),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn named(&self, name: &str, call: &Call<'_>, lower: Lower<'_>) -> Result<Choice> {
+        let (required, registered) = (&self.preferences.plans, self.preferences.registry.plans());
+        let is_named = |plan: &Plan| plan.spec().name == name;
+        let (choice, plan) = if let Some(index) = required.iter().rposition(is_named) {
+            (Choice::Required(index), &required[index])
+        } else if let Some(index) = registered.iter().position(is_named) {
+            (Choice::Registered(index), &registered[index])
+        } else {
+            let names: Vec<_> = required.iter().chain(registered).map(|p| &p.spec().name).collect();
+            let problem = format!("there is no plan called {name:?}; there are {names:?}");
+            return Err(Error::new(ErrorKind::Plan, problem));
+        };
+        if plan.spec().ranks != self.ranks {
+            return Err(self.misfit(plan, &plan.spec().goal));
+        }
+        self.usable(choice, call, lower)
+    }
+
+    fn registered(
+        &self,
+        collective: Collective,
+        call: &Call<'_>,
+        lower: Lower<'_>,
+    ) -> Option<Choice> {
+        if call.form.shares != Shares::Even {
+            return None;
+        }
+        let (root, ranks) = (collective.root().unwrap_or(0), self.ranks);
+        let shares =
+            collective.input_shares(root, ranks).max(collective.output_shares(root, ranks));
+        let bytes = ((call.len * call.element.size()) as u64).saturating_mul(shares as u64);
+        let mut query = Query::new(collective, ranks, bytes);
+        (query.ranks_per_node, query.in_place) = (self.ranks_per_node, call.in_place);
+        let registry = &self.preferences.registry;
+        let best = registry.best(&query)?;
+        let index = registry.plans().iter().position(|plan| std::ptr::eq(plan, best))?;
+        self.usable(Choice::Registered(index), call, lower).ok()
+    }
+
+    /// Checks that one of the caller's plans can apply the call's operator.
+    fn usable(&self, choice: Choice, call: &Call<'_>, lower: Lower<'_>) -> Result<Choice> {
+        if call.form.op != Some(ReduceOp::Mean) {
+            return Ok(choice);
+        }
+        let (plan, folding) = (self.plan(choice)?, lower(choice)?);
+        let reason = if folding.reduces && is_integer_mean(call) {
+            "an integer mean needs the exact sum, which only the direct algorithm keeps"
+        } else if !folding.can_average {
+            "it adds one of its results into another"
+        } else {
+            return Ok(choice);
+        };
+        let (name, element) = (&plan.spec().name, call.element);
+        let problem = format!("plan {name:?} cannot compute the mean of {element}: {reason}");
+        Err(Error::new(ErrorKind::Plan, problem))
+    }
+
+    fn misfit(&self, plan: &Plan, wanted: &Goal) -> Error {
+        let spec = plan.spec();
+        let problem = format!(
+            "plan {:?} is for {} on {} ranks, but the call is for {wanted} on {}",
+            spec.name, spec.goal, spec.ranks, self.ranks
+        );
+        Error::new(ErrorKind::Plan, problem)
+    }
+
+    /// The plan, or the direct one if its strategy cannot serve the group.
+    pub fn plan(&self, choice: Choice) -> Result<Plan, PlanError> {
+        match choice {
+            Choice::Required(index) => Ok(self.preferences.plans[index].clone()),
+            Choice::Registered(index) => Ok(self.preferences.registry.plans()[index].clone()),
+            _ => Ok(self.write(choice)?.0),
+        }
+    }
+
+    /// The same plan, lowered for ranks that sit on `nodes`.
+    pub fn lower(
+        &self,
+        choice: Choice,
+        in_place: bool,
+        nodes: &[usize],
+    ) -> Result<(Program, CollectiveAlgorithm), PlanError> {
+        let (plan, algorithm) = self.write(choice)?;
+        let program = match choice {
+            Choice::Message { between_nodes } => {
+                Program::new(&plan, false, &[0, between_nodes.into()])
+            }
+            _ => Program::new(&plan, in_place, nodes),
+        };
+        Ok((program?, algorithm))
+    }
+
+    fn write(&self, choice: Choice) -> Result<(Plan, CollectiveAlgorithm), PlanError> {
+        let ranks = self.ranks;
+        let given = |plan: &Plan| {
+            Ok((plan.clone(), CollectiveAlgorithm::Plan(plan.spec().name.as_str().into())))
+        };
+        let or_direct = |collective, plan: Option<Result<Plan, _>>, algorithm| match plan {
+            None | Some(Err(PlanError::Unsupported(_) | PlanError::TooLarge { .. })) => {
+                self.write(Choice::Direct { collective, sharded: false })
+            }
+            Some(plan) => Ok((plan?, algorithm)),
+        };
+        match choice {
+            Choice::Direct { collective, sharded } => {
+                let shards = if sharded { ranks } else { 1 };
+                Ok((
+                    algorithms::direct_in_shards(collective, ranks, shards)?,
+                    CollectiveAlgorithm::Direct,
+                ))
+            }
+            Choice::Ring(collective) => or_direct(
+                collective,
+                Some(algorithms::ring(collective, ranks)),
+                CollectiveAlgorithm::Ring,
+            ),
+            Choice::Hierarchical(collective) => {
+                let write = |size| algorithms::hierarchical(collective, ranks / size, size);
+                or_direct(
+                    collective,
+                    self.ranks_per_node.map(write),
+                    CollectiveAlgorithm::Hierarchical,
+                )
+            }
+            Choice::Required(index) => given(&self.preferences.plans[index]),
+            Choice::Registered(index) => given(&self.preferences.registry.plans()[index]),
+            Choice::Message { .. } => Ok((message_plan()?, CollectiveAlgorithm::Direct)),
+        }
+    }
+}
+
+#[inline]
+fn is_integer_mean(call: &Call<'_>) -> bool {
+    call.form.op == Some(ReduceOp::Mean) && call.element.is_basic() && !call.element.is_float()
+}
+
+/// A message is a collective of two, in which the second rank gets the first one's input.
+fn message_plan() -> Result<Plan, PlanError> {
+    let goal = CustomCollective::new("send", 1, 1).with_result(1, 0, [(0, 0)]);
+    let mut plan = PlanBuilder::new("send", goal, 2, 1);
+    plan.copy(plan.input().chunk(0, 0), plan.output().chunk(1, 0));
+    plan.build()
+}
