@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::mem::discriminant;
 
 use super::summary::Aspect;
-use super::{Call, DeclaredType, Operation, RankList, Shares, Summary};
+use super::{Call, DeclaredType, Operation, RankList, Shares, Summary, original};
 use crate::{Error, ErrorKind, Result};
 
 /// Reports list this many lines, and count the rest.
@@ -21,6 +21,9 @@ pub fn agree<'a>(
 ) -> Result<()> {
     let ranks = 0..members.len();
     let first = calls(0);
+    if first.form.names.original().is_some() {
+        original::agree(&calls, members, &occasion)?;
+    }
     let (mut shape, mut group_name, label) = (None, None, first.form.names.label());
     let alike = ranks.clone().all(|rank| {
         let call = calls(rank);
@@ -91,17 +94,28 @@ pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -
     for aspect in Aspect::by_priority(Aspect::OF_CALLS) {
         let values =
             calls().filter_map(|(rank, call)| Some((rank, call.value(aspect, Aspect::OF_CALLS)?)));
-        let mut parties = group(values);
-        if parties.len() > 1 {
-            // The sort is stable, so among equals the party of the lowest rank is the majority.
-            parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
-            let dissenters = parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks);
-            let table = table(calls().map(|(rank, call)| (rank, &call.text)));
-            let report = format!("ranks disagree on the {} in {occasion}{table}", aspect.name());
-            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks(dissenters));
-        }
+        let texts = || table(calls().map(|(rank, call)| (rank, &call.text)));
+        dissent(aspect.name(), values, occasion, texts)?;
     }
     judge_pairs(summaries, members, occasion)
+}
+
+/// Fails unless the ranks' `values` of `aspect` are all the same. The report ends with `table`.
+pub(super) fn dissent<T: AsRef<str>>(
+    aspect: &str,
+    values: impl IntoIterator<Item = (usize, T)>,
+    occasion: &dyn Display,
+    table: impl FnOnce() -> String,
+) -> Result<()> {
+    let mut parties = group(values);
+    if parties.len() <= 1 {
+        return Ok(());
+    }
+    // The sort is stable, so among equals the party of the lowest rank is the majority.
+    parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+    let dissenters = parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks);
+    let report = format!("ranks disagree on the {aspect} in {occasion}{}", table());
+    Err(Error::new(ErrorKind::Mismatch, report).with_ranks(dissenters))
 }
 
 fn judge_pairs(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {

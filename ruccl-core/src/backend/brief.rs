@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use super::{Call, DeclaredType, Direction, Message, Names, Operation, Shares, Site};
+use super::{
+    Call, DeclaredType, Direction, Line, Message, Names, Operation, Original, Shares, Site,
+};
 use crate::{Collective, ElementType, ReduceOp};
 
 /// A call or message without its buffers, counts and shape. Making one allocates nothing.
@@ -72,7 +74,8 @@ impl From<&Message> for Brief {
             method: message.method.unwrap_or(method),
             site,
             names: message.names.clone(),
-            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value")),
+            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value"))
+                || message.names.original().is_some_and(Original::is_continuation),
             element: (!is_probe || message.method.is_none()).then_some(element),
             declared: message.declared,
             len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
@@ -84,6 +87,11 @@ impl From<&Message> for Brief {
 }
 
 impl Brief {
+    /// Where the program made it.
+    pub fn line(&self) -> Line<'_> {
+        Line::of(self.site, &self.names)
+    }
+
     /// Writes it after the `leading` argument, with `shape` or `counts` in place of its length.
     pub(crate) fn write(
         &self,
@@ -92,6 +100,9 @@ impl Brief {
         shape: &[usize],
         counts: Option<&[usize]>,
     ) -> fmt::Result {
+        if let Some(original) = self.names.original() {
+            return write!(f, "{original}");
+        }
         let name =
             |element: ElementType| self.declared.map_or(element.to_string(), |it| it.to_string());
         let len = self.len.map(|len| len / DeclaredType::width(self.declared, self.unit));

@@ -1,5 +1,6 @@
 //! One rank's half of a point-to-point transfer, with its types erased.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::panic::Location;
 
@@ -143,11 +144,15 @@ impl Message {
 
     /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
+        let originals = send.names.original().zip(recv.names.original());
+        if let Some((sent, due)) = originals {
+            due.meet(sent).map_err(|conflict| conflict.of_message(sent, due, ranks))?;
+        }
         let alike = send.refusal.is_none()
             && recv.refusal.is_none()
             && send.element == recv.element
             && DeclaredType::are_same(send.declared, recv.declared)
-            && send.names == recv.names
+            && (originals.is_some() || send.names == recv.names)
             && match recv.may_be_shorter {
                 true => send.region.len() <= recv.region.len(),
                 false => send.region.len() == recv.region.len() && send.shape == recv.shape,
@@ -198,11 +203,7 @@ impl Message {
         let Some(aspect) = Aspect::by_priority(Aspect::OF_MESSAGES).find(differs) else {
             return Ok(());
         };
-        let ([from, to], aspect, send, recv) = (ranks, aspect.name(), &send.text, &recv.text);
-        let report = format!(
-            "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
-        );
-        Err(Error::new(ErrorKind::Mismatch, report).with_ranks(ranks))
+        Err(disagreement(aspect.name(), &send.text, &recv.text, ranks))
     }
 
     /// This half as a call in a collective of two: the sender has only an input, and the receiver
@@ -216,6 +217,18 @@ impl Message {
         let (element, len, entered) = (self.element, self.region.len(), self.entered.clone());
         Call { element, declared: self.declared, len, input, output, entered, ..Call::new(form) }
     }
+}
+
+pub(super) fn disagreement(
+    aspect: &str,
+    send: &dyn Display,
+    recv: &dyn Display,
+    ranks @ [from, to]: [usize; 2],
+) -> Error {
+    let report = format!(
+        "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
+    );
+    Error::new(ErrorKind::Mismatch, report).with_ranks(ranks)
 }
 
 impl<'a> Loans<'a> {

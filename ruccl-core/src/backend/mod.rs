@@ -16,6 +16,7 @@ mod folding;
 mod lending;
 mod message;
 mod names;
+mod original;
 mod pending;
 mod ranks;
 mod summary;
@@ -37,6 +38,7 @@ pub use lending::{Entered, Seat};
 pub use message::{Direction, Message};
 pub(crate) use names::Named;
 pub use names::Names;
+pub use original::{Conflict, Line, Mistake, Original};
 pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
 pub use ranks::RankList;
 pub use summary::Summary;
@@ -170,6 +172,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// What a request should keep in place of this connection, if keeping this one would count as
     /// a thread that is running. It has the same rank and group.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// If ranks have come from different lines, what a report should add about that.
+    #[doc(hidden)]
+    fn divergence(&self) -> Option<String> {
         None
     }
 

@@ -4,33 +4,68 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Backend, Call, Form, Message, Operation, Outcome, Pending, Site, SpawnedThread};
+use super::{
+    Backend, Call, Form, Message, Operation, Original, Outcome, Pending, Site, SpawnedThread,
+};
 use crate::{CollectiveStats, ElementType, Error, Result};
 
 /// The label of a call and the name of its group, which ranks compare. Copying it allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Names(Option<Arc<[Option<Arc<str>>; 2]>>);
+pub struct Names(Option<Arc<Parts>>);
+
+#[derive(Clone, Debug, Default)]
+struct Parts {
+    label: Option<Arc<str>>,
+    group: Option<Arc<str>>,
+    original: Option<Arc<dyn Original>>,
+}
+
+/// Only an original can tell whether another agrees with it, so two never count as equal.
+impl PartialEq for Parts {
+    fn eq(&self, other: &Self) -> bool {
+        let address = |it: &Self| it.original.as_ref().map(|it| Arc::as_ptr(it).addr());
+        (&self.label, &self.group, address(self)) == (&other.label, &other.group, address(other))
+    }
+}
+
+impl Eq for Parts {}
 
 impl Names {
     fn new(label: Option<Arc<str>>, group: Option<Arc<str>>) -> Self {
-        Self((label.is_some() || group.is_some()).then(|| Arc::new([label, group])))
+        let has_any = label.is_some() || group.is_some();
+        Self(has_any.then(|| Arc::new(Parts { label, group, original: None })))
     }
 
-    fn parts(&self) -> [Option<Arc<str>>; 2] {
+    fn parts(&self) -> Parts {
         self.0.as_deref().cloned().unwrap_or_default()
+    }
+
+    /// For the translation of `original`. A back end must check such a call with [`agree`](super::agree)
+    /// or [`Message::check_pair`], and by no shorter way.
+    #[doc(hidden)]
+    pub fn of_original(original: Arc<dyn Original>, label: Option<&str>) -> Self {
+        let (label, original) = (label.map(Arc::from), Some(original));
+        Self(Some(Arc::new(Parts { label, group: None, original })))
+    }
+
+    /// The call that this one translates, if it does.
+    #[doc(hidden)]
+    #[inline]
+    pub fn original(&self) -> Option<&dyn Original> {
+        self.0.as_ref()?.original.as_deref()
     }
 
     /// What [`with_label`](crate::Communicator::with_label) was given. A call without a label matches
     /// only others without one.
     #[inline]
     pub fn label(&self) -> Option<&str> {
-        self.0.as_ref()?[0].as_deref()
+        self.0.as_ref()?.label.as_deref()
     }
 
     /// What [`with_name`](crate::Communicator::with_name) was given. A call without a name matches any.
     #[inline]
     pub fn group(&self) -> Option<&str> {
-        self.0.as_ref()?[1].as_deref()
+        self.0.as_ref()?.group.as_deref()
     }
 
     /// Whether there is neither.
@@ -45,8 +80,9 @@ impl Names {
         if self.is_empty() {
             return inner.clone();
         }
-        let ([label, group], [inner_label, inner_group]) = (self.parts(), inner.parts());
-        Self::new(label.or(inner_label), group.or(inner_group))
+        let (Parts { label, group, original }, inner) = (self.parts(), inner.parts());
+        let (label, group) = (label.or(inner.label), group.or(inner.group));
+        Self(Some(Arc::new(Parts { label, group, original })))
     }
 }
 
@@ -167,7 +203,7 @@ impl Backend for Named {
 
     /// The survivors are still the group of this name, but their calls are not the labelled ones.
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        let (inner, [_, group]) = (self.inner.shrink(site)?, self.names.parts());
+        let (inner, group) = (self.inner.shrink(site)?, self.names.parts().group);
         Ok(if group.is_some() {
             Arc::new(Self { inner, names: Names::new(None, group) })
         } else {
@@ -194,6 +230,10 @@ impl Backend for Named {
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
         self.inner.wait_any(pending)
+    }
+
+    fn divergence(&self) -> Option<String> {
+        self.inner.divergence()
     }
 
     fn without_names(&self) -> Option<(Arc<dyn Backend>, Names)> {

@@ -15,9 +15,9 @@ pub trait Pending: Send {
     /// Blocks until nothing uses the regions any more. It is called once, perhaps while unwinding.
     fn wait(self: Box<Self>) -> Result<Outcome>;
 
-    /// [`test`](Self::test), made by the program at `site`.
-    fn test_at(&mut self, site: Site) -> bool {
-        let _ = site;
+    /// [`test`](Self::test), with a number that only tests from one `place` in the program share.
+    fn test_at(&mut self, place: usize) -> bool {
+        let _ = place;
         self.test()
     }
 

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::dispatch::{InFlight, Link, Start};
 use super::thread::spawn;
-use crate::backend::{Backend, Dropped, Loans, Outcome, Seat};
+use crate::backend::{Backend, Dropped, Line, Loans, Outcome, Seat};
 use crate::{CollectiveStats, Comm, Communicator, Error, ErrorKind, InProcessDevice, Result};
 
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
@@ -153,9 +153,9 @@ impl<B> Request<'_, B> {
     /// [time limit](Communicator::with_time_limit) counts from the first test.
     #[track_caller]
     pub fn test(&self) -> bool {
-        let site = Location::caller();
+        let place = Line::Site(Location::caller()).place();
         let state = self.lock_unless_awaited();
-        state.is_some_and(|mut it| it.in_flight().is_none_or(|it| it.pending().test_at(site)))
+        state.is_some_and(|mut it| it.in_flight().is_none_or(|it| it.pending().test_at(place)))
     }
 
     pub(super) fn poll(&self, waker: &Waker) -> bool {

@@ -122,7 +122,7 @@ impl Choices {
     }
 
     /// The current path as text: for each run, the depth and the choice wherever that is not 0.
-    pub(super) fn schedule(&self) -> String {
+    pub(crate) fn schedule(&self) -> String {
         let Walk { path, depth, starts, .. } = &*self.0.lock();
         let ends = starts.iter().skip(1).chain([depth]);
         let runs = starts.iter().zip(ends).map(|(&start, &end)| {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::backend::{Brief, Site};
+use ruccl_core::backend::{Brief, Original, Site};
 use ruccl_core::{Collective, CollectiveStats, ElementType, Error};
 
 /// Every call of every rank in one run; see [`Recorder`](super::Recorder).
@@ -74,7 +74,7 @@ impl RecordedCall {
         Self {
             rank,
             number,
-            method,
+            method: call.names.original().map_or(method, Original::method),
             site: call.site,
             label: call.names.label().map(str::to_owned),
             group_name: call.names.group().map(str::to_owned),

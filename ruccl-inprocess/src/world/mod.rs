@@ -166,6 +166,12 @@ impl<D: InProcessDevice> World<D> {
         self
     }
 
+    /// The schedule so far, if this world is being explored, for a program that ends at its first failure.
+    #[doc(hidden)]
+    pub fn schedule(&self) -> Option<String> {
+        self.tools.choices.as_ref().map(Choices::schedule)
+    }
+
     /// Writes every call to `recorder`.
     #[must_use]
     pub fn with_recorder(mut self, recorder: &Recorder) -> Self {

@@ -1,6 +1,6 @@
 //! The mistake behind a deadlock, where its shape gives that away.
 
-use ruccl_core::backend::RankList;
+use ruccl_core::backend::{Mistake, Names, RankList};
 
 use super::{Envelope, Kind, OpenCall, Snapshot};
 
@@ -30,9 +30,11 @@ pub(super) fn hint(snapshot: &Snapshot, ranks: &[usize], calls: &[usize]) -> Opt
     } else if calls.iter().any(|call| !call.droppers.is_empty()) {
         "dropping a request waits for it; keep it until its peers can have made their calls, or `cancel` it"
     } else if sends.len() == calls.len() {
-        "a send waits for its receive, however small it is; use `send_recv` or a `batch`"
+        let own = "a send waits for its receive, however small it is; use `send_recv` or a `batch`";
+        advice(&calls[0].present[0].1.names, Mistake::AllSend, own)?
     } else if recvs.len() == calls.len() {
-        "every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile"
+        let own = "every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile";
+        advice(&calls[0].present[0].1.names, Mistake::AllReceive, own)?
     } else if calls.iter().all(|call| matches!(call.kind, Kind::Collective { .. })) {
         return between_groups(&calls);
     } else {
@@ -41,11 +43,16 @@ pub(super) fn hint(snapshot: &Snapshot, ranks: &[usize], calls: &[usize]) -> Opt
     Some(hint.to_owned())
 }
 
+/// What to do about `mistake`: ruccl's `own` words, unless the call with `names` is a translation.
+pub(crate) fn advice(names: &Names, mistake: Mistake, own: &'static str) -> Option<&'static str> {
+    names.original().map_or(Some(own), |original| original.advice(mistake))
+}
+
 /// Why collectives of different groups wait for each other.
 fn between_groups(calls: &[&OpenCall]) -> Option<String> {
     calls.iter().find(|call| call.group.id != calls[0].group.id)?;
-    let place = |call: &OpenCall| (call.present[0].1.site.file(), call.present[0].1.site.line());
-    let hint = if calls.iter().all(|call| place(call) == place(calls[0])) {
+    let line = calls[0].present[0].1.line();
+    let hint = if calls.iter().all(|call| call.present[0].1.line() == line) {
         "these calls come from one line, but the ranks pass it different groups"
     } else {
         "ranks that share several groups must call their collectives in one order, and skip none"

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Brief, Call, Direction, Form, Message, Operation, Outcome, Pending, Site,
+    Backend, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending, Site,
     SpawnedThread, ThreadEnding, poll_any,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
@@ -208,7 +208,7 @@ impl Backend for Hooked {
         let ((place, pattern), thread) = (self.envelope(&probe), self.endpoint.thread());
         self.hooks.yield_to_poll(thread, self.failed_probes.fetch_add(1, Ordering::Relaxed));
         let question =
-            Question::TryProbe { place, pattern, line: std::ptr::from_ref(probe.site).addr() };
+            Question::TryProbe { place, pattern, line: Line::of(probe.site, &probe.names).place() };
         let sender =
             match self.hooks.explorer().and_then(|it| it.ask(self.hooks.rank, thread, question)) {
                 Some(answer) => answer.checked_sub(1).map_or(Sender::Undecided, Sender::Only),
@@ -297,6 +297,10 @@ impl Backend for Hooked {
         if !self.hooks.hooks.shared.monitor.is_gone(self.hooks.rank) {
             self.endpoint.abort(reason, site);
         }
+    }
+
+    fn divergence(&self) -> Option<String> {
+        self.endpoint.divergence()
     }
 
     fn device_failed(&self, error: &Error) {

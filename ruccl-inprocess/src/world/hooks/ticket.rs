@@ -4,7 +4,7 @@ use std::any::Any;
 use std::task::Waker;
 
 use ruccl_core::Result;
-use ruccl_core::backend::{Dropped, Outcome, Pending, Site};
+use ruccl_core::backend::{Dropped, Outcome, Pending};
 
 use super::explorer::Question;
 use super::rank::{Begun, RankHooks};
@@ -88,8 +88,8 @@ impl Pending for HookedTicket {
         self.test_from(0)
     }
 
-    fn test_at(&mut self, site: Site) -> bool {
-        self.test_from(std::ptr::from_ref(site).addr())
+    fn test_at(&mut self, place: usize) -> bool {
+        self.test_from(place)
     }
 
     fn poll(&mut self, waker: &Waker) -> bool {

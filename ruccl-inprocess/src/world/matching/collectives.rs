@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use ruccl_core::backend::{Call, Outcome};
+use ruccl_core::backend::{Call, Line, Outcome};
 use ruccl_core::{CollectiveStats, Error, Result};
 
 use super::board::Arrival;
@@ -74,8 +74,10 @@ pub(super) unsafe fn run(
         let slots = |peer| unsafe { seats.packed(peer, side) };
         let (own, peers) = (slots(member), || (0..group.members.len()).map(slots));
         // Calls from different lines need a leader, unless there is nothing more to say about that.
-        let is_one_line =
-            || lines::are_one(peers().map(|it| it.line)) || group.has_diverged_before(number);
+        let is_one_line = || {
+            lines::are_one(peers().map(|it| it.line.map(Line::Site)))
+                || group.has_diverged_before(number)
+        };
         let is_twin = |peer: &Packed| {
             peer.matches(own, signature) && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)
         };

@@ -275,6 +275,10 @@ impl Backend for Endpoint {
         Ok(Arc::new(Self::shrink(self, site)?))
     }
 
+    fn divergence(&self) -> Option<String> {
+        self.caller().shared.monitor.history.if_diverged()
+    }
+
     fn device_failed(&self, error: &Error) {
         self.caller().close_group(error);
     }

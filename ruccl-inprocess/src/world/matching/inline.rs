@@ -48,6 +48,7 @@ impl Signature {
         let element = call.declared.map_or(call.element, |declared| declared.element());
         let is_plain = call.refusal.is_none()
             && element != ElementType::Plain
+            && call.form.names.original().is_none()
             && names_len <= NAMES_CAPACITY
             && matches!(call.form.shares, Shares::Even)
             && call.shape().is_empty()

@@ -25,7 +25,7 @@ pub(super) enum Decision {
     Answer(usize),
 }
 
-/// A line is given by the address of its `Location`.
+/// A line is given by its `Line::place`.
 pub(crate) enum Question {
     /// Answered with 1 if it has ended, and 0 if not.
     Test { request: RequestId, line: usize },
