@@ -9,8 +9,7 @@ use ruccl_plan::formats::FormatError;
 
 use crate::output::complain;
 
-pub(crate) const HELP: &str =
-    "Exit status: 0 good, 1 a wrong plan or result, 2 unreadable, unsupported or bad usage.";
+pub(crate) const HELP: &str = "Exit status: 0 good, 1 a wrong plan, result or program, 2 unreadable, unsupported or bad usage.";
 
 /// The exit status of a command that has printed all it has to say, or why it stopped.
 pub(crate) type Outcome = Result<Status, Failure>;
@@ -19,7 +18,7 @@ pub(crate) type Outcome = Result<Status, Failure>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Status {
     Good = 0,
-    /// A plan or a result is wrong.
+    /// A plan, a result or a program is wrong.
     Wrong = 1,
     /// Something is unreadable or unsupported, or the usage is bad.
     Trouble = 2,

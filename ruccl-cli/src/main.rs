@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod exit;
+mod mpi;
 mod output;
 mod plan;
 
@@ -26,6 +27,9 @@ enum Command {
     Bench(bench::Args),
     /// List the CPU and the GPUs, and test peer access between the GPUs.
     Devices,
+    /// Run or test a project that uses the `mpi` crate, on threads, with no MPI installed.
+    #[command(subcommand)]
+    Mpi(mpi::Command),
     /// Verify, run, explain, convert and make collective algorithms.
     #[command(subcommand)]
     Plan(plan::Command),
@@ -36,6 +40,7 @@ impl Command {
         match self {
             Self::Bench(args) => args.run(&mut output::stdout()),
             Self::Devices => devices::run(&mut output::stdout_or_nowhere()),
+            Self::Mpi(command) => command.run(),
             Self::Plan(command) => command.run(&mut output::stdout_or_nowhere()),
         }
     }

@@ -119,6 +119,13 @@ impl Message {
         )
     }
 
+    /// A message of no bytes, for a layer that then gives it a region of its own.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn without_buffer(direction: Direction, peer: Option<usize>, tag: Option<u32>) -> Self {
+        Self { direction, ..Self::probe::<u8>(peer, 0, usize::MAX).with_tag(tag) }
+    }
+
     /// How many of [`element`](Self::element) make up one of the program's own elements.
     #[inline]
     pub fn width(&self) -> usize {

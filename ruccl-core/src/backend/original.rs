@@ -27,7 +27,7 @@ pub trait Original: Any + Debug + Display + Send + Sync {
     /// Whether it is a later call of one that has been translated into several.
     fn is_continuation(&self) -> bool;
 
-    /// What every rank must give alike, by name. Calls of one method have the same names.
+    /// What every rank must give alike, by name. Calls of one method have the same names, as far as they go.
     fn terms(&self) -> &[(&'static str, String)];
 
     /// Learns that it has met `sender`, and checks that it can take what that sends it.
@@ -121,7 +121,8 @@ pub(super) fn agree<'a>(
 
     let methods = parts().map(|(rank, call)| (rank, call.method()));
     dissent("operation", methods, occasion, || texts(&|_| true))?;
-    for (index, (aspect, _)) in originals[0].terms().iter().enumerate() {
+    let terms = originals.iter().map(|call| call.terms()).max_by_key(|terms| terms.len());
+    for (index, (aspect, _)) in terms.unwrap_or_default().iter().enumerate() {
         let values = parts().filter_map(|(rank, call)| Some((rank, &call.terms().get(index)?.1)));
         dissent(aspect, values, occasion, || texts(&|_| true))?;
     }
