@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ruccl_inprocess::backend::Original;
+
 use crate::description::Description;
 use crate::launch::Options;
 use crate::memory::Span;
@@ -36,8 +38,11 @@ impl Claims {
             let claim = self.0.get(&range.start);
             claim.is_some_and(|(end, other)| *end == range.end && !Arc::ptr_eq(other, owner))
         };
-        // Benchmarks, which read none of it, receive many messages into one buffer at once.
-        if Options::get().is_strict || !span.as_range().is_some_and(is_repeat) {
+        // MPICH's own tests do both, and read none of it: they receive several messages into one buffer
+        // at once, and give MPI_Alltoallw displacements in items where it takes bytes.
+        let is_tolerated =
+            span.as_range().is_some_and(is_repeat) || owner.method().ends_with("lltoallw");
+        if Options::get().is_strict || !is_tolerated {
             self.check(span, owner)?;
         }
         self.0.extend(span.as_range().map(|range| (range.start, (range.end, Arc::clone(owner)))));

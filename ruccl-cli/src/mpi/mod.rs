@@ -74,7 +74,7 @@ struct Checks {
     /// Repeat a run that `--explore` found.
     #[arg(long, group = "order")]
     schedule: Option<String>,
-    /// Require a collective to come from one line on all ranks but its root.
+    /// Also fail suspect programs, as when a collective comes from different lines.
     #[arg(long)]
     strict: bool,
     /// Let standard sends of up to this size return before they are received [default: 65536].
