@@ -142,10 +142,9 @@ impl Original for Description {
     fn advice(&self, mistake: Mistake) -> Option<&'static str> {
         match mistake {
             Mistake::AllSend if matches!(self.data, Data::Send { is_buffered: true, .. }) => None,
-            Mistake::AllSend => Some(
-                "a send may wait for its receive, however small it is; use MPI_Sendrecv (`send_receive_into`), \
-                 or start the sends with MPI_Isend (`immediate_send`) and wait for them after receiving",
-            ),
+            Mistake::AllSend => {
+                Some("even a small send may wait for its receive; use MPI_Sendrecv or MPI_Isend")
+            }
             Mistake::AllReceive => Some("every rank here receives before it sends"),
             Mistake::DifferentLines => {
                 Some("if these are meant to meet, make the call in one place")

@@ -25,6 +25,10 @@ impl Mirror {
     /// Brings the mirror of the folder `original` up to date, all but its own files.
     pub(super) fn update(&self, original: &Path) -> io::Result<()> {
         let folder = self.place_of(original);
+        // Another project with this target folder may have left a link above it, which leads to the originals.
+        if let Some(link) = self.links_to(&folder).last() {
+            remove(link)?;
+        }
         fs::create_dir_all(&folder)?;
         for entry in fs::read_dir(&folder)? {
             let (entry, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
@@ -34,8 +38,7 @@ impl Mirror {
                 false => kind.is_symlink() && source.exists() && !self.hidden.contains(&source),
             };
             if !is_right {
-                // Neither follows a link.
-                fs::remove_file(&entry).or_else(|_| fs::remove_dir_all(&entry))?;
+                remove(&entry)?;
             }
         }
         for entry in fs::read_dir(original)? {
@@ -52,6 +55,11 @@ impl Mirror {
         Ok(())
     }
 
+    /// The links on the way to `place`, from the innermost.
+    fn links_to<'a>(&self, place: &'a Path) -> impl Iterator<Item = &'a Path> {
+        place.ancestors().take_while(|it| *it != self.base).filter(|it| it.is_symlink())
+    }
+
     fn leads_to_own(&self, original: &Path) -> bool {
         self.own.iter().any(|own| own.starts_with(original))
     }
@@ -59,11 +67,16 @@ impl Mirror {
     /// Sets its own version of `original`. It refuses to write through a link.
     pub(super) fn write(&self, original: &Path, text: &str) -> io::Result<()> {
         let place = self.place_of(original);
-        if place.ancestors().take_while(|it| *it != self.base).any(Path::is_symlink) {
+        if self.links_to(&place).next().is_some() {
             return Err(io::Error::other(format!("{} is not in the mirror", original.display())));
         }
         write_if_changed(&place, text).map(drop)
     }
+}
+
+/// It follows no link.
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))
 }
 
 /// Cargo goes by a file's time, so one that is right is left alone. It returns whether it wrote.
@@ -82,4 +95,32 @@ use std::os::unix::fs::symlink as link;
 fn link(original: &Path, place: &Path) -> io::Result<()> {
     use std::os::windows::fs::{symlink_dir, symlink_file};
     if original.is_dir() { symlink_dir(original, place) } else { symlink_file(original, place) }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn projects_that_share_a_mirror_keep_their_files() -> io::Result<()> {
+        let (home, base) = (tempfile::tempdir()?, tempfile::tempdir()?);
+        let files =
+            ["a/src/main.rs", "a/src/lib.rs", "b/c/src/main.rs"].map(|it| home.path().join(it));
+        files.iter().try_for_each(|file| write_if_changed(file, "theirs").map(drop))?;
+        // Each leaves links where the next needs folders, or the reverse.
+        for (top, own) in [("", 0), ("b/c", 2), ("a", 1), ("", 2), ("a", 0)] {
+            let mirror =
+                Mirror { base: base.path().into(), own: vec![files[own].clone()], hidden: vec![] };
+            mirror.update(&home.path().join(top))?;
+            mirror.write(&files[own], "ours")?;
+            for (index, file) in files.iter().enumerate() {
+                assert_eq!(fs::read_to_string(file)?, "theirs");
+                if file.starts_with(home.path().join(top)) {
+                    let due = if index == own { "ours" } else { "theirs" };
+                    assert_eq!(fs::read_to_string(mirror.place_of(file))?, due);
+                }
+            }
+        }
+        Ok(())
+    }
 }
