@@ -4,6 +4,7 @@
 
 use std::any::Any;
 use std::fmt::{Debug, Display};
+use std::panic::RefUnwindSafe;
 
 use super::agreement::{dissent, table};
 use super::{Call, Names, Site};
@@ -11,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A call as the program made it. It prints with its arguments and its line.
 #[doc(hidden)]
-pub trait Original: Any + Debug + Display + Send + Sync {
+pub trait Original: Any + Debug + Display + Send + Sync + RefUnwindSafe {
     /// The name of the function.
     fn method(&self) -> &'static str;
 
