@@ -1,7 +1,9 @@
 //! The plug for devices.
 
-use crate::Result;
-use crate::engine::Access;
+use std::time::Duration;
+
+use crate::engine::{Access, Route};
+use crate::{Error, ErrorKind, Result};
 
 /// A place where a rank's buffers live.
 ///
@@ -60,4 +62,34 @@ pub trait InProcessDevice: Clone + Send + Sync + 'static {
     fn access(&self) -> Access<'_, Self::Memory> {
         Access::staged()
     }
+
+    /// The size of `memory` in bytes, which
+    /// [`DeviceBuffer::from_memory`](crate::DeviceBuffer::from_memory) checks a length against. By
+    /// default it is what [`access`](Self::access) shows, and `Unsupported` for a staged device.
+    fn allocation_bytes(&self, memory: &Self::Memory) -> Result<usize> {
+        match self.access().0 {
+            Route::Staged => Err(unsupported("allocation_bytes")),
+            Route::Host(bytes, _) => Ok(bytes(memory).len()),
+            Route::Engine(engine) => Ok(engine.lend(memory)?.bytes()),
+        }
+    }
+
+    /// For the conformance suite: queues a pause of `delay` and then a copy of `from` to the start of
+    /// `to`, and returns without waiting for either. It stands for a slow kernel of the program's.
+    ///
+    /// By default it is `Unsupported`, and the suite cannot check that calls wait for such work.
+    fn queue_delayed_copy(
+        &self,
+        to: &mut Self::Memory,
+        from: &[u8],
+        delay: Duration,
+    ) -> Result<()> {
+        let _ = (to, from, delay);
+        Err(unsupported("queue_delayed_copy"))
+    }
+}
+
+fn unsupported(method: &str) -> Error {
+    let problem = format!("the device does not implement `InProcessDevice::{method}`");
+    Error::new(ErrorKind::Unsupported, problem)
 }

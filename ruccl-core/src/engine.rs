@@ -8,6 +8,9 @@
 //! 3. [`Engine::exit`], on each caller's own thread, orders that rank's later work after the job.
 //!
 //! A call whose buffers are all host memory runs on the CPU: it is entered, but never launched.
+//!
+//! The engine finds device memory by its [address](Resident::new), or by a
+//! [handle](Resident::with_handle) and an offset. `docs/devices.md` goes through a whole engine.
 
 use std::any::Any;
 use std::fmt;
@@ -31,7 +34,11 @@ impl<'a, M> Access<'a, M> {
         Self(Route::Staged)
     }
 
-    pub(crate) fn host(bytes: fn(&M) -> &[u8], bytes_mut: fn(&mut M) -> &mut [u8]) -> Self {
+    /// The host can read and write the memory, so calls run on the CPU, where the buffers lie.
+    ///
+    /// Each function returns the whole of an allocation, once the device's own work on it is done.
+    /// A buffer that is not aligned for its elements is staged.
+    pub fn host(bytes: fn(&M) -> &[u8], bytes_mut: fn(&mut M) -> &mut [u8]) -> Self {
         Self(Route::Host(bytes, bytes_mut))
     }
 
@@ -99,10 +106,22 @@ pub unsafe trait Engine: Send + Sync + 'static {
     /// Orders whatever this rank does next after `done`, which `launch` returned.
     fn exit(&self, done: &Fence) -> Result<()>;
 
-    /// Whether it folds elements of this type. By default it has the [basic](ElementType::ALL) ones.
-    /// For any other, it is given only copies of bytes, and the host folds.
-    fn has_element(&self, element: ElementType) -> bool {
+    /// Whether it folds elements of this type with this operator. By default it has all for the
+    /// [basic](ElementType::ALL) types, and none for the others.
+    ///
+    /// For a fold that any member's engine lacks, it is given only transfers with one source, of a
+    /// basic type. They take the buffers to the host, which folds them, and back.
+    fn has_fold(&self, element: ElementType, op: ReduceOp) -> bool {
+        let _ = op;
         element.is_basic()
+    }
+
+    /// Orders what this thread has queued on the device before what any thread queues from now on.
+    /// Only a device that has a queue for each thread needs it.
+    ///
+    /// ruccl calls it before it starts a rank's thread, and on that thread when its closure returns.
+    fn order_threads(&self) -> Result<()> {
+        Ok(())
     }
 }
 

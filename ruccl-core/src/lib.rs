@@ -18,7 +18,9 @@ mod names;
 mod reduce_op;
 mod stats;
 
-pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
+pub use buffer::{
+    Buffer, BufferMut, DeviceBuffer, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut,
+};
 pub use collective::Collective;
 pub use communicator::{
     Batch, Comm, Communicator, Failed, Grid, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,

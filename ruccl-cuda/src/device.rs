@@ -185,6 +185,10 @@ impl InProcessDevice for CudaDevice {
     fn access(&self) -> Access<'_, CudaMemory> {
         Access::through(self)
     }
+
+    fn allocation_bytes(&self, memory: &CudaMemory) -> Result<usize> {
+        Ok(memory.view().len())
+    }
 }
 
 impl fmt::Debug for CudaDevice {

@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+use std::time::Duration;
 
-use bytemuck::checked;
-
-use super::loan::wrong_device;
-use super::{Buffer, BufferMut, Loan, LoanMut};
+use super::{Buffer, BufferMut, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut};
 use crate::backend::DeclaredType;
-use crate::element::{bytes_for, zeroed_vec};
-use crate::engine::Route;
-use crate::{CpuDevice, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
+use crate::element::bytes_for;
+use crate::{CpuDevice, Element, Error, ErrorKind, Failed, InProcessDevice, Result};
 
 /// Elements that live on a device.
 ///
@@ -49,32 +47,90 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         Ok(buffer)
     }
 
+    /// Takes the first `len` elements of an allocation that `device` made, without a copy.
+    ///
+    /// It fails, and gives `memory` back, if that is too small or another device's, or if the device
+    /// cannot tell [its size](InProcessDevice::allocation_bytes).
+    ///
+    /// ```
+    /// use ruccl_core::{CpuDevice, DeviceBuffer};
+    ///
+    /// let device = CpuDevice::default();
+    /// let memory = DeviceBuffer::upload(&device, &[1.0f32, 2.0])?.into_memory();
+    /// let bits = DeviceBuffer::<u32>::from_memory(&device, memory, 1)?;
+    /// assert_eq!(bits.download()?, [1.0f32.to_bits()]);
+    /// # Ok::<(), ruccl_core::Error>(())
+    /// ```
+    pub fn from_memory(
+        device: &D,
+        memory: D::Memory,
+        len: usize,
+    ) -> Result<Self, Failed<D::Memory>> {
+        match Self::check_fits(device, &memory, len) {
+            Ok(()) => Ok(Self { memory, device: device.clone(), len, element: PhantomData }),
+            Err(error) => Err(Failed { error, buffers: memory }),
+        }
+    }
+
+    fn check_fits(device: &D, memory: &D::Memory, len: usize) -> Result<()> {
+        device.owns(memory).then_some(()).ok_or_else(super::loan::wrong_device)?;
+        let bytes = device.allocation_bytes(memory)?;
+        if bytes_for::<T>(len)? <= bytes {
+            return Ok(());
+        }
+        let name = DeclaredType::of::<T>();
+        let problem = format!("{len} x {name} do not fit in an allocation of {bytes} bytes");
+        Err(Error::new(ErrorKind::InvalidLength, problem))
+    }
+
+    /// Gives up the device's own allocation, with the elements in it.
+    pub fn into_memory(self) -> D::Memory {
+        self.memory
+    }
+
+    /// The elements in `range`, as an input of calls.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T, D>> {
+        Ok(self.view(self.resolve(range)?))
+    }
+
+    /// The elements in `range`, as an input or output of calls. The others are not touched.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T, D>> {
+        Ok(self.view_mut(self.resolve(range)?))
+    }
+
+    /// The elements in chunks of `len`, of which the last may be shorter. The chunks can be in several
+    /// calls at once, by the rank whose [device](Self::device) this is.
+    ///
+    /// ```
+    /// use ruccl_core::{Communicator, DeviceBuffer, ReduceOp, Result};
+    ///
+    /// fn average<C: Communicator>(comm: &C, flat: &mut DeviceBuffer<f32, C::Device>) -> Result<()> {
+    ///     comm.scope(|scope| {
+    ///         for bucket in flat.chunks_mut(1 << 20)? {
+    ///             scope.all_reduce(bucket, ReduceOp::Mean);
+    ///         }
+    ///         Ok(())
+    ///     })
+    /// }
+    /// ```
+    pub fn chunks_mut(
+        &mut self,
+        len: usize,
+    ) -> Result<impl ExactSizeIterator<Item = DeviceChunk<'_, T, D>> + DoubleEndedIterator> {
+        if len == 0 {
+            return Err(Error::new(ErrorKind::InvalidLength, "a chunk needs at least one element"));
+        }
+        Ok(DeviceChunk::cut((&self.device, &mut self.memory), self.len, len))
+    }
+
     /// Replaces the elements with `values`, which must be as many.
     pub fn overwrite(&mut self, values: &[T]) -> Result<()> {
-        if values.len() != self.len {
-            let problem = format!("{} values cannot replace {} elements", values.len(), self.len);
-            return Err(Error::new(ErrorKind::InvalidLength, problem));
-        }
-        self.device.copy_to_device(&mut self.memory, 0, bytemuck::cast_slice(values))
+        self.view_mut(0..self.len).overwrite(values)
     }
 
     /// Copies the elements to the host.
     pub fn download(&self) -> Result<Vec<T>> {
-        let mut values = zeroed_vec::<T>(self.len)?;
-        if T::TYPE == ElementType::Bool {
-            // A device may return any byte, and only 0 and 1 are a `bool`.
-            let mut bytes = zeroed_vec::<u8>(self.len)?;
-            self.device.copy_from_device(&self.memory, 0, &mut bytes)?;
-            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-            values.copy_from_slice(checked::cast_slice(&bytes));
-        } else {
-            // SAFETY: the bytes are those of `values`, and only `bool` has invalid bit patterns.
-            let bytes = unsafe {
-                std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(&*values))
-            };
-            self.device.copy_from_device(&self.memory, 0, bytes)?;
-        }
-        Ok(values)
+        self.view(0..self.len).download()
     }
 
     /// The number of elements.
@@ -97,44 +153,53 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         &self.memory
     }
 
-    /// How a call on `device` reaches the elements.
-    fn route<'a>(&self, device: &'a D) -> Result<Route<'a, D::Memory>> {
-        device.owns(&self.memory).then_some(()).ok_or_else(wrong_device)?;
-        // Devices align memory only for the basic types.
-        Ok(if align_of::<T>() > align_of::<u64>() { Route::Staged } else { device.access().0 })
+    /// For the conformance suite, whose devices need not be able to adopt memory.
+    #[doc(hidden)]
+    pub fn overwrite_later(&mut self, values: &[T], delay: Duration) -> Result<()> {
+        assert_eq!(values.len(), self.len);
+        self.device.queue_delayed_copy(&mut self.memory, bytemuck::cast_slice(values), delay)
     }
-}
 
-fn invalid_elements(error: checked::CheckedCastError) -> Error {
-    Error::device(format!("its memory does not hold valid elements ({error})"))
+    fn view(&self, range: Range<usize>) -> DeviceView<'_, T, D> {
+        DeviceView::new(&self.device, &self.memory, range)
+    }
+
+    fn view_mut(&mut self, range: Range<usize>) -> DeviceViewMut<'_, T, D> {
+        DeviceViewMut::new(&self.device, &mut self.memory, range)
+    }
+
+    fn resolve(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start as u128,
+            Bound::Excluded(&start) => start as u128 + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end as u128 + 1,
+            Bound::Excluded(&end) => end as u128,
+            Bound::Unbounded => self.len as u128,
+        };
+        if start <= end && end <= self.len as u128 {
+            return Ok(start as usize..end as usize);
+        }
+        let problem = format!("{start}..{end} is not a range of a buffer of {} elements", self.len);
+        Err(Error::new(ErrorKind::OutOfBounds, problem))
+    }
 }
 
 impl<T: Element, D: InProcessDevice> Buffer<D> for DeviceBuffer<T, D> {
     type Element = T;
 
+    #[inline]
     fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, T>> {
-        let loan = match self.route(device)? {
-            Route::Staged => Loan::staged(self.download()?),
-            Route::Host(bytes, _) => {
-                Loan::host(checked::try_cast_slice(bytes(&self.memory)).map_err(invalid_elements)?)
-            }
-            Route::Engine(engine) => Loan::resident(engine.lend(&self.memory)?),
-        };
-        Ok(loan.truncate(self.len))
+        self.view(0..self.len).into_loan(device)
     }
 }
 
 impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceBuffer<T, D> {
+    #[inline]
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
-        let len = self.len;
-        let loan = match self.route(device)? {
-            Route::Staged => LoanMut::staged(self.download()?, |values| self.overwrite(values)),
-            Route::Host(_, bytes) => LoanMut::host(
-                checked::try_cast_slice_mut(bytes(&mut self.memory)).map_err(invalid_elements)?,
-            ),
-            Route::Engine(engine) => LoanMut::resident(engine.lend_mut(&mut self.memory)?)?,
-        };
-        Ok(loan.truncate(len))
+        self.view_mut(0..self.len).into_loan(device)
     }
 
     fn owns_elements(&self) -> bool {

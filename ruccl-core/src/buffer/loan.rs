@@ -1,12 +1,15 @@
 //! Loans: a buffer's address, and whatever must live as long as a call uses it.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::region::Handle;
 use super::{Buffer, BufferMut, Region};
 use crate::engine::Engine;
 use crate::{Element, Error, ErrorKind, InProcessDevice, Result};
@@ -38,6 +41,7 @@ impl<T: Element, F: FnOnce(&[T]) -> Result<()> + Send> Keeper for Staging<T, F> 
 /// Device memory, lent to the [`Engine`] that can reach it.
 pub struct Resident<'a> {
     address: *mut u8,
+    handle: NonNull<Handle>,
     bytes: usize,
     writable: bool,
     engine: EngineId,
@@ -64,13 +68,52 @@ impl<'a> Resident<'a> {
         writable: bool,
         guard: impl Send + 'a,
     ) -> Self {
+        static BY_ADDRESS: Handle = None;
         Self {
             address: std::ptr::without_provenance_mut(address),
+            handle: NonNull::from(&BY_ADDRESS),
             bytes,
             writable,
             engine: engine_id(Some(engine)),
             keeper: Box::new(Guard(guard)),
         }
+    }
+
+    /// Lends an allocation of `bytes` bytes that has no address, such as a buffer of OpenCL or wgpu.
+    /// The engine gets `handle` back, with an offset, from [`Region::handle`]. It is dropped once the
+    /// call has exited.
+    ///
+    /// # Safety
+    ///
+    /// For `'a`, `engine` may read that memory, and write it if `writable`, and nothing else uses
+    /// it in a way that conflicts.
+    pub unsafe fn with_handle(
+        engine: &'a Arc<dyn Engine>,
+        handle: impl Any + Send + Sync,
+        bytes: usize,
+        writable: bool,
+    ) -> Self {
+        // Unlike a `Box`, an `Arc` may be moved while there are pointers into it.
+        let kept: Arc<Handle> = Arc::new(Some(Box::new(handle)));
+        let handle = NonNull::from(&*kept);
+        // SAFETY: the caller vouches for the memory, and an offset of 0 is aligned for anything.
+        Self { handle, ..unsafe { Self::new(engine, 0, bytes, writable, kept) } }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The same memory, without the guard. The caller keeps this one for as long as that is used.
+    pub(super) fn alias<'b>(&self) -> Resident<'b> {
+        let &Self { address, handle, bytes, writable, engine, .. } = self;
+        Resident { address, handle, bytes, writable, engine, keeper: Box::new(Guard(())) }
+    }
+
+    /// These bytes of it, if it has them all.
+    pub(super) fn slice(self, bytes: Range<usize>) -> Option<Self> {
+        let address = self.address.wrapping_add(bytes.start);
+        (bytes.end <= self.bytes).then(|| Self { address, bytes: bytes.len(), ..self })
     }
 }
 
@@ -106,7 +149,7 @@ impl<'a, T: Element> Loan<'a, T> {
     #[inline]
     fn new(address: *mut T, len: usize, terms: Terms<'a>) -> Self {
         Self {
-            region: Region { address: address.cast(), len, on_device: terms.engine.is_some() },
+            region: Region { address: address.cast(), len, handle: None },
             shape: Shape::new(),
             terms,
             elements: PhantomData,
@@ -127,7 +170,9 @@ impl<'a, T: Element> Loan<'a, T> {
     /// Lends device memory where it lies.
     pub fn resident(memory: Resident<'a>) -> Self {
         let terms = Terms { engine: memory.engine, keeper: Some(memory.keeper) };
-        Self::new(memory.address.cast(), memory.bytes / size_of::<T>(), terms)
+        let mut loan = Self::new(memory.address.cast(), memory.bytes / size_of::<T>(), terms);
+        loan.region.handle = Some(memory.handle);
+        loan
     }
 
     /// States the buffer's dimensions, so that ranks whose shapes differ get a mismatch. A buffer
@@ -152,8 +197,9 @@ impl<'a, T: Element> Loan<'a, T> {
         &self.shape
     }
 
-    pub(super) fn truncate(mut self, len: usize) -> Self {
-        self.region.len = self.region.len.min(len);
+    /// Holds `guard` in place of whatever it kept.
+    pub(super) fn guarded_by(mut self, guard: impl Send + 'a) -> Self {
+        self.terms.keeper = Some(Box::new(Guard(guard)));
         self
     }
 }
@@ -190,8 +236,8 @@ impl<'a, T: Element> LoanMut<'a, T> {
         Self(self.0.with_shape(shape), PhantomData)
     }
 
-    pub(super) fn truncate(self, len: usize) -> Self {
-        Self(self.0.truncate(len), PhantomData)
+    pub(super) fn guarded_by(self, guard: impl Send + 'a) -> Self {
+        Self(self.0.guarded_by(guard), PhantomData)
     }
 }
 

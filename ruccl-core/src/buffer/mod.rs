@@ -3,10 +3,14 @@
 #[cfg(feature = "ndarray")]
 mod array;
 mod device_buffer;
+mod device_chunk;
+mod device_view;
 mod loan;
 mod region;
 
 pub use device_buffer::DeviceBuffer;
+pub use device_chunk::DeviceChunk;
+pub use device_view::{DeviceView, DeviceViewMut};
 pub(crate) use loan::{Lender, Shape};
 pub use loan::{Loan, LoanMut, Loans, Resident};
 pub use region::Region;

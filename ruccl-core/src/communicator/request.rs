@@ -33,7 +33,7 @@ pub struct Request<'a, B> {
 
 pub(super) type Detach<'a> = fn(Arc<dyn StartedCall<'a> + 'a>);
 
-/// A non-blocking call's error, with its buffers. `?` turns it into the [`Error`].
+/// The error of a call that took its buffers, such as a non-blocking one, with those buffers. `?` turns it into the [`Error`].
 #[non_exhaustive]
 pub struct Failed<B> {
     /// Why it failed.

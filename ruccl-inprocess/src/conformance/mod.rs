@@ -23,13 +23,15 @@
 //! interface.
 //!
 //! After the grid come short programs for labels, wildcards, probes, the order of messages, requests,
-//! threads, groups, and the methods that are made of several calls.
+//! threads, groups, and the methods that are made of several calls. A device also gets a
+//! [check of its fences](Suite::check_fences).
 
 mod arithmetic;
 mod buffer;
 mod case;
 mod comparison;
 mod complex;
+mod fences;
 mod interfaces;
 mod programs;
 mod reference;
@@ -41,6 +43,7 @@ use ruccl_core::{
 
 use self::case::Case;
 use self::comparison::{ResultDigest, failure};
+pub use self::fences::FenceCheck;
 use crate::settings::invalid;
 use crate::{InProcessCollective, Strategy, World};
 
@@ -139,18 +142,17 @@ impl Suite {
     /// and statistics. `devices` returns one device for each of that many ranks.
     ///
     /// It returns the number of cases, or an error that names the first to fail. A grid with no
-    /// cases is an error too.
+    /// cases is an error too. It ends with [`check_fences`](Self::check_fences), and if that cannot
+    /// run on a device that has an engine, it says so on standard error.
     pub fn check_device<D: InProcessDevice>(
         &self,
         mut devices: impl FnMut(usize) -> Result<Vec<D>>,
     ) -> Result<usize> {
         self.check_elements()?;
-        let (mut count, mut program_count) = (0, 0);
+        let (mut count, mut program_count, mut has_engine) = (0, 0, false);
         for &ranks in &self.ranks {
-            let devices = devices(ranks)?;
-            if devices.len() != ranks {
-                return Err(invalid(format!("got {} devices for {ranks} ranks", devices.len())));
-            }
+            let devices = make_devices(&mut devices, ranks)?;
+            has_engine |= devices.iter().any(|device| device.access().engine().is_some());
             for &strategy in &self.strategies {
                 for node in node_sizes(strategy, ranks) {
                     count +=
@@ -162,7 +164,26 @@ impl Suite {
             let programs = World::new(devices).run(|comm| programs::run(&comm, true));
             program_count += programs.map_err(|error| error.context(format!("{ranks} ranks")))?[0];
         }
-        Ok(at_least_one(count)? + program_count)
+        count = at_least_one(count)? + program_count;
+        match self.check_fences(devices)? {
+            FenceCheck::Passed(cases) => count += cases,
+            not_run if has_engine => eprintln!("ruccl: {not_run}"),
+            _ => {}
+        }
+        Ok(count)
+    }
+
+    /// Checks that a call waits for the work that its ranks have queued, and their later work for the
+    /// call, on the suite's largest number of ranks.
+    ///
+    /// One rank's input arrives late, by [`InProcessDevice::queue_delayed_copy`]. For a device without
+    /// that method, the result is [`FenceCheck::NotRun`].
+    pub fn check_fences<D: InProcessDevice>(
+        &self,
+        devices: impl FnMut(usize) -> Result<Vec<D>>,
+    ) -> Result<FenceCheck> {
+        let ranks = at_least_one(self.ranks.iter().copied().max().unwrap_or(0))?;
+        fences::check(&make_devices(devices, ranks)?)
     }
 
     /// Runs the grid on one rank of a group, whose every rank calls this with the same suite. The
@@ -238,6 +259,13 @@ impl Suite {
         let mut cases = case::grid(ranks, &self.lengths, &self.elements, seed);
         cases.retain(|case| case.is_sampled(self.one_in));
         cases
+    }
+}
+
+fn make_devices<D>(mut make: impl FnMut(usize) -> Result<Vec<D>>, ranks: usize) -> Result<Vec<D>> {
+    match make(ranks)? {
+        devices if devices.len() == ranks => Ok(devices),
+        devices => Err(invalid(format!("got {} devices for {ranks} ranks", devices.len()))),
     }
 }
 

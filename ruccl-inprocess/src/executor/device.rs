@@ -35,16 +35,18 @@ impl Job {
             })
         };
         let mut job = engine::Job::new(self.element, self.op, background);
+        let mut has_fold = true;
         for (rank, &[input, output]) in self.regions.iter().enumerate() {
-            let entered = entered(rank)?.fence.clone();
-            job.members.push(Member { entered, input, output, scratch_len: 0 });
+            let Entered { engine, fence } = entered(rank)?;
+            has_fold &= engine.has_fold(self.element, self.op);
+            job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
         }
         let engine = &*entered(0)?.engine;
-        if !self.element.is_basic() && !engine.has_element(self.element) {
+        self.write_steps(&mut job);
+        if !has_fold && !only_copies_basic_elements(&job) {
             // SAFETY: the members are those of the calls, which the caller keeps lent.
             return unsafe { self.run_staged(engine, &job.members, background) };
         }
-        self.write_steps(&mut job);
         // SAFETY: each call's regions were lent for the engine that it entered, and the caller
         // keeps them lent. The program stays within the shares, and the scratch is counted here.
         unsafe { engine.launch(&job) }
@@ -96,11 +98,13 @@ impl Job {
     fn is_same_memory(&self, from: Place, to: Place) -> bool {
         let locate = |place: Place| {
             let region = self.regions[place.member].get(place.area as usize)?;
-            Some((
-                region.on_device(),
-                region.address().wrapping_add(place.offset * self.element.size()),
-            ))
+            region.slice(place.offset..place.offset, self.element)
         };
         from.member == to.member && locate(from).is_some_and(|source| Some(source) == locate(to))
     }
+}
+
+/// Whether every engine can run `job`.
+fn only_copies_basic_elements(job: &engine::Job) -> bool {
+    job.element.is_basic() && job.steps.iter().flatten().all(|it| it.sources.len() == 1)
 }

@@ -1,4 +1,4 @@
-//! Running a job on the host, for an engine that lacks its type of element.
+//! Running a job on the host, for an engine that lacks its fold.
 
 use ruccl_core::backend::Region;
 use ruccl_core::engine::{self, Area, Engine, Fence, Member, Place, Transfer};
@@ -21,8 +21,11 @@ impl Job {
         background: bool,
     ) -> Result<Fence> {
         let size = self.element.size();
+        // A `bool` must not travel as a byte, or the engine would not know to keep it valid.
+        let is_basic = self.element.is_basic();
+        let copied = if is_basic { self.element } else { ElementType::U8 };
         let [mut inputs, mut outputs, mut results] =
-            [(); 3].map(|()| engine::Job::new(ElementType::U8, ReduceOp::BitOr, background));
+            [(); 3].map(|()| engine::Job::new(copied, ReduceOp::Sum, background));
         let mut copies = Vec::new();
         for (member, regions) in members.iter().zip(&mut self.regions) {
             for region in regions.iter_mut().filter(|region| region.on_device()) {
@@ -32,7 +35,7 @@ impl Job {
             }
             let [input, output, host_input, host_output] =
                 [member.input, member.output, regions[0], regions[1]]
-                    .map(|it| it.as_bytes(self.element));
+                    .map(|it| if is_basic { it } else { it.as_bytes(self.element) });
             add_copy(&mut inputs, member, input, host_input);
             add_copy(&mut outputs, member, output, host_output);
             add_copy(&mut results, member, host_output, output);
@@ -55,14 +58,12 @@ impl Job {
 /// Adds `member` to `job`, with a copy of `input` to `output` if either is on the device.
 fn add_copy(job: &mut engine::Job, member: &Member, input: Region, output: Region) {
     let index = job.members.len();
-    if input.is_empty() || !(input.on_device() || output.on_device()) {
-        return job.members.push(Member {
-            input: Region::EMPTY,
-            output: Region::EMPTY,
-            ..member.clone()
-        });
+    let is_needed = !input.is_empty() && (input.on_device() || output.on_device());
+    let [input, output] = if is_needed { [input, output] } else { [Region::EMPTY; 2] };
+    job.members.push(Member { entered: member.entered.clone(), input, output, scratch_len: 0 });
+    if !is_needed {
+        return;
     }
-    job.members.push(Member { input, output, ..member.clone() });
     let start = |area| vec![Place { member: index, area, offset: 0 }];
     let (sources, destinations) = (start(Area::Input), start(Area::Output));
     job.steps.resize_with(1, Vec::new);

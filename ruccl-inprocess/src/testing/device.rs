@@ -63,4 +63,8 @@ impl<D: InProcessDevice> InProcessDevice for FallibleDevice<D> {
     fn owns(&self, memory: &D::Memory) -> bool {
         self.inner.owns(memory)
     }
+
+    fn allocation_bytes(&self, memory: &D::Memory) -> Result<usize> {
+        self.inner.allocation_bytes(memory)
+    }
 }

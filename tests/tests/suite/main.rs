@@ -5,6 +5,7 @@ mod bad_input;
 mod basic_backend;
 mod compiler_messages;
 mod conformance;
+mod devices;
 mod elements;
 mod every_schedule;
 mod faults;
