@@ -854,11 +854,15 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         body: impl FnOnce(Self) -> Result<T> + Send + 'static,
     ) -> JoinHandle<T> {
         let parent = self.clone();
+        let engine = self.device().access().engine().cloned();
+        let order_threads = move || engine.as_ref().map_or(Ok(()), |it| it.order_threads());
+        let ordered = order_threads();
         thread::spawn(&**self.backend(), move |backend| {
             let own = parent.with_backend(backend);
             // Its handle would keep the spawning thread counted as running.
             drop(parent);
-            body(own)
+            ordered?;
+            body(own).and_then(|value| order_threads().map(|()| value))
         })
     }
 

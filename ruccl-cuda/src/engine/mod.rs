@@ -84,6 +84,12 @@ unsafe impl Engine for CudaEngine {
             fatal(error)
         })
     }
+
+    /// CUDA orders an event on the default stream with the work of every thread's own stream.
+    fn order_threads(&self) -> Result<()> {
+        let is_default = self.stream.cu_stream().is_null();
+        if is_default { self.enter().map(drop) } else { Ok(()) }
+    }
 }
 
 /// For a failure after buffers may have changed, which only an error of kind `Device` allows.

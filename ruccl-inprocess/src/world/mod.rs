@@ -15,7 +15,9 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
+use ruccl_core::{
+    Comm, Communicator, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result,
+};
 
 use self::hooks::{Hooks, Tools};
 use self::matching::{Endpoint, Mode, Shared};
@@ -246,6 +248,14 @@ impl<D: InProcessDevice> World<D> {
         is_same: fn(&E, &Error) -> bool,
     ) -> Result<Vec<run::Ended<T, E>>> {
         let (shared, handles) = self.start(true)?;
+        let engine_of = |comm: &Comm<D>| comm.device().access().engine().cloned();
+        handles.iter().filter_map(engine_of).try_for_each(|engine| engine.order_threads())?;
+        let program = |comm| {
+            let engine = engine_of(&comm);
+            let value = program(comm)?;
+            engine.map_or(Ok(()), |engine| engine.order_threads())?;
+            Ok(value)
+        };
         run::threads(&shared, handles, self.time_limit, program, is_same)
     }
 

@@ -16,6 +16,7 @@ macro_rules! for_each_test {
             numbers::eight_ranks_on_one_gpu_have_the_cpus_bits,
             numbers::results_that_other_libraries_get_wrong_are_right,
             shapes::views_work_at_every_alignment_and_leave_their_surroundings_alone,
+            shapes::the_buckets_of_one_buffer_may_be_in_flight_together,
             shapes::ranks_may_mix_host_and_device_memory,
             shapes::host_memory_may_be_both_input_and_output,
             shapes::tables_too_large_for_a_launchs_parameters_work,
@@ -24,6 +25,7 @@ macro_rules! for_each_test {
             streams::slices_of_other_streams_are_handed_over_and_back,
             streams::buffers_move_between_threads_with_per_thread_streams,
             streams::slices_of_per_thread_streams_enter_and_leave_a_world,
+            streams::work_on_per_thread_streams_is_ordered_where_threads_start_and_end,
             streams::non_blocking_calls_overlap_other_work,
             streams::disjoint_groups_and_messages_run_at_the_same_time,
             training::one_training_step_gives_equal_results_on_cpu_and_cuda

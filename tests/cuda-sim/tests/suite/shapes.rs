@@ -27,6 +27,19 @@ pub(crate) fn views_work_at_every_alignment_and_leave_their_surroundings_alone()
     Ok(())
 }
 
+pub(crate) fn the_buckets_of_one_buffer_may_be_in_flight_together() -> TestResult {
+    World::new(CudaDevice::for_ranks(3)?).run(|comm| {
+        let mut flat = comm.upload(&ramp(comm.rank(), 50))?;
+        comm.scope(|scope| {
+            flat.chunks_mut(7)?.rev().for_each(|it| drop(scope.all_reduce(it, ReduceOp::Sum)));
+            Ok(())
+        })?;
+        assert_eq!(flat.slice(3..)?.download()?, ramp_sum(3, 50)[3..]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
 pub(crate) fn ranks_may_mix_host_and_device_memory() -> TestResult {
     for strategy in [Strategy::Direct, Strategy::Ring] {
         World::new(CudaDevice::for_ranks(4)?).with_strategy(strategy).run(|comm| {

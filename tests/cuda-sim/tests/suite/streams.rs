@@ -108,6 +108,22 @@ pub(crate) fn slices_of_per_thread_streams_enter_and_leave_a_world() -> TestResu
     Ok(())
 }
 
+/// No call lies between the program's own work on one thread's stream and that on the next.
+pub(crate) fn work_on_per_thread_streams_is_ordered_where_threads_start_and_end() -> TestResult {
+    let devices = devices_on(PER_THREAD)?;
+    let copy = |slice: &CudaSlice<i32>| slice.try_clone().map_err(Error::device);
+    let weights = devices.iter().map(|device| copy(&upload(device.stream(), &ramp(0, LEN))?));
+    let weights = weights.collect::<Result<Vec<_>>>()?;
+    let results = World::new(devices).run(|comm| {
+        let own = copy(&weights[comm.rank()])?;
+        copy(&comm.spawn(move |_| copy(&own)).join()?)
+    })?;
+    for slice in weights.into_iter().chain(results) {
+        assert_eq!(take(slice)?, ramp(0, LEN));
+    }
+    Ok(())
+}
+
 pub(crate) fn non_blocking_calls_overlap_other_work() -> TestResult {
     for make_stream in EVERY_KIND {
         World::new(devices_on(make_stream)?).run(|comm| {

@@ -178,10 +178,11 @@ impl InProcessDevice for Fickle {
 fn a_device_that_changes_its_answer_gives_no_engine_the_memory_of_another() {
     let kinds = [0, 1, 2, 3].map(|patience| {
         let world = World::new([Fickle::new(patience, || Ok(()))]);
-        world
-            .run(|comm| comm.all_reduce(&mut comm.allocate::<u8>(8)?, Sum))
-            .err()
-            .map(|it| it.kind())
+        let result = world.run(|comm| {
+            comm.device().0.1.store(0, Ordering::Relaxed);
+            comm.all_reduce(&mut comm.allocate::<u8>(8)?, Sum)
+        });
+        result.err().map(|it| it.kind())
     });
     assert_eq!(kinds, [None, Some(ErrorKind::WrongDevice), None, None]);
 }
