@@ -2,10 +2,10 @@
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
-use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp};
+use ruccl_core::adapter::{Caller, Parameter, gradient_buckets};
+use ruccl_core::{Communicator, ReduceOp};
 
-use crate::agreement::{Terms, agree, alike};
-use crate::caller::Caller;
+use crate::storage::type_of;
 use crate::{Loss, all_reduce, to_candle_error};
 
 /// Replaces the gradient of each of `variables` with its mean over the ranks.
@@ -34,65 +34,19 @@ pub fn average_gradients<'a>(
     bucket_bytes: usize,
 ) -> Result<()> {
     let named: Vec<_> = variables.into_iter().collect();
-    let mut named: Vec<(&str, &Var)> =
-        named.iter().map(|(name, var)| (name.as_ref(), *var)).collect();
-    named.sort_by_key(|&(name, _)| name);
+    let parameters = Vec::from_iter(named.iter().map(|(name, var)| Parameter {
+        name: name.as_ref(),
+        tensor: type_of(gradients.get(var).unwrap_or(var)),
+    }));
     let caller = Caller::new("average_gradients");
     let attributed = caller.on(comm);
-    agree_on_variables((comm, &attributed), caller, &named, bucket_bytes)
-        .map_err(to_candle_error)?;
-
-    let mut used: Vec<bool> = named.iter().map(|(_, var)| gradients.get(var).is_some()).collect();
-    attributed.all_reduce(&mut used, ReduceOp::BitOr).map_err(to_candle_error)?;
-    let mut vars: Vec<&Var> =
-        named.iter().zip(used).filter_map(|(&(_, var), used)| used.then_some(var)).collect();
-    vars.sort_by_key(|var| var.dtype().as_str());
-
-    let mut rest = &vars[..];
-    while !rest.is_empty() {
-        let bucket;
-        (bucket, rest) = rest.split_at(bucket_len(rest, bucket_bytes));
-        average_bucket(&attributed, bucket, gradients)?;
+    let has = |index: usize| gradients.get(named[index].1).is_some();
+    let buckets = gradient_buckets((comm, &attributed), caller, &parameters, has, bucket_bytes);
+    for bucket in buckets.map_err(to_candle_error)? {
+        let vars = Vec::from_iter(bucket.into_iter().map(|index| named[index].1));
+        average_bucket(&attributed, &vars, gradients)?;
     }
     Ok(())
-}
-
-/// Takes one call if all is well, and otherwise goes on to find the first variable that differs.
-fn agree_on_variables<C: Communicator>(
-    (comm, attributed): (&C, &C),
-    caller: Caller,
-    named: &[(&str, &Var)],
-    bucket_bytes: usize,
-) -> ruccl_core::Result<()> {
-    let arguments = |name: &str| format!(", {name:?}, buckets of {bucket_bytes} bytes");
-    let terms: Vec<_> = named
-        .iter()
-        .map(|(name, var)| Terms { caller, ..Terms::new(caller.method, var, arguments(name)) })
-        .collect();
-    let repeated = named.windows(2).find(|pair| pair[0].0 == pair[1].0).map(|pair| pair[0].0);
-    if alike(attributed, repeated.is_none().then_some(&terms))?.is_some() {
-        return Ok(());
-    }
-    let unique = repeated.map_or(Ok(()), |name| {
-        Err(Error::new(ErrorKind::InvalidArgument, format!("two variables are called {name:?}")))
-    });
-    let (arguments, shape) = (", no more variables".into(), Vec::new());
-    for terms in
-        terms.iter().chain([&Terms { caller, arguments, dtype: "none", shape, forward: None }])
-    {
-        agree((comm, attributed), terms, unique.clone())?;
-    }
-    Ok(())
-}
-
-/// How many of `vars` go in the next bucket: at least one, and all of one type.
-fn bucket_len(vars: &[&Var], bucket_bytes: usize) -> usize {
-    let mut bytes = 0;
-    let fits = |var: &&&Var| {
-        bytes += var.elem_count() * var.dtype().size_in_bytes();
-        bytes <= bucket_bytes && var.dtype() == vars[0].dtype()
-    };
-    vars.iter().take_while(fits).count().max(1)
 }
 
 fn average_bucket(

@@ -29,12 +29,8 @@
 //!
 //! [`Communicator`]: ruccl_core::Communicator
 
-mod agreement;
-mod caller;
 mod collectives;
-mod cut;
 mod error;
-mod exchange;
 mod gradients;
 mod messages;
 mod operation;

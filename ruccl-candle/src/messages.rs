@@ -1,17 +1,13 @@
 //! Sending a tensor to a rank that does not know its shape: a header goes first, then the elements.
 
-use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, Tensor};
-use ruccl_core::{Communicator, Error, ErrorKind, Result};
+use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage as AnyStorage, Tensor};
+use ruccl_core::adapter::{Caller, Step, Storage, recv_header, send_header};
+use ruccl_core::{Communicator, Result};
 
-use crate::caller::Caller;
-use crate::operation::{make_lendable, start_of};
 use crate::storage::{
-    DTYPES, Lendable, Step, check_dtype, order_with_other_threads, working_device,
+    Candle, DTYPES, make_lendable, order_with_other_threads, start_of, type_of, working_device,
 };
 use crate::to_candle_error;
-
-/// Starts a header, and is followed by the type and the dimensions. Alone, it is a refusal.
-const MAGIC: u64 = u64::from_le_bytes(*b"a tensor");
 
 /// Sends `tensor`, with its shape and type, and waits until `peer` has called [`recv`].
 ///
@@ -24,33 +20,26 @@ pub fn send(
     tag: u32,
 ) -> candle_core::Result<()> {
     let comm = &Caller::new("send").on(comm);
-    let lendable = check_dtype(tensor.dtype(), None).and_then(|()| make_lendable(comm, tensor));
-    let mut header = vec![MAGIC];
-    if lendable.is_ok() {
-        let dtype = DTYPES.iter().take_while(|&&dtype| dtype != tensor.dtype()).count();
-        header.extend([&dtype].into_iter().chain(tensor.dims()).map(|&word| word as u64));
-    }
-    comm.send(&header, peer, tag).map_err(to_candle_error)?;
-
-    let (tensor, step) = (lendable.map_err(to_candle_error)?, Step::Send(peer, tag));
+    let lendable = send_header(comm, (peer, tag), &type_of(tensor), || make_lendable(comm, tensor));
+    let (tensor, step) = (lendable.map_err(to_candle_error)?, Step::Send { peer, tag });
     let (storage, layout) = tensor.storage_and_layout();
     match &*storage {
-        Storage::Cpu(storage) => send_elements(comm, step, storage, layout),
+        AnyStorage::Cpu(storage) => send_elements(comm, step, storage, layout),
         #[cfg(feature = "cuda")]
-        Storage::Cuda(storage) => send_elements(comm, step, storage, layout),
+        AnyStorage::Cuda(storage) => send_elements(comm, step, storage, layout),
         _ => unreachable!("it has been copied to the host"),
     }
     .map_err(to_candle_error)
 }
 
-fn send_elements<S: Lendable>(
+fn send_elements<S: Storage<Candle>>(
     comm: &impl Communicator,
     step: Step<'_>,
     input: &S,
     layout: &Layout,
 ) -> Result<()> {
     let elements = start_of(layout)..start_of(layout) + layout.shape().elem_count();
-    S::lend(comm, step, (input, elements), (&mut input.zeros(0)?, 0..0))
+    S::lend(comm, step, (input, elements), (&mut input.new_zeros(0)?, 0..0))
 }
 
 /// Returns, on `device`, the next tensor that `peer` [`send`]s with this tag.
@@ -62,36 +51,24 @@ pub fn recv(
     tag: u32,
 ) -> candle_core::Result<Tensor> {
     let comm = &Caller::new("recv").on(comm);
-    let header = comm.recv_vec(peer, tag).map_err(to_candle_error)?;
-    let (dtype, dims) = read_header(&header, comm.members()[peer]).map_err(to_candle_error)?;
+    let (dtype, dims) = recv_header(comm, (peer, tag), &DTYPES).map_err(to_candle_error)?;
     // `cuMemAlloc` refuses zero bytes, so an empty tensor is a view of one element.
     let len = dims.iter().product::<usize>();
     let tensor = Tensor::zeros(len.max(1), dtype, &working_device(comm, device))?;
     let tensor = tensor.narrow(0, 0, len)?.reshape(dims)?;
     // Nobody else has this storage yet, so its lock can be held while waiting.
-    tensor.inplace_op1(&Fill(comm, Step::Recv(peer, tag)))?;
+    tensor.inplace_op1(&Fill(comm, Step::Recv { peer, tag }))?;
     let tensor = tensor.to_device(device)?;
     order_with_other_threads(comm, device).map_err(to_candle_error)?;
     Ok(tensor)
 }
 
-fn read_header(header: &[u64], sender: usize) -> Result<(DType, Vec<usize>)> {
-    let (kind, problem) = match *header {
-        [MAGIC, dtype, ref dims @ ..] if dtype < DTYPES.len() as u64 => {
-            return Ok((DTYPES[dtype as usize], dims.iter().map(|&dim| dim as usize).collect()));
-        }
-        [MAGIC] => (ErrorKind::Unsupported, "could not send its tensor"),
-        _ => (ErrorKind::Mismatch, "sent something other than a tensor"),
-    };
-    Err(Error::new(kind, format!("rank {sender} {problem}")).with_ranks([sender]))
-}
-
 struct Fill<'a, C>(&'a C, Step<'a>);
 
 impl<C: Communicator> Fill<'_, C> {
-    fn fill<S: Lendable>(&self, output: &mut S, layout: &Layout) -> candle_core::Result<()> {
+    fn fill<S: Storage<Candle>>(&self, output: &mut S, layout: &Layout) -> candle_core::Result<()> {
         let elements = 0..layout.shape().elem_count();
-        let nothing = output.zeros(0).map_err(to_candle_error)?;
+        let nothing = output.new_zeros(0).map_err(to_candle_error)?;
         S::lend(self.0, self.1, (&nothing, 0..0), (output, elements)).map_err(to_candle_error)
     }
 }

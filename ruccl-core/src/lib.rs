@@ -4,6 +4,8 @@
 //! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a
 //! [`backend`].
 
+#[doc(hidden)]
+pub mod adapter;
 pub mod backend;
 mod buffer;
 mod collective;

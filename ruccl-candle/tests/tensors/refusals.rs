@@ -71,8 +71,9 @@ fn bad_arguments_on_one_rank_are_reported_on_all() {
     fails(ErrorKind::TooLarge, "16 TiB", |comm, odd| {
         all_to_all_v(comm, &square, 0, &[1; 3], &[if odd { usize::MAX } else { 1 }; 3])
     });
-    fails(ErrorKind::UnsupportedOperator, "f8e4m3 has no sum", |comm, odd| {
-        total(comm, &square.to_dtype(if odd { DType::F8E4M3 } else { DType::F32 })?)
+    fails(ErrorKind::UnsupportedOperator, "F8E4M3 has no bit-or", |comm, odd| {
+        let op = if odd { ReduceOp::BitOr } else { sum };
+        all_reduce(comm, &square.to_dtype(DType::F8E4M3)?, op, Loss::PerRank)
     });
 }
 

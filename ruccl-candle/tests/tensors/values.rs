@@ -124,11 +124,24 @@ fn every_type_travels() {
                 0 => send(comm, own, 1, 0)?,
                 _ => assert_same(&recv(comm, &Device::Cpu, 0, 0)?, &all[0]),
             }
-            if dtype != F8E4M3 {
-                let mean = all_reduce(comm, own, ReduceOp::Mean, Loss::PerRank)?;
-                assert_same(&mean, &tensor(&[[3.0, 4.0], [5.0, 6.0]])?);
-            }
+            let mean = all_reduce(comm, own, ReduceOp::Mean, Loss::PerRank)?;
+            assert_same(&mean, &tensor(&[[3.0, 4.0], [5.0, 6.0]])?);
         }
+        Ok(())
+    });
+}
+
+/// Above 16 its values are 2 apart, so adding the ones in turn would leave 16.
+#[test]
+fn eight_bit_floats_are_summed_in_a_wider_type_and_rounded_once() {
+    on_ranks(3, |comm| {
+        let fp8 = |rows: &[[f32; 3]; 2]| Tensor::new(rows, &Device::Cpu)?.to_dtype(DType::F8E4M3);
+        let first = if comm.rank() == 0 { 16.0 } else { 1.0 };
+        let own = fp8(&[[first, 0.5, -2.0], [0.0, 1.0, first]])?;
+        let total = fp8(&[[18.0, 1.5, -6.0], [0.0, 3.0, 18.0]])?;
+        assert_same(&all_reduce(comm, &own, ReduceOp::Sum, Loss::PerRank)?, &total);
+        let share = reduce_scatter(comm, &own, 1, ReduceOp::Sum)?;
+        assert_same(&share, &total.narrow(1, comm.rank(), 1)?);
         Ok(())
     });
 }

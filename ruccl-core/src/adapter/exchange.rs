@@ -7,17 +7,14 @@
 
 use std::ops::Range;
 
-use candle_core::Shape;
-use ruccl_core::{Communicator, ReduceOp, Result};
-
-use crate::storage::{Lendable, Step};
-use crate::to_ruccl_error;
+use super::{Runs, Step, Storage};
+use crate::{Communicator, ElementType, ReduceOp, Result};
 
 /// The most bytes of short rows that are regrouped for one call.
 const BLOCK: usize = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Kind {
     /// The output is this share of the input, and nothing travels.
     Keep(usize),
     Broadcast(usize),
@@ -28,14 +25,15 @@ pub(crate) enum Kind {
 }
 
 /// How one row of a tensor is divided: `repeats` times over, a run of each of these lengths.
-pub(crate) struct Side {
+#[derive(Debug)]
+pub(super) struct Side {
     repeats: usize,
     runs: Vec<usize>,
 }
 
 impl Side {
     /// A row, which starts at dimension `first`, is cut along `dim` into parts of these extents.
-    pub(crate) fn new(dims: &[usize], first: usize, dim: usize, extents: &[usize]) -> Self {
+    pub(super) fn new(dims: &[usize], first: usize, dim: usize, extents: &[usize]) -> Self {
         let inner: usize = dims[dim + 1..].iter().product();
         let runs = extents.iter().map(|extent| extent * inner).collect();
         Self { repeats: dims[first..dim].iter().product(), runs }
@@ -78,54 +76,55 @@ struct Share {
 }
 
 impl Share {
-    fn group<S: Lendable>(&self, (tensor, start): (&S, usize), buffer: &mut S) -> Result<()> {
+    /// From a tensor whose rows begin at `start`, to a buffer in which they are regrouped.
+    fn group(&self, start: usize) -> Runs {
         let &Self { count, run, stride, offset, grouped } = self;
-        tensor
-            .copy2d(buffer, count, run, stride, run, start + offset, grouped)
-            .map_err(to_ruccl_error)
+        Runs { count, len: run, starts: [start + offset, grouped], strides: [stride, run] }
     }
 
-    fn spread<S: Lendable>(&self, buffer: &S, (tensor, start): (&mut S, usize)) -> Result<()> {
+    /// The reverse of [`group`](Self::group).
+    fn spread(&self, start: usize) -> Runs {
         let &Self { count, run, stride, offset, grouped } = self;
-        buffer
-            .copy2d(tensor, count, run, run, stride, grouped, start + offset)
-            .map_err(to_ruccl_error)
+        Runs { count, len: run, starts: [grouped, start + offset], strides: [run, stride] }
     }
 }
 
-pub(crate) struct Exchange {
-    pub(crate) kind: Kind,
-    pub(crate) uneven: bool,
-    pub(crate) rows: usize,
-    pub(crate) input: Side,
-    pub(crate) output: Side,
-    pub(crate) shape: Shape,
+#[derive(Debug)]
+pub(super) struct Exchange {
+    pub(super) kind: Kind,
+    pub(super) uneven: bool,
+    pub(super) rows: usize,
+    pub(super) input: Side,
+    pub(super) output: Side,
+    pub(super) element: ElementType,
+    pub(super) output_dims: Vec<usize>,
 }
 
 impl Exchange {
     /// A call whose output is shaped like its input.
-    pub(crate) fn element_wise(kind: Kind, dims: &[usize]) -> Self {
+    pub(super) fn element_wise(kind: Kind, element: ElementType, dims: &[usize]) -> Self {
         let side = || Side::whole(dims.iter().product());
-        Self { kind, uneven: false, rows: 1, input: side(), output: side(), shape: dims.into() }
+        let (input, output, output_dims) = (side(), side(), dims.to_vec());
+        Self { kind, uneven: false, rows: 1, input, output, element, output_dims }
     }
 
     /// The input is contiguous, from `start` on.
-    pub(crate) fn run<S: Lendable>(
+    pub(super) fn run<A, S: Storage<A>>(
         &self,
         comm: &impl Communicator,
         input: &S,
         start: usize,
     ) -> Result<S> {
-        let mut output = input.zeros(self.shape.elem_count())?;
+        let mut output = input.new_zeros(self.output_dims.iter().product())?;
         let kept = match self.kind {
             Kind::Keep(share) => self.input.shares(self.rows).nth(share),
             Kind::Broadcast(root) if root == comm.rank() => self.input.shares(self.rows).next(),
             _ => None,
         };
         if let Some(share) = kept {
-            Share { grouped: 0, ..share }.group((input, start), &mut output)?;
+            input.copy_runs(&mut output, Share { grouped: 0, ..share }.group(start))?;
         }
-        let per_call = self.rows_per_call(input.dtype().size_in_bytes());
+        let per_call = self.rows_per_call();
         for first in (0..self.rows).step_by(per_call) {
             let rows = first..self.rows.min(first + per_call);
             self.run_block(comm, (input, start), &mut output, rows)?;
@@ -134,16 +133,16 @@ impl Exchange {
     }
 
     /// It is the same on every rank.
-    fn rows_per_call(&self, element_size: usize) -> usize {
+    fn rows_per_call(&self) -> usize {
         // The lengths of its rows differ from rank to rank.
         if self.kind == Kind::AllToAll && self.uneven {
             return self.rows.max(1);
         }
-        let row = self.input.row_len().max(self.output.row_len()) * element_size;
+        let row = self.input.row_len().max(self.output.row_len()) * self.element.size();
         (BLOCK / row.max(1)).max(1)
     }
 
-    fn run_block<S: Lendable>(
+    fn run_block<A, S: Storage<A>>(
         &self,
         comm: &impl Communicator,
         (input, start): (&S, usize),
@@ -160,30 +159,32 @@ impl Exchange {
         let mut grouped;
         let mut source = (input, from.clone());
         if self.input.is_interleaved(rows.len()) {
-            grouped = input.zeros(from.len())?;
+            grouped = input.new_zeros(from.len())?;
             for share in self.input.shares(rows.len()) {
-                share.group((input, from.start), &mut grouped)?;
+                input.copy_runs(&mut grouped, share.group(from.start))?;
             }
             source = (&grouped, 0..from.len());
         }
         if !self.output.is_interleaved(rows.len()) {
             return S::lend(comm, step, source, (output, to));
         }
-        let mut result = input.zeros(to.len())?;
+        let mut result = input.new_zeros(to.len())?;
         S::lend(comm, step, source, (&mut result, 0..to.len()))?;
         self.output
             .shares(rows.len())
-            .try_for_each(|share| share.spread(&result, (output, to.start)))
+            .try_for_each(|share| result.copy_runs(output, share.spread(to.start)))
     }
 
     fn step<'a>(&self, sent: &'a [usize], received: &'a [usize]) -> Option<Step<'a>> {
         Some(match self.kind {
             Kind::Keep(_) => return None,
-            Kind::Broadcast(root) => Step::Broadcast(root),
-            Kind::AllReduce(op) => Step::AllReduce(op),
-            Kind::AllGather => Step::AllGather(self.uneven.then_some(received)),
-            Kind::ReduceScatter(op) => Step::ReduceScatter(op, self.uneven.then_some(sent)),
-            Kind::AllToAll => Step::AllToAll(self.uneven.then_some([sent, received])),
+            Kind::Broadcast(root) => Step::Broadcast { root },
+            Kind::AllReduce(op) => Step::AllReduce { op },
+            Kind::AllGather => Step::AllGather { counts: self.uneven.then_some(received) },
+            Kind::ReduceScatter(op) => {
+                Step::ReduceScatter { op, counts: self.uneven.then_some(sent) }
+            }
+            Kind::AllToAll => Step::AllToAll { counts: self.uneven.then_some([sent, received]) },
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Making several calls on a communicator as one method of the user's.
 //!
-//! candle runs a collective deep inside its own code, where `#[track_caller]` does not reach. So
-//! the calls go through a back end that gives them the user's method and line. It also makes them
+//! A framework runs a collective deep inside its own code, where `#[track_caller]` does not reach.
+//! So the calls go through a back end that gives them the user's method and line. It also makes them
 //! phases of that method, which no other call can be mistaken for.
 
 use std::panic::Location;
@@ -9,42 +9,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::Duration;
 
-use ruccl_core::backend::{Backend, Call, Message, Pending, Site};
-use ruccl_core::{CollectiveStats, Communicator, Error, Result};
+use crate::backend::{Backend, Call, Message, Pending, Site};
+use crate::{CollectiveStats, Communicator, Error, Result};
 
 /// A method, and where the user called it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Caller {
-    pub(crate) method: &'static str,
-    pub(crate) site: Site,
+pub struct Caller {
+    pub(super) method: &'static str,
+    pub(super) site: Site,
 }
 
 impl Caller {
+    /// A method that is being called, at the line that called it.
     #[track_caller]
-    pub(crate) fn new(method: &'static str) -> Self {
+    pub fn new(method: &'static str) -> Self {
         Self { method, site: Location::caller() }
     }
 
-    /// The backward pass of this call, which reports place at the same line.
-    pub(crate) fn backward(self) -> Self {
-        macro_rules! backward_of {
-            ($($method:literal)*) => {
-                match self.method {
-                    $($method => concat!("backward of ", $method),)*
-                    _ => "backward",
-                }
-            };
-        }
-        let method = backward_of!(
-            "all_reduce" "fan_out" "shard" "all_gather" "all_gather_v"
-            "reduce_scatter" "reduce_scatter_v" "all_to_all" "all_to_all_v"
-        );
-        Self { method, ..self }
+    /// Where the user called it.
+    pub fn site(self) -> Site {
+        self.site
     }
 
     /// A handle for the blocking calls of one use of the method. If `comm` is such a handle already,
     /// its own caller prevails.
-    pub(crate) fn on<C: Communicator>(self, comm: &C) -> C {
+    pub fn on<C: Communicator>(self, comm: &C) -> C {
         let inner = Arc::clone(comm.backend());
         comm.with_backend(Arc::new(Attributed { inner, caller: self, phases: AtomicU16::new(0) }))
     }

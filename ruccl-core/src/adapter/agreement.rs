@@ -5,25 +5,24 @@
 
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 
-use candle_core::Tensor;
-use ruccl_core::backend::{Encode, Summary, judge};
-use ruccl_core::{Communicator, Result};
-
-use crate::caller::Caller;
+use super::{Caller, TensorType};
+use crate::backend::{Encode, Summary, judge};
+use crate::{Communicator, Result};
 
 /// Tells a call from every other, even from the same line. It is the same on all of the call's ranks.
-pub(crate) type CallId = u64;
+pub(super) type CallId = u64;
 
 /// What must be the same on every rank, and who asks.
-pub(crate) struct Terms {
-    pub(crate) caller: Caller,
+#[derive(Debug)]
+pub(super) struct Terms {
+    pub(super) caller: Caller,
     /// The arguments apart from the tensor, each after a comma.
-    pub(crate) arguments: String,
-    pub(crate) dtype: &'static str,
+    pub(super) arguments: String,
+    pub(super) dtype: &'static str,
     /// An extent that may differ between ranks is absent.
-    pub(crate) shape: Vec<Option<usize>>,
+    pub(super) shape: Vec<Option<usize>>,
     /// In a backward pass, the call that this is the gradient of.
-    pub(crate) forward: Option<CallId>,
+    pub(super) forward: Option<CallId>,
 }
 
 impl Hash for Terms {
@@ -33,15 +32,13 @@ impl Hash for Terms {
 }
 
 impl Terms {
-    #[track_caller]
-    pub(crate) fn new(method: &'static str, tensor: &Tensor, arguments: String) -> Self {
-        let (dtype, shape) =
-            (tensor.dtype().as_str(), tensor.dims().iter().map(|&it| Some(it)).collect());
-        Self { caller: Caller::new(method), arguments, dtype, shape, forward: None }
+    pub(super) fn new(caller: Caller, tensor: &TensorType, arguments: String) -> Self {
+        let shape = tensor.dims.iter().copied().map(Some).collect();
+        Self { caller, arguments, dtype: tensor.dtype, shape, forward: None }
     }
 
     /// The call as reports show it, with the names that `comm` gives it.
-    pub(crate) fn text(&self, comm: &impl Communicator) -> String {
+    pub(super) fn text(&self, comm: &impl Communicator) -> String {
         let Self { caller: Caller { method, site }, arguments, dtype, .. } = self;
         let extent = |extent: &Option<usize>| extent.map_or("_".into(), |it| it.to_string());
         let shape = Vec::from_iter(self.shape.iter().map(extent)).join(", ");
@@ -53,18 +50,18 @@ impl Terms {
     }
 
     fn summary(&self, comm: &impl Communicator) -> Summary {
-        let mut summary = Summary::default();
-        summary.text = self.text(comm);
-        summary.operation =
-            Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward));
-        summary.element = Some(self.dtype.into());
-        summary.shape = Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect());
-        summary
+        Summary {
+            text: self.text(comm),
+            operation: Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward)),
+            element: Some(self.dtype.into()),
+            shape: Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect()),
+            ..Summary::default()
+        }
     }
 }
 
 /// The call's id, if every rank has the same `terms`. A rank with none agrees with nobody.
-pub(crate) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<Option<CallId>> {
+pub(super) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<Option<CallId>> {
     let hash = terms.map_or(0, |terms| {
         let mut hasher = DefaultHasher::new();
         terms.hash(&mut hasher);
@@ -79,7 +76,7 @@ pub(crate) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Resul
 /// Returns `prepared` and the call's id, unless any rank has failed to prepare or has other `terms`.
 ///
 /// The ranks talk on `attributed`, which [`Caller::on`] made of the user's `comm`.
-pub(crate) fn agree<C: Communicator, T>(
+pub(super) fn agree<C: Communicator, T>(
     (comm, attributed): (&C, &C),
     terms: &Terms,
     prepared: Result<T>,
@@ -95,4 +92,11 @@ pub(crate) fn agree<C: Communicator, T>(
     // Only hashes differed, as they may between programs from two compilers.
     let id = alike(attributed, Some(()))?;
     Ok((prepared?, id.unwrap_or_default()))
+}
+
+/// Checks `root`, and returns the handle on which to compare the rest of a rooted call. Strict checks
+/// let a root come from its own line, but only in a rooted or a labelled call.
+pub fn agree_on_root<C: Communicator>(attributed: &C, root: usize) -> Result<C> {
+    attributed.broadcast(&mut [0u8; 0], root)?;
+    Ok(attributed.with_label("shapes"))
 }

@@ -1,0 +1,86 @@
+//! Cutting a tensor along a dimension, and the checks on that.
+
+use std::ops::Range;
+
+use super::exchange::{Exchange, Kind, Side};
+use super::tensor_type::check_size;
+use crate::{ElementType, Error, ErrorKind, Result};
+
+/// A tensor's dimensions, with one of them chosen.
+#[derive(Clone, Copy)]
+pub(super) struct Cut<'a> {
+    pub(super) element: ElementType,
+    pub(super) dims: &'a [usize],
+    /// It is out of range if the caller's was.
+    pub(super) dim: usize,
+    pub(super) ranks: usize,
+}
+
+impl Cut<'_> {
+    pub(super) fn extent(self) -> Result<usize> {
+        self.dims.get(self.dim).copied().ok_or_else(|| {
+            let problem = format!("shape {:?} has no dimension {}", self.dims, self.dim as isize);
+            Error::new(ErrorKind::OutOfBounds, problem)
+        })
+    }
+
+    /// The extents of equal shares. `instead` is what a caller with unequal ones can use.
+    pub(super) fn evenly(self, instead: &str) -> Result<Vec<usize>> {
+        let (extent, Self { dim, ranks, .. }) = (self.extent()?, self);
+        if !extent.is_multiple_of(ranks) {
+            return Err(invalid_length(format!(
+                "the {extent} entries of dimension {dim} do not divide among {ranks} ranks; \
+                 {instead} takes uneven shares"
+            )));
+        }
+        Ok(vec![extent / ranks; ranks])
+    }
+
+    /// `counts`, if there is one for each rank, and `part` of them makes up the dimension.
+    pub(super) fn checked(self, counts: &[usize], part: Range<usize>) -> Result<Vec<usize>> {
+        let (extent, dim) = (self.extent()?, self.dim);
+        self.check_ranks(counts)?;
+        let needed: u128 = counts[part].iter().map(|&count| count as u128).sum();
+        if needed != extent as u128 {
+            return Err(invalid_length(format!(
+                "dimension {dim} has {extent} entries, but the counts {counts:?} need {needed}"
+            )));
+        }
+        Ok(counts.to_vec())
+    }
+
+    pub(super) fn check_ranks(self, counts: &[usize]) -> Result<()> {
+        if counts.len() == self.ranks {
+            return Ok(());
+        }
+        Err(invalid_length(format!("there are {} counts for {} ranks", counts.len(), self.ranks)))
+    }
+
+    /// Cuts the input into parts of extents `sent`, and joins parts of extents `received` along
+    /// `joined`. All but that of an all-to-all have a single part on one side.
+    pub(super) fn exchange(
+        self,
+        (kind, uneven): (Kind, bool),
+        sent: &[usize],
+        (joined, received): (Self, &[usize]),
+    ) -> Result<Exchange> {
+        let (input, first) = (self.dims, self.dim.min(joined.dim));
+        let mut output = input.to_vec();
+        output[self.dim] = sent[0];
+        output[joined.dim] = received.iter().copied().fold(0, usize::saturating_add);
+        check_size(self.element, &output)?;
+        Ok(Exchange {
+            kind,
+            uneven,
+            rows: input[..first].iter().product(),
+            input: Side::new(input, first, self.dim, sent),
+            output: Side::new(&output, first, joined.dim, received),
+            element: self.element,
+            output_dims: output,
+        })
+    }
+}
+
+fn invalid_length(problem: String) -> Error {
+    Error::new(ErrorKind::InvalidLength, problem)
+}

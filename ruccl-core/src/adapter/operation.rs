@@ -1,0 +1,152 @@
+//! The collectives on tensors: what ranks compare of each, and how it divides its tensor.
+
+use super::TensorType;
+use super::agreement::Terms;
+use super::caller::Caller;
+use super::cut::Cut;
+use super::exchange::{Exchange, Kind};
+use crate::backend::Site;
+use crate::{ReduceOp, Result};
+
+/// What the ranks do with a result that they all get, which decides its gradient.
+///
+/// The wrong choice is no error: it scales gradients by the number of ranks, or drops the other
+/// ranks' part of them.
+// `ruccl-burn` exports this type, so it is public API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Each rank computes a loss of its own, as in data parallelism, and the objective is their
+    /// sum. The backward pass adds up the ranks' gradients.
+    PerRank,
+    /// Every rank computes the same loss, as in tensor parallelism, and the objective is that loss,
+    /// once. Each rank has the whole gradient already, so the backward pass sends nothing.
+    Replicated,
+}
+
+/// A collective on a tensor, with its arguments. Counts are absent where shares are even.
+///
+/// A dimension is counted from the front. One that is out of range prints as an `isize`.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "each is the adapters' function of its name")]
+pub enum Operation {
+    AllReduce { op: ReduceOp, loss: Loss },
+    FanOut,
+    Shard { dim: usize },
+    Broadcast { root: usize },
+    AllGather { dim: usize, counts: Option<Vec<usize>>, loss: Loss },
+    ReduceScatter { dim: usize, counts: Option<Vec<usize>>, op: ReduceOp },
+    AllToAll { split_dim: usize, join_dim: usize },
+    AllToAllV { dim: usize, send_counts: Vec<usize>, recv_counts: Vec<usize> },
+}
+
+impl Operation {
+    /// The name of its function, and that of its backward pass.
+    pub(super) fn names(&self) -> [&'static str; 2] {
+        macro_rules! with_backward {
+            ($name:literal) => {
+                [$name, concat!("backward of ", $name)]
+            };
+        }
+        match self {
+            Self::AllReduce { .. } => with_backward!("all_reduce"),
+            Self::FanOut => with_backward!("fan_out"),
+            Self::Shard { .. } => with_backward!("shard"),
+            Self::Broadcast { .. } => with_backward!("broadcast"),
+            Self::AllGather { counts: None, .. } => with_backward!("all_gather"),
+            Self::AllGather { .. } => with_backward!("all_gather_v"),
+            Self::ReduceScatter { counts: None, .. } => with_backward!("reduce_scatter"),
+            Self::ReduceScatter { .. } => with_backward!("reduce_scatter_v"),
+            Self::AllToAll { .. } => with_backward!("all_to_all"),
+            Self::AllToAllV { .. } => with_backward!("all_to_all_v"),
+        }
+    }
+
+    pub(super) fn op(&self) -> Option<ReduceOp> {
+        match *self {
+            Self::AllReduce { op, .. } | Self::ReduceScatter { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
+    pub(super) fn terms(&self, tensor: &TensorType, site: Site) -> Terms {
+        let along = |dim: &usize, counts: &Option<Vec<usize>>| match counts {
+            Some(counts) => format!(", dim {}, counts {counts:?}", *dim as isize),
+            None => format!(", dim {}", *dim as isize),
+        };
+        let arguments = match self {
+            Self::AllReduce { op, loss } => format!(", {op}, {loss:?}"),
+            Self::FanOut => String::new(),
+            Self::Shard { dim } | Self::AllToAllV { dim, .. } => along(dim, &None),
+            Self::Broadcast { root } => format!(", root {root}"),
+            Self::AllGather { dim, counts, loss } => format!("{}, {loss:?}", along(dim, counts)),
+            Self::ReduceScatter { dim, counts, op } => format!("{}, {op}", along(dim, counts)),
+            Self::AllToAll { split_dim, join_dim } => {
+                format!("{} to dim {}", along(split_dim, &None), *join_dim as isize)
+            }
+        };
+        let mut terms = Terms::new(Caller { method: self.names()[0], site }, tensor, arguments);
+        if let Self::AllGather { dim, counts: Some(_), .. } | Self::AllToAllV { dim, .. } = *self
+            && let Some(extent) = terms.shape.get_mut(dim)
+        {
+            *extent = None;
+        }
+        terms
+    }
+
+    /// Checks the arguments against `tensor`, and works out what `rank` of `ranks` exchanges.
+    pub(super) fn exchange(
+        &self,
+        tensor: &TensorType,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Exchange> {
+        let element = tensor.element()?;
+        self.op().map_or(Ok(()), |op| op.check(element))?;
+        let whole = |kind| Ok(Exchange::element_wise(kind, element, &tensor.dims));
+        let along = |dim| Cut { element, dims: &tensor.dims, dim, ranks };
+        match *self {
+            Self::AllReduce { op, .. } => whole(Kind::AllReduce(op)),
+            Self::FanOut => whole(Kind::Keep(0)),
+            Self::Broadcast { root } => whole(Kind::Broadcast(root)),
+            Self::Shard { dim } => {
+                let cut = along(dim);
+                let counts = cut.evenly("Tensor::narrow")?;
+                cut.exchange((Kind::Keep(rank), false), &counts, (cut, &counts[..1]))
+            }
+            Self::AllGather { dim, ref counts, .. } => {
+                let cut = along(dim);
+                let counts = match counts {
+                    Some(counts) => cut.checked(counts, rank..rank + 1)?,
+                    None => vec![cut.extent()?; ranks],
+                };
+                cut.exchange((Kind::AllGather, is_uneven(&counts)), &[counts[rank]], (cut, &counts))
+            }
+            Self::ReduceScatter { dim, ref counts, op } => {
+                let cut = along(dim);
+                let counts = match counts {
+                    Some(counts) => cut.checked(counts, 0..ranks)?,
+                    None => cut.evenly("reduce_scatter_v")?,
+                };
+                let kind = (Kind::ReduceScatter(op), is_uneven(&counts));
+                cut.exchange(kind, &counts, (cut, &[counts[rank]]))
+            }
+            Self::AllToAll { split_dim, join_dim } => {
+                let (split, join) = (along(split_dim), along(join_dim));
+                let sent = split.evenly("all_to_all_v")?;
+                let extent = if split_dim == join_dim { sent[0] } else { join.extent()? };
+                split.exchange((Kind::AllToAll, false), &sent, (join, &vec![extent; ranks]))
+            }
+            Self::AllToAllV { dim, ref send_counts, ref recv_counts } => {
+                let cut = along(dim);
+                let sent = cut.checked(send_counts, 0..ranks)?;
+                cut.check_ranks(recv_counts)?;
+                cut.exchange((Kind::AllToAll, true), &sent, (cut, recv_counts))
+            }
+        }
+    }
+}
+
+fn is_uneven(counts: &[usize]) -> bool {
+    counts.iter().any(|&count| count != counts[0])
+}
