@@ -1,0 +1,54 @@
+//! Collectives on burn's tensors and modules, with gradients, over any ruccl [`Communicator`].
+//!
+//! ```
+//! # use burn_core as burn;
+//! use burn::tensor::{Device, Tensor};
+//! use ruccl_burn::{Loss, all_gather, backward};
+//! use ruccl_inprocess::{Communicator, World};
+//!
+//! let gradients = World::cpu(3).run(|comm| {
+//!     let device = Device::flex().autodiff();
+//!     let mine = Tensor::<1>::from_floats([comm.rank() as f32], &device).require_grad();
+//!     let all = all_gather(&comm, &mine, 0, Loss::Replicated)?;
+//!     let gradients = backward(&all.square().sum())?;
+//!     Ok(mine.grad(&gradients).expect("it is part of the loss").into_scalar::<f32>())
+//! })?;
+//! assert_eq!(gradients, [0.0, 2.0, 4.0]);
+//! # Ok::<(), ruccl_inprocess::Error>(())
+//! ```
+//!
+//! Every call returns a new, contiguous tensor and leaves its input alone. Ranks first compare
+//! their calls, with shapes and dimensions, so one that is refused or differs fails on all of them.
+//! Tensors of Flex, burn's CPU back end, are lent where they lie. Others go through the host.
+//!
+//! The gradient of a collective is itself a collective, which [`backward`] runs. So every rank must
+//! call it, on graphs that hold the same collectives in the same order. Each is tied to its forward
+//! call, so ranks that differ get an error that names those calls' lines.
+//!
+//! **Ranks must not share a tracked tensor.** burn joins their graphs and locks the whole for a
+//! backward pass, so a collective in it waits for ever, unless there is a time limit. Give each rank
+//! its own leaves, with [`broadcast_module`] or `detach().require_grad()`.
+//!
+//! [`Communicator`]: ruccl_core::Communicator
+
+#![forbid(unsafe_code)]
+
+mod backward;
+mod collectives;
+mod gradients;
+mod host;
+mod messages;
+mod operation;
+mod storage;
+mod weights;
+
+pub use backward::backward;
+pub use collectives::{
+    all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast, fan_out,
+    reduce_scatter, reduce_scatter_v, shard,
+};
+pub use gradients::average_gradients;
+pub use messages::{recv, send};
+#[doc(inline)]
+pub use ruccl_core::adapter::Loss;
+pub use weights::broadcast_module;
