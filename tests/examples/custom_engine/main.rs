@@ -35,9 +35,9 @@ fn main() -> Result<()> {
     println!("{fences}");
 
     let own_types = Suite::new().with_elements([ElementType::F32, ElementType::I32]);
-    let cases = own_types.with_sample(3).check_device(accelerators)?;
+    let cases = own_types.with_sample(5).check_device(accelerators)?;
     println!("the types that its kernel has pass {cases} cases");
-    let cases = Suite::new().with_sample(17).check_device(accelerators)?;
+    let cases = Suite::new().with_sample(23).check_device(accelerators)?;
     println!("all types pass {cases} cases");
     Ok(())
 }
