@@ -152,10 +152,7 @@ fn burns_own_backward_panics_with_the_report() {
 #[test]
 fn ranks_that_share_a_leaf_are_told_so_by_a_time_limit() {
     let shared = leaf(SHAPE, 0);
-    let error = World::cpu(RANKS).run(|comm| {
-        let limited = comm.with_time_limit(Duration::from_secs(1));
-        comm.barrier()?;
-        backward(&total(&limited, &shared)?).map(drop)
-    });
+    let world = World::cpu(RANKS).with_time_limit(Duration::from_secs(1));
+    let error = world.run(|comm| backward(&total(&comm, &shared)?).map(drop));
     assert_reports(&error.unwrap_err(), ErrorKind::TimedOut, &["shares a tracked tensor"]);
 }
