@@ -4,6 +4,8 @@
 //! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a
 //! [`backend`].
 
+#[doc(hidden)]
+pub mod adapter;
 pub mod backend;
 mod buffer;
 mod collective;
@@ -18,7 +20,9 @@ mod names;
 mod reduce_op;
 mod stats;
 
-pub use buffer::{Buffer, BufferMut, DeviceBuffer, Loan, LoanMut};
+pub use buffer::{
+    Buffer, BufferMut, DeviceBuffer, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut,
+};
 pub use collective::Collective;
 pub use communicator::{
     Batch, Comm, Communicator, Failed, Grid, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,
