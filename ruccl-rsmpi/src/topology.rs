@@ -76,7 +76,7 @@ impl Grid {
             Ok(Dimension { len: len.count()?, is_periodic: period.value() != 0 })
         });
         let grid = Self(given.collect::<Result<_>>()?);
-        if !(1..=comm.size()).contains(&grid.size()) {
+        if grid.size() > comm.size() {
             return Err(invalid(format!(
                 "{} ranks cannot hold a grid of {}",
                 comm.size(),
