@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use crate::argument::Arg;
 use crate::handles::lock;
 use crate::rank::Rank;
+use crate::stack::Stack;
 use crate::sys::{
     MPI_ANY_SOURCE, MPI_APPNUM, MPI_Comm, MPI_Comm_copy_attr_function,
     MPI_Comm_delete_attr_function, MPI_HOST, MPI_IO, MPI_PROC_NULL, MPI_TAG_UB, MPI_UNIVERSE_SIZE,
@@ -28,45 +29,52 @@ pub(crate) struct Callbacks {
     pub(crate) state: usize,
 }
 
-/// Keys belong to the process, each with the ranks that have created it since it was last freed.
+struct Key {
+    callbacks: Callbacks,
+    /// If the `mpi` crate created it, the ranks on which it has done so since the key was last freed.
+    sharers: Option<Vec<usize>>,
+}
+
+/// Keys belong to the process.
 ///
-/// The `mpi` crate keeps one key for each type in a static, which any rank may fill and the first to
-/// finalize empties. So a key outlives being freed, and ranks that give the same callbacks share one.
-static KEYS: Mutex<Vec<(Callbacks, Vec<usize>)>> = Mutex::new(Vec::new());
+/// The `mpi` crate keeps one for each type in a static, which any rank may fill and the first to finalize
+/// empties. So a key outlives being freed, and ranks on which that crate gives the same callbacks share one.
+static KEYS: Mutex<Vec<Key>> = Mutex::new(Vec::new());
 
 impl Callbacks {
-    fn addresses(self) -> Option<[usize; 3]> {
-        Some([self.copy? as usize, self.delete? as usize, self.state])
+    fn addresses(self) -> [Option<usize>; 2] {
+        [self.copy.map(|it| it as usize), self.delete.map(|it| it as usize)]
     }
 
     pub(crate) fn create_key(self) -> Result<c_int> {
-        let (rank, mut keys) = (Rank::current()?.number, lock(&KEYS));
-        let is_shared = |(other, creators): &(Self, Vec<usize>)| {
-            self.addresses().is_some()
-                && other.addresses() == self.addresses()
-                && !creators.contains(&rank)
+        let (rank, is_shared) = (Rank::current()?.number, Stack::capture().is_through_rsmpi());
+        let mut keys = lock(&KEYS);
+        let fits = |key: &Key| {
+            is_shared
+                && key.callbacks.addresses() == self.addresses()
+                && key.sharers.as_ref().is_some_and(|ranks| !ranks.contains(&rank))
         };
-        let index = keys.iter().position(is_shared).unwrap_or_else(|| {
-            keys.push((self, Vec::new()));
+        let index = keys.iter().position(fits).unwrap_or_else(|| {
+            keys.push(Key { callbacks: self, sharers: is_shared.then(Vec::new) });
             keys.len() - 1
         });
-        keys[index].1.push(rank);
+        keys[index].sharers.iter_mut().for_each(|ranks| ranks.push(rank));
         Ok((FIRST_KEY + index) as c_int)
     }
 
     fn of(key: c_int) -> Result<Self> {
-        with_key(key, |key| key.0)
+        with_key(key, |key| key.callbacks)
     }
 }
 
-fn with_key<R>(key: c_int, look: impl FnOnce(&mut (Callbacks, Vec<usize>)) -> R) -> Result<R> {
+fn with_key<R>(key: c_int, look: impl FnOnce(&mut Key) -> R) -> Result<R> {
     let index = usize::try_from(key).ok().and_then(|key| key.checked_sub(FIRST_KEY));
     let found = index.and_then(|index| lock(&KEYS).get_mut(index).map(look));
     found.ok_or_else(|| invalid(format!("{key} is not a key that the program created")))
 }
 
 pub(crate) fn free_key(key: Arg<*mut c_int>) -> Result<()> {
-    with_key(key.get()?.value(), |(_, creators)| creators.clear())?;
+    with_key(key.get()?.value(), |key| key.sharers.iter_mut().for_each(Vec::clear))?;
     key.set(0)
 }
 
@@ -123,10 +131,9 @@ impl Attributes {
             let (state, mut new, mut is_kept) =
                 (with_exposed_provenance_mut(state), null_mut::<c_void>(), 0);
             // SAFETY: the program gave this function for the values of this key.
-            check(
-                unsafe { copy(comm, key, state, value, (&raw mut new).cast(), &mut is_kept) },
-                "copy",
-            )?;
+            let code =
+                unsafe { copy(comm, key, state, value, (&raw mut new).cast(), &mut is_kept) };
+            check(code, "copy")?;
             copies.extend((is_kept != 0).then_some((key, new)));
         }
         Ok(Self(RefCell::new(copies)))

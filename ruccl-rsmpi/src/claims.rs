@@ -1,4 +1,6 @@
-//! The memory that a rank's unfinished calls will write, which no other call may use meanwhile.
+//! The memory that a rank's unfinished calls use. What one of them writes, no other may use meanwhile.
+//!
+//! Buffers with gaps are left out, since they may lie between each other.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,45 +13,85 @@ use crate::launch::Options;
 use crate::memory::Span;
 use crate::{Result, invalid};
 
-/// By first address, where each ends and whose it is. Buffers with gaps are left out, since they may
-/// lie between each other.
 #[derive(Default)]
-pub(crate) struct Claims(BTreeMap<usize, (usize, Arc<Description>)>);
+pub(crate) struct Claims {
+    pub(crate) reads: Ranges,
+    pub(crate) writes: Ranges,
+}
+
+/// Ranges of addresses, each with the call that uses it.
+#[derive(Default)]
+pub(crate) struct Ranges {
+    /// By their starts, their ends and the addresses of their calls.
+    all: BTreeMap<[usize; 3], Arc<Description>>,
+    /// None is longer, which bounds a search.
+    longest: usize,
+}
 
 impl Claims {
-    /// Fails if `span`, which `user` is about to use, overlaps a claim.
-    pub(crate) fn check(&self, span: &Span, user: &Arc<Description>) -> Result<()> {
-        let Some(range) = span.as_range() else { return Ok(()) };
-        match self.0.range(..range.end).next_back() {
-            Some((_, (end, owner))) if *end > range.start => {
-                let whose = match Arc::ptr_eq(owner, user) {
-                    true => "another part that this call receives".to_owned(),
-                    false => format!("the buffer of the unfinished {owner}"),
-                };
-                Err(invalid(format!("{span} of {} overlap {whose}", span.name)))
-            }
-            _ => Ok(()),
-        }
+    /// Fails if `user` is about to read what another call, or itself, will write.
+    pub(crate) fn check_read(&self, span: &Span, user: &Arc<Description>) -> Result<()> {
+        refuse(span, user, self.writes.overlapping(span).next())
     }
 
-    pub(crate) fn claim(&mut self, span: &Span, owner: &Arc<Description>) -> Result<()> {
+    pub(crate) fn claim_write(&mut self, span: &Span, user: &Arc<Description>) -> Result<()> {
         span.check_writable()?;
-        let is_repeat = |range: Range<usize>| {
-            let claim = self.0.get(&range.start);
-            claim.is_some_and(|(end, other)| *end == range.end && !Arc::ptr_eq(other, owner))
-        };
         // MPICH's own tests do both, and read none of it: they receive several messages into one buffer
         // at once, and give MPI_Alltoallw displacements in items where it takes bytes.
         let is_tolerated =
-            span.as_range().is_some_and(is_repeat) || owner.method().ends_with("lltoallw");
-        if Options::get().is_strict || !is_tolerated {
-            self.check(span, owner)?;
-        }
-        self.0.extend(span.as_range().map(|range| (range.start, (range.end, Arc::clone(owner)))));
+            |(range, owner): &(Range<usize>, &Arc<Description>)| match Arc::ptr_eq(owner, user) {
+                true => user.method().ends_with("lltoallw"),
+                false => span.as_range().as_ref() == Some(range),
+            };
+        let write = self
+            .writes
+            .overlapping(span)
+            .next()
+            .filter(|it| Options::get().is_strict || !is_tolerated(it));
+        refuse(span, user, write.or_else(|| self.reads.overlapping(span).next()))?;
+        self.writes.add(span, user);
         Ok(())
     }
+}
 
-    pub(crate) fn release(&mut self, span: &Span) {
-        span.as_range().map(|range| self.0.remove(&range.start));
+impl Ranges {
+    pub(crate) fn add(&mut self, span: &Span, owner: &Arc<Description>) {
+        if let Some(key) = key(span, owner) {
+            self.longest = self.longest.max(span.bytes());
+            self.all.insert(key, Arc::clone(owner));
+        }
     }
+
+    pub(crate) fn remove(&mut self, spans: &[Span], owner: &Arc<Description>) {
+        spans
+            .iter()
+            .filter_map(|span| key(span, owner))
+            .for_each(|key| drop(self.all.remove(&key)));
+        if self.all.is_empty() {
+            self.longest = 0;
+        }
+    }
+
+    fn overlapping(&self, span: &Span) -> impl Iterator<Item = (Range<usize>, &Arc<Description>)> {
+        let Range { start, end } = span.as_range().unwrap_or(0..0);
+        let near = self.all.range([start.saturating_sub(self.longest), 0, 0]..[end, 0, 0]);
+        near.map(|(key, owner)| (key[0]..key[1], owner)).filter(move |(range, _)| range.end > start)
+    }
+}
+
+fn key(span: &Span, owner: &Arc<Description>) -> Option<[usize; 3]> {
+    span.as_range().map(|range| [range.start, range.end, Arc::as_ptr(owner).addr()])
+}
+
+fn refuse(
+    span: &Span,
+    user: &Arc<Description>,
+    claim: Option<(Range<usize>, &Arc<Description>)>,
+) -> Result<()> {
+    let Some((_, owner)) = claim else { return Ok(()) };
+    let other = match Arc::ptr_eq(owner, user) {
+        true => "memory that this call also receives into".to_owned(),
+        false => format!("the buffer of the unfinished {owner}"),
+    };
+    Err(invalid(format!("{} ({span}) overlaps {other}", span.name)))
 }

@@ -102,7 +102,7 @@ impl Original for Description {
     }
 
     fn place(&self) -> usize {
-        std::ptr::from_ref(self.heading.stack).addr()
+        self.heading.stack.place()
     }
 
     fn line(&self) -> Option<(&str, u32)> {

@@ -13,7 +13,8 @@ use crate::datatype::Items;
 use crate::sys::MPI_Datatype;
 use crate::{Error, ErrorKind, Result, invalid};
 
-const IN_PLACE: usize = 1;
+/// `mpi-sys` has no `MPI_IN_PLACE`, and in Rust the ABI's value is the address of an empty slice of bytes.
+const IN_PLACE: Option<usize> = if cfg!(feature = "c-abi") { Some(1) } else { None };
 
 /// No system maps memory below this address.
 const FIRST_PAGE: isize = 4096;
@@ -39,7 +40,7 @@ impl From<Arg<*mut c_void>> for Buffer {
 
 impl Buffer {
     pub(crate) fn is_in_place(self) -> bool {
-        self.address == IN_PLACE
+        Some(self.address) == IN_PLACE
     }
 
     /// The `items` that begin `offset` bytes in, which the call's arguments must say are there.
@@ -125,7 +126,7 @@ impl Span {
     /// Fails if two of its elements share a byte, which the standard allows only in a send.
     pub(crate) fn check_writable(&self) -> Result<()> {
         let problem = || invalid(format!("elements of the datatype of {} overlap", self.name));
-        if self.address.is_some() && self.items.datatype().overlaps {
+        if self.address.is_some() && self.items.datatype().overlaps(self.items.count()) {
             Err(problem())
         } else {
             Ok(())

@@ -17,7 +17,9 @@ use crate::launch::Options;
 use crate::memory::{Bytes, Span};
 use crate::rank::Rank;
 use crate::request::{Ending, Request, Status};
-use crate::sys::{MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_Comm, MPI_Message, MPI_PROC_NULL};
+use crate::sys::{
+    MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_BSEND_OVERHEAD, MPI_Comm, MPI_Message, MPI_PROC_NULL,
+};
 use crate::transfer::Transfer;
 use crate::{Result, invalid};
 
@@ -218,6 +220,9 @@ pub(crate) fn receive_held(
     Ok(request)
 }
 
+/// What a buffered send needs beyond its data in MPICH, which asks less than Open MPI or the ABI.
+const LEAST_OVERHEAD: usize = 96;
+
 /// The buffer from `MPI_Buffer_attach`. Only its size matters, since sends are copied elsewhere.
 #[derive(Default)]
 pub(crate) struct Attached {
@@ -231,6 +236,8 @@ pub(crate) struct Attached {
 impl Attached {
     fn reserve(&mut self, bytes: usize, send: &Arc<Description>) -> Result<()> {
         let (_, size) = self.buffer.ok_or_else(|| invalid("no buffer is attached"))?;
+        let bytes = bytes
+            + if Options::get().is_strict { MPI_BSEND_OVERHEAD as usize } else { LEAST_OVERHEAD };
         if self.used + bytes > size || self.sends.len() == self.sends.capacity() {
             self.sends.retain(|(_, send)| !send.is_matched());
             self.sends.reserve(self.sends.len());
@@ -239,7 +246,7 @@ impl Attached {
         if self.used + bytes > size {
             let used = self.used;
             return Err(invalid(format!(
-                "{bytes} bytes do not fit in the attached buffer of {size}, where {used} wait to be received"
+                "{bytes} bytes, with overhead, do not fit in the attached buffer of {size}, where {used} wait to be received"
             )));
         }
         self.sends.push((bytes, Arc::clone(send)));

@@ -64,9 +64,9 @@ impl Request {
         let rank = Rank::current()?;
         let claims = &mut *rank.claims.borrow_mut();
         let (shared, own) = if is_in_place { (reads, &[][..]) } else { (&[][..], reads) };
-        shared.iter().try_for_each(|span| claims.check(span, &description))?;
-        writes.iter().try_for_each(|span| claims.claim(span, &description))?;
-        own.iter().try_for_each(|span| claims.check(span, &description))?;
+        shared.iter().try_for_each(|span| claims.check_read(span, &description))?;
+        writes.iter().try_for_each(|span| claims.claim_write(span, &description))?;
+        own.iter().try_for_each(|span| claims.check_read(span, &description))?;
         let (watched, writes) = (own.to_vec(), writes.to_vec());
         Ok(Self { description, transfer: None, watched, writes, ending, first_test: None })
     }
@@ -77,7 +77,11 @@ impl Request {
 
     /// Hands it to the program.
     pub(crate) fn issue(self, handle: Arg<*mut MPI_Request>) -> Result<()> {
-        handle.set(Rank::current()?.requests.borrow_mut().add(self))
+        let rank = Rank::current()?;
+        self.watched
+            .iter()
+            .for_each(|span| rank.claims.borrow_mut().reads.add(span, &self.description));
+        handle.set(rank.requests.borrow_mut().add(self))
     }
 
     /// Completes a request that the program never held.
@@ -90,7 +94,8 @@ impl Request {
         let Self { description, transfer, watched, writes, ending, .. } = self;
         let transferred = transfer.map(Transfer::wait).transpose()?;
         let rank = Rank::current()?;
-        writes.iter().for_each(|span| rank.claims.borrow_mut().release(span));
+        rank.claims.borrow_mut().reads.remove(&watched, &description);
+        rank.claims.borrow_mut().writes.remove(&writes, &description);
         let (Transferred { input, output, outcome }, ending) = match (transferred, ending) {
             (_, Ending::Report(status @ Status { is_cancelled: true, .. }))
             | (None, Ending::Report(status)) => return Ok(status),
@@ -151,8 +156,10 @@ impl Request {
 
     /// Lets a send finish by itself.
     pub(crate) fn free(self) -> Result<()> {
+        let rank = Rank::current()?;
+        rank.claims.borrow_mut().reads.remove(&self.watched, &self.description);
         match (&self.description.data, &self.ending) {
-            (Data::Send { .. }, _) => Rank::current()?.detach(self),
+            (Data::Send { .. }, _) => rank.detach(self),
             (Data::Receive(_), Ending::Report(_)) => self.finish().map(drop),
             _ => Err(invalid(format!("nothing could tell when {} is complete", self.description))),
         }
@@ -192,13 +199,18 @@ impl Requests {
 
     /// The indices of those that have ended.
     pub(crate) fn test(&self) -> impl Iterator<Item = Result<usize>> {
-        let place = std::ptr::from_ref(Stack::capture()).addr();
+        let place = Stack::capture().place();
         self.select(move |request| request.test(place))
     }
 
-    /// The indices of the messages that have met their other halves.
-    pub(crate) fn matched(&self) -> impl Iterator<Item = Result<usize>> {
-        self.select(|request| request.transfer.is_none() || request.description.is_matched())
+    /// The indices of some that have ended. A test would start the clock of their time limits, but only
+    /// that lets a search try both answers.
+    pub(crate) fn some_ended(&self) -> impl Iterator<Item = Result<usize>> {
+        let place = Options::get().is_searching().then(|| Stack::capture().place());
+        self.select(move |request| match place {
+            Some(place) => request.test(place),
+            None => request.transfer.is_none() || request.description.is_matched(),
+        })
     }
 
     /// Waits until one has ended, and returns its index. None if all are null.

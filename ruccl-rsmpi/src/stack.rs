@@ -46,6 +46,16 @@ impl Stack {
         })
     }
 
+    /// A number that no other stack has.
+    pub(crate) fn place(&'static self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Whether the `mpi` crate made the call, and not the program through `mpi::ffi`.
+    pub(crate) fn is_through_rsmpi(&self) -> bool {
+        self.frames().take_while(|(file, _)| is_plumbing(file)).any(|(file, _)| is_rsmpi(&file))
+    }
+
     pub(crate) fn line(&self) -> Option<(&str, u32)> {
         self.lines().call.as_ref().map(|(file, line)| (&**file, *line))
     }
@@ -85,11 +95,19 @@ impl Stack {
 fn is_plumbing(file: &Path) -> bool {
     let has_folder = |test: fn(&str) -> bool| file.iter().filter_map(|it| it.to_str()).any(test);
     let ruccl = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let libraries = ["ruccl-core", "ruccl-inprocess"].map(|name| ruccl.with_file_name(name));
-    let crates = libraries.iter().chain(&Options::get().rsmpi).map(PathBuf::as_path).chain([ruccl]);
+    let crates = ["ruccl-core", "ruccl-inprocess"].map(|name| ruccl.with_file_name(name));
     file.starts_with("/rustc")
         || has_folder(|name| name == "rustlib" || name.starts_with("backtrace-0."))
-        || crates.into_iter().any(|folder| file.starts_with(folder.join("src")))
+        || crates
+            .iter()
+            .map(PathBuf::as_path)
+            .chain([ruccl])
+            .any(|it| file.starts_with(it.join("src")))
+        || is_rsmpi(file)
+}
+
+fn is_rsmpi(file: &Path) -> bool {
+    Options::get().rsmpi.as_ref().is_some_and(|folder| file.starts_with(folder.join("src")))
 }
 
 /// The name of a library's file, from its package on if cargo downloaded it.

@@ -221,7 +221,7 @@ impl Cargo {
     }
 }
 
-fn flags<'a, const N: usize>(flags: [(&'a str, bool); N]) -> impl Iterator<Item = &'a str> {
+fn flags<const N: usize>(flags: [(&str, bool); N]) -> impl Iterator<Item = &str> {
     flags.into_iter().filter(|flag| flag.1).map(|flag| flag.0)
 }
 

@@ -47,7 +47,7 @@ impl Datatype {
         let padding = if is_resized { 0 } else { (-extent).rem_euclid(alignment as i128) };
         Ok(Self {
             name: None,
-            overlaps: overlap(&blocks),
+            overlaps: overlap(blocks.iter().cloned()),
             blocks,
             runs,
             size,
@@ -110,8 +110,8 @@ fn widen(bounds: &mut Option<Range<isize>>, more: Range<isize>) {
     *old = old.start.min(more.start)..old.end.max(more.end);
 }
 
-fn overlap(blocks: &[Range<isize>]) -> bool {
-    let mut blocks = blocks.to_vec();
+pub(super) fn overlap(blocks: impl Iterator<Item = Range<isize>>) -> bool {
+    let mut blocks = Vec::from_iter(blocks);
     blocks.sort_unstable_by_key(|block| block.start);
     blocks.windows(2).any(|pair| pair[0].end > pair[1].start)
 }

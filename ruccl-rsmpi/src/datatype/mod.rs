@@ -37,8 +37,8 @@ pub(crate) struct Datatype {
     alignment: usize,
     /// Whether its bounds come from `MPI_Type_create_resized`, which makes them prevail.
     is_resized: bool,
-    /// Whether it covers a byte twice, so that it can be sent but not received.
-    pub(crate) overlaps: bool,
+    /// Whether one item covers a byte twice.
+    overlaps: bool,
 }
 
 struct Registered {
@@ -96,6 +96,12 @@ impl Datatype {
     /// Whether items of it lie end to end, with no gaps.
     pub(crate) fn is_dense(&self) -> bool {
         self.blocks.len() == 1 && self.extent == self.size as isize
+    }
+
+    /// Whether `count` items cover a byte twice, so that they can be sent but not received.
+    pub(crate) fn overlaps(&self, count: usize) -> bool {
+        let interleave = count > 1 && self.extent.unsigned_abs() < self.true_bounds.len();
+        self.overlaps || interleave && (self.extent == 0 || build::overlap(self.blocks(count)))
     }
 
     /// The bytes that `count` items cover. Their offsets must not overflow.

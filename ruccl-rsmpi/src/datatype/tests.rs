@@ -73,6 +73,7 @@ fn a_struct_is_padded_unless_it_is_resized() {
     let pair = Datatype::pair("MPI_DOUBLE_INT", "MPI_DOUBLE");
     assert_eq!((pair.size, pair.extent as usize), (12, size_of::<(f64, i32)>()));
     let piece = Piece { offset: 0, count: 2, datatype: Arc::new(pair.resized(-2, 15)) };
+    assert!(!pair.resized(0, 12).overlaps(3) && pair.resized(0, 8).overlaps(2));
     let two = Datatype::build(1, [Ok(piece)].into_iter()).unwrap();
     assert_eq!((two.lower_bound, two.extent, two.true_bounds), (-2, 30, 0..27));
 }

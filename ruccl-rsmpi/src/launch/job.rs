@@ -45,7 +45,7 @@ pub(super) fn run(ranks: usize, must_finalize: bool, program: Program<'_>) -> ! 
             *lock(&SEARCHED) = Some(world.clone());
             run_once(world)
         });
-        coverage.iter().for_each(|coverage| eprintln!("ruccl: tried {coverage}"));
+        eprintln!("ruccl: tried {}", coverage.unwrap_or_else(|found| fail(&found.error)));
     } else {
         let _ = run_once(&world);
     }

@@ -48,7 +48,7 @@ calls! { call;
     ) {
         let requests = Requests::of(requests, incount.count()?)?;
         let first = requests.wait_any()?.map(Ok);
-        complete_some(&requests, requests.matched().chain(first), outcount, indices, statuses)
+        complete_some(&requests, requests.some_ended().chain(first), outcount, indices, statuses)
     }
 
     fn MPI_Testsome(

@@ -22,7 +22,17 @@ fn main() -> Result<(), String> {
         "any-order" if rank == 0 => {
             (1..world.size()).for_each(|_| _ = world.any_process().receive_vec::<i32>())
         }
-        "race" | "any-order" => world.process_at_rank(0).send(&rank),
+        "some" if rank == 0 => {
+            let (mut values, mut ended) = ([0; 2], Vec::new());
+            mpi::request::multiple_scope(2, |scope, requests| {
+                for (value, peer) in values.iter_mut().zip(1..) {
+                    requests.add(world.process_at_rank(peer).immediate_receive_into(scope, value));
+                }
+                requests.wait_some(&mut ended);
+                assert_eq!(ended.len(), 2);
+            });
+        }
+        "race" | "any-order" | "some" => world.process_at_rank(0).send(&rank),
         "lock" => {
             static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
             let _guard = ONE_AT_A_TIME.lock();

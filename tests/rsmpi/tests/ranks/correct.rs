@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use mpi::collective::{SystemOperation, UserOperation};
-use mpi::datatype::PartitionMut;
+use mpi::datatype::{Partition, PartitionMut};
 use mpi::environment::Universe;
 use mpi::request::{CancelGuard, scope};
 use mpi::topology::Color;
@@ -167,7 +167,7 @@ fn a_probed_message_is_hidden_from_other_receives() {
 fn buffered_sends_do_not_wait_and_free_their_room() {
     ruccl_rsmpi::on_ranks(2, || {
         let mut universe = mpi::initialize().unwrap();
-        universe.set_buffer_size(1 << 20);
+        universe.set_buffer_size((1 << 20) + 1024);
         let world = universe.world();
         let peer = world.process_at_rank(1 - world.rank());
         for step in 0..100u8 {
@@ -176,5 +176,18 @@ fn buffered_sends_do_not_wait_and_free_their_room() {
             peer.receive_into(&mut received[..]);
             assert_eq!(received[12345], step);
         }
+    });
+}
+
+#[test]
+fn an_empty_slice_of_bytes_is_not_in_place() {
+    on_world(2, |world, rank| {
+        let (sent, mut received) = (vec![7u8; rank as usize], vec![0u8; 1 - rank as usize]);
+        let sent = Partition::new(&sent[..], [rank, 0], [0, 0]);
+        world.all_to_all_varcount_into(
+            &sent,
+            &mut PartitionMut::new(&mut received[..], [0, 1 - rank], [0, 0]),
+        );
+        assert_eq!(received, [7][rank as usize..]);
     });
 }

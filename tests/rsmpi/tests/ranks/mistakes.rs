@@ -181,7 +181,7 @@ fn parts_that_are_received_must_not_overlap() {
     };
     assert_reports(
         || on_world(2, program),
-        &["MPI_Alltoallv", "overlap another part that this call receives"],
+        &["MPI_Alltoallv", "overlaps memory that this call also receives into"],
     );
 }
 
@@ -364,4 +364,17 @@ fn a_datatype_must_not_outlive_the_universe() {
 fn a_rank_that_exits_fails_its_test() {
     let program = |_: &mut World, _| std::process::exit(0);
     assert_reports(|| on_world(2, program), &["before all of its ranks had", "process::exit"]);
+}
+
+#[test]
+fn a_buffered_send_needs_room_for_its_overhead() {
+    let program = || {
+        let mut universe = mpi::initialize().unwrap();
+        universe.set_buffer_size(size_of::<u64>());
+        universe.world().this_process().buffered_send(&1u64);
+    };
+    assert_reports(
+        || ruccl_rsmpi::on_ranks(1, program),
+        &["104 bytes", "the attached buffer of 8"],
+    );
 }
