@@ -36,19 +36,16 @@ impl Claims {
 
     pub(crate) fn claim_write(&mut self, span: &Span, user: &Arc<Description>) -> Result<()> {
         span.check_writable()?;
-        // MPICH's own tests do both, and read none of it: they receive several messages into one buffer
-        // at once, and give MPI_Alltoallw displacements in items where it takes bytes.
+        // MPICH's own tests do both, and read none of it: they have several messages in one buffer at
+        // once, and give MPI_Alltoallw displacements in items where it takes bytes.
         let is_tolerated =
             |(range, owner): &(Range<usize>, &Arc<Description>)| match Arc::ptr_eq(owner, user) {
                 true => user.method().ends_with("lltoallw"),
                 false => span.as_range().as_ref() == Some(range),
             };
-        let write = self
-            .writes
-            .overlapping(span)
-            .next()
-            .filter(|it| Options::get().is_strict || !is_tolerated(it));
-        refuse(span, user, write.or_else(|| self.reads.overlapping(span).next()))?;
+        let claims = [&self.writes, &self.reads].map(|ranges| ranges.overlapping(span).next());
+        let mut claims = claims.into_iter().flatten();
+        refuse(span, user, claims.find(|it| Options::get().is_strict || !is_tolerated(it)))?;
         self.writes.add(span, user);
         Ok(())
     }

@@ -127,12 +127,12 @@ fn a_buffer_must_not_change_while_it_is_sent() {
 #[test]
 fn a_buffer_must_not_be_received_into_while_it_is_sent() {
     let program = |world: &mut World, _| {
-        let (mut value, int) = (1, i32::equivalent_datatype().as_raw());
+        let (mut value, int) = ([1, 2], i32::equivalent_datatype().as_raw());
         // SAFETY: it is the mistake under test, which is refused before the receive starts.
         unsafe {
             let (place, mut request) = ((&raw mut value).cast(), ffi::RSMPI_REQUEST_NULL);
             ffi::MPI_Isend(place, 1, int, 0, 0, world.as_raw(), &mut request); // send
-            ffi::MPI_Irecv(place, 1, int, 0, 0, world.as_raw(), &mut request);
+            ffi::MPI_Irecv(place, 2, int, 0, 0, world.as_raw(), &mut request);
         }
     };
     let parts = ["MPI_Irecv", "the unfinished MPI_Isend(1 x MPI_INT32_T, to 0, tag 0) @send"];
