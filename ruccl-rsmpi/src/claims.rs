@@ -43,9 +43,10 @@ impl Claims {
                 true => user.method().ends_with("lltoallw"),
                 false => span.as_range().as_ref() == Some(range),
             };
-        let claims = [&self.writes, &self.reads].map(|ranges| ranges.overlapping(span).next());
-        let mut claims = claims.into_iter().flatten();
-        refuse(span, user, claims.find(|it| Options::get().is_strict || !is_tolerated(it)))?;
+        let is_refused = |claim: &_| Options::get().is_strict || !is_tolerated(claim);
+        for ranges in [&self.writes, &self.reads] {
+            refuse(span, user, ranges.overlapping(span).next().filter(is_refused))?;
+        }
         self.writes.add(span, user);
         Ok(())
     }

@@ -66,8 +66,11 @@ macro_rules! calls {
         /// The arguments are as the MPI standard requires.
         #[cfg_attr(feature = "c-abi", unsafe(no_mangle))]
         pub unsafe extern "C" fn $name($($arg: $type),*) -> std::ffi::c_int {
-            // SAFETY: the caller promises that these are as the standard requires.
-            $(#[allow(unused_variables)] let $arg = unsafe { $crate::argument::Arg::new($arg, stringify!($arg)) };)*
+            $(
+                #[allow(unused_variables)]
+                // SAFETY: the caller promises that it is as the standard requires.
+                let $arg = unsafe { $crate::argument::Arg::new($arg, stringify!($arg)) };
+            )*
             let entry = $crate::entry::Entry { name: stringify!($name), is_immediate: $is_immediate };
             entry.run(|#[allow(unused_variables)] $call| $body)
         }

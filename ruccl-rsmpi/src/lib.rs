@@ -19,7 +19,6 @@ mod memory;
 mod message;
 mod operator;
 mod rank;
-mod reduction;
 mod regroup;
 mod request;
 mod stack;

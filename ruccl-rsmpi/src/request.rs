@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::argument::Arg;
+use crate::collective::Fold;
 use crate::communicator::Communicator;
 use crate::description::{Data, Description};
 use crate::handles::Handle;
 use crate::launch::Options;
 use crate::memory::Span;
 use crate::rank::Rank;
-use crate::reduction::Fold;
 use crate::stack::Stack;
 use crate::sys::{MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_PROC_NULL, MPI_Request, MPI_Status};
 use crate::transfer::{Transfer, Transferred};

@@ -1,5 +1,6 @@
 //! `ruccl mpi`: building a project with `ruccl-rsmpi` in place of `mpi-sys`, and running it.
 
+mod commands;
 mod metadata;
 mod mirror;
 mod project;
@@ -146,7 +147,7 @@ impl Run {
         let mut build = mirrored.cargo("rustc");
         build.args(["--package", &package.name, &format!("--{}", target.kind[0]), &target.name]);
         // The project may forbid the `unsafe` of the entry point that has been added.
-        let built = project::build(build.args(self.cargo.features()), &["--cap-lints", "allow"])?;
+        let built = commands::build(build.args(self.cargo.features()), &["--cap-lints", "allow"])?;
         let executable =
             built.executable.as_ref().ok_or_else(|| Failure::trouble("cargo built no program"))?;
 
@@ -181,7 +182,7 @@ impl Test {
                 .args(self.cargo.features());
             cargo
         };
-        let built = project::build(cargo().arg("--no-run"), &[])?;
+        let built = commands::build(cargo().arg("--no-run"), &[])?;
         let mut tests = cargo();
         tests.args(flags([("--no-fail-fast", self.no_fail_fast)]));
         tests.arg("--").args(&self.filter).args(&self.arguments);
@@ -227,6 +228,6 @@ fn flags<const N: usize>(flags: [(&str, bool); N]) -> impl Iterator<Item = &str>
 
 /// Runs `command`, which prints its own report.
 fn finish(command: &mut process::Command) -> Outcome {
-    let status = command.status().map_err(|error| project::cannot_start(command, &error))?;
+    let status = command.status().map_err(|error| commands::cannot_start(command, &error))?;
     Ok(if status.success() { Status::Good } else { Status::Wrong })
 }

@@ -29,9 +29,9 @@ calls! { call;
     }
 
     fn MPI_Gatherv / MPI_Igatherv(
-        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype,
-        root: c_int, comm: MPI_Comm,
+        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype, recvbuf: *mut c_void,
+        recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype, root: c_int,
+        comm: MPI_Comm,
     ) {
         let send = Same(sendbuf.into(), sendcount, sendtype);
         let receive = Uneven(recvbuf.into(), recvcounts, rdispls, recvtype);
@@ -48,8 +48,9 @@ calls! { call;
     }
 
     fn MPI_Scatterv / MPI_Iscatterv(
-        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcount: c_int, recvtype: MPI_Datatype, root: c_int, comm: MPI_Comm,
+        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int,
+        sendtype: MPI_Datatype, recvbuf: *mut c_void, recvcount: c_int, recvtype: MPI_Datatype,
+        root: c_int, comm: MPI_Comm,
     ) {
         let send = Uneven(sendbuf.into(), sendcounts, sdispls, sendtype);
         let receive = Same(recvbuf.into(), recvcount, recvtype);
@@ -66,9 +67,8 @@ calls! { call;
     }
 
     fn MPI_Allgatherv / MPI_Iallgatherv(
-        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype,
-        comm: MPI_Comm,
+        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype, recvbuf: *mut c_void,
+        recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype, comm: MPI_Comm,
     ) {
         let send = Same(sendbuf.into(), sendcount, sendtype);
         let receive = Uneven(recvbuf.into(), recvcounts, rdispls, recvtype);
@@ -85,9 +85,9 @@ calls! { call;
     }
 
     fn MPI_Alltoallv / MPI_Ialltoallv(
-        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype,
-        comm: MPI_Comm,
+        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int,
+        sendtype: MPI_Datatype, recvbuf: *mut c_void, recvcounts: *const c_int,
+        rdispls: *const c_int, recvtype: MPI_Datatype, comm: MPI_Comm,
     ) {
         let send = Uneven(sendbuf.into(), sendcounts, sdispls, sendtype);
         let receive = Uneven(recvbuf.into(), recvcounts, rdispls, recvtype);
@@ -115,9 +115,8 @@ calls! { call;
     }
 
     fn MPI_Neighbor_allgatherv / MPI_Ineighbor_allgatherv(
-        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype,
-        comm: MPI_Comm,
+        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype, recvbuf: *mut c_void,
+        recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype, comm: MPI_Comm,
     ) {
         let send = Same(sendbuf.into(), sendcount, sendtype);
         let receive = Uneven(recvbuf.into(), recvcounts, rdispls, recvtype);
@@ -134,9 +133,9 @@ calls! { call;
     }
 
     fn MPI_Neighbor_alltoallv / MPI_Ineighbor_alltoallv(
-        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int, sendtype: MPI_Datatype,
-        recvbuf: *mut c_void, recvcounts: *const c_int, rdispls: *const c_int, recvtype: MPI_Datatype,
-        comm: MPI_Comm,
+        sendbuf: *const c_void, sendcounts: *const c_int, sdispls: *const c_int,
+        sendtype: MPI_Datatype, recvbuf: *mut c_void, recvcounts: *const c_int,
+        rdispls: *const c_int, recvtype: MPI_Datatype, comm: MPI_Comm,
     ) {
         let send = Uneven(sendbuf.into(), sendcounts, sdispls, sendtype);
         let receive = Uneven(recvbuf.into(), recvcounts, rdispls, recvtype);

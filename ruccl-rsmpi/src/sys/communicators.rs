@@ -46,7 +46,8 @@ calls! { call;
     }
 
     fn MPI_Comm_split(comm: MPI_Comm, color: c_int, key: c_int, newcomm: *mut MPI_Comm) {
-        let (comm, color) = (comm.communicator()?, color.unless(MPI_UNDEFINED).map(Arg::count).transpose()?);
+        let comm = comm.communicator()?;
+        let color = color.unless(MPI_UNDEFINED).map(Arg::count).transpose()?;
         let shown = color.map_or("MPI_UNDEFINED".to_owned(), |color| format!("color {color}"));
         let regrouping = Regrouping::new(call, &comm, format!("{shown}, key {key}"));
         newcomm.create(regrouping.split(color, key.value())?)
@@ -69,7 +70,8 @@ calls! { call;
     }
 
     fn MPI_Comm_create_group(comm: MPI_Comm, group: MPI_Group, tag: c_int, newcomm: *mut MPI_Comm) {
-        newcomm.create(regroup::create_group(call, &*comm.communicator()?, &group.ranks()?, tag.count()?)?)
+        let (comm, group) = (comm.communicator()?, group.ranks()?);
+        newcomm.create(regroup::create_group(call, &comm, &group, tag.count()?)?)
     }
 
     fn MPI_Comm_free(comm: *mut MPI_Comm) {
@@ -81,8 +83,8 @@ calls! { call;
     }
 
     fn MPI_Intercomm_create(
-        local_comm: MPI_Comm, local_leader: c_int, peer_comm: MPI_Comm, remote_leader: c_int, tag: c_int,
-        newintercomm: *mut MPI_Comm,
+        local_comm: MPI_Comm, local_leader: c_int, peer_comm: MPI_Comm, remote_leader: c_int,
+        tag: c_int, newintercomm: *mut MPI_Comm,
     ) {
         let local = (local_comm.communicator()?, local_leader);
         newintercomm.create(regroup::connect(call, local, (peer_comm, remote_leader), tag)?)
@@ -107,8 +109,8 @@ calls! { call;
     }
 
     fn MPI_Comm_create_keyval(
-        copy: MPI_Comm_copy_attr_function, delete: MPI_Comm_delete_attr_function, keyval: *mut c_int,
-        extra_state: *mut c_void,
+        copy: MPI_Comm_copy_attr_function, delete: MPI_Comm_delete_attr_function,
+        keyval: *mut c_int, extra_state: *mut c_void,
     ) {
         let state = extra_state.value().expose_provenance();
         keyval.set(Callbacks { copy: copy.value(), delete: delete.value(), state }.create_key()?)
@@ -122,7 +124,9 @@ calls! { call;
         comm.communicator()?.attributes.set(comm.value(), keyval.value(), attribute_val.value())
     }
 
-    fn MPI_Comm_get_attr(comm: MPI_Comm, keyval: c_int, attribute_val: *mut c_void, flag: *mut c_int) {
+    fn MPI_Comm_get_attr(
+        comm: MPI_Comm, keyval: c_int, attribute_val: *mut c_void, flag: *mut c_int,
+    ) {
         let value = comm.communicator()?.attributes.get(keyval.value())?;
         flag.set_flag(value.is_some())?;
         attribute_val.cast().set(value.unwrap_or_default())

@@ -17,7 +17,8 @@ calls! { call;
     }
 
     fn MPI_Type_vector(
-        count: c_int, blocklength: c_int, stride: c_int, oldtype: MPI_Datatype, newtype: *mut MPI_Datatype,
+        count: c_int, blocklength: c_int, stride: c_int, oldtype: MPI_Datatype,
+        newtype: *mut MPI_Datatype,
     ) {
         let offsets = in_extents((0..).map(|block| block * i128::from(stride.value())), oldtype)?;
         create(newtype, count.count()?, offsets, repeat(blocklength), repeat(oldtype))
@@ -32,8 +33,8 @@ calls! { call;
     }
 
     fn MPI_Type_indexed(
-        count: c_int, blocklengths: *const c_int, displacements: *const c_int, oldtype: MPI_Datatype,
-        newtype: *mut MPI_Datatype,
+        count: c_int, blocklengths: *const c_int, displacements: *const c_int,
+        oldtype: MPI_Datatype, newtype: *mut MPI_Datatype,
     ) {
         let count = count.count()?;
         let offsets = in_extents(Narrow(displacements).list(count)?, oldtype)?;
@@ -41,11 +42,12 @@ calls! { call;
     }
 
     fn MPI_Type_create_hindexed(
-        count: c_int, blocklengths: *const c_int, displacements: *const MPI_Aint, oldtype: MPI_Datatype,
-        newtype: *mut MPI_Datatype,
+        count: c_int, blocklengths: *const c_int, displacements: *const MPI_Aint,
+        oldtype: MPI_Datatype, newtype: *mut MPI_Datatype,
     ) {
         let count = count.count()?;
-        create(newtype, count, Wide(displacements).list(count)?, blocklengths.list(count)?, repeat(oldtype))
+        let offsets = Wide(displacements).list(count)?;
+        create(newtype, count, offsets, blocklengths.list(count)?, repeat(oldtype))
     }
 
     fn MPI_Type_create_indexed_block(

@@ -16,7 +16,9 @@ calls! { call;
     }
 
     // The `mpi` crate remembers one main thread, and at a lower level would refuse the other ranks.
-    fn MPI_Init_thread(argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int) {
+    fn MPI_Init_thread(
+        argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int,
+    ) {
         Rank::current()?.initialize()?;
         provided.set(MPI_THREAD_MULTIPLE as c_int)
     }
@@ -60,8 +62,8 @@ calls! { call;
     }
 
     fn MPI_Comm_spawn(
-        command: *const c_char, argv: *mut *mut c_char, maxprocs: c_int, info: MPI_Info, root: c_int,
-        comm: MPI_Comm, intercomm: *mut MPI_Comm, array_of_errcodes: *mut c_int,
+        command: *const c_char, argv: *mut *mut c_char, maxprocs: c_int, info: MPI_Info,
+        root: c_int, comm: MPI_Comm, intercomm: *mut MPI_Comm, array_of_errcodes: *mut c_int,
     ) {
         Err(no_spawning())
     }

@@ -51,7 +51,9 @@ calls! { call;
         newgroup.create(filter(&group.ranks()?, &group.listed(n, ranks)?, false))
     }
 
-    fn MPI_Group_range_incl(group: MPI_Group, n: c_int, ranges: *mut [c_int; 3], newgroup: *mut MPI_Group) {
+    fn MPI_Group_range_incl(
+        group: MPI_Group, n: c_int, ranges: *mut [c_int; 3], newgroup: *mut MPI_Group,
+    ) {
         newgroup.create(group.in_ranges(n, ranges.cast().as_const())?)
     }
 

@@ -13,49 +13,53 @@ use crate::request::Status;
 
 calls! { call;
     fn MPI_Send / MPI_Isend(
-        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int, comm: MPI_Comm,
+        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
+        comm: MPI_Comm,
     ) {
         send(call, Mode::Standard, Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
     }
 
     fn MPI_Bsend / MPI_Ibsend(
-        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int, comm: MPI_Comm,
+        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
+        comm: MPI_Comm,
     ) {
         send(call, Mode::Buffered, Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
     }
 
     fn MPI_Ssend / MPI_Issend(
-        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int, comm: MPI_Comm,
+        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
+        comm: MPI_Comm,
     ) {
         send(call, Mode::Synchronous, Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
     }
 
     fn MPI_Rsend / MPI_Irsend(
-        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int, comm: MPI_Comm,
+        buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
+        comm: MPI_Comm,
     ) {
         send(call, Mode::Ready, Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
     }
 
     fn MPI_Recv(
-        buf: *mut c_void, count: c_int, datatype: MPI_Datatype, source: c_int, tag: c_int, comm: MPI_Comm,
-        status: *mut MPI_Status,
+        buf: *mut c_void, count: c_int, datatype: MPI_Datatype, source: c_int, tag: c_int,
+        comm: MPI_Comm, status: *mut MPI_Status,
     ) {
         let from = Envelope::from(source, tag, comm)?;
         status.report(receive(call, Span::of(buf, count, datatype)?, &from)?.finish()?)
     }
 
     fn MPI_Irecv(
-        buf: *mut c_void, count: c_int, datatype: MPI_Datatype, source: c_int, tag: c_int, comm: MPI_Comm,
-        request: *mut MPI_Request,
+        buf: *mut c_void, count: c_int, datatype: MPI_Datatype, source: c_int, tag: c_int,
+        comm: MPI_Comm, request: *mut MPI_Request,
     ) {
         let from = Envelope::from(source, tag, comm)?;
         receive(call.immediate(), Span::of(buf, count, datatype)?, &from)?.issue(request)
     }
 
     fn MPI_Sendrecv(
-        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype, dest: c_int, sendtag: c_int,
-        recvbuf: *mut c_void, recvcount: c_int, recvtype: MPI_Datatype, source: c_int, recvtag: c_int,
-        comm: MPI_Comm, status: *mut MPI_Status,
+        sendbuf: *const c_void, sendcount: c_int, sendtype: MPI_Datatype, dest: c_int,
+        sendtag: c_int, recvbuf: *mut c_void, recvcount: c_int, recvtype: MPI_Datatype,
+        source: c_int, recvtag: c_int, comm: MPI_Comm, status: *mut MPI_Status,
     ) {
         let (to, from) = (Envelope::to(dest, sendtag, comm)?, Envelope::from(source, recvtag, comm)?);
         let receiving = receive(call, Span::of(recvbuf, recvcount, recvtype)?, &from)?;
@@ -76,14 +80,17 @@ calls! { call;
         found.map_or(Ok(()), |found| status.report(found.status))
     }
 
-    fn MPI_Iprobe(source: c_int, tag: c_int, comm: MPI_Comm, flag: *mut c_int, status: *mut MPI_Status) {
+    fn MPI_Iprobe(
+        source: c_int, tag: c_int, comm: MPI_Comm, flag: *mut c_int, status: *mut MPI_Status,
+    ) {
         let found = probe(call.immediate(), &Envelope::from(source, tag, comm)?)?;
         flag.set_flag(found.is_some())?;
         found.map_or(Ok(()), |found| status.report(found.status))
     }
 
     fn MPI_Mprobe(
-        source: c_int, tag: c_int, comm: MPI_Comm, message: *mut MPI_Message, status: *mut MPI_Status,
+        source: c_int, tag: c_int, comm: MPI_Comm, message: *mut MPI_Message,
+        status: *mut MPI_Status,
     ) {
         let from = Envelope::from(source, tag, comm)?;
         let Some(found) = probe(call, &from)? else { return Ok(()) };

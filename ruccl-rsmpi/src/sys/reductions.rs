@@ -4,11 +4,10 @@ use std::ffi::{c_int, c_void};
 
 use super::*;
 use crate::argument::Arg;
-use crate::collective::Exchange;
+use crate::collective::{Exchange, Operands, Reduction};
 use crate::entry::calls;
 use crate::memory::{Bytes, Span};
 use crate::operator::{self, Operator};
-use crate::reduction::{Operands, Reduction};
 
 calls! { call;
     fn MPI_Reduce / MPI_Ireduce(
@@ -52,8 +51,8 @@ calls! { call;
     }
 
     fn MPI_Reduce_scatter / MPI_Ireduce_scatter(
-        sendbuf: *const c_void, recvbuf: *mut c_void, recvcounts: *const c_int, datatype: MPI_Datatype,
-        op: MPI_Op, comm: MPI_Comm,
+        sendbuf: *const c_void, recvbuf: *mut c_void, recvcounts: *const c_int,
+        datatype: MPI_Datatype, op: MPI_Op, comm: MPI_Comm,
     ) {
         let counts = recvcounts.list(comm.communicator()?.size())?;
         let counts = counts.into_iter().map(Arg::count).collect::<Result<_, _>>()?;
@@ -61,7 +60,8 @@ calls! { call;
     }
 
     fn MPI_Reduce_local(
-        inbuf: *const c_void, inoutbuf: *mut c_void, count: c_int, datatype: MPI_Datatype, op: MPI_Op,
+        inbuf: *const c_void, inoutbuf: *mut c_void, count: c_int, datatype: MPI_Datatype,
+        op: MPI_Op,
     ) {
         let spans = [[Span::of(inbuf, count, datatype)?], [Span::of(inoutbuf, count, datatype)?]];
         let (mut result, right) = (Bytes::pack(&spans[0])?, Bytes::pack(&spans[1])?);

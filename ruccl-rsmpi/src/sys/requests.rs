@@ -23,11 +23,15 @@ calls! { call;
         complete(&Requests::of(requests, count.count()?)?, 0..count.count()?, statuses)
     }
 
-    fn MPI_Testall(count: c_int, requests: *mut MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status) {
+    fn MPI_Testall(
+        count: c_int, requests: *mut MPI_Request, flag: *mut c_int, statuses: *mut MPI_Status,
+    ) {
         test_all(&Requests::of(requests, count.count()?)?, count.count()?, flag, statuses)
     }
 
-    fn MPI_Waitany(count: c_int, requests: *mut MPI_Request, index: *mut c_int, status: *mut MPI_Status) {
+    fn MPI_Waitany(
+        count: c_int, requests: *mut MPI_Request, index: *mut c_int, status: *mut MPI_Status,
+    ) {
         let requests = Requests::of(requests, count.count()?)?;
         complete_one(&requests, requests.wait_any()?, index, status)
     }

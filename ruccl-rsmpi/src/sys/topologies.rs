@@ -29,7 +29,8 @@ calls! { call;
     }
 
     fn MPI_Cart_map(
-        comm: MPI_Comm, ndims: c_int, dims: *const c_int, periods: *const c_int, newrank: *mut c_int,
+        comm: MPI_Comm, ndims: c_int, dims: *const c_int, periods: *const c_int,
+        newrank: *mut c_int,
     ) {
         let comm = comm.communicator()?;
         let is_member = comm.rank < Grid::of(&comm, ndims, dims, periods)?.size();
@@ -38,7 +39,8 @@ calls! { call;
 
     fn MPI_Cart_sub(comm: MPI_Comm, remain_dims: *const c_int, newcomm: *mut MPI_Comm) {
         let comm = comm.communicator()?;
-        let kept = Vec::from_iter(remain_dims.list(comm.grid()?.0.len())?.iter().map(|it| it.value() != 0));
+        let kept = remain_dims.list(comm.grid()?.0.len())?;
+        let kept = Vec::from_iter(kept.iter().map(|it| it.value() != 0));
         newcomm.create(comm.grid()?.slice(call, &comm, &kept)?)
     }
 
@@ -63,13 +65,15 @@ calls! { call;
 
     fn MPI_Cart_rank(comm: MPI_Comm, coords: *const c_int, rank: *mut c_int) {
         let comm = comm.communicator()?;
-        let given = Vec::from_iter(coords.list(comm.grid()?.0.len())?.iter().map(|it| it.value().into()));
+        let given = coords.list(comm.grid()?.0.len())?;
+        let given = Vec::from_iter(given.iter().map(|it| it.value().into()));
         let found = comm.grid()?.rank(&given);
         rank.set_count(found.ok_or_else(|| invalid(format!("{given:?} is outside the grid")))?)
     }
 
     fn MPI_Cart_shift(
-        comm: MPI_Comm, direction: c_int, disp: c_int, rank_source: *mut c_int, rank_dest: *mut c_int,
+        comm: MPI_Comm, direction: c_int, disp: c_int, rank_source: *mut c_int,
+        rank_dest: *mut c_int,
     ) {
         let comm = comm.communicator()?;
         let (grid, by) = (comm.grid()?, i64::from(disp.value()));
@@ -86,9 +90,10 @@ calls! { call;
         let comm = comm_old.communicator()?;
         let rank = |rank: Arg<c_int>| rank.index(comm.size(), "ranks");
         let ranks = [read(sources, indegree, rank)?, read(destinations, outdegree, rank)?];
-        let weights = match [sourceweights, destweights].map(|it| it.value().addr()).contains(&UNWEIGHTED) {
-            true => None,
-            false => Some([read(sourceweights, indegree, Arg::count)?, read(destweights, outdegree, Arg::count)?]),
+        let weights = |list, len| read(list, len, Arg::count);
+        let weights = match [sourceweights, destweights].map(|it| it.value().addr()) {
+            [UNWEIGHTED, _] | [_, UNWEIGHTED] => None,
+            _ => Some([weights(sourceweights, indegree)?, weights(destweights, outdegree)?]),
         };
         comm_dist_graph.create(Edges { ranks, weights }.create(call, comm)?)
     }

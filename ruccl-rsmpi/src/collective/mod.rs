@@ -1,97 +1,28 @@
 //! Collectives. Each is a list of parts to send and to receive, which becomes one call of the world.
 
+mod reduction;
+mod route;
+mod shares;
+
 use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::Operation;
-use ruccl_inprocess::{Collective, ElementType, ReduceOp};
+use ruccl_inprocess::Collective;
 
+pub(crate) use self::reduction::{Fold, Operands, Reduction};
+pub(crate) use self::route::Route;
+pub(crate) use self::shares::{Offsets, Shares};
 use crate::Result;
 use crate::argument::Arg;
 use crate::communicator::Communicator;
 use crate::datatype::Items;
-use crate::description::{Data, Description, Heading, list};
+use crate::description::list;
 use crate::entry::Entry;
-use crate::memory::{Buffer, Bytes, Span};
-use crate::reduction::Fold;
-use crate::request::{Ending, Request, Status};
-use crate::sys::{MPI_Comm, MPI_Datatype, MPI_PROC_NULL, MPI_ROOT};
-use crate::transfer::Transfer;
-
-/// How a call divides a buffer among its peers. It is read only on ranks where it is significant.
-#[derive(Clone, Copy)]
-pub(crate) enum Shares {
-    /// The same items for every peer.
-    Same(Buffer, Arg<c_int>, Arg<MPI_Datatype>),
-    /// This many for each, end to end.
-    Even(Buffer, Arg<c_int>, Arg<MPI_Datatype>),
-    /// Counts, and displacements in items.
-    Uneven(Buffer, Arg<*const c_int>, Arg<*const c_int>, Arg<MPI_Datatype>),
-    /// Counts, displacements in bytes, and datatypes.
-    Typed(Buffer, Arg<*const c_int>, Offsets, Arg<*const MPI_Datatype>),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Offsets {
-    Narrow(Arg<*const c_int>),
-    Wide(Arg<*const isize>),
-}
-
-impl Offsets {
-    pub(crate) fn list(self, len: usize) -> Result<Vec<i128>> {
-        Ok(match self {
-            Self::Narrow(list) => list.list(len)?.iter().map(|it| it.value().into()).collect(),
-            Self::Wide(list) => list.list(len)?.iter().map(|it| it.value() as i128).collect(),
-        })
-    }
-}
-
-impl Shares {
-    fn is_in_place(self) -> bool {
-        let (Self::Same(buffer, ..)
-        | Self::Even(buffer, ..)
-        | Self::Uneven(buffer, ..)
-        | Self::Typed(buffer, ..)) = self;
-        buffer.is_in_place()
-    }
-
-    fn is_even(self) -> bool {
-        matches!(self, Self::Same(..) | Self::Even(..))
-    }
-
-    fn spans(self, peers: usize) -> Result<Vec<Span>> {
-        match self {
-            Self::Same(buffer, count, datatype) => {
-                Ok(vec![Span::of(buffer, count, datatype)?; peers])
-            }
-            Self::Even(buffer, count, datatype) => {
-                let items = Items::of(count, datatype)?;
-                let stride = items.count() as i128 * items.datatype().extent as i128;
-                (0..peers).map(|peer| buffer.span(peer as i128 * stride, items.clone())).collect()
-            }
-            Self::Uneven(buffer, counts, offsets, datatype) => {
-                let datatype = datatype.committed()?;
-                let shares =
-                    counts.list(peers)?.into_iter().zip(Offsets::Narrow(offsets).list(peers)?);
-                let span = |(count, offset): (Arg<c_int>, i128)| {
-                    let items = Items::new(count.count()?, Arc::clone(&datatype))?;
-                    buffer.span(offset * datatype.extent as i128, items)
-                };
-                shares.map(span).collect()
-            }
-            Self::Typed(buffer, counts, offsets, datatypes) => {
-                let items = counts.list(peers)?.into_iter().zip(datatypes.list(peers)?);
-                let items = items.map(|(count, datatype)| Items::unless_empty(count, datatype));
-                items
-                    .zip(offsets.list(peers)?)
-                    .map(|(items, offset)| buffer.span(offset, items?))
-                    .collect()
-            }
-        }
-    }
-}
+use crate::memory::Span;
+use crate::request::Request;
+use crate::sys::{MPI_Comm, MPI_PROC_NULL, MPI_ROOT};
 
 /// The root of a call, as one rank sees it.
 #[derive(Clone, Copy)]
@@ -114,17 +45,6 @@ pub(crate) struct Exchange {
     pub(crate) arguments: Option<String>,
     pub(crate) terms: Vec<(&'static str, String)>,
     pub(crate) root: Option<Root>,
-}
-
-/// The world's call for an exchange.
-pub(crate) enum Route {
-    Barrier,
-    /// One whose parts all have one size, and are those of this collective.
-    Even(Collective),
-    /// The same, where the world also folds.
-    Folding(Collective, ElementType, ReduceOp),
-    /// An uneven all-to-all, which can carry any parts.
-    Pairwise,
 }
 
 impl Exchange {
@@ -250,67 +170,6 @@ impl Exchange {
 
     fn start_as(self, is_even: bool, collective: Collective) -> Result<Request> {
         self.start(if is_even { Route::Even(collective) } else { Route::Pairwise }, None)
-    }
-
-    /// Starts it. With a `fold`, what it receives is reduced, and only the result is stored.
-    pub(crate) fn start(mut self, route: Route, fold: Option<(Fold, Span)>) -> Result<Request> {
-        let heading = Heading::new(self.call, &self.comm, self.to_string());
-        let (backend, peers) = (&*self.comm.backend, self.comm.peers());
-        for parts in [&mut self.sends, &mut self.receives] {
-            parts.iter_mut().for_each(|part| part.0 = peers[part.0]);
-            parts.sort_by_key(|part| part.0);
-        }
-        let items =
-            |parts: &[(usize, Span)]| parts.iter().map(|it| (it.0, it.1.items().clone())).collect();
-        let (member, members) = (backend.rank(), backend.members().len());
-        let data =
-            Data::Parts { member, sends: items(&self.sends), receives: items(&self.receives) };
-        let description = Description::new(heading, data)
-            .with_root(self.root.is_some_and(|it| it.peer.is_none() || it.is_here));
-        let description =
-            Arc::new(self.terms.iter().fold(description, |it, term| it.with_term(term.0, &term.1)));
-
-        // A rank whose own shares differ in size is about to be told so, whatever its peers' route.
-        let mut sizes = self.sends.iter().chain(&self.receives).map(|part| part.1.bytes());
-        let is_regular =
-            !self.comm.is_inter() && sizes.next().is_none_or(|first| sizes.all(|it| it == first));
-        let mut form = description.form(Operation::Barrier);
-        let mut element = ElementType::U8;
-        let mut shares = [self.sends.len(), self.receives.len()];
-        match route {
-            Route::Barrier => {}
-            Route::Even(collective) | Route::Folding(collective, ..) if is_regular => {
-                form.operation = collective.into();
-                shares = [
-                    collective.input_shares(member, members),
-                    collective.output_shares(member, members),
-                ];
-                if let Route::Folding(_, folded, op) = route {
-                    (element, form.op) = (folded, Some(op));
-                }
-            }
-            _ => {
-                form.operation = Collective::AllToAll.into();
-                let [send, recv] = [&self.sends, &self.receives].map(|parts| {
-                    let mut bytes = vec![0; members];
-                    parts.iter().for_each(|(peer, span)| bytes[*peer] += span.bytes());
-                    bytes.into()
-                });
-                form.shares = ruccl_inprocess::backend::Shares::Pairwise { send, recv };
-            }
-        }
-
-        let spans = |parts: Vec<(usize, Span)>, len| {
-            Vec::from_iter(parts.into_iter().take(len).map(|it| it.1))
-        };
-        let (reads, arrivals) = (spans(self.sends, shares[0]), spans(self.receives, shares[1]));
-        let bytes = [Bytes::pack(&reads)?, Bytes::for_all(&arrivals)?];
-        let (ending, writes) = match fold {
-            Some((fold, result)) => (Ending::Fold(fold), vec![result]),
-            None => (Ending::Report(Status::EMPTY), arrivals),
-        };
-        let request = Request::prepare(description, [&reads, &writes], self.is_in_place, ending)?;
-        Ok(request.with_transfer(Transfer::start(backend, form, element, bytes)))
     }
 }
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use ruccl_inprocess::Collective;
 
+use super::{Exchange, Route};
 use crate::argument::Arg;
-use crate::collective::{Exchange, Route};
 use crate::datatype::Items;
 use crate::description::list;
 use crate::memory::{Buffer, Bytes, Span};

@@ -1,0 +1,59 @@
+//! Running cargo, and reading what it built.
+
+use std::io::{self, BufRead};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::Deserialize;
+
+use super::metadata::Target;
+use crate::exit::Failure;
+
+/// What a build made.
+#[derive(Default)]
+pub(super) struct Built {
+    /// The last program.
+    pub(super) executable: Option<PathBuf>,
+    /// The folder of the `mpi` crate.
+    pub(super) rsmpi: Option<PathBuf>,
+}
+
+/// Runs the build that `cargo` describes, with `for_rustc` for its last target.
+pub(super) fn build(cargo: &mut Command, for_rustc: &[&str]) -> Result<Built, Failure> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        manifest_path: PathBuf,
+        target: Target,
+        executable: Option<PathBuf>,
+    }
+    cargo.args(["--message-format", "json-render-diagnostics", "--"]).args(for_rustc);
+    let problem = "the project does not build; if an `MPI_` name was not found, ruccl lacks that call, \
+        and if `ruccl_rsmpi_run_main` was not, the program does not use `mpi` with these features";
+    let mut built = Built::default();
+    for line in output(cargo, problem)?.lines() {
+        let Ok(Artifact { manifest_path, target, executable }) = serde_json::from_str(&line?)
+        else {
+            continue;
+        };
+        if target.name == "mpi" && target.kind == ["lib"] {
+            built.rsmpi = manifest_path.parent().map(Path::to_owned);
+        }
+        built.executable = executable.or(built.executable);
+    }
+    Ok(built)
+}
+
+pub(super) fn cargo() -> Command {
+    Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+/// What `command` prints. If it fails, it has said why, and the error is `problem`.
+pub(super) fn output(command: &mut Command, problem: &str) -> Result<Vec<u8>, Failure> {
+    let output =
+        command.stderr(Stdio::inherit()).output().map_err(|error| cannot_start(command, &error))?;
+    if output.status.success() { Ok(output.stdout) } else { Err(Failure::trouble(problem)) }
+}
+
+pub(super) fn cannot_start(command: &Command, error: &io::Error) -> Failure {
+    Failure::trouble(format!("cannot start {}: {error}", command.get_program().display()))
+}
