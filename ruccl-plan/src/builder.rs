@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::panic::Location;
 
+use crate::lanewise::{Lanewise, Target};
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
 use crate::memory::{self, TryGrow};
+use crate::table::Table;
 use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Schedule, Spec, Transfer};
 
 /// A buffer that every rank has: the input, the output, or a named part of the scratch.
@@ -71,13 +73,15 @@ pub struct PlanBuilder {
     scratch: Vec<(String, Range<usize>)>,
     channel: Option<u32>,
     layout: Result<Layout, PlanError>,
-    /// By rank and cell. A rank's list grows as its cells are used.
-    earliest: Vec<Vec<Earliest>>,
+    /// By cell and then by rank, so that more scratch moves no entry.
+    earliest: Table<Earliest>,
     first_open_step: usize,
     simultaneous: Option<Vec<Transfer>>,
     accesses: usize,
     /// Where a transfer's operands are gathered, so that it gets vectors of the exact size.
     operands: Vec<Chunk>,
+    /// If there is one, it takes the steps whenever lanes end.
+    lanewise: Option<Box<Lanewise>>,
 }
 
 /// The first step in which a cell may be read, and the first in which it may be written.
@@ -103,7 +107,7 @@ impl PlanBuilder {
     /// Write one instance; [`build`](Self::build) makes as many as `spec.instances` asks for.
     pub fn from_spec(spec: Spec, chunks_per_share: usize) -> Self {
         Self {
-            earliest: Vec::new(),
+            earliest: Table::new(Earliest::default()),
             layout: Layout::new(&spec, chunks_per_share, 0),
             schedule: Schedule::new(spec, chunks_per_share),
             scratch: Vec::new(),
@@ -112,6 +116,7 @@ impl PlanBuilder {
             simultaneous: None,
             accesses: 0,
             operands: Vec::new(),
+            lanewise: None,
         }
     }
 
@@ -209,7 +214,8 @@ impl PlanBuilder {
     /// Keeps the error for `build`, and frees the steps, since the caller may need the memory.
     fn fail(&mut self, error: PlanError) {
         self.layout = Err(error);
-        (self.schedule.steps, self.earliest, self.simultaneous) = Default::default();
+        (self.schedule.steps, self.simultaneous, self.lanewise) = Default::default();
+        self.earliest = Table::new(Earliest::default());
     }
 
     fn resolve(
@@ -276,31 +282,75 @@ impl PlanBuilder {
         group: impl AsRef<[Transfer]> + IntoIterator<Item = Transfer>,
     ) -> Result<(), PlanError> {
         let (Ok(layout), [_, ..]) = (&self.layout, group.as_ref()) else { return Ok(()) };
-        self.earliest.try_grow_to(layout.ranks)?;
-        let ranges = group.as_ref().iter().flat_map(|transfer| {
+        let cells = group.as_ref().iter().flat_map(|transfer| {
             let reads = transfer.sources.iter().map(|first| (first, false));
             let writes = transfer.destinations.iter().map(|first| (first, true));
-            reads.chain(writes).map(|(&first, is_write)| {
+            reads.chain(writes).flat_map(move |(&first, is_write)| {
                 let start = layout.local_cell(first);
-                (first.rank, start..start + transfer.count, is_write)
+                let index = move |cell| (cell * layout.ranks + first.rank, is_write);
+                (start..start + transfer.count).map(index)
             })
         });
-        let mut step = self.first_open_step as u32;
-        for (rank, cells, is_write) in ranges.clone() {
-            self.earliest[rank].try_grow_to(cells.end)?;
-            for cell in &self.earliest[rank][cells] {
-                step = step.max(if is_write { cell.write } else { cell.read });
-            }
-        }
-        for (rank, cells, is_write) in ranges {
-            for cell in &mut self.earliest[rank][cells] {
-                // A chunk may be overwritten in the very step that reads it.
-                cell.write = cell.write.max(step + u32::from(is_write));
-                cell.read = if is_write { step + 1 } else { cell.read };
-            }
-        }
+        let step = cells.clone().fold(self.first_open_step as u32, |step, (cell, is_write)| {
+            let cell = self.earliest.get(cell);
+            step.max(if is_write { cell.write } else { cell.read })
+        });
+        cells.clone().try_for_each(|(cell, is_write)| {
+            let cell = self.earliest.get_mut(cell)?;
+            // A chunk may be overwritten in the very step that reads it.
+            cell.write = cell.write.max(step + u32::from(is_write));
+            cell.read = if is_write { step + 1 } else { cell.read };
+            Ok::<(), PlanError>(())
+        })?;
+        drop(cells);
         let (steps, step) = (&mut self.schedule.steps, step as usize);
         steps.try_grow_to(step + 1)?;
         group.into_iter().try_for_each(|transfer| steps[step].try_push(transfer))
+    }
+}
+
+/// What lets a built-in algorithm be lowered while it is written.
+impl PlanBuilder {
+    pub(crate) fn for_target(
+        spec: Spec,
+        chunks_per_share: usize,
+        target: Target<'_>,
+    ) -> Result<Self, PlanError> {
+        let mut plan = Self::from_spec(spec, chunks_per_share);
+        if let Ok(layout) = &plan.layout
+            && let Some(lanewise) = Lanewise::new(target, layout)?
+        {
+            plan.earliest = Table::sparse(0, Earliest::default())?;
+            plan.lanewise = Some(Box::new(lanewise));
+        }
+        Ok(plan)
+    }
+
+    /// Whether transfers should each carry one lane, so that lanes can end early.
+    pub(crate) fn is_lanewise(&self) -> bool {
+        self.lanewise.is_some()
+    }
+
+    /// Puts the transfers that follow into `step` or a later one.
+    pub(crate) fn start_at(&mut self, step: usize) {
+        self.first_open_step = step;
+    }
+
+    /// Says that the lanes so far are complete. They come in the order of their numbers.
+    pub(crate) fn end_lanes(&mut self) {
+        let (Ok(layout), Some(lanewise)) = (&self.layout, &mut self.lanewise) else { return };
+        let added = lanewise.add(&self.schedule, layout);
+        self.schedule.steps.iter_mut().for_each(Vec::clear);
+        self.earliest.clear();
+        if let Err(error) = added {
+            self.fail(error);
+        }
+    }
+
+    /// [`build`](Self::build), for any target but a plan.
+    pub(crate) fn finish_lanes(mut self) -> Result<Lanewise, PlanError> {
+        self.end_lanes();
+        let (layout, lanewise) = (self.layout?, self.lanewise.expect("the target is not a plan"));
+        lanewise.check_complete(&layout).map(|()| *lanewise)
     }
 }

@@ -175,7 +175,8 @@ impl Layout {
 }
 
 /// The ranks, and the share of their inputs, that make output `share` of `rank`.
-fn standard_result(
+#[inline]
+pub(crate) fn standard_result(
     collective: Collective,
     ranks: usize,
     rank: usize,

@@ -28,17 +28,20 @@ mod explain;
 pub mod formats;
 mod goal;
 mod instances;
+mod lanewise;
 mod layout;
 pub mod limits;
 #[cfg(any(feature = "formats", feature = "synthesis"))]
 pub mod lockstep;
 mod memory;
+mod part;
 mod plan;
 #[doc(hidden)]
 pub mod program;
 mod registry;
 mod results;
 mod schedule;
+mod section;
 #[doc(hidden)]
 pub mod selection;
 mod spec;
@@ -47,6 +50,7 @@ mod store;
 mod strategy;
 #[cfg(feature = "synthesis")]
 pub mod synthesis;
+mod table;
 mod topology;
 mod trace;
 mod verify;
@@ -55,6 +59,7 @@ pub use builder::{Chunks, PlanBuffer, PlanBuilder};
 pub use cost::Cost;
 pub use error::{PlanError, Site};
 pub use goal::{CustomCollective, Goal};
+pub use part::{Fold, Lengths, Part, Piece, Round};
 pub use plan::Plan;
 pub use registry::{Query, Registry};
 pub use ruccl_core::Collective;

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use ruccl_core::backend::{Call, Operation, Shares};
 use ruccl_core::{Collective, CollectiveAlgorithm, Error, ErrorKind, ReduceOp, Result};
 
+use crate::algorithms::{self, Channels};
+use crate::lanewise::Target;
 use crate::program::{Folding, Program};
 use crate::{
-    CustomCollective, Goal, Plan, PlanBuilder, PlanError, Query, Registry, Strategy, algorithms,
+    CustomCollective, Goal, Part, Plan, PlanBuilder, PlanError, Query, Registry, Strategy,
 };
 
 /// What a program has said about the plans that its calls run.
@@ -36,6 +38,8 @@ pub enum Choice {
     Ring(Collective),
     /// The hierarchical algorithm.
     Hierarchical(Collective),
+    /// A broadcast from this root in which the other ranks pass on a chunk each.
+    RelayedBroadcast(usize),
     /// An index into the plans that were asked for.
     Required(usize),
     /// An index into the registry.
@@ -191,10 +195,9 @@ impl Selector<'_> {
 
     /// The plan, or the direct one if its strategy cannot serve the group.
     pub fn plan(&self, choice: Choice) -> Result<Plan, PlanError> {
-        match choice {
-            Choice::Required(index) => Ok(self.preferences.plans[index].clone()),
-            Choice::Registered(index) => Ok(self.preferences.registry.plans()[index].clone()),
-            _ => Ok(self.write(choice)?.0),
+        match self.given(choice) {
+            Some(plan) => Ok(plan.clone()),
+            None => self.built_in(choice, Target::Plan, &|plan, _| plan.build()),
         }
     }
 
@@ -205,51 +208,80 @@ impl Selector<'_> {
         in_place: bool,
         nodes: &[usize],
     ) -> Result<(Program, CollectiveAlgorithm), PlanError> {
-        let (plan, algorithm) = self.write(choice)?;
-        let program = match choice {
-            Choice::Message { between_nodes } => {
-                Program::new(&plan, false, &[0, between_nodes.into()])
-            }
-            _ => Program::new(&plan, in_place, nodes),
-        };
-        Ok((program?, algorithm))
+        if let Choice::Message { between_nodes } = choice {
+            let program = Program::new(&self.plan(choice)?, false, &[0, between_nodes.into()])?;
+            return Ok((program, CollectiveAlgorithm::Direct));
+        } else if let Some(plan) = self.given(choice) {
+            let algorithm = CollectiveAlgorithm::Plan(plan.spec().name.as_str().into());
+            return Ok((Program::new(plan, in_place, nodes)?, algorithm));
+        }
+        self.built_in(choice, Target::Program { in_place, nodes }, &|plan, algorithm| {
+            Ok((plan.finish_lanes()?.into_program(), algorithm))
+        })
     }
 
-    fn write(&self, choice: Choice) -> Result<(Plan, CollectiveAlgorithm), PlanError> {
+    /// The part of `rank` in the same plan, which is for a collective.
+    pub fn part(&self, choice: Choice, rank: usize, nodes: &[usize]) -> Result<Part, PlanError> {
+        match self.given(choice) {
+            Some(plan) => Part::new(plan, rank, nodes),
+            None => self.built_in(choice, Target::Part { rank, nodes }, &|plan, algorithm| {
+                plan.finish_lanes()?.into_part(algorithm)
+            }),
+        }
+    }
+
+    fn given(&self, choice: Choice) -> Option<&Plan> {
+        match choice {
+            Choice::Required(index) => Some(&self.preferences.plans[index]),
+            Choice::Registered(index) => Some(&self.preferences.registry.plans()[index]),
+            _ => None,
+        }
+    }
+
+    fn built_in<T>(
+        &self,
+        choice: Choice,
+        target: Target<'_>,
+        finish: &dyn Fn(PlanBuilder, CollectiveAlgorithm) -> Result<T, PlanError>,
+    ) -> Result<T, PlanError> {
         let ranks = self.ranks;
-        let given = |plan: &Plan| {
-            Ok((plan.clone(), CollectiveAlgorithm::Plan(plan.spec().name.as_str().into())))
+        let direct = |collective, sharded| {
+            let shards = if sharded { ranks } else { 1 };
+            let plan = algorithms::write_direct(collective, ranks, shards, target)?;
+            finish(plan, CollectiveAlgorithm::Direct)
         };
-        let or_direct = |collective, plan: Option<Result<Plan, _>>, algorithm| match plan {
+        let or_direct = |collective, plan: Option<Result<_, _>>, algorithm| match plan
+            .map(|plan| finish(plan?, algorithm))
+        {
             None | Some(Err(PlanError::Unsupported(_) | PlanError::TooLarge { .. })) => {
-                self.write(Choice::Direct { collective, sharded: false })
+                direct(collective, matches!(target, Target::Part { .. }))
             }
-            Some(plan) => Ok((plan?, algorithm)),
+            Some(finished) => finished,
         };
         match choice {
-            Choice::Direct { collective, sharded } => {
-                let shards = if sharded { ranks } else { 1 };
-                Ok((
-                    algorithms::direct_in_shards(collective, ranks, shards)?,
-                    CollectiveAlgorithm::Direct,
-                ))
+            Choice::Direct { collective, sharded } => direct(collective, sharded),
+            Choice::Ring(collective) => {
+                let plan = algorithms::write_ring(collective, ranks, target);
+                or_direct(collective, Some(plan), CollectiveAlgorithm::Ring)
             }
-            Choice::Ring(collective) => or_direct(
-                collective,
-                Some(algorithms::ring(collective, ranks)),
-                CollectiveAlgorithm::Ring,
-            ),
             Choice::Hierarchical(collective) => {
-                let write = |size| algorithms::hierarchical(collective, ranks / size, size);
-                or_direct(
-                    collective,
-                    self.ranks_per_node.map(write),
-                    CollectiveAlgorithm::Hierarchical,
-                )
+                let plan = self.ranks_per_node.map(|size| {
+                    algorithms::write_hierarchical(
+                        collective,
+                        ranks / size,
+                        size,
+                        Channels::Auto,
+                        target,
+                    )
+                });
+                or_direct(collective, plan, CollectiveAlgorithm::Hierarchical)
             }
-            Choice::Required(index) => given(&self.preferences.plans[index]),
-            Choice::Registered(index) => given(&self.preferences.registry.plans()[index]),
-            Choice::Message { .. } => Ok((message_plan()?, CollectiveAlgorithm::Direct)),
+            Choice::RelayedBroadcast(root) => {
+                let plan = algorithms::write_relayed_broadcast(root, ranks, target)?;
+                finish(plan, CollectiveAlgorithm::Direct)
+            }
+            Choice::Message { .. } => finish(message_plan(), CollectiveAlgorithm::Direct),
+            Choice::Required(_) | Choice::Registered(_) => unreachable!("it is given"),
         }
     }
 }
@@ -260,9 +292,9 @@ fn is_integer_mean(call: &Call<'_>) -> bool {
 }
 
 /// A message is a collective of two, in which the second rank gets the first one's input.
-fn message_plan() -> Result<Plan, PlanError> {
+fn message_plan() -> PlanBuilder {
     let goal = CustomCollective::new("send", 1, 1).with_result(1, 0, [(0, 0)]);
     let mut plan = PlanBuilder::new("send", goal, 2, 1);
     plan.copy(plan.input().chunk(0, 0), plan.output().chunk(1, 0));
-    plan.build()
+    plan
 }

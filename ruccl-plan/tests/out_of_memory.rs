@@ -7,6 +7,7 @@ use std::cell::Cell;
 
 use ruccl_core::{Error, ErrorKind};
 use ruccl_plan::program::Program;
+use ruccl_plan::selection::{Choice, Preferences, Selector};
 use ruccl_plan::{Collective, Plan, PlanError, algorithms};
 
 /// Enough for what does not grow with a plan: its name, and the names of its scratch.
@@ -99,5 +100,41 @@ fn a_built_in_plan_that_is_too_large_is_refused_before_it_is_built() {
     BUDGET.set(usize::MAX);
     for refusal in refusals {
         assert_eq!(Error::from(refusal.unwrap_err()).kind(), ErrorKind::TooLarge);
+    }
+}
+
+/// Ranks in nodes of four.
+fn cluster<'a>(preferences: &'a Preferences, ranks: usize) -> (Selector<'a>, Vec<usize>) {
+    let selector = Selector { preferences, ranks, ranks_per_node: Some(4), is_subgroup: false };
+    (selector, (0..ranks).map(|rank| rank / 4).collect())
+}
+
+fn choices(collective: Collective) -> [Choice; 3] {
+    let direct = Choice::Direct { collective, sharded: true };
+    [direct, Choice::Hierarchical(collective), Choice::Ring(collective)]
+}
+
+#[test]
+fn lowering_lane_by_lane_reports_a_lack_of_memory() {
+    let preferences = Preferences::default();
+    let (selector, nodes) = cluster(&preferences, 8);
+    for choice in [Collective::AllReduce, Collective::Scan].into_iter().flat_map(choices) {
+        fail_each_allocation(|| selector.lower(choice, true, &nodes));
+        fail_each_allocation(|| selector.part(choice, 3, &nodes));
+    }
+}
+
+#[test]
+fn a_ranks_part_needs_two_kilobytes_for_each_rank_and_the_whole_plan_more() {
+    const RANKS: usize = 128;
+    let preferences = Preferences::default();
+    let (selector, nodes) = cluster(&preferences, RANKS);
+    let all_to_all = choices(Collective::AllToAll)[0];
+    let others = [Collective::AllReduce, Collective::AllGather].into_iter().flat_map(choices);
+    for choice in others.chain([all_to_all]) {
+        BUDGET.set(2048 * RANKS);
+        let (part, plan) = (selector.part(choice, 1, &nodes).map(drop), selector.plan(choice));
+        BUDGET.set(usize::MAX);
+        assert!(part.is_ok() && matches!(plan, Err(PlanError::OutOfMemory)), "{choice:?}");
     }
 }

@@ -3,7 +3,8 @@
 use ruccl_core::Collective;
 
 use super::{accesses, start, unsupported};
-use crate::{Plan, PlanError};
+use crate::lanewise::Target;
+use crate::{Plan, PlanBuilder, PlanError};
 
 /// Makes every result straight from the inputs, folding in rank order.
 ///
@@ -28,9 +29,18 @@ pub fn direct_in_shards(
     ranks: usize,
     shards: usize,
 ) -> Result<Plan, PlanError> {
+    write_direct(collective, ranks, shards, Target::Plan)?.build()
+}
+
+pub(crate) fn write_direct(
+    collective: Collective,
+    ranks: usize,
+    shards: usize,
+    target: Target<'_>,
+) -> Result<PlanBuilder, PlanError> {
     let chunks = if collective == Collective::AllReduce { shards.min(ranks) } else { 1 };
     let count = || accesses::direct_in_shards(collective, ranks, chunks);
-    let mut plan = start("direct", collective, ranks, None, chunks, count)?;
+    let mut plan = start("direct", collective, (ranks, None), chunks, count, target)?;
     let (input, output) = (plan.input(), plan.output());
     let inputs = |index| (0..ranks).map(move |rank| input.chunk(rank, index));
     let outputs = |index| (0..ranks).map(move |rank| output.chunk(rank, index));
@@ -60,6 +70,10 @@ pub fn direct_in_shards(
             Collective::Scan => plan.transfer(rank, inputs(0).take(rank + 1), own_output(rank)),
             _ => return Err(unsupported("direct", collective)),
         }
+        // All the results of a scan are one lane.
+        if collective != Collective::Scan {
+            plan.end_lanes();
+        }
     }
-    plan.build()
+    Ok(plan)
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ruccl_core::Collective;
 
 use super::{accesses, start, unsupported};
+use crate::lanewise::Target;
 use crate::{Chunks, Plan, PlanBuilder, PlanError};
 
 /// Reduce-scatter by recursive halving, all-gather by recursive doubling, and all-reduce by one
@@ -22,7 +23,8 @@ pub fn halving_doubling(collective: Collective, ranks: usize) -> Result<Plan, Pl
     let paired = ranks.checked_ilog2().map_or(1, |levels| 1 << levels);
     let chunks = if collective == Collective::AllReduce { paired } else { 1 };
     let count = || accesses::halving_doubling(collective, ranks);
-    let mut plan = start("halving-doubling", collective, ranks, None, chunks, count)?;
+    let mut plan =
+        start("halving-doubling", collective, (ranks, None), chunks, count, Target::Plan)?;
     let (input, output) = (plan.input(), plan.output());
     match collective {
         Collective::AllReduce => all_reduce(&mut plan, ranks, paired),

@@ -4,6 +4,7 @@ use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
 use super::{accesses, start, two_step, unsupported};
+use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError, memory};
 
 /// Works inside nodes and across them in separate phases. Only ranks with the same local index
@@ -25,24 +26,34 @@ pub fn hierarchical(
     nodes: usize,
     ranks_per_node: usize,
 ) -> Result<Plan, PlanError> {
+    write_hierarchical(collective, nodes, ranks_per_node, Channels::Auto, Target::Plan)?.build()
+}
+
+pub(crate) fn write_hierarchical(
+    collective: Collective,
+    nodes: usize,
+    ranks_per_node: usize,
+    channels: Channels,
+    target: Target<'_>,
+) -> Result<PlanBuilder, PlanError> {
     let cluster = Cluster { nodes, size: ranks_per_node };
     let ranks = nodes.saturating_mul(ranks_per_node);
     let count = || accesses::hierarchical(collective, nodes, ranks_per_node);
-    let mut plan = start("hierarchical", collective, ranks, Some(ranks_per_node), 1, count)?;
+    let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
+    let mut plan =
+        start("hierarchical", collective, (ranks, Some(ranks_per_node)), chunks, count, target)?;
     match collective {
         Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
         Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()?),
         Collective::Reduce { root } => cluster.collect(&mut plan, &[(root, 0)]),
         Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()?),
-        Collective::AllReduce => {
-            return hierarchical_all_reduce(nodes, ranks_per_node, Channels::Auto);
-        }
+        Collective::AllReduce => cluster.all_reduce(&mut plan, channels),
         Collective::Gather { root } => cluster.gather(&mut plan, root),
         Collective::Scatter { root } => cluster.scatter(&mut plan, root),
         Collective::AllToAll => two_step::write(&mut plan, nodes, ranks_per_node),
         _ => return Err(unsupported("hierarchical", collective)),
     }
-    plan.build()
+    Ok(plan)
 }
 
 /// How the transfers of [`hierarchical_all_reduce`] get their channels on a GPU runtime.
@@ -63,12 +74,13 @@ pub fn hierarchical_all_reduce(
     ranks_per_node: usize,
     channels: Channels,
 ) -> Result<Plan, PlanError> {
-    let ranks = nodes.saturating_mul(ranks_per_node);
-    let count = || accesses::hierarchical(Collective::AllReduce, nodes, ranks_per_node);
-    let mut plan =
-        start("hierarchical", Collective::AllReduce, ranks, Some(ranks_per_node), ranks, count)?;
-    Cluster { nodes, size: ranks_per_node }.all_reduce(&mut plan, channels);
-    plan.build()
+    write_hierarchical(Collective::AllReduce, nodes, ranks_per_node, channels, Target::Plan)?
+        .build()
+}
+
+/// The steps of a pass along `ranks` ranks. A single rank takes one to copy its own chunk.
+fn hops(ranks: usize) -> usize {
+    (ranks - 1).max(1)
 }
 
 #[derive(Clone, Copy)]
@@ -96,16 +108,15 @@ impl Cluster {
         for &(owner, share) in shares {
             let (home, local) = self.node_and_local(owner);
             let peers = after(home, self.nodes).map(|node| self.rank(node, local));
+            plan.start_at(0);
             plan.copy(input.chunk(owner, 0), output.chunk(owner, share));
             forward(plan, input.chunk(owner, 0), peers.map(|rank| output.chunk(rank, share)));
-        }
-        plan.end_phase();
-        for &(owner, share) in shares {
-            let (_, local) = self.node_and_local(owner);
+            plan.start_at(hops(self.nodes));
             for node in 0..self.nodes {
                 let at = |local| output.chunk(self.rank(node, local), share);
                 forward(plan, at(local), after(local, self.size).map(at));
             }
+            plan.end_lanes();
         }
     }
 
@@ -123,15 +134,18 @@ impl Cluster {
             let peers = ending_at(home, self.nodes).map(|node| self.rank(node, local));
             let total = |rank| if rank == owner { output.chunk(rank, 0) } else { partial(rank) };
             accumulate(plan, peers, partial, total);
+            plan.end_lanes();
         }
     }
 
     fn all_reduce(self, plan: &mut PlanBuilder, channels: Channels) {
         let channel = |phase| (channels == Channels::Manual).then_some(phase);
         let (input, output) = (plan.input(), plan.output());
-        for local in 0..self.size {
-            // The ranks with this local index look after one shard, a chunk for each node.
-            let shard = local * self.nodes..(local + 1) * self.nodes;
+        // The ranks with one local index look after one shard, a chunk for each node.
+        let width = if plan.is_lanewise() { 1 } else { self.nodes };
+        for first in (0..self.nodes * self.size).step_by(width) {
+            let (local, shard) = (first / self.nodes, first..first + width);
+            plan.start_at(0);
             let own = |rank| input.chunks(rank, shard.clone());
             let total = |rank| output.chunks(rank, shard.clone());
             plan.set_channel(channel(0));
@@ -140,17 +154,19 @@ impl Cluster {
                 accumulate(plan, neighbours, own, total);
             }
             plan.set_channel(channel(1));
-            for (home, index) in shard.clone().enumerate() {
+            for (home, index) in shard.clone().map(|index| (index % self.nodes, index)) {
                 let (peer, chunk) =
                     (|node| self.rank(node, local), |rank| output.chunk(rank, index));
                 accumulate(plan, ending_at(home, self.nodes).map(peer), chunk, chunk);
                 forward(plan, chunk(peer(home)), after(home, self.nodes).map(peer).map(chunk));
             }
             plan.set_channel(channel(2));
+            plan.start_at(hops(self.size) + 2 * (self.nodes - 1));
             for node in 0..self.nodes {
                 let at = |local| total(self.rank(node, local));
                 forward(plan, at(local), after(local, self.size).map(at));
             }
+            plan.end_lanes();
         }
     }
 

@@ -9,6 +9,7 @@ mod chain;
 mod direct;
 mod halving_doubling;
 mod hierarchical;
+mod relay;
 mod ring;
 mod tree;
 mod two_step;
@@ -19,9 +20,14 @@ pub use hierarchical::{Channels, hierarchical, hierarchical_all_reduce};
 pub use ring::ring;
 pub use tree::binomial_tree;
 pub use two_step::two_step_all_to_all;
+pub(crate) use {
+    direct::write_direct, hierarchical::write_hierarchical, relay::write_relayed_broadcast,
+    ring::write_ring,
+};
 
 use ruccl_core::Collective;
 
+use crate::lanewise::Target;
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
 use crate::{PlanBuilder, PlanError, Spec};
@@ -30,17 +36,17 @@ use crate::{PlanBuilder, PlanError, Spec};
 fn start(
     algorithm: &str,
     collective: Collective,
-    ranks: usize,
-    ranks_per_node: Option<usize>,
+    (ranks, ranks_per_node): (usize, Option<usize>),
     chunks_per_share: usize,
     accesses: impl FnOnce() -> usize,
+    target: Target<'_>,
 ) -> Result<PlanBuilder, PlanError> {
     let mut spec = Spec::new(format!("{algorithm} {collective}"), collective, ranks);
     spec.ranks_per_node = ranks_per_node;
     // First, since the count of accesses assumes a valid number of ranks.
     Layout::new(&spec, chunks_per_share, 0)?;
     within("chunk accesses", accesses(), MAX_ACCESSES)?;
-    Ok(PlanBuilder::from_spec(spec, chunks_per_share))
+    PlanBuilder::for_target(spec, chunks_per_share, target)
 }
 
 fn unsupported(algorithm: &str, collective: Collective) -> PlanError {

@@ -4,6 +4,7 @@ use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
 use super::{accesses, start, unsupported};
+use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError};
 
 /// Moves data only from each rank to the next. A share is folded around the ring, starting after
@@ -17,9 +18,17 @@ use crate::{Plan, PlanBuilder, PlanError};
 /// | scatter | N-1 | (N-1)L/2 |
 /// | all-gather | N-1 | N(N-1)L |
 pub fn ring(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
+    write_ring(collective, ranks, Target::Plan)?.build()
+}
+
+pub(crate) fn write_ring(
+    collective: Collective,
+    ranks: usize,
+    target: Target<'_>,
+) -> Result<PlanBuilder, PlanError> {
     let chunks = if collective == Collective::AllReduce { ranks } else { 1 };
     let count = || accesses::ring(collective, ranks);
-    let mut plan = start("ring", collective, ranks, None, chunks, count)?;
+    let mut plan = start("ring", collective, (ranks, None), chunks, count, target)?;
     match collective {
         Collective::Broadcast { root } => spread(&mut plan, ranks, root, 0),
         Collective::AllGather => (0..ranks).for_each(|rank| spread(&mut plan, ranks, rank, rank)),
@@ -28,10 +37,11 @@ pub fn ring(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
         Collective::AllReduce => all_reduce(&mut plan, ranks),
         Collective::Gather { root } => relay(&mut plan, ranks, |rank| [(rank, 0), (root, rank)]),
         Collective::Scatter { root } => relay(&mut plan, ranks, |rank| [(root, rank), (rank, 0)]),
+        Collective::AllToAll if plan.is_lanewise() => all_to_all_by_lanes(&mut plan, ranks),
         Collective::AllToAll => all_to_all(&mut plan, ranks),
         _ => return Err(unsupported("ring", collective)),
     }
-    plan.build()
+    Ok(plan)
 }
 
 /// Takes the input of `owner` to `share` of every output.
@@ -39,6 +49,7 @@ fn spread(plan: &mut PlanBuilder, ranks: usize, owner: usize, share: usize) {
     let (data, output) = (plan.input().chunk(owner, 0), plan.output());
     plan.copy(data, output.chunk(owner, share));
     forward(plan, data, after(owner, ranks).map(|rank| output.chunk(rank, share)));
+    plan.end_lanes();
 }
 
 /// For each `(owner, share)`, folds that share of every input into the output of `owner`.
@@ -56,6 +67,7 @@ fn collect(
             |rank| input.chunk(rank, share),
             |rank| if rank == owner { output.chunk(rank, 0) } else { partial.chunk(rank, share) },
         );
+        plan.end_lanes();
     }
 }
 
@@ -65,6 +77,7 @@ fn all_reduce(plan: &mut PlanBuilder, ranks: usize) {
         let total = |rank| output.chunk(rank, owner);
         accumulate(plan, ending_at(owner, ranks), |rank| input.chunk(rank, owner), total);
         forward(plan, total(owner), after(owner, ranks).map(total));
+        plan.end_lanes();
     }
 }
 
@@ -81,6 +94,7 @@ fn relay(plan: &mut PlanBuilder, ranks: usize, route: impl Fn(usize) -> [(usize,
             input.chunk(from, input_share),
             stops.chain([output.chunk(to, output_share)]),
         );
+        plan.end_lanes();
     }
 }
 
@@ -106,5 +120,19 @@ fn all_to_all(plan: &mut PlanBuilder, ranks: usize) {
                 }
             }
         });
+    }
+}
+
+/// The same moves in the same steps, with each share followed on its own.
+fn all_to_all_by_lanes(plan: &mut PlanBuilder, ranks: usize) {
+    let (input, output) = (plan.input(), plan.output());
+    let bundle = plan.scratch("bundle", ranks);
+    for to in 0..ranks {
+        for from in 0..ranks {
+            let carriers = (from..ranks).chain(0..from).take_while(|&rank| rank != to);
+            let stops = carriers.map(|rank| bundle.chunk(rank, from));
+            forward(plan, input.chunk(from, to), stops.chain([output.chunk(to, from)]));
+            plan.end_lanes();
+        }
     }
 }

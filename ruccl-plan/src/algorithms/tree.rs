@@ -3,6 +3,7 @@
 use ruccl_core::Collective;
 
 use super::{accesses, start, unsupported};
+use crate::lanewise::Target;
 use crate::{Chunks, Plan, PlanBuilder, PlanError, memory};
 
 /// Sends whole buffers along a binomial tree: the ranks that have the data double in every step.
@@ -14,7 +15,7 @@ use crate::{Chunks, Plan, PlanBuilder, PlanError, memory};
 /// | all-reduce | 2⌈log₂N⌉ | 2(N-1)L |
 pub fn binomial_tree(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let count = || accesses::binomial_tree(collective, ranks);
-    let mut plan = start("tree", collective, ranks, None, 1, count)?;
+    let mut plan = start("tree", collective, (ranks, None), 1, count, Target::Plan)?;
     let tree = Tree { root: collective.root().unwrap_or(0), ranks };
     let (input, output) = (plan.input().chunk(tree.root, 0), plan.output().chunk(tree.root, 0));
     match collective {

@@ -3,6 +3,7 @@
 use ruccl_core::Collective;
 
 use super::{accesses, start};
+use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError};
 
 /// All-to-all in two steps. Inside a node, local rank `g` collects everything bound for local rank
@@ -14,7 +15,14 @@ use crate::{Plan, PlanBuilder, PlanError};
 pub fn two_step_all_to_all(nodes: usize, ranks_per_node: usize) -> Result<Plan, PlanError> {
     let ranks = nodes.saturating_mul(ranks_per_node);
     let count = || accesses::hierarchical(Collective::AllToAll, nodes, ranks_per_node);
-    let mut plan = start("two-step", Collective::AllToAll, ranks, Some(ranks_per_node), 1, count)?;
+    let mut plan = start(
+        "two-step",
+        Collective::AllToAll,
+        (ranks, Some(ranks_per_node)),
+        1,
+        count,
+        Target::Plan,
+    )?;
     write(&mut plan, nodes, ranks_per_node);
     plan.build()
 }
@@ -38,5 +46,6 @@ pub(super) fn write(plan: &mut PlanBuilder, nodes: usize, size: usize) {
             }
             plan.copy(outbox.chunks(relay, message), output.chunks(receiver, senders));
         }
+        plan.end_lanes();
     }
 }

@@ -10,53 +10,47 @@ use super::dataflow::{Dataflow, NONE, Value, lane_of, later_read};
 use super::{Move, Operand, Program};
 use crate::layout::Layout;
 use crate::memory::{self, TryGrow};
+use crate::section::Section;
+use crate::table::Table;
 use crate::{Area, Chunk, PlanError};
 
+/// Gives the lanes that `flow` carries their moves in `program`.
 pub(super) fn allocate(
-    mut flow: Dataflow,
-    layout: &Layout,
+    flow: &Dataflow,
+    section: &Section<'_>,
     in_place: bool,
-) -> Result<Program, PlanError> {
-    let order = folds_by_lane(&flow)?;
-    let mut program = Program {
-        chunks_per_share: layout.chunks_per_share,
-        lanes: std::mem::take(&mut flow.lanes),
-        moves: Vec::new(),
-        operands: Vec::new(),
-        scratch_slots: 0,
-        widest_move: 0,
-        accesses_per_lane: 0,
-        input_shares: layout.len(Area::Input) / layout.chunks_per_share,
-        crossing_steps: std::mem::take(&mut flow.crossing_steps),
-        reduces: flow.folds.iter().any(|fold| fold.reads.len() > 1),
-        can_average: !flow.folds.iter().any(|fold| fold.delivered && fold.added_to),
-    };
-    let mut allocator = Allocator::new(&flow, layout, in_place)?;
+    program: &mut Program,
+) -> Result<(), PlanError> {
+    let order = folds_by_lane(flow)?;
+    program.reduces |= flow.folds.iter().any(|fold| fold.reads.len() > 1);
+    program.can_average &= !flow.folds.iter().any(|fold| fold.delivered && fold.added_to);
+    let mut allocator = Allocator::new(flow, section, in_place, program.first_lane)?;
     let same_lane = |&a: &u32, &b: &u32| flow.folds[a as usize].lane == flow.folds[b as usize].lane;
     for ids in order.chunk_by(same_lane) {
         let first_move = program.moves.len() as u32;
         allocator.scratch.clear();
         for &id in ids {
-            allocator.lower(id, &mut program)?;
+            allocator.lower(id, program)?;
         }
         program.scratch_slots = program.scratch_slots.max(allocator.scratch.len());
         program.lanes[flow.folds[ids[0] as usize].lane as usize].moves =
             first_move..program.moves.len() as u32;
     }
-    program.accesses_per_lane = program.operands.len().div_ceil(program.lanes.len());
-    Ok(program)
+    program.accesses_per_lane = program.operands.len().div_ceil(program.lanes.len().max(1));
+    Ok(())
 }
 
 /// The folds that have a lane, by lane and then in their own order. It is a counting sort.
 fn folds_by_lane(flow: &Dataflow) -> Result<Vec<u32>, PlanError> {
     let lanes = flow.folds.iter().map(|fold| fold.lane).zip(0..).filter(|&(lane, _)| lane != NONE);
+    let lanes = lanes.map(|(lane, id)| (lane as usize - flow.lanes.start, id));
     let mut next = memory::filled(flow.lanes.len(), 0u32)?;
-    lanes.clone().for_each(|(lane, _)| next[lane as usize] += 1);
+    lanes.clone().for_each(|(lane, _)| next[lane] += 1);
     let total = next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
     let mut order = memory::filled(total as usize, 0)?;
     for (lane, id) in lanes {
-        order[next[lane as usize] as usize] = id;
-        next[lane as usize] += 1;
+        order[next[lane] as usize] = id;
+        next[lane] += 1;
     }
     Ok(order)
 }
@@ -65,28 +59,36 @@ struct Allocator<'a> {
     flow: &'a Dataflow,
     layout: &'a Layout,
     in_place: bool,
+    first_lane: u32,
     /// Where each value is.
     places: Vec<Operand>,
     /// For each output chunk, the last read of what it holds now.
-    last_reads: Vec<Option<(u32, u32)>>,
+    last_reads: Table<Option<(u32, u32)>>,
     /// The current lane's slots, by the last step that reads them.
     scratch: BinaryHeap<Reverse<(u32, u32)>>,
 }
 
 impl<'a> Allocator<'a> {
-    fn new(flow: &'a Dataflow, layout: &'a Layout, in_place: bool) -> Result<Self, PlanError> {
+    fn new(
+        flow: &'a Dataflow,
+        section: &Section<'a>,
+        in_place: bool,
+        first_lane: u32,
+    ) -> Result<Self, PlanError> {
+        let layout = section.layout;
         let mut allocator = Self {
             flow,
             layout,
             in_place,
+            first_lane,
             // Right for the inputs; the others are set when they are written.
             places: memory::collect(flow.values.iter().map(|it| operand(layout, it.chunk())))?,
-            last_reads: memory::filled(layout.ranks * layout.len(Area::Output), None)?,
+            last_reads: section.table(layout.ranks * layout.len(Area::Output), None)?,
             scratch: BinaryHeap::new(),
         };
         for input in &flow.values[..flow.inputs] {
             if let Some(output) = allocator.overlapped_by(input) {
-                *allocator.last_read(output) = input.last_read;
+                *allocator.last_read(output)? = input.last_read;
             }
         }
         Ok(allocator)
@@ -101,8 +103,8 @@ impl<'a> Allocator<'a> {
             .then(|| Chunk::new(rank, Area::Output, index))
     }
 
-    fn last_read(&mut self, output: Chunk) -> &mut Option<(u32, u32)> {
-        &mut self.last_reads[output.rank * self.layout.len(Area::Output) + output.index]
+    fn last_read(&mut self, output: Chunk) -> Result<&mut Option<(u32, u32)>, PlanError> {
+        self.last_reads.get_mut(output.rank * self.layout.len(Area::Output) + output.index)
     }
 
     fn lower(&mut self, id: u32, program: &mut Program) -> Result<(), PlanError> {
@@ -117,7 +119,7 @@ impl<'a> Allocator<'a> {
         program.operands.extend(reads.iter().map(|&value| self.places[value as usize]));
         for value in fold.writes.start as usize..fold.writes.end as usize {
             let place =
-                self.in_output(value, id, copied).or_else(|| self.in_scratch(value, fold.step));
+                self.in_output(value, id, copied)?.or_else(|| self.in_scratch(value, fold.step));
             if let Some(place) = place {
                 self.places[value] = place;
                 if copied.is_none_or(|source| self.places[source] != place) {
@@ -142,17 +144,22 @@ impl<'a> Allocator<'a> {
     }
 
     /// Claims the output chunk that the plan names for `value`, if fold `id` may write there.
-    fn in_output(&mut self, value: usize, id: u32, copied: Option<usize>) -> Option<Operand> {
+    fn in_output(
+        &mut self,
+        value: usize,
+        id: u32,
+        copied: Option<usize>,
+    ) -> Result<Option<Operand>, PlanError> {
         let (flow, layout) = (self.flow, self.layout);
         let value = &flow.values[value];
-        let output = layout.as_output(value.chunk())?;
+        let Some(output) = layout.as_output(value.chunk()) else { return Ok(None) };
         let lane = match layout.expected(output).next() {
             Some(inputs) => lane_of(layout, inputs.ranks.start, inputs.index),
-            None if layout.goal.has_result() => return None,
+            None if layout.goal.has_result() => return Ok(None),
             None => lane_of(layout, output.rank, output.index),
         };
-        if lane != value.lane {
-            return None;
+        if lane != self.first_lane + value.lane {
+            return Ok(None);
         }
 
         let place = operand(layout, output);
@@ -162,14 +169,14 @@ impl<'a> Allocator<'a> {
                 || source < flow.inputs && self.overlapped_by(&flow.values[source]) == Some(output)
         });
         let step = flow.folds[id as usize].step;
-        let last_read = self.last_read(output);
+        let last_read = self.last_read(output)?;
         if !onto_itself && last_read.is_some_and(|read| read.0 >= step && read != (step, id)) {
-            return None;
+            return Ok(None);
         }
         if let Some(read) = value.last_read {
             *last_read = Some(later_read(*last_read, read));
         }
-        Some(place)
+        Ok(Some(place))
     }
 
     /// Claims a slot of scratch for `value`, unless nothing reads it.

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use ruccl_core::Collective;
 
-use super::Lane;
+use super::{Lane, Program};
 use crate::layout::Layout;
 use crate::memory::{self, TryGrow};
-use crate::{Area, Chunk, Goal, PlanError, Schedule, Transfer};
+use crate::section::Section;
+use crate::table::Table;
+use crate::{Area, Chunk, Goal, PlanError, Transfer};
 
 /// Stands for no value, no fold or no lane. The tables are too large for `Option`.
 pub(super) const NONE: u32 = u32::MAX;
@@ -55,8 +57,8 @@ pub(super) struct Dataflow {
     pub(super) values: Vec<Value>,
     pub(super) folds: Vec<Fold>,
     pub(super) reads: Vec<u32>,
-    pub(super) lanes: Vec<Lane>,
-    pub(super) crossing_steps: Vec<Vec<u32>>,
+    /// Those of the program's lanes that it carries.
+    pub(super) lanes: Range<usize>,
 }
 
 /// The lane that carries chunk `index` of the input of `rank`. Lanes are ordered by the rank that
@@ -74,46 +76,49 @@ pub(super) fn lane_of(layout: &Layout, rank: usize, index: usize) -> u32 {
     (group * per_share + part) as u32
 }
 
+/// Adds the section's lanes, without their moves, to `program`.
 pub(super) fn trace(
-    schedule: &Schedule,
-    layout: &Layout,
+    section: &Section<'_>,
     nodes: &[usize],
+    program: &mut Program,
 ) -> Result<Dataflow, PlanError> {
-    let mut flow = Dataflow::of_inputs(schedule, layout)?;
-    let mut cells = memory::filled(layout.cells(), NONE)?;
+    let Section { schedule, layout, .. } = *section;
+    let mut flow = Dataflow::of_inputs(section, program)?;
+    let mut cells = section.table(layout.cells(), NONE)?;
     let mut receivers = Vec::new();
     let mut stored = 0;
-    let mut store_new_values = |flow: &Dataflow, cells: &mut [u32]| {
-        for id in stored..flow.values.len() {
-            cells[layout.cell(flow.values[id].chunk())] = id as u32;
+    let mut store_new_values = |flow: &Dataflow, cells: &mut Table<u32>| {
+        for id in std::mem::replace(&mut stored, flow.values.len())..flow.values.len() {
+            *cells.get_mut(layout.cell(flow.values[id].chunk()))? = id as u32;
         }
-        stored = flow.values.len();
+        Ok::<(), PlanError>(())
     };
 
     for (step, transfers) in schedule.steps.iter().enumerate() {
-        store_new_values(&flow, &mut cells);
-        let mut crossing_lanes = Vec::new();
+        store_new_values(&flow, &mut cells)?;
         for transfer in transfers {
             let (crossings, inter_node) = count_crossings(transfer, nodes, &mut receivers)?;
             for part in 0..transfer.count {
-                let sources = transfer.sources.iter().map(|at| cells[layout.cell(at.offset(part))]);
+                let sources =
+                    transfer.sources.iter().map(|at| cells.get(layout.cell(at.offset(part))));
                 let destinations = transfer.destinations.iter().map(|at| at.offset(part));
                 let lane = flow.push_fold(step, transfer.rank, sources, destinations);
                 if crossings > 0 && lane != NONE {
-                    flow.lanes[lane as usize].crossings += crossings;
-                    flow.lanes[lane as usize].inter_node_crossings += inter_node;
-                    crossing_lanes.try_push(lane)?;
+                    program.lanes[lane as usize].crossings += crossings;
+                    program.lanes[lane as usize].inter_node_crossings += inter_node;
+                    program.crossing_steps.try_grow_to(step + 1)?;
+                    let lanes = &mut program.crossing_steps[step];
+                    if lanes.last() != Some(&lane) {
+                        lanes.try_push(lane)?;
+                    }
                 }
             }
         }
-        if !crossing_lanes.is_empty() {
-            flow.crossing_steps.try_push(crossing_lanes)?;
-        }
     }
 
-    store_new_values(&flow, &mut cells);
-    for output in layout.outputs() {
-        let result = cells[layout.cell(output)];
+    store_new_values(&flow, &mut cells)?;
+    for output in section.outputs() {
+        let result = cells.get(layout.cell(output));
         let wanted = layout.expected(output).next().is_some() || !layout.goal.has_result();
         if wanted && result != NONE {
             let summed_by = flow.values[result as usize].summed_by;
@@ -145,8 +150,8 @@ fn count_crossings(
 
 impl Dataflow {
     /// Holds the inputs, with room for every value, fold and read that can follow.
-    fn of_inputs(schedule: &Schedule, layout: &Layout) -> Result<Self, PlanError> {
-        let [inputs, outputs] = [Area::Input, Area::Output].map(|it| layout.ranks * layout.len(it));
+    fn of_inputs(section: &Section<'_>, program: &mut Program) -> Result<Self, PlanError> {
+        let (Section { schedule, layout, .. }, [inputs, outputs]) = (section, section.ends());
         let (mut values, mut folds, mut reads) = (inputs + outputs, outputs, outputs);
         for transfer in schedule.steps.iter().flatten() {
             values += transfer.count * transfer.destinations.len();
@@ -158,21 +163,23 @@ impl Dataflow {
             values: memory::with_capacity(values)?,
             folds: memory::with_capacity(folds)?,
             reads: memory::with_capacity(reads)?,
-            lanes: Vec::new(),
-            crossing_steps: Vec::new(),
+            lanes: program.lanes.len()..0,
         };
-        for chunk in layout.inputs() {
-            let lane = lane_of(layout, chunk.rank, chunk.index);
+        for chunk in section.inputs() {
+            let lane = lane_of(layout, chunk.rank, chunk.index).checked_sub(program.first_lane);
+            let Some(lane) = lane.filter(|&lane| lane as usize >= flow.lanes.start) else {
+                return Err(PlanError::Invalid(format!("the lane of {chunk} has been ended")));
+            };
             flow.push_value(lane, NONE, chunk);
-            flow.lanes.try_grow_to(lane as usize + 1)?;
-            flow.lanes[lane as usize] = Lane {
+            program.lanes.try_grow_to(lane as usize + 1)?;
+            program.lanes[lane as usize] = Lane {
                 rank: chunk.rank as u32,
                 share: (chunk.index / layout.chunks_per_share) as u32,
                 part: (chunk.index % layout.chunks_per_share) as u32,
                 ..Lane::default()
             };
         }
-        flow.inputs = flow.values.len();
+        (flow.inputs, flow.lanes.end) = (flow.values.len(), program.lanes.len());
         Ok(flow)
     }
 

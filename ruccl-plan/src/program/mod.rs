@@ -16,12 +16,16 @@ use std::ops::Range;
 
 use ruccl_core::CollectiveStats;
 
+use crate::layout::Layout;
+use crate::section::Section;
 use crate::{Area, Plan, PlanError};
 
 /// A [`Plan`], lowered.
 #[derive(Debug)]
 pub struct Program {
     chunks_per_share: usize,
+    /// How many lanes it has forgotten.
+    first_lane: u32,
     lanes: Vec<Lane>,
     moves: Vec<Move>,
     operands: Vec<Operand>,
@@ -29,7 +33,7 @@ pub struct Program {
     widest_move: usize,
     accesses_per_lane: usize,
     input_shares: usize,
-    /// For each step in which chunks cross ranks, the lanes that they belong to.
+    /// For each step, the lanes whose chunks cross ranks in it.
     crossing_steps: Vec<Vec<u32>>,
     reduces: bool,
     can_average: bool,
@@ -60,6 +64,11 @@ impl Lane {
     #[inline]
     pub fn source(&self) -> (usize, usize) {
         (self.rank as usize, self.share as usize)
+    }
+
+    /// How often its chunk crosses between ranks, and how often between nodes.
+    pub(crate) fn crossings(&self) -> (u32, u32) {
+        (self.crossings, self.inter_node_crossings)
     }
 }
 
@@ -133,8 +142,57 @@ impl Program {
     pub fn new(plan: &Plan, in_place: bool, nodes: &[usize]) -> Result<Self, PlanError> {
         assert_eq!(nodes.len(), plan.spec().ranks, "one node for each rank");
         let layout = plan.layout();
-        let flow = dataflow::trace(plan.schedule(), &layout, nodes)?;
-        allocate::allocate(flow, &layout, in_place)
+        let mut program = Self::empty(&layout);
+        program.add(&Section::whole(plan.schedule(), &layout), in_place, nodes)?;
+        Ok(program)
+    }
+
+    pub(crate) fn empty(layout: &Layout) -> Self {
+        Self {
+            chunks_per_share: layout.chunks_per_share,
+            first_lane: 0,
+            lanes: Vec::new(),
+            moves: Vec::new(),
+            operands: Vec::new(),
+            scratch_slots: 0,
+            widest_move: 0,
+            accesses_per_lane: 0,
+            input_shares: layout.len(Area::Input) / layout.chunks_per_share,
+            crossing_steps: Vec::new(),
+            reduces: false,
+            can_average: true,
+        }
+    }
+
+    /// Lowers a verified section, whose lanes come after those that it has.
+    pub(crate) fn add(
+        &mut self,
+        section: &Section<'_>,
+        in_place: bool,
+        nodes: &[usize],
+    ) -> Result<(), PlanError> {
+        let flow = dataflow::trace(section, nodes, self)?;
+        allocate::allocate(&flow, section, in_place, self)
+    }
+
+    /// Makes room for the next lanes, for a caller that has taken what it needs from these.
+    pub(crate) fn forget_lanes(&mut self) {
+        self.first_lane += self.lanes.len() as u32;
+        self.lanes.clear();
+        self.moves.clear();
+        self.operands.clear();
+        self.crossing_steps.iter_mut().for_each(Vec::clear);
+    }
+
+    /// The number in the whole plan of the first of [`lanes`](Self::lanes).
+    pub(crate) fn first_lane(&self) -> u32 {
+        self.first_lane
+    }
+
+    /// Each `(lane, step)` in which a chunk crosses between ranks, perhaps more than once.
+    pub(crate) fn crossings(&self) -> impl Iterator<Item = (u32, u32)> {
+        let steps = self.crossing_steps.iter().zip(0..);
+        steps.flat_map(|(lanes, step)| lanes.iter().map(move |&lane| (lane, step)))
     }
 
     /// The lanes.

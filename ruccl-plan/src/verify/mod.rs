@@ -8,7 +8,9 @@ use sums::{Sum, Sums};
 
 use crate::layout::{Inputs, Layout};
 use crate::limits::{MAX_ACCESSES, MAX_STEPS, within};
-use crate::memory::{self, TryGrow};
+use crate::memory::TryGrow;
+use crate::section::Section;
+use crate::table::Table;
 use crate::{Chunk, PlanError, Schedule, Site, Transfer};
 
 /// A step, and a transfer's index within it.
@@ -23,31 +25,39 @@ pub(crate) fn verify(schedule: &Schedule) -> Result<(), PlanError> {
     within("steps", schedule.steps.len(), MAX_STEPS)?;
     within("chunk accesses", schedule.accesses(), MAX_ACCESSES)?;
 
-    let mut verifier = Verifier::new(schedule, &layout)?;
-    for step in 0..schedule.steps.len() {
+    verify_section(&Section::whole(schedule, &layout)).map(drop)
+}
+
+/// Returns the number of output chunks that it has found to hold what the goal asks of them.
+pub(crate) fn verify_section(section: &Section<'_>) -> Result<usize, PlanError> {
+    let mut verifier = Verifier::new(section)?;
+    for step in 0..section.schedule.steps.len() {
         verifier.run_step(step)?;
     }
-    verifier.check_outputs()
+    verifier.check_outputs(section)
 }
 
 struct Verifier<'a> {
     schedule: &'a Schedule,
     layout: &'a Layout,
     sums: Sums,
-    values: Vec<Option<Sum>>,
-    writers: Vec<Position>,
+    values: Table<Option<Sum>>,
+    writers: Table<Position>,
+    /// Applied when the step ends, since its reads see the state before it.
+    writes: Vec<(u32, Option<Sum>)>,
 }
 
 impl<'a> Verifier<'a> {
-    fn new(schedule: &'a Schedule, layout: &'a Layout) -> Result<Self, PlanError> {
+    fn new(section: &Section<'a>) -> Result<Self, PlanError> {
+        let Section { schedule, layout, .. } = *section;
         let sums = Sums::new(layout.ranks);
-        let mut values = memory::filled(layout.cells(), None)?;
-        for chunk in layout.inputs() {
-            values[layout.cell(chunk)] =
+        let mut values = section.table(layout.cells(), None)?;
+        for chunk in section.inputs() {
+            *values.get_mut(layout.cell(chunk))? =
                 Some(sums.of(&Inputs { ranks: chunk.rank..chunk.rank + 1, index: chunk.index }));
         }
-        let writers = memory::filled(layout.cells(), UNWRITTEN)?;
-        Ok(Self { schedule, layout, sums, values, writers })
+        let writers = section.table(layout.cells(), UNWRITTEN)?;
+        Ok(Self { schedule, layout, sums, values, writers, writes: Vec::new() })
     }
 
     fn site(&self, (step, transfer): Position) -> Site {
@@ -57,8 +67,6 @@ impl<'a> Verifier<'a> {
     }
 
     fn run_step(&mut self, step: usize) -> Result<(), PlanError> {
-        // Applied when the step ends, since its reads see the state before it.
-        let mut writes = Vec::new();
         for (index, transfer) in self.schedule.steps[step].iter().enumerate() {
             let position = (step as u32, index as u32);
             self.check_bounds(transfer, position)?;
@@ -66,12 +74,12 @@ impl<'a> Verifier<'a> {
                 let sum = self.fold(transfer, part, position)?;
                 for destination in &transfer.destinations {
                     let cell = self.record_write(destination.offset(part), position)?;
-                    writes.try_push((cell as u32, sum))?;
+                    self.writes.try_push((cell as u32, sum))?;
                 }
             }
         }
-        for (cell, sum) in writes {
-            self.values[cell as usize] = sum;
+        for (cell, sum) in self.writes.drain(..) {
+            *self.values.get_mut(cell as usize)? = sum;
         }
         Ok(())
     }
@@ -105,7 +113,7 @@ impl<'a> Verifier<'a> {
         let mut total = None;
         for source in &transfer.sources {
             let chunk = source.offset(part);
-            let Some(value) = self.values[self.layout.cell(chunk)] else {
+            let Some(value) = self.values.get(self.layout.cell(chunk)) else {
                 return Err(PlanError::ReadBeforeWrite { site: self.site(position), chunk });
             };
             total = Some(self.add(total, value)?);
@@ -120,7 +128,7 @@ impl<'a> Verifier<'a> {
     /// Notes who writes `chunk`, and returns its cell.
     fn record_write(&mut self, chunk: Chunk, position: Position) -> Result<usize, PlanError> {
         let cell = self.layout.cell(chunk);
-        match mem::replace(&mut self.writers[cell], position) {
+        match mem::replace(self.writers.get_mut(cell)?, position) {
             earlier if earlier.0 == position.0 => Err(PlanError::WriteConflict {
                 chunk,
                 first: Box::new(self.site(earlier)),
@@ -130,28 +138,29 @@ impl<'a> Verifier<'a> {
         }
     }
 
-    fn check_outputs(mut self) -> Result<(), PlanError> {
+    fn check_outputs(mut self, section: &Section<'_>) -> Result<usize, PlanError> {
         let mut first_wrong = None;
-        let mut wrong_chunks = 0;
-        for chunk in self.layout.outputs() {
+        let (mut results, mut wrong_chunks) = (0, 0);
+        for chunk in section.outputs() {
             let mut expected = None;
             for inputs in self.layout.expected(chunk) {
                 let value = self.sums.of(&inputs);
                 expected = Some(self.add(expected, value)?);
             }
+            results += usize::from(expected.is_some());
             if let Some(expected) = expected
-                && self.values[self.layout.cell(chunk)] != Some(expected)
+                && self.values.get(self.layout.cell(chunk)) != Some(expected)
             {
                 first_wrong.get_or_insert((chunk, expected));
                 wrong_chunks += 1;
             }
         }
         let Some((chunk, expected)) = first_wrong else {
-            return Ok(());
+            return Ok(results);
         };
         let cell = self.layout.cell(chunk);
-        let writer = self.writers[cell];
-        let (found, difference) = match self.values[cell] {
+        let writer = self.writers.get(cell);
+        let (found, difference) = match self.values.get(cell) {
             Some(found) => (self.sums.describe(found), self.sums.difference(found, expected)?),
             None => ("nothing".to_owned(), "no step writes it".to_owned()),
         };

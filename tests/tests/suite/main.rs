@@ -15,6 +15,7 @@ mod numbers;
 mod one_caller_groups;
 mod operators;
 mod own_plans;
+mod parts;
 mod plan_files;
 mod properties;
 mod random_plan;

@@ -1,0 +1,31 @@
+//! A broadcast in which the other ranks help the root.
+
+use ruccl_core::Collective;
+
+use super::start;
+use crate::lanewise::Target;
+use crate::{PlanBuilder, PlanError};
+
+/// The buffer leaves the root once, a chunk to each other rank, and they pass their chunks on. It
+/// moves the bytes of the direct broadcast, in two steps.
+pub(crate) fn write_relayed_broadcast(
+    root: usize,
+    ranks: usize,
+    target: Target<'_>,
+) -> Result<PlanBuilder, PlanError> {
+    let (collective, chunks) = (Collective::Broadcast { root }, ranks.saturating_sub(1));
+    let count = || chunks * (ranks + 3);
+    let mut plan = start("relayed", collective, (ranks, None), chunks, count, target)?;
+    let (input, output) = (plan.input(), plan.output());
+    let helpers = (0..ranks).filter(|&rank| rank != root);
+    for (index, helper) in helpers.clone().enumerate() {
+        plan.copy(input.chunk(root, index), output.chunk(root, index));
+        let chunk = plan.copy(input.chunk(root, index), output.chunk(helper, index));
+        if ranks > 2 {
+            let others = helpers.clone().filter(|&rank| rank != helper);
+            plan.transfer(helper, [chunk], others.map(|rank| output.chunk(rank, index)));
+        }
+        plan.end_lanes();
+    }
+    Ok(plan)
+}
