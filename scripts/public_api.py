@@ -306,6 +306,14 @@ def with_moved_items(facts: set[str], released: list[str], everywhere: set[str])
     return facts
 
 
+def requires_less(fact: str, added: set[str]) -> bool:
+    """Whether `fact` lists what a trait requires, and the trait now requires only some of that."""
+    start, is_list, items = fact.partition(": requires ")
+    prefix = start + is_list
+    now = (each.removeprefix(prefix).split(", ") for each in added if each.startswith(prefix))
+    return bool(is_list) and any(set(each) <= set(items.split(", ")) for each in now)
+
+
 def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
     widened = successors()
     everywhere = set[str]().union(*facts.values())
@@ -316,7 +324,7 @@ def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
         current = with_moved_items(current, released, everywhere)
         added = current.difference(released)
         for fact in released:
-            if widened.get(fact, fact) not in current:
+            if widened.get(fact, fact) not in current and not requires_less(fact, added):
                 alike = [each for each in added if each.startswith(f"{fact.split()[0]} ")]
                 closest = difflib.get_close_matches(fact, alike, n=1)
                 yield "\n".join([f"- {fact}", *(f"+ {each}" for each in closest)])

@@ -132,6 +132,12 @@ impl Message {
         DeclaredType::width(self.declared, self.element)
     }
 
+    /// The dimensions that the other half's buffer must match, or none if any will do.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
     /// Narrows it to the program's elements in `range`, or refuses it if they are not all there.
     #[must_use]
     pub fn slice(mut self, range: Range<usize>) -> Self {

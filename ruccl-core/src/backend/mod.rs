@@ -2,7 +2,7 @@
 //!
 //! [`Communicator`]'s typed methods borrow the buffers, check the arguments that one rank can check
 //! alone, and hand a [`Call`] or a [`Message`] to a [`Backend`]. [`Comm::new`](crate::Comm::new)
-//! makes a communicator of one.
+//! makes a communicator of one. `docs/backends.md` goes through a whole back end.
 //!
 //! [`Communicator`]: crate::Communicator
 
@@ -19,6 +19,7 @@ mod names;
 mod original;
 mod pending;
 mod ranks;
+mod staging;
 mod summary;
 mod unwind;
 
@@ -41,6 +42,7 @@ pub use names::Names;
 pub use original::{Conflict, Line, Mistake, Original};
 pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
 pub use ranks::RankList;
+pub use staging::Staging;
 pub use summary::Summary;
 pub(crate) use unwind::abort_on_unwind;
 pub use unwind::{catch_panic, panic_message};
@@ -71,12 +73,16 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// this returns.
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats>;
 
-    /// Starts a collective without waiting for it.
+    /// Starts a collective without waiting for it. By default that is unsupported.
     ///
     /// # Safety
     ///
     /// As for [`run`](Self::run), but the loans last until [`Pending::wait`] has returned.
-    unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending>;
+    unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
+        let problem =
+            format!("this back end has only blocking collectives, and cannot start {call}");
+        Box::new(Err(Error::new(ErrorKind::Unsupported, problem)))
+    }
 
     /// Posts a send, a receive or a probe without waiting for it.
     ///
@@ -86,13 +92,16 @@ pub trait Backend: Debug + Send + Sync + 'static {
     unsafe fn post(&self, message: Message) -> Box<dyn Pending>;
 
     /// Joins the members that give the same `color`, ordered by `key` and then by rank. It returns
-    /// a group exactly when there is a color.
+    /// a group exactly when there is a color. By default that is unsupported.
     fn split(
         &self,
         color: Option<usize>,
         key: usize,
         site: Site,
-    ) -> Result<Option<Arc<dyn Backend>>>;
+    ) -> Result<Option<Arc<dyn Backend>>> {
+        let _ = (color, key, site);
+        Err(Error::new(ErrorKind::Unsupported, "this back end cannot split a group"))
+    }
 
     /// A connection for another thread of this rank.
     fn fork(&self) -> Arc<dyn Backend>;
@@ -103,8 +112,11 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Ends every wait in the world.
     fn abort(&self, reason: &str, site: Site);
 
-    /// Joins the members that are left.
-    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>>;
+    /// Joins the members that are left. By default that is unsupported.
+    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
+        let _ = site;
+        Err(Error::new(ErrorKind::Unsupported, "this back end cannot shrink a group"))
+    }
 
     /// Learns that this rank's device failed after a call had finished.
     fn device_failed(&self, error: &Error) {

@@ -1,0 +1,145 @@
+//! Host copies of the buffers that only a device's engine can reach.
+
+use super::{Call, Direction, Entered, Message, Operation, Region, catch_panic};
+use crate::engine::{Area, Job, Member, Place, Transfer};
+use crate::{ElementType, Error, ErrorKind, ReduceOp, Result};
+
+/// Lets a back end that moves only host memory serve any device.
+///
+/// It turns a call or a message into one whose regions are all on the host, and which holds no
+/// value whose destructor is a user's. If that fails, the call gets a refusal. No panic of the
+/// device unwinds out of it. `docs/backends.md` shows it at work.
+#[derive(Debug)]
+pub struct Staging(Option<Box<Copies>>);
+
+#[derive(Debug)]
+struct Copies {
+    element: ElementType,
+    entered: Option<Entered>,
+    /// The output as it was lent, and as the back end sees it.
+    output: [Region; 2],
+    /// In words, so that it is aligned for every element type.
+    memory: Vec<Vec<u64>>,
+}
+
+impl Staging {
+    /// Brings the input to the host, and finds room there for the output.
+    ///
+    /// # Safety
+    ///
+    /// The call is as [`Loans`](super::Loans) made it. Those loans outlive the staging, which
+    /// outlives every use of the call's regions.
+    #[inline]
+    pub unsafe fn of_call(call: &mut Call<'_>) -> Self {
+        // A plan that is called by name may leave parts of its output as they were.
+        let keeps_output = matches!(call.form.operation, Operation::Custom(_));
+        let regions = [&mut call.input, &mut call.output];
+        Self::new(call.element, call.entered.take(), &mut call.refusal, regions, keeps_output)
+    }
+
+    /// The same for a send or a receive.
+    ///
+    /// # Safety
+    ///
+    /// As for [`of_call`](Self::of_call).
+    #[inline]
+    pub unsafe fn of_message(message: &mut Message) -> Self {
+        let mut unused = Region::EMPTY;
+        let regions = match message.direction {
+            Direction::Send => [&mut message.region, &mut unused],
+            Direction::Recv | Direction::Probe => [&mut unused, &mut message.region],
+        };
+        Self::new(message.element, message.entered.take(), &mut message.refusal, regions, false)
+    }
+
+    #[inline]
+    fn new(
+        element: ElementType,
+        entered: Option<Entered>,
+        refusal: &mut Option<Error>,
+        regions: [&mut Region; 2],
+        keeps_output: bool,
+    ) -> Self {
+        let mut copies = entered.map(|entered| {
+            let (entered, output) = (Some(entered), [Region::EMPTY; 2]);
+            Box::new(Copies { element, entered, output, memory: Vec::new() })
+        });
+        let failure = refusal.take().or_else(|| copies.as_mut()?.fill(regions, keeps_output).err());
+        *refusal = failure.map(|error| error.without_source());
+        Self(copies)
+    }
+
+    /// Takes the first `len` elements of the output to the device, if that is where they belong.
+    /// Call it once the call has succeeded, with `usize::MAX` for the whole output.
+    #[inline]
+    pub fn finish(self, len: usize) -> Result<()> {
+        let Some(copies) = self.0 else { return Ok(()) };
+        let [lent, host] = copies.output.map(|it| it.slice(0..len, copies.element).unwrap_or(it));
+        copies.copy(host, lent)
+    }
+}
+
+impl Copies {
+    fn fill(&mut self, [input, output]: [&mut Region; 2], keeps_output: bool) -> Result<()> {
+        let (host_input, host_output) = (self.on_host(*input)?, self.on_host(*output)?);
+        self.copy(*input, host_input)?;
+        if keeps_output {
+            self.copy(*output, host_output)?;
+        }
+        self.output = [*output, host_output];
+        (*input, *output) = (host_input, host_output);
+        Ok(())
+    }
+
+    /// `region` if it is on the host, and otherwise as much room there.
+    fn on_host(&mut self, region: Region) -> Result<Region> {
+        if !region.on_device() {
+            return Ok(region);
+        }
+        let bytes = self.element.bytes(region.len())?;
+        let (mut words, count) = (Vec::new(), bytes.div_ceil(size_of::<u64>()));
+        words.try_reserve_exact(count).map_err(|_| {
+            let problem = format!("cannot allocate {bytes} bytes to stage a buffer");
+            Error::new(ErrorKind::OutOfMemory, problem)
+        })?;
+        words.resize(count, 0);
+        let copy = Region::host(words.as_mut_ptr().cast(), region.len());
+        self.memory.push(words);
+        Ok(copy)
+    }
+
+    /// Copies between a lent region and its host copy, unless they are the same.
+    fn copy(&self, input: Region, output: Region) -> Result<()> {
+        let is_staged = !input.is_empty() && (input.on_device() || output.on_device());
+        let Some(Entered { engine, fence }) = self.entered.as_ref().filter(|_| is_staged) else {
+            return Ok(());
+        };
+        // Every engine can copy bytes.
+        let (element, [input, output]) = match self.element.is_basic() {
+            true => (self.element, [input, output]),
+            false => (ElementType::U8, [input, output].map(|it| it.as_bytes(self.element))),
+        };
+        let start = |area| vec![Place { member: 0, area, offset: 0 }];
+        let (sources, destinations) = (start(Area::Input), start(Area::Output));
+        let mut job = Job::new(element, ReduceOp::Sum, false);
+        job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
+        job.steps.push(vec![Transfer {
+            member: 0,
+            len: input.len(),
+            divisor: 1,
+            sources,
+            destinations,
+        }]);
+        // SAFETY: one region was lent for this engine and still is, and the other is a host copy of
+        // the same length.
+        catch_panic(|| engine.exit(&unsafe { engine.launch(&job) }?))
+            .unwrap_or_else(|panic| Err(Error::device(format!("its engine panicked: {panic}"))))
+    }
+}
+
+impl Drop for Copies {
+    fn drop(&mut self) {
+        // The fence is the device's own value. The panic hook has shown any panic of its destructor.
+        let _ = catch_panic(|| drop(self.entered.take()));
+    }
+}
