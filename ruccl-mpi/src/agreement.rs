@@ -1,69 +1,140 @@
-//! The round of packets in which ranks compare their calls, before any data moves.
+//! The exchange in which ranks compare their calls, and which carries the data of small ones.
 
-use std::fmt::{self, Write};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::quality::FixedState;
 use ruccl_core::Result;
-use ruccl_core::backend::{Call, Encode, Form, Shares, Summary, judge};
+use ruccl_core::backend::{Call, Encode, Form, Operation, Shares, Summary, judge};
 
 use crate::context::Context;
-use crate::group::Turn;
+use crate::gather::Gathered;
 use crate::packet::Signature;
+use crate::span::Span;
 
-/// A hash of `text` that is the same in every process.
-pub(crate) fn hash(text: fmt::Arguments<'_>) -> u64 {
-    struct Sink(DefaultHasher);
-    impl Write for Sink {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            self.0.write(text.as_bytes());
-            Ok(())
-        }
-    }
-    let mut sink = Sink(DefaultHasher::new());
-    sink.write_fmt(text).expect("ruccl's own types print without fail");
-    sink.0.finish()
+/// A hash that is the same in every process, and never zero.
+#[inline]
+pub(crate) fn hash(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value).max(1)
 }
 
 /// What is the same on every rank that makes this call, but for counts, shapes and the group's name.
+#[inline]
 pub(crate) fn signature(call: &Call<'_>) -> Signature {
-    let Form { operation, op, shares, names, phase, method, .. } = &call.form;
-    let (is_even, label, phase) =
-        (*shares == Shares::Even, names.label(), phase.map(|it| (it, method)));
-    // Only a summary shows the operator of a reduction in phases, and the size of a declared type.
-    let summary = (phase.is_some() || call.declared.is_some()).then(|| Summary::from(call));
-    let (op, declared) = summary.map_or((*op, None), |it| (it.op, it.declared));
-    Signature {
-        form: hash(format_args!("{operation:?} {op:?} {is_even} {label:?} {phase:?}")),
-        element: hash(format_args!("{} {declared:?}", call.element)),
-        len: call.len,
+    let Form { operation, op, shares, names, phase, .. } = &call.form;
+    let mut hasher = FixedState::default().build_hasher();
+    (call.element, call.len, matches!(shares, Shares::Even), names.label()).hash(&mut hasher);
+    match (operation, phase) {
+        (Operation::Standard(_) | Operation::Barrier, None) => {
+            (call.form.collective(), op).hash(&mut hasher);
+        }
+        // Only a summary shows the operator of a reduction in phases.
+        _ => {
+            let Summary { operation, op, root, .. } = Summary::from(call);
+            (operation, op, root).hash(&mut hasher);
+        }
+    }
+    call.declared.map(|it| (it.to_string(), call.width())).hash(&mut hasher);
+    Signature(hasher.finish().max(1))
+}
+
+/// A word that is equal on all ranks only if their calls agree, pairwise counts apart.
+#[inline]
+fn fingerprint(call: &Call<'_>) -> u64 {
+    let counts = if let Shares::Counts(counts) = &call.form.shares { &counts[..] } else { &[] };
+    let (signature, group) = (signature(call).0, call.form.names.group());
+    match (&call.refusal, group, counts, call.shape()) {
+        (Some(_), ..) => REFUSED,
+        (None, None, [], []) => signature,
+        (None, group, counts, shape) => hash((signature, group, counts, shape)),
     }
 }
 
-/// A few words that are equal on all ranks only if their calls agree, or none if it takes more.
-fn fingerprint(call: &Call<'_>) -> Option<impl Encode + PartialEq + use<>> {
-    let counts = match &call.form.shares {
-        _ if call.refusal.is_some() => return None,
-        Shares::Even => Vec::new(),
-        Shares::Counts(counts) => counts.to_vec(),
-        _ => return None,
-    };
-    let group_name = call.form.names.group().map(str::to_owned);
-    Some(((signature(call), group_name), (counts, call.shape().to_vec())))
+const REFUSED: u64 = 0;
+const IN_PLACE: u8 = 1;
+const HAS_INPUT: u8 = 2;
+/// A rank's block starts with its fingerprint and those flags. Pairwise counts and its input follow.
+const PREFIX: usize = size_of::<u64>() + 1;
+
+/// What the ranks of a call have told each other, once they are known to agree.
+pub(crate) struct Agreed {
+    blocks: Gathered,
+    /// Where a block's input starts.
+    input_from: usize,
+    /// In an uneven all-to-all, what each rank sends to each.
+    pub(crate) sent: Vec<Vec<usize>>,
 }
 
-/// Waits for every rank, and fails on all of them unless their calls agree.
-///
-/// It returns the ranks' summaries if it needed them, as it always does for pairwise shares.
+impl Agreed {
+    fn has_flag(&self, rank: usize, flag: u8) -> bool {
+        self.blocks.of(rank).get(PREFIX - 1).is_some_and(|flags| flags & flag != 0)
+    }
+
+    pub(crate) fn is_in_place(&self, rank: usize) -> bool {
+        self.has_flag(rank, IN_PLACE)
+    }
+
+    pub(crate) fn has_every_input(&self) -> bool {
+        (0..self.blocks.ranks()).all(|rank| self.has_flag(rank, HAS_INPUT))
+    }
+
+    #[inline]
+    pub(crate) fn input(&self, rank: usize) -> &[u8] {
+        self.blocks.of(rank).get(self.input_from..).unwrap_or_default()
+    }
+
+    /// Reads the counts of an uneven all-to-all, and returns whether each rank expects what it is sent.
+    fn read_counts(&mut self) -> Result<bool> {
+        let ranks = 0..self.blocks.ranks();
+        let counts = |rank| {
+            let mut rest = self.blocks.of(rank).get(PREFIX..).unwrap_or_default();
+            <(Vec<usize>, Vec<usize>)>::decode(&mut rest)
+        };
+        let sent = ranks.clone().map(|rank| Ok(counts(rank)?.0)).collect::<Result<Vec<_>>>()?;
+        let mut agree = true;
+        for to in ranks {
+            let expected = counts(to)?.1;
+            agree &= sent.iter().map(|row| row.get(to)).eq(expected.iter().map(Some));
+        }
+        self.sent = sent;
+        Ok(agree)
+    }
+}
+
+/// Waits for every rank, and fails on all of them unless their calls agree. Each gets this rank's
+/// `input`, if it gives one.
+#[inline]
 pub(crate) async fn compare_calls(
     context: &Context<'_>,
     call: &Call<'_>,
-    turn: Turn,
-) -> Result<Vec<Summary>> {
-    let fingerprints = context.all_gather(fingerprint(call)).await?;
-    if fingerprints.iter().all(|it| it.is_some() && *it == fingerprints[0]) {
-        return Ok(Vec::new());
+    input: Option<Span>,
+) -> Result<Agreed> {
+    let (own, mut input_from) = (fingerprint(call), PREFIX);
+    let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. });
+    let blocks = context.gather(|block| {
+        own.encode(block);
+        block.push(IN_PLACE * u8::from(call.in_place) + HAS_INPUT * u8::from(input.is_some()));
+        if let Shares::Pairwise { send, recv } = &call.form.shares {
+            let start = block.len();
+            (send.to_vec(), recv.to_vec()).encode(block);
+            input_from += block.len() - start;
+        }
+        input.inspect(|input| input.append_to(block));
+    });
+    let blocks = blocks.await?;
+    let is_alike = |rank| u64::decode(&mut blocks.of(rank)).is_ok_and(|theirs| theirs == own);
+    let are_alike = own != REFUSED && (0..blocks.ranks()).all(is_alike);
+    let mut agreed = Agreed { blocks, input_from, sent: Vec::new() };
+    if !are_alike || is_pairwise && !agreed.read_counts()? {
+        // Calls can differ and still agree, as when only some ranks name the group.
+        Box::pin(judge_calls(context, call)).await?;
+        if is_pairwise {
+            agreed.read_counts()?;
+        }
     }
-    let summaries = context.all_gather(Summary::from(call)).await?;
-    judge(&summaries, &context.group.members, &format_args!("call {}", turn.call))?;
-    Ok(summaries)
+    Ok(agreed)
+}
+
+async fn judge_calls(context: &Context<'_>, call: &Call<'_>) -> Result<()> {
+    let summaries = context.gather_values(Summary::from(call)).await?;
+    judge(&summaries, &context.group.members, &format_args!("call {}", context.turn.call))
 }

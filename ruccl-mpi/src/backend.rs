@@ -5,24 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Call, Direction, Form, Message, Operation, Outcome, Pending, Shares, Site,
-    SpawnedThread,
+    Backend, Call, Form, Message, Operation, Outcome, Pending, Site, SpawnedThread, Staging,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
-use crate::agreement::compare_calls;
-use crate::collectives::Run;
-use crate::context::{Context, Waiting};
-use crate::control::{Control, Stage};
-use crate::group::{Group, Lineage, Membership, Turn};
-use crate::native::Native;
-use crate::packet::Topic;
-use crate::pending::{self, Staged, Started};
+use crate::context::Context;
+use crate::control::{Attention, Control, Stage};
+use crate::group::{Group, Lineage, Membership};
+use crate::pending::{self, Started};
 use crate::process::Thread;
 use crate::progress::lock;
-use crate::span::Span;
-use crate::staging::Staging;
-use crate::{messages, regroup};
+use crate::{collectives, messages, regroup};
 
 /// A handle on a group.
 #[derive(Clone)]
@@ -32,74 +25,28 @@ pub(crate) struct MpiBackend {
 }
 
 impl MpiBackend {
-    /// Starts a call that cannot be cancelled.
-    fn launch<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-        &self,
-        call: impl FnOnce(Arc<Group>, Arc<Control>) -> F,
-    ) -> Started<T> {
-        Started::new(&self.group, Control::new(self.limit, Stage::Committed), call)
+    /// For a call that this thread waits for from the start.
+    #[inline]
+    fn blocking(&self) -> Control {
+        Control::new(self.limit, Stage::Committed, Attention::Waiting)
     }
 
-    /// # Safety
-    ///
-    /// The call is as `Loans` made it, and those loans last until the result has been waited for.
-    unsafe fn collective(&self, mut call: Call<'static>) -> Staged {
-        call.refusal = call.refusal.take().or_else(|| unsupported(&call));
-        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
-        let staging = unsafe { Staging::new(&mut call) };
-        let turn = self.group.order.join(&call.form);
-        self.launch(|group, control| async move {
-            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
-            let stats = take_part(context, (&call, turn), staging.spans).await;
-            group.order.leave(turn);
-            let mut outcome = Outcome::default();
-            outcome.stats = stats?;
-            Ok((outcome, staging))
+    /// Runs such a call. A fatal error of it ends the group.
+    #[inline]
+    fn block_on<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let process = &self.group.process;
+        process.count_call();
+        process.progress.block_on(call).inspect_err(|error| {
+            if error.kind().is_fatal() {
+                self.group.end(error);
+            }
+            process.unseen.mark_seen(error);
         })
     }
 
     fn join(&self, membership: Membership, lineage: Option<Arc<Lineage>>) -> Arc<dyn Backend> {
         let group = Group::new(&self.group.process, membership, lineage);
         Arc::new(Self { group: Arc::new(group), limit: self.limit })
-    }
-}
-
-fn unsupported(call: &Call<'_>) -> Option<Error> {
-    let Operation::Custom(plan) = &call.form.operation else { return None };
-    let problem = format!("plans run on threads only, so MPI cannot run {plan:?}");
-    Some(Error::new(ErrorKind::Unsupported, problem))
-}
-
-/// This rank's part in a collective, from the comparison to the last byte.
-async fn take_part(
-    context: Context<'_>,
-    (call, turn): (&Call<'_>, Turn),
-    spans: [Span; 2],
-) -> Result<CollectiveStats> {
-    let group = context.group;
-    context.check(&group.progress().endpoint())?;
-    let (collective, native) = (call.form.collective(), Native::choose(group, call));
-    // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
-    // reductions may overrun a buffer if ranks disagree.
-    let compares = group.process.checked
-        || collective.is_none()
-        || matches!(call.form.shares, Shares::Pairwise { .. })
-        || native.is_some();
-    let summaries = if compares { compare_calls(&context, call, turn).await? } else { Vec::new() };
-    if let Some(refusal) = &call.refusal {
-        return Err(group.aborted(format!(
-            "rank {}, {call}: {refusal}; without the mismatch check, that ends the group",
-            group.world_rank()
-        )));
-    }
-    let Some(collective) = collective else { return Ok(CollectiveStats::default()) };
-
-    let its_turn = || group.order.is_next(turn).then_some(());
-    context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
-    match native {
-        // SAFETY: the ranks agree on the call, and it is the call's turn.
-        Some(native) => unsafe { native.perform(&context, spans) }.await,
-        None => Run::new(context, call, spans).perform(collective, &summaries).await,
     }
 }
 
@@ -113,30 +60,48 @@ impl Backend for MpiBackend {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        // SAFETY: the loans last until this returns, and the call is waited for before that.
-        Ok(unsafe { self.collective(call.clone().into_owned()) }.finish(false)?.stats)
+        let (group, control, mut call) = (&*self.group, self.blocking(), call.clone());
+        // SAFETY: the loans and the staging last until this returns, which is after the call ends.
+        let staging = unsafe { Staging::of_call(&mut call) };
+        let (part, turn) = (collectives::plan(group, &mut call), group.order.join(&call.form));
+        let context = Context::new(group, &control, &call).at(turn);
+        // SAFETY: the staging has put the regions on the host, and outlives the future.
+        let stats = self.block_on(unsafe { collectives::perform(context, &call, part) });
+        group.order.leave(turn);
+        let stats = stats?;
+        pending::store(group, staging, usize::MAX)
+            .inspect_err(|error| group.process.unseen.mark_seen(error))?;
+        Ok(stats)
     }
 
-    unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
-        // SAFETY: the loans last until the returned call has been waited for.
-        unsafe { self.collective(call) }.in_background()
+    unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
+        // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
+        let staging = unsafe { Staging::of_call(&mut call) };
+        let part = collectives::plan(&self.group, &mut call);
+        let turn = self.group.order.join(&call.form);
+        let control = Control::new(self.limit, Stage::Committed, Attention::None);
+        let started = Started::new(&self.group, control, |group, control| async move {
+            let context = Context::new(&group, &control, &call).at(turn);
+            // SAFETY: the staging has put the regions on the host, and this future owns it.
+            let stats = unsafe { collectives::perform(context, &call, part) }.await;
+            group.order.leave(turn);
+            let mut outcome = Outcome::default();
+            (outcome.stats, outcome.len) = (stats?, call.output.len());
+            Ok((outcome, staging))
+        });
+        started.in_background()
     }
 
     unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
-        let mut call = message.to_call();
-        (call.refusal, message.entered) = (message.refusal.take(), None);
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
-        let mut staging = unsafe { Staging::new(&mut call) };
-        message.refusal = call.refusal;
-        let data = staging.spans[usize::from(message.direction != Direction::Send)];
+        let staging = unsafe { Staging::of_message(&mut message) };
         let background = message.background;
         let stage = if background { Stage::Unmatched } else { Stage::Committed };
-        let control = Control::new(self.limit, stage);
+        let control = Control::new(self.limit, stage, Attention::None);
         let started = Started::new(&self.group, control, |group, control| async move {
             let context = Context::new(&group, &control, &message);
-            let outcome = messages::perform(context, &message, data).await?;
-            staging.truncate_output(outcome.len);
-            Ok((outcome, staging))
+            // SAFETY: the staging has put the region on the host, and this future owns it.
+            Ok((unsafe { messages::perform(context, &message) }.await?, staging))
         });
         if background { started.in_background() } else { Box::new(started) }
     }
@@ -153,10 +118,10 @@ impl Backend for MpiBackend {
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
         let probing = self.group.process.time_spent_probing();
         let expired = self.limit.filter(|&limit| probing >= limit);
-        let started = self.launch(|group, control| async move {
-            messages::try_probe(Context::new(&group, &control, &probe), &probe, expired)
-        });
-        started.into_result()
+        self.group.progress().pass();
+        let control = self.blocking();
+        let context = Context::new(&self.group, &control, &probe);
+        self.block_on(messages::try_probe(context, &probe, expired))
     }
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
@@ -182,11 +147,10 @@ impl Backend for MpiBackend {
     ) -> Result<Option<Arc<dyn Backend>>> {
         let (turn, call) = (self.group.order.join(&form), Call::new(form));
         self.group.order.leave(turn);
-        let started = self.launch(|group, control| async move {
-            let context = Context::new(&group, &control, &call).on(Topic::Collective, turn.number);
-            regroup::split(context, (&call, turn), color, key).await
-        });
-        Ok(started.into_result()?.map(|membership| self.join(membership, None)))
+        let control = self.blocking();
+        let context = Context::new(&self.group, &control, &call).at(turn);
+        let membership = self.block_on(regroup::split(context, &call, color, key))?;
+        Ok(membership.map(|membership| self.join(membership, None)))
     }
 
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
@@ -199,11 +163,9 @@ impl Backend for MpiBackend {
             let problem = format!("rank {own} of {size} cannot make a group of {ranks:?}");
             return Err(Error::new(ErrorKind::InvalidArgument, problem));
         }
-        let (call, ranks) = (Call::new(form), ranks.to_vec());
-        let started = self.launch(|group, control| async move {
-            regroup::from_list(Context::new(&group, &control, &call), &call, &ranks).await
-        });
-        Ok(self.join(started.into_result()?, None))
+        let (call, control) = (Call::new(form), self.blocking());
+        let context = Context::new(&self.group, &control, &call);
+        Ok(self.join(self.block_on(regroup::from_list(context, &call, ranks))?, None))
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
@@ -213,10 +175,9 @@ impl Backend for MpiBackend {
         let (_, latest) = lock(&group.lineage.latest).clone();
         group.progress().endpoint().end(latest.id, &latest.members, &error);
         group.process.unseen.mark_seen(&error);
-        let started = self.launch(|group, control| async move {
-            regroup::shrink(Context::new(&group, &control, &call)).await
-        });
-        Ok(self.join(started.into_result()?, Some(Arc::clone(&group.lineage))))
+        let control = self.blocking();
+        let survivors = self.block_on(regroup::shrink(Context::new(group, &control, &call)))?;
+        Ok(self.join(survivors, Some(Arc::clone(&group.lineage))))
     }
 
     fn fork(&self) -> Arc<dyn Backend> {

@@ -1,226 +1,192 @@
-//! The collectives, as exchanges between pairs of ranks.
+//! One rank's share in a collective, from the comparison to the last byte.
 //!
-//! A reduction brings every rank's part to the rank that owns the result, a window at a time, and
-//! folds them there in rank order with the kernel that threads use. So the bits are the same.
+//! The inputs of a small call travel with the comparison, and each rank folds its own result from
+//! them. Any other call runs this rank's part of its plan. Both use the kernel that threads use, on
+//! the same sources in the same order, so the bits are the same.
 
-use ruccl_core::backend::{Call, Shares, Summary};
+use std::sync::Arc;
+
+use ruccl_core::backend::{Call, Operation, Shares};
 use ruccl_core::kernel::Kernel;
-use ruccl_core::{Collective, CollectiveStats, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::{CollectiveAlgorithm, CollectiveStats, Error, ReduceOp, Result};
+use ruccl_plan::{Lengths, Part, Piece};
 
-use crate::agreement::signature;
-use crate::context::Context;
-use crate::packet::Signature;
-use crate::span::{Scratch, Span};
-use crate::traffic::Traffic;
+use crate::agreement::{Agreed, compare_calls, signature};
+use crate::context::{Context, Waiting};
+use crate::group::Group;
+use crate::native::Native;
+use crate::progress::lock;
+use crate::span::Span;
 
-/// From this many bytes on, the other ranks help the root to broadcast.
-const RELAY_FROM: usize = 64 << 10;
+/// A call is small if no rank's input has more bytes than this. Every rank then gets every input.
+const SMALL: usize = 1024;
 
-/// The bytes in each rank's share of the input and of the output.
-pub(crate) fn share_sizes(call: &Call<'_>, ranks: usize) -> [Vec<usize>; 2] {
-    let bytes = |counts: &[usize]| {
-        counts.iter().map(|count| count.saturating_mul(call.element.size())).collect()
+/// This rank's part of the plan for `call`, or none if the call moves nothing or gets a refusal.
+#[inline]
+pub(crate) fn plan(group: &Group, call: &mut Call<'_>) -> Option<Arc<Part>> {
+    if call.refusal.is_some() {
+        return None;
+    }
+    let checked = group.plans.choose(call).and_then(|part| {
+        part.as_ref().map(|part| lengths(call, part, &[])).transpose()?;
+        Ok(part)
+    });
+    checked.map_err(|error| call.refusal = Some(error)).ok()?
+}
+
+/// `sent` holds the counts of an uneven all-to-all.
+#[inline]
+fn lengths<'a>(call: &'a Call<'_>, part: &Part, sent: &'a [Vec<usize>]) -> Result<Lengths<'a>> {
+    Ok(match (&call.form.operation, &call.form.shares) {
+        (Operation::Custom(_), _) => {
+            Lengths::Even(part.share_len(call.input.len(), call.output.len())?)
+        }
+        (_, Shares::Counts(counts)) => Lengths::Counts(counts),
+        (_, Shares::Pairwise { .. }) => Lengths::Pairwise(sent),
+        _ => Lengths::Even(call.len),
+    })
+}
+
+/// Ranks that agree on a call agree on this too, unless its shares are pairwise.
+#[inline]
+fn is_small(call: &Call<'_>, part: &Part, ranks: usize) -> bool {
+    let Some(collective) = call.form.collective() else { return false };
+    let shares = collective.input_shares(collective.root().unwrap_or(0), ranks);
+    let longest_input = match &call.form.shares {
+        Shares::Even => call.len.saturating_mul(shares),
+        Shares::Counts(counts) if shares == 1 => counts.iter().copied().fold(0, usize::max),
+        Shares::Counts(counts) => counts.iter().copied().fold(0, usize::saturating_add),
+        _ => call.input.len(),
     };
-    match &call.form.shares {
-        Shares::Counts(counts) => [bytes(counts), bytes(counts)],
-        Shares::Pairwise { send, recv } => [bytes(send), bytes(recv)],
-        _ => [(); 2].map(|()| vec![call.len * call.element.size(); ranks]),
-    }
+    // Only the direct algorithm folds in rank order.
+    longest_input.saturating_mul(call.element.size()) <= SMALL
+        && matches!(part.algorithm(), CollectiveAlgorithm::Direct)
 }
 
-/// One rank's part in one collective.
-pub(crate) struct Run<'a> {
-    context: Context<'a>,
-    call: &'a Call<'a>,
-    signature: Signature,
-    input: Span,
-    output: Span,
-    traffic: Traffic<'a>,
+/// `part` is what [`plan`] gave.
+///
+/// # Safety
+///
+/// The call's regions are on the host, and stay lent until the future is complete.
+#[inline]
+pub(crate) async unsafe fn perform(
+    context: Context<'_>,
+    call: &Call<'_>,
+    part: Option<Arc<Part>>,
+) -> Result<CollectiveStats> {
+    let group = context.group;
+    let spans @ [input, output] = match call.refusal {
+        // SAFETY: the regions of a call without a refusal are lent, and only the output is written.
+        None => [call.input, call.output].map(|it| unsafe { Span::of(it, call.element) }),
+        Some(_) => [Span::EMPTY; 2],
+    };
+    let native = Native::choose(group, call);
+    let is_small =
+        native.is_none() && part.as_ref().is_some_and(|it| is_small(call, it, group.size()));
+    // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
+    // reductions may overrun a buffer if ranks disagree.
+    let is_checked = group.process.checked
+        || call.form.operation == Operation::Barrier
+        || matches!(call.form.shares, Shares::Pairwise { .. })
+        || native.is_some()
+        || group.plans.depend_on_placement();
+    let unchecked = |problem: &dyn std::fmt::Display| {
+        group.aborted(format!("{problem}\nwithout the mismatch check, that ends the group"))
+    };
+    let agreed = match &call.refusal {
+        _ if is_checked => Some(compare_calls(&context, call, is_small.then_some(input)).await?),
+        Some(refusal) => return Err(unchecked(&format!("{}: {refusal}", context.rank_and_call()))),
+        None if is_small => match compare_calls(&context, call, Some(input)).await {
+            Err(error) if !error.kind().is_fatal() => return Err(unchecked(&error)),
+            result => Some(result?),
+        },
+        None => None,
+    };
+    let Some(part) = part else { return Ok(CollectiveStats::default()) };
+    let Some(agreed) = agreed.as_ref().filter(|it| is_small && it.has_every_input()) else {
+        return Box::pin(async move {
+            let its_turn = || group.order.is_next(context.turn).then_some(());
+            context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
+            context.check(&group.progress().endpoint())?;
+            match native {
+                // SAFETY: the ranks agree on the call, and it is the call's turn.
+                Some(native) => unsafe { native.perform(&context, spans) }.await,
+                None => run(context, call, (part, agreed), spans).await,
+            }
+        })
+        .await;
+    };
+    let lengths = lengths(call, &part, &agreed.sent)?;
+    fold_inputs(call, (&part, lengths), agreed, output)?;
+    Ok(part.stats(lengths, call.element.size()))
 }
 
-impl<'a> Run<'a> {
-    pub(crate) fn new(
-        context: Context<'a>,
-        call: &'a Call<'a>,
-        [input, output]: [Span; 2],
-    ) -> Self {
-        let traffic = Traffic::new(&context.group.nodes);
-        Self { context, call, signature: signature(call), input, output, traffic }
+#[inline]
+fn kernel(call: &Call<'_>) -> Kernel {
+    Kernel::new(call.element, call.form.op.unwrap_or(ReduceOp::Sum))
+}
+
+/// Makes the output of a small call from the inputs of all the ranks.
+#[inline]
+fn fold_inputs(
+    call: &Call<'_>,
+    (part, lengths): (&Part, Lengths<'_>),
+    agreed: &Agreed,
+    mut output: Span,
+) -> Result<()> {
+    let (kernel, size) = (kernel(call), call.element.size());
+    for [ranks, elements] in part.results(lengths) {
+        let bytes = elements.start * size..elements.end * size;
+        // SAFETY: the inputs are only read, and outlive the fold.
+        let source = |rank| unsafe { Span::reading(agreed.input(rank)) }.part(bytes.clone());
+        let (result, divisor) = (output.part(0..bytes.len()), ranks.len());
+        Span::fold(kernel, ranks.map(source), [result], divisor)?;
+        output = output.part(bytes.len()..usize::MAX);
+    }
+    Ok(())
+}
+
+/// Goes through the rounds of this rank's part.
+async fn run(
+    context: Context<'_>,
+    call: &Call<'_>,
+    (mut part, agreed): (Arc<Part>, Option<Agreed>),
+    [input, output]: [Span; 2],
+) -> Result<CollectiveStats> {
+    let (group, size) = (context.group, call.element.size());
+    // The other ranks are past the comparison, and would wait for this one.
+    let fatal = |error: Error| group.aborted(format!("{}: {error}", context.rank_and_call()));
+    // As on threads, the first rank's call chooses the plan.
+    if let Some(agreed) = agreed.as_ref().filter(|it| it.is_in_place(0) != call.in_place) {
+        let mut first = call.clone();
+        first.in_place = agreed.is_in_place(0);
+        part = group.plans.choose(&first).map_err(fatal)?.unwrap_or(part);
+    }
+    let sent = agreed.map(|agreed| agreed.sent).unwrap_or_default();
+    let lengths = lengths(call, &part, &sent)?;
+    let stats = part.stats(lengths, size);
+    if stats.algorithm == CollectiveAlgorithm::Direct {
+        part = group.plans.relay(call).map_err(fatal)?.unwrap_or(part);
     }
 
-    /// `summaries` are those that the ranks compared, which an uneven all-to-all always has.
-    pub(crate) async fn perform(
-        mut self,
-        collective: Collective,
-        summaries: &[Summary],
-    ) -> Result<CollectiveStats> {
-        let [sent, received] = share_sizes(self.call, self.context.group.size());
-        match collective {
-            Collective::Broadcast { root } => self.broadcast(root, sent[root]).await?,
-            Collective::Reduce { root } => self.reduce(root, &sent).await?,
-            Collective::AllReduce => self.all_reduce().await?,
-            Collective::Gather { root } => self.gather(root, &sent).await?,
-            Collective::Scatter { root } => self.scatter(root, &sent).await?,
-            Collective::AllGather => self.all_gather(self.input, &sent).await?,
-            Collective::ReduceScatter => self.reduce_scatter(self.output, &sent).await?,
-            Collective::AllToAll => self.all_to_all(&sent, &received, summaries).await?,
-            Collective::Scan => self.scan().await?,
-            _ => {
-                return Err(Error::new(ErrorKind::Unsupported, format!("MPI has no {collective}")));
-            }
+    let (kernel, signature, window) = (kernel(call), signature(call), context.window() / size);
+    let mut scratch = std::mem::take(&mut *lock(&group.process.scratch));
+    let bytes = part.scratch_len(lengths, window).saturating_mul(size);
+    // SAFETY: the scratch lives to the end of the function, and `exchange` leaves no request.
+    let areas =
+        [input, output, unsafe { scratch.span(bytes) }.ok_or_else(|| context.no_room(bytes))?];
+    let span =
+        |it: &Piece| areas[it.area as usize].part(it.range.start * size..it.range.end * size);
+    let spans = |pieces: &[(usize, Piece)]| {
+        Vec::from_iter(pieces.iter().map(|(peer, piece)| (*peer, span(piece))))
+    };
+    for round in part.rounds(lengths, window) {
+        context.exchange(signature, &spans(&round.sends), spans(&round.receives)).await?;
+        for fold in &round.folds {
+            let (sources, destinations) = (fold.sources.iter(), fold.destinations.iter());
+            Span::fold(kernel, sources.map(span), destinations.map(span), fold.divisor)?;
         }
-        Ok(self.traffic.stats())
     }
-
-    fn rank(&self) -> usize {
-        self.context.group.rank
-    }
-
-    /// The span that `choose` gives for each peer, if any.
-    fn each_peer(&self, choose: impl Fn(usize) -> Option<Span>) -> Vec<(usize, Span)> {
-        self.context.group.peers().filter_map(|peer| Some((peer, choose(peer)?))).collect()
-    }
-
-    /// Sends to each peer, and receives from each, the span that these give for it, if any.
-    async fn exchange(
-        &self,
-        send: impl Fn(usize) -> Option<Span>,
-        receive: impl Fn(usize) -> Option<Span>,
-    ) -> Result<()> {
-        self.context.exchange(self.signature, &self.each_peer(send), &self.each_peer(receive)).await
-    }
-
-    /// Sends as `exchange` does, while folding `own` and the like parts of the other ranks below
-    /// `sources` into `result`. A rank with no result has no sources.
-    async fn fold(
-        &self,
-        send: impl Fn(usize) -> Option<Span>,
-        (own, sources): (Span, usize),
-        result: Span,
-    ) -> Result<()> {
-        let kernel = Kernel::new(self.call.element, self.call.form.op.unwrap_or(ReduceOp::Sum));
-        let (sends, window) = (self.each_peer(send), self.context.window());
-        let longest = sends.iter().map(|(_, span)| span.len()).fold(result.len(), usize::max);
-        let mut scratch = Scratch::new(result.len().min(window) * sources.saturating_sub(1));
-        // SAFETY: the scratch lives to the end of the function, and `exchange` leaves no request.
-        let received = unsafe { scratch.span() };
-
-        for round in 0..longest.div_ceil(window) {
-            let result = result.window(round, window);
-            let part = |rank: usize| match rank == self.rank() {
-                true => own.window(round, window),
-                false => received.window(rank - usize::from(rank > self.rank()), result.len()),
-            };
-            let sends: Vec<_> =
-                sends.iter().map(|&(peer, span)| (peer, span.window(round, window))).collect();
-            let receives = self.each_peer(|peer| (peer < sources).then(|| part(peer)));
-            self.context.exchange(self.signature, &sends, &receives).await?;
-            if result.len() > 0 {
-                result.fold(kernel, &(0..sources).map(part).collect::<Vec<_>>());
-            }
-        }
-        Ok(())
-    }
-
-    /// Cuts `bytes` into `parts` runs of whole elements, as equal as can be.
-    fn shards(&self, bytes: usize, parts: usize) -> Vec<usize> {
-        let size = self.call.element.size();
-        let len = bytes / size;
-        (0..parts).map(|part| (len / parts + usize::from(part < len % parts)) * size).collect()
-    }
-
-    /// A long buffer leaves the root once, a shard to each rank, and they pass their shards on.
-    async fn broadcast(&mut self, root: usize, bytes: usize) -> Result<()> {
-        let (rank, ranks, buffer) = (self.rank(), self.context.group.size(), self.output);
-        if rank == root {
-            buffer.copy_from(self.input);
-        }
-        if bytes < RELAY_FROM || ranks <= 2 {
-            self.traffic.with_root(root, &vec![bytes; ranks]);
-            let (send, receive) = (rank == root, |peer| peer == root);
-            return self
-                .exchange(|_| send.then_some(buffer), |peer| receive(peer).then_some(buffer))
-                .await;
-        }
-        let mut sizes = self.shards(bytes, ranks - 1);
-        sizes.insert(root, 0);
-        let shards = buffer.split(&sizes);
-        self.traffic.with_root(root, &sizes);
-        self.traffic.with_all_but(root, &sizes);
-        if rank == root {
-            return self.exchange(|peer| Some(shards[peer]), |_| None).await;
-        }
-        self.exchange(|_| None, |peer| (peer == root).then_some(shards[rank])).await?;
-        self.exchange(|peer| (peer != root).then_some(shards[rank]), |peer| Some(shards[peer]))
-            .await
-    }
-
-    async fn reduce(&mut self, root: usize, sizes: &[usize]) -> Result<()> {
-        self.traffic.with_root(root, sizes);
-        let sources = if self.rank() == root { sizes.len() } else { 0 };
-        self.fold(|peer| (peer == root).then_some(self.input), (self.input, sources), self.output)
-            .await
-    }
-
-    async fn all_reduce(&mut self) -> Result<()> {
-        let sizes = self.shards(self.input.len(), self.context.group.size());
-        let own = self.output.split(&sizes)[self.rank()];
-        self.reduce_scatter(own, &sizes).await?;
-        self.all_gather(own, &sizes).await
-    }
-
-    async fn gather(&mut self, root: usize, sizes: &[usize]) -> Result<()> {
-        self.traffic.with_root(root, sizes);
-        if self.rank() != root {
-            return self.exchange(|peer| (peer == root).then_some(self.input), |_| None).await;
-        }
-        let shares = self.output.split(sizes);
-        shares[root].copy_from(self.input);
-        self.exchange(|_| None, |peer| Some(shares[peer])).await
-    }
-
-    async fn scatter(&mut self, root: usize, sizes: &[usize]) -> Result<()> {
-        self.traffic.with_root(root, sizes);
-        if self.rank() != root {
-            return self.exchange(|_| None, |peer| (peer == root).then_some(self.output)).await;
-        }
-        let shares = self.input.split(sizes);
-        self.output.copy_from(shares[root]);
-        self.exchange(|peer| Some(shares[peer]), |_| None).await
-    }
-
-    async fn all_gather(&mut self, own: Span, sizes: &[usize]) -> Result<()> {
-        self.traffic.with_all(sizes);
-        let shares = self.output.split(sizes);
-        shares[self.rank()].copy_from(own);
-        self.exchange(|_| Some(own), |peer| Some(shares[peer])).await
-    }
-
-    async fn reduce_scatter(&mut self, result: Span, sizes: &[usize]) -> Result<()> {
-        self.traffic.with_all(sizes);
-        let shares = self.input.split(sizes);
-        self.fold(|peer| Some(shares[peer]), (shares[self.rank()], sizes.len()), result).await
-    }
-
-    async fn all_to_all(
-        &mut self,
-        sent: &[usize],
-        received: &[usize],
-        summaries: &[Summary],
-    ) -> Result<()> {
-        if self.call.form.shares == Shares::Even {
-            self.traffic.with_all(sent);
-        } else {
-            self.traffic.pairwise(|from, to| summaries[from].send[to] * self.call.element.size());
-        }
-        let (inputs, outputs) = (self.input.split(sent), self.output.split(received));
-        outputs[self.rank()].copy_from(inputs[self.rank()]);
-        self.exchange(|peer| Some(inputs[peer]), |peer| Some(outputs[peer])).await
-    }
-
-    async fn scan(&mut self) -> Result<()> {
-        self.traffic.upward(self.input.len());
-        let send = |peer| (peer > self.rank()).then_some(self.input);
-        self.fold(send, (self.input, self.rank() + 1), self.output).await
-    }
+    *lock(&group.process.scratch) = scratch;
+    Ok(stats)
 }

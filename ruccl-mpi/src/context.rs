@@ -11,18 +11,41 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::control::{Control, Readiness};
 use crate::endpoint::Endpoint;
-use crate::group::Group;
-use crate::packet::{CONTROL, Envelope, Packet, Signature, Topic};
+use crate::group::{Group, Turn};
+use crate::packet::{Envelope, Signature, Topic};
 use crate::raw::{self, Request};
 use crate::span::Span;
+use crate::survey::Wait;
+
+/// How long a call that has run out of time gives the other processes to say what they wait for.
+const SURVEY_TIME: Duration = Duration::from_secs(2);
 
 /// How long a failed rank gives its peers to hear of it and answer.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);
 
 /// Why an attempt must be made again. The ranks are the world's.
 pub(crate) enum Waiting {
+    For(usize),
     ForAll(Vec<usize>),
     ForAny(Vec<usize>),
+    /// For every member, by way of this one.
+    ForGroup(usize),
+}
+
+impl Waiting {
+    fn ranks(&self) -> &[usize] {
+        match self {
+            Self::For(rank) | Self::ForGroup(rank) => std::slice::from_ref(rank),
+            Self::ForAll(ranks) | Self::ForAny(ranks) => ranks,
+        }
+    }
+}
+
+/// What a call that has run out of time has asked the other processes.
+struct Question {
+    number: u64,
+    asked: Instant,
+    limit: Duration,
 }
 
 /// One call's connection to its peers, which are named by their ranks in the group.
@@ -30,6 +53,8 @@ pub(crate) enum Waiting {
 pub(crate) struct Context<'a> {
     pub(crate) group: &'a Group,
     pub(crate) envelope: Envelope,
+    /// For a collective. It is 0 for any other call.
+    pub(crate) turn: Turn,
     pub(crate) control: &'a Control,
     call: &'a (dyn Display + Sync),
 }
@@ -41,7 +66,12 @@ impl<'a> Context<'a> {
         call: &'a (dyn Display + Sync),
     ) -> Self {
         let envelope = Envelope { group: group.id, topic: Topic::Collective, number: 0 };
-        Self { group, envelope, control, call }
+        Self { group, envelope, turn: Turn::default(), control, call }
+    }
+
+    /// The context for the collective that has this place in its group's order.
+    pub(crate) fn at(self, turn: Turn) -> Self {
+        Self { turn, ..self.on(Topic::Collective, turn.number) }
     }
 
     /// The same call's context for packets on another topic.
@@ -50,6 +80,7 @@ impl<'a> Context<'a> {
     }
 
     /// Fails if the group has ended, or if this rank has left.
+    #[inline]
     pub(crate) fn check(&self, endpoint: &Endpoint) -> Result<()> {
         // A shrink is how one goes on from a group that has ended.
         let ended =
@@ -58,7 +89,12 @@ impl<'a> Context<'a> {
         self.check_present(endpoint, &[self.group.world_rank()])
     }
 
+    #[inline]
     pub(crate) fn check_present(&self, endpoint: &Endpoint, ranks: &[usize]) -> Result<()> {
+        if endpoint.has_any_left() { self.report_lost(endpoint, ranks) } else { Ok(()) }
+    }
+
+    fn report_lost(&self, endpoint: &Endpoint, ranks: &[usize]) -> Result<()> {
         let lost: Vec<_> =
             ranks.iter().filter_map(|&r| Some((r, endpoint.departure(r)?.text()))).collect();
         if lost.is_empty() {
@@ -69,18 +105,7 @@ impl<'a> Context<'a> {
         Err(Error::new(ErrorKind::RankLost, report).with_ranks(lost.iter().map(|&(rank, _)| rank)))
     }
 
-    fn check_time(&self, absent: &[usize]) -> Result<()> {
-        self.control.expired_limit().map_or(Ok(()), |limit| Err(self.timed_out(limit, absent)))
-    }
-
-    pub(crate) fn timed_out(&self, limit: Duration, absent: &[usize]) -> Error {
-        let mut absent = absent.to_vec();
-        absent.sort_unstable();
-        let report = format!("{} waited {limit:?} for {}", self.rank_and_call(), RankList(&absent));
-        Error::new(ErrorKind::TimedOut, report).with_ranks(absent)
-    }
-
-    fn rank_and_call(&self) -> String {
+    pub(crate) fn rank_and_call(&self) -> String {
         format!("rank {}, {}", self.group.world_rank(), self.call)
     }
 
@@ -90,29 +115,38 @@ impl<'a> Context<'a> {
     }
 
     /// Makes `attempt` on each pass until it succeeds.
-    pub(crate) async fn until<T>(
+    #[inline]
+    pub(crate) fn until<T>(
         &self,
         mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Waiting>,
-    ) -> Result<T> {
-        poll_fn(|_| {
+    ) -> impl Future<Output = Result<T>> {
+        let mut question = None;
+        poll_fn(move |_| {
             let mut endpoint = self.group.progress().endpoint();
             match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
-                Err(waiting) => match self.may_wait(&endpoint, &waiting) {
+                Err(waiting) => match self.may_wait(&mut endpoint, &waiting, &mut question) {
                     Ok(()) => Poll::Pending,
                     Err(error) => Poll::Ready(Err(error)),
                 },
             }
         })
-        .await
     }
 
-    fn may_wait(&self, endpoint: &Endpoint, waiting: &Waiting) -> Result<()> {
+    fn may_wait(
+        &self,
+        endpoint: &mut Endpoint,
+        waiting: &Waiting,
+        question: &mut Option<Question>,
+    ) -> Result<()> {
         self.check(endpoint)?;
-        let (Waiting::ForAll(ranks) | Waiting::ForAny(ranks)) = waiting;
+        let ranks = waiting.ranks();
         let one_may_come = matches!(waiting, Waiting::ForAny(_))
             && ranks.iter().any(|&rank| endpoint.departure(rank).is_none());
         if !one_may_come && let Err(error) = self.check_present(endpoint, ranks) {
+            if let Waiting::ForGroup(_) = waiting {
+                self.check_present(endpoint, &self.group.members)?;
+            }
             if !self.control.may_yet_be_cancelled() {
                 return Err(error);
             }
@@ -123,36 +157,70 @@ impl<'a> Context<'a> {
             self.group.progress().wake_later(self.control.become_ready(readiness));
             return Ok(());
         }
-        self.check_time(ranks)
+        self.check_time(endpoint, waiting, (self.control.expired_limit(), question))
     }
 
-    /// Takes the next packet of each of `peers`, once all are there and `fits` accepts them.
-    async fn packets(
+    /// Fails at `limit`, as a wait for `ranks` would that had begun that long ago.
+    pub(crate) async fn time_out(&self, limit: Duration, ranks: Vec<usize>) -> Error {
+        let (waiting, mut question) = (Waiting::ForAny(ranks), None);
+        poll_fn(|_| {
+            let mut endpoint = self.group.progress().endpoint();
+            let checked = self.check_time(&mut endpoint, &waiting, (Some(limit), &mut question));
+            checked.err().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Answers others' questions. Once a limit has expired it asks its own, and then fails.
+    #[inline]
+    fn check_time(
         &self,
-        peers: &[usize],
-        fits: impl Fn(usize, &Packet) -> bool,
-    ) -> Result<Vec<Packet>> {
-        let senders = || peers.iter().map(|&peer| self.group.members[peer]);
-        let taken = self.until(|endpoint| {
-            let mut absent = Vec::new();
-            for (index, from) in senders().enumerate() {
-                match endpoint.peek(self.envelope, Some(from)) {
-                    Some(packet) if !fits(index, packet) => {
-                        return Ok(Err(self.wrong_signature(from)));
-                    }
-                    Some(_) => {}
-                    None => absent.push(from),
-                }
-            }
-            if !absent.is_empty() {
-                return Err(Waiting::ForAll(absent));
-            }
-            Ok(Ok(senders().filter_map(|from| endpoint.take(self.envelope, from)).collect()))
-        });
-        taken.await?
+        endpoint: &mut Endpoint,
+        waiting: &Waiting,
+        (expired, question): (Option<Duration>, &mut Option<Question>),
+    ) -> Result<()> {
+        if endpoint.questions.are_open() {
+            let wait = self.describe(waiting, question.is_some());
+            endpoint.questions.note(std::ptr::from_ref(self.control).addr(), wait);
+        }
+        let Some(Question { number, asked, limit }) = *question else {
+            let ask = |limit| Question { number: endpoint.ask(), asked: Instant::now(), limit };
+            *question = expired.map(ask);
+            return Ok(());
+        };
+        let survey = endpoint.survey(number);
+        if !survey.is_complete() && asked.elapsed() < SURVEY_TIME {
+            return Ok(());
+        }
+        let (call, absent) = (self.rank_and_call(), survey.absent(&self.describe(waiting, true)));
+        let report = format!("{call} waited {limit:?} for {}{}", RankList(&absent), survey.table());
+        Err(Error::new(ErrorKind::TimedOut, report).with_ranks(absent))
     }
 
-    fn wrong_signature(&self, sender: usize) -> Error {
+    #[cold]
+    fn describe(&self, waiting: &Waiting, has_timed_out: bool) -> Wait {
+        let (group, Turn { number, call }) = (self.group, self.turn);
+        let text = (has_timed_out || self.control.is_attended()).then(|| match call {
+            0 if group.is_world() => self.call.to_string(),
+            0 => format!("{}, in {group}", self.call),
+            _ => format!("{}, call {call} of {group}", self.call),
+        });
+        let members = if let Waiting::ForGroup(_) = waiting { self.others() } else { Vec::new() };
+        Wait {
+            text,
+            ranks: waiting.ranks().to_vec(),
+            needs_any: matches!(waiting, Waiting::ForAny(_)),
+            collective: (number > 0).then_some((group.id, number)),
+            members,
+        }
+    }
+
+    /// For scratch. It ends the group, whose other ranks would wait for this one.
+    pub(crate) fn no_room(&self, bytes: usize) -> Error {
+        self.group.aborted(format!("{}: cannot allocate {bytes} bytes", self.rank_and_call()))
+    }
+
+    pub(crate) fn wrong_signature(&self, sender: usize) -> Error {
         self.group.aborted(format!(
             "{}: rank {sender} made a different call; without the mismatch check, which would say \
              how, that ends the group",
@@ -164,68 +232,66 @@ impl<'a> Context<'a> {
         self.group.progress().endpoint().write(self.group.members[peer], self.envelope, value);
     }
 
-    /// Waits for the next value that each of `peers` writes.
-    pub(crate) async fn read<T: Encode>(&self, peers: &[usize]) -> Result<Vec<T>> {
-        let packets = self.packets(peers, |_, packet| packet.header.signature == CONTROL).await?;
-        packets.iter().map(Packet::decode).collect()
+    /// Waits for the next value that `peer` writes.
+    pub(crate) async fn read<T: Encode>(&self, peer: usize) -> Result<T> {
+        let from = self.group.members[peer];
+        let packet = self.until(|it| it.take(self.envelope, from).ok_or(Waiting::For(from)));
+        packet.await?.decode()
     }
 
-    /// Gives `value` to every rank, and returns every rank's, in rank order.
-    pub(crate) async fn all_gather<T: Encode>(&self, value: T) -> Result<Vec<T>> {
-        self.group.peers().for_each(|peer| self.write(peer, &value));
-        let peers: Vec<usize> = (0..self.group.size()).filter(|&r| r != self.group.rank).collect();
-        let mut values = self.read(&peers).await?;
-        values.insert(self.group.rank, value);
-        Ok(values)
-    }
-
-    /// The most bytes that go to one peer in one round. It keeps counts far below 2^31, and bounds
+    /// The most bytes in one packet of data. It keeps counts far below 2^31, and bounds
     /// both the scratch of a reduction and what must be drained after a failure.
     pub(crate) fn window(&self) -> usize {
         ((64 << 20) / self.group.size().next_power_of_two()).clamp(32 << 10, 512 << 10)
     }
 
-    /// Sends and receives spans of any length, at most one each way for each peer.
+    /// Sends and receives spans that are not empty and fit in a window. Those between two ranks
+    /// meet in order.
     pub(crate) async fn exchange(
         &self,
         signature: Signature,
         sends: &[(usize, Span)],
-        receives: &[(usize, Span)],
+        mut receives: Vec<(usize, Span)>,
     ) -> Result<()> {
-        let longest = sends.iter().chain(receives).map(|(_, span)| span.len()).max();
-        for round in 0..longest.unwrap_or(0).div_ceil(self.window()) {
-            let windows = |spans: &[(usize, Span)]| {
-                let windows =
-                    spans.iter().map(|&(to, span)| (to, span.window(round, self.window())));
-                windows.filter(|(_, span)| span.len() > 0).unzip()
-            };
-            self.round(signature, windows(sends), windows(receives)).await?;
-        }
-        Ok(())
-    }
-
-    async fn round(
-        &self,
-        signature: Signature,
-        (to, inputs): (Vec<usize>, Vec<Span>),
-        (from, outputs): (Vec<usize>, Vec<Span>),
-    ) -> Result<()> {
+        let members = &self.group.members;
         let mut requests: Vec<Request> = {
             let mut endpoint = self.group.progress().endpoint();
             self.check(&endpoint)?;
-            let send = |(peer, data)| {
-                endpoint.send(self.group.members[peer], (self.envelope, signature), data)
+            let send = |&(peer, data): &(usize, Span)| {
+                endpoint.send(members[peer], (self.envelope, signature), data)
             };
-            to.iter().copied().zip(inputs).filter_map(send).collect()
+            sends.iter().filter_map(send).collect()
         };
-        let fits = |index: usize, packet: &Packet| {
-            (packet.header.signature, packet.len()) == (signature, outputs[index].len())
-        };
-        let received = self.packets(&from, fits).await.map(|packets| {
-            let receive = |(packet, &span): (Packet, _)| packet.receive(span);
-            requests.extend(packets.into_iter().zip(&outputs).filter_map(receive));
+        let received = self.until(|endpoint| {
+            let mut stranger = None;
+            receives.retain(|&(peer, span)| {
+                let Some(packet) = endpoint.take(self.envelope, members[peer]) else { return true };
+                if stranger.is_none()
+                    && (packet.header.signature, packet.len()) == (signature, span.len())
+                {
+                    requests.extend(packet.receive(span));
+                } else {
+                    stranger = stranger.or(Some(members[peer]));
+                    endpoint.discard(packet);
+                }
+                false
+            });
+            match stranger {
+                Some(sender) => Ok(Err(self.wrong_signature(sender))),
+                None if receives.is_empty() => Ok(Ok(())),
+                None => Err(Waiting::ForAll(self.world_ranks(receives.iter().map(|it| it.0)))),
+            }
         });
-        self.complete(requests, &to, received).await
+        let received = received.await.and_then(|received| received);
+        self.complete(requests, &Vec::from_iter(sends.iter().map(|it| it.0)), received).await
+    }
+
+    /// `peers` as ranks of the world, each once.
+    fn world_ranks(&self, peers: impl Iterator<Item = usize>) -> Vec<usize> {
+        let mut ranks = Vec::from_iter(peers.map(|peer| self.group.members[peer]));
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
     }
 
     /// Waits until MPI has finished with the memory of `requests`, which `peers` must help with,
@@ -243,7 +309,7 @@ impl<'a> Context<'a> {
         };
         // A peer that has left may have done its part, and if not it still discards what it is sent.
         let awaited = |endpoint: &Endpoint| {
-            let ranks = peers.iter().map(|&peer| self.group.members[peer]);
+            let ranks = self.world_ranks(peers.iter().copied()).into_iter();
             Waiting::ForAll(ranks.filter(|&rank| endpoint.departure(rank).is_none()).collect())
         };
         let attempt = |endpoint: &mut Endpoint| {

@@ -18,13 +18,13 @@ pub(crate) enum Stage {
     Committed,
 }
 
-/// What the program is doing about a call. A time limit counts from the instant.
-#[derive(Clone, Copy)]
+/// What the program is doing about a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Attention {
     None,
     /// It tests the call, awaits it, or waits for any of several, and may yet cancel it.
-    Watching(Instant),
-    Waiting(Instant),
+    Watching,
+    Waiting,
 }
 
 /// Whether a wait for a call would end at once, and why.
@@ -47,33 +47,49 @@ pub(crate) struct Control {
 struct State {
     stage: Stage,
     attention: Attention,
+    /// When the time limit, if there is one, began to count.
+    since: Option<Instant>,
     readiness: Readiness,
     waker: Option<Waker>,
 }
 
 impl Control {
-    pub(crate) fn new(limit: Option<Duration>, stage: Stage) -> Self {
-        let state =
-            State { stage, attention: Attention::None, readiness: Readiness::Pending, waker: None };
-        Self { limit, state: Mutex::new(state) }
+    #[inline]
+    pub(crate) fn new(limit: Option<Duration>, stage: Stage, attention: Attention) -> Self {
+        let (readiness, since) = (Readiness::Pending, limit.map(|_| Instant::now()));
+        Self { limit, state: Mutex::new(State { stage, attention, since, readiness, waker: None }) }
     }
 
-    pub(crate) fn set_attention(&self, attention: Attention) {
-        lock(&self.state).attention = attention;
+    /// The time, if the call has a limit. Otherwise it is not worth reading.
+    #[inline]
+    pub(crate) fn now(&self) -> Option<Instant> {
+        self.limit.map(|_| Instant::now())
+    }
+
+    /// The time limit counts from `since`.
+    #[inline]
+    pub(crate) fn attend(&self, attention: Attention, since: Option<Instant>) {
+        let mut state = lock(&self.state);
+        (state.attention, state.since) = (attention, since);
+    }
+
+    pub(crate) fn is_attended(&self) -> bool {
+        lock(&self.state).attention != Attention::None
     }
 
     /// The time limit, if the program has attended to the call for that long.
+    #[inline]
     pub(crate) fn expired_limit(&self) -> Option<Duration> {
-        self.limit.filter(|&limit| match lock(&self.state).attention {
-            Attention::None => false,
-            Attention::Watching(since) | Attention::Waiting(since) => since.elapsed() >= limit,
+        self.limit.filter(|&limit| {
+            let State { attention, since, .. } = *lock(&self.state);
+            attention != Attention::None && since.is_some_and(|since| since.elapsed() >= limit)
         })
     }
 
     pub(crate) fn may_yet_be_cancelled(&self) -> bool {
         let state = lock(&self.state);
         matches!(state.stage, Stage::Unmatched | Stage::Cancelling)
-            && !matches!(state.attention, Attention::Waiting(_))
+            && state.attention != Attention::Waiting
     }
 
     pub(crate) fn stage(&self) -> Stage {

@@ -1,35 +1,53 @@
 //! Packets between processes, and what each process knows of the others' failures.
 //!
-//! All groups share one MPI communicator. A packet starts with an [`Envelope`] that names its group
+//! All groups share two MPI communicators. A packet starts with an [`Envelope`] that names its group
 //! and topic, so there is no limit on groups or tags, and making a group needs no blocking call. A
-//! long packet is two MPI messages, a header and a body, and the body stays with its sender until a
-//! call supplies memory of exactly its length.
+//! long packet is two MPI messages, a header on the first communicator and a body on the second. The
+//! body stays with its sender until a call supplies memory of exactly its length.
 //!
 //! MPI cannot take a send back, so a rank that fails cannot return while its peers hold off
 //! receiving. Instead it tells them that the group has *ended*, and every process receives and
 //! discards whatever is addressed to an ended group.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::ffi::c_int;
 
-use ruccl_core::backend::{Encode, Summary};
+use foldhash::HashMap;
+use ruccl_core::backend::Encode;
 use ruccl_core::{Error, Result};
 
-use crate::packet::{CONTROL, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
-use crate::raw::{self, Probed, RawComm, Request};
+use crate::packet::{Answer, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
+use crate::raw::{self, Listener, Probed, RawComm, Request};
 use crate::sequence::Sequence;
 use crate::span::Span;
+use crate::survey::{Answers, Questions, Survey};
 
 /// Data up to this many bytes is copied in after its header, and MPI sends it without waiting.
-const SHORT: usize = 2048;
+pub(crate) const SHORT: usize = 2048;
+
+struct Connection {
+    headers: RawComm,
+    bodies: RawComm,
+    listener: Listener,
+}
+
+/// One of MPI's messages.
+enum Arrival {
+    Header(Packet),
+    Body(Probed),
+}
 
 /// Where one process sends and receives. Ranks here are those of the world.
 pub(crate) struct Endpoint {
     /// None once it has been closed.
-    comm: Option<RawComm>,
+    connection: Option<Connection>,
     rank: usize,
     /// One for each rank.
-    sequences: Vec<Sequence<Probed>>,
+    sequences: Vec<Sequence<Arrival>>,
     inbox: HashMap<Envelope, VecDeque<Packet>>,
+    /// An empty queue and an empty message, kept so that a small call need not allocate them.
+    spare: (VecDeque<Packet>, Vec<u8>),
     /// For each sender, a packet whose body is its next message.
     awaiting_body: HashMap<usize, Packet>,
     /// Those that have arrived since the last clean-up, with the id of the offer.
@@ -41,7 +59,10 @@ pub(crate) struct Endpoint {
     aborted: Option<(u64, Error)>,
     /// For each rank, how it left, if it has.
     departures: Vec<Option<Departure>>,
+    has_any_left: bool,
     has_announced_departure: bool,
+    pub(crate) questions: Questions,
+    answers: Answers,
     ids_given: u64,
     packets_received: u64,
     /// The latest generation of any group of this process.
@@ -51,19 +72,23 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) fn new(comm: RawComm, rank: usize, ranks: usize) -> Self {
+    pub(crate) fn new([headers, bodies]: [RawComm; 2], rank: usize, ranks: usize) -> Self {
         Self {
-            comm: Some(comm),
+            connection: Some(Connection { listener: Listener::new(&headers), headers, bodies }),
+            spare: Default::default(),
             rank,
             sequences: (0..ranks).map(|_| Sequence::new()).collect(),
-            inbox: HashMap::new(),
-            awaiting_body: HashMap::new(),
+            inbox: HashMap::default(),
+            awaiting_body: HashMap::default(),
             withdrawals: Vec::new(),
             detached: Vec::new(),
-            ended: HashMap::new(),
+            ended: HashMap::default(),
             aborted: None,
             departures: vec![None; ranks],
+            has_any_left: false,
             has_announced_departure: false,
+            questions: Questions::default(),
+            answers: Answers::default(),
             ids_given: 0,
             packets_received: 0,
             generation: 0,
@@ -77,11 +102,30 @@ impl Endpoint {
         self.ids_given * self.departures.len() as u64 + self.rank as u64
     }
 
-    /// Sends `value` in a control packet, without waiting.
+    /// Sends `value`, without waiting.
+    #[inline]
     pub(crate) fn write(&mut self, to: usize, envelope: Envelope, value: &impl Encode) {
-        let mut bytes = Header { envelope, signature: CONTROL, has_body: false }.to_bytes();
-        value.encode(&mut bytes);
-        self.send_detached(to, bytes);
+        self.write_with(to, envelope, |bytes| value.encode(bytes));
+    }
+
+    /// Sends what `write` appends, without waiting.
+    #[inline]
+    pub(crate) fn write_with(
+        &mut self,
+        to: usize,
+        envelope: Envelope,
+        write: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let header = Header { envelope, signature: Signature::NONE, has_body: false };
+        let mut bytes = self.start_message(&header);
+        write(&mut bytes);
+        let is_long = bytes.len() > Listener::CAPACITY;
+        if is_long {
+            bytes.drain(..Header::LEN);
+            let header = self.start_message(&Header { has_body: true, ..header });
+            self.send_detached(to, header, false);
+        }
+        self.send_detached(to, bytes, is_long);
     }
 
     /// Sends `data`, which is in use until the request, if there is one, completes.
@@ -92,65 +136,106 @@ impl Endpoint {
         data: Span,
     ) -> Option<Request> {
         let has_body = data.len() > SHORT;
-        let mut bytes = Header { envelope, signature, has_body }.to_bytes();
+        let mut bytes = self.start_message(&Header { envelope, signature, has_body });
         if !has_body {
             data.append_to(&mut bytes);
         }
-        self.send_detached(to, bytes);
-        has_body.then(|| self.send_message(to, data))?
+        self.send_detached(to, bytes, false);
+        has_body.then(|| self.send_message(to, data, true))?
+    }
+
+    #[inline]
+    fn start_message(&mut self, header: &Header) -> Vec<u8> {
+        let mut bytes = std::mem::take(&mut self.spare.1);
+        bytes.clear();
+        bytes.extend_from_slice(&header.to_bytes());
+        bytes
     }
 
     /// Sends nothing once this process has announced its departure.
-    fn send_message(&mut self, to: usize, data: Span) -> Option<Request> {
-        let comm = self.comm.as_ref().filter(|_| !self.has_announced_departure)?;
+    #[inline]
+    fn send_message(&mut self, to: usize, data: Span, is_body: bool) -> Option<Request> {
+        let connection = self.connection.as_ref().filter(|_| !self.has_announced_departure)?;
+        let comm = if is_body { &connection.bodies } else { &connection.headers };
         Some(comm.send(data, to, self.sequences[to].next_tag()))
     }
 
-    fn send_detached(&mut self, to: usize, mut bytes: Vec<u8>) {
+    fn send_detached(&mut self, to: usize, bytes: Vec<u8>, is_body: bool) {
         // SAFETY: `detached` keeps the vector, unchanged, until the request is complete.
-        let span = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) };
-        if let Some(request) = self.send_message(to, span) {
-            self.detached.push((request, bytes));
+        let request = self.send_message(to, unsafe { Span::reading(&bytes) }, is_body);
+        match request.and_then(|mut request| (!request.test()).then_some(request)) {
+            Some(request) => self.detached.push((request, bytes)),
+            None => self.spare.1 = bytes,
         }
     }
 
     /// Takes in whatever has arrived.
     pub(crate) fn receive_all(&mut self) {
         self.is_busy = false;
-        while let Some(message) = self.comm.as_ref().and_then(RawComm::probe) {
-            self.is_busy = true;
-            let from = message.from;
-            let mut next = self.sequences[from].admit(message.tag, message);
-            while let Some(message) = next {
-                if let Err(error) = self.assemble(message) {
-                    raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"));
+        while self.receive_one() {}
+    }
+
+    /// Takes in the first message that arrives within `attempts`, so that its call goes on at once.
+    #[inline]
+    pub(crate) fn receive_first(&mut self, attempts: usize) {
+        self.is_busy = (0..attempts).any(|_| self.receive_one());
+    }
+
+    #[inline]
+    fn receive_one(&mut self) -> bool {
+        let Some(Connection { bodies, listener, .. }) = &mut self.connection else { return false };
+        let taken = if let Some(body) =
+            (!self.awaiting_body.is_empty()).then(|| bodies.probe()).flatten()
+        {
+            self.admit(body.from, body.tag, Arrival::Body(body))
+        } else if let Some((from, tag, bytes)) = listener.poll() {
+            Packet::read(from, bytes).and_then(|it| self.admit(from, tag, Arrival::Header(it)))
+        } else {
+            return false;
+        };
+        if let Err(error) = taken {
+            raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"));
+        }
+        self.is_busy = true;
+        true
+    }
+
+    #[inline]
+    fn admit(&mut self, from: usize, tag: c_int, message: Arrival) -> Result<()> {
+        let mut next = self.sequences[from].admit(tag, message);
+        while let Some(message) = next {
+            match message {
+                Arrival::Header(packet) if !packet.header.has_body => self.accept(packet)?,
+                Arrival::Header(packet) => drop(self.awaiting_body.insert(from, packet)),
+                Arrival::Body(body) => {
+                    let packet = self.awaiting_body.remove(&from);
+                    let packet = packet.ok_or_else(|| Error::device("a peer sent no header"))?;
+                    self.accept(packet.with_body(body))?;
                 }
-                next = self.sequences[from].next_early();
             }
+            next = self.sequences[from].next_early();
         }
+        Ok(())
     }
 
-    fn assemble(&mut self, message: Probed) -> Result<()> {
-        if let Some(packet) = self.awaiting_body.remove(&message.from) {
-            return self.accept(packet.with_body(message));
-        }
+    #[inline]
+    fn accept(&mut self, mut packet: Packet) -> Result<()> {
+        let (from, envelope) = (packet.from, packet.header.envelope);
         self.packets_received += 1;
-        let packet = Packet::read(message, self.packets_received)?;
-        if packet.header.has_body {
-            self.awaiting_body.insert(packet.from, packet);
-            return Ok(());
-        }
-        self.accept(packet)
-    }
-
-    fn accept(&mut self, packet: Packet) -> Result<()> {
-        let envelope = packet.header.envelope;
+        packet.arrival = self.packets_received;
         match envelope.topic {
             Topic::Ended => drop(self.ended.entry(envelope.group).or_insert(packet.decode()?)),
             Topic::Aborted => self.record_abort(envelope.group.generation, packet.decode()?),
-            Topic::Departure => self.departures[packet.from] = Some(packet.decode()?),
-            Topic::Withdrawal => self.withdrawals.push((packet.from, envelope, packet.decode()?)),
-            _ => self.inbox.entry(envelope).or_default().push_back(packet),
+            Topic::Departure => {
+                (self.departures[from], self.has_any_left) = (Some(packet.decode()?), true)
+            }
+            Topic::Withdrawal => self.withdrawals.push((from, envelope, packet.decode()?)),
+            Topic::Question => self.questions.add(from, envelope.number),
+            Topic::Waits => self.answers.add(from, envelope.number, packet.decode()?),
+            _ => {
+                let queue = || std::mem::take(&mut self.spare.0);
+                self.inbox.entry(envelope).or_insert_with(queue).push_back(packet);
+            }
         }
         Ok(())
     }
@@ -175,10 +260,14 @@ impl Endpoint {
         envelope: Envelope,
         is_it: impl Fn(&Packet) -> bool,
     ) -> Option<Packet> {
-        let packets = self.inbox.get_mut(&envelope)?;
-        let packet = packets.remove(packets.iter().position(is_it)?);
-        if packets.is_empty() {
-            self.inbox.remove(&envelope);
+        if self.inbox.is_empty() {
+            return None;
+        }
+        let Entry::Occupied(mut queue) = self.inbox.entry(envelope) else { return None };
+        let index = queue.get().iter().position(is_it)?;
+        let packet = queue.get_mut().remove(index);
+        if queue.get().is_empty() {
+            self.spare.0 = queue.remove();
         }
         packet
     }
@@ -189,14 +278,40 @@ impl Endpoint {
             let offers = Envelope { topic: Topic::Offer, ..envelope };
             if self.take_first(offers, |offer| offer.decode() == Ok(id)).is_some() {
                 let answer = Envelope { topic: Topic::Answer, number: id, ..envelope };
-                self.write(from, answer, &None::<Summary>);
+                self.write(from, answer, &Answer::Withdrawn);
             }
         }
     }
 
+    /// Asks every process what it waits for, and returns the number of the question.
+    pub(crate) fn ask(&mut self) -> u64 {
+        let number = self.unique_id();
+        let envelope = Envelope { group: GroupId::default(), topic: Topic::Question, number };
+        (0..self.departures.len()).for_each(|rank| self.write_with(rank, envelope, |_| {}));
+        number
+    }
+
+    pub(crate) fn survey(&self, number: u64) -> Survey<'_> {
+        Survey { number, answers: &self.answers, departures: &self.departures }
+    }
+
+    fn answer_questions(&mut self, waiters: usize) {
+        let Some((askers, waits)) = self.questions.close(waiters) else { return };
+        for (asker, number) in askers {
+            let envelope = Envelope { group: GroupId::default(), topic: Topic::Waits, number };
+            self.write(asker, envelope, &waits);
+        }
+    }
+
     /// Deals with the packets that no call has taken, and frees the requests that are complete.
-    pub(crate) fn clean_up(&mut self) {
-        self.answer_withdrawals();
+    /// `waiters` threads are making passes for calls of their own.
+    pub(crate) fn clean_up(&mut self, waiters: usize) {
+        if !self.withdrawals.is_empty() {
+            self.answer_withdrawals();
+        }
+        if self.questions.are_open() {
+            self.answer_questions(waiters);
+        }
         if !self.ended.is_empty() || self.aborted.is_some() || self.has_announced_departure {
             let is_unwanted = |envelope: &&Envelope| {
                 self.has_announced_departure
@@ -211,7 +326,7 @@ impl Endpoint {
         self.detached.retain_mut(|(request, _)| !request.test());
     }
 
-    fn discard(&mut self, packet: Packet) {
+    pub(crate) fn discard(&mut self, packet: Packet) {
         let mut bytes = vec![0; packet.len()];
         // SAFETY: `detached` keeps the vector, untouched, until the request is complete.
         let span = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) };
@@ -268,6 +383,11 @@ impl Endpoint {
         self.departures[rank].as_ref()
     }
 
+    #[inline]
+    pub(crate) fn has_any_left(&self) -> bool {
+        self.has_any_left
+    }
+
     pub(crate) fn has_any_failed(&self, ranks: &[usize]) -> bool {
         ranks.iter().any(|&rank| self.departure(rank).is_some_and(Departure::is_failure))
     }
@@ -275,6 +395,7 @@ impl Endpoint {
     /// Makes this process's unfinished calls fail.
     pub(crate) fn leave(&mut self, how: Departure) {
         self.departures[self.rank].get_or_insert(how);
+        self.has_any_left = true;
     }
 
     /// Sends this process's last packet, which tells the others how it left.
@@ -292,8 +413,9 @@ impl Endpoint {
     /// Stops using MPI.
     pub(crate) fn close(&mut self) {
         let is_over = self.is_over();
-        if let Some(comm) = self.comm.take().filter(|_| is_over) {
-            comm.free();
+        if let Some(Connection { headers, bodies, listener }) = self.connection.take() {
+            listener.close();
+            [headers, bodies].into_iter().filter(|_| is_over).for_each(RawComm::free);
         }
         // MPI may yet use the memory of any request that is left.
         std::mem::forget(std::mem::take(&mut self.detached));

@@ -1,16 +1,17 @@
 //! What the handles on one group share.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
+use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ruccl_core::backend::Form;
+use ruccl_core::backend::{Form, RankList};
 use ruccl_core::{Error, ErrorKind};
 
 use crate::packet::GroupId;
+use crate::plans::Plans;
 use crate::process::Process;
 use crate::progress::{Progress, lock};
 use crate::raw::RawComm;
-use crate::traffic::Nodes;
 
 /// A group as its members have agreed on it.
 #[derive(Clone)]
@@ -27,7 +28,7 @@ pub(crate) struct Group {
     pub(crate) id: GroupId,
     pub(crate) rank: usize,
     pub(crate) members: Arc<[usize]>,
-    pub(crate) nodes: Nodes,
+    pub(crate) plans: Plans,
     /// The same group in MPI's terms, if MPI is to do the reducing.
     pub(crate) native: Option<RawComm>,
     pub(crate) order: Order,
@@ -51,14 +52,15 @@ impl Group {
         lineage: Option<Arc<Lineage>>,
     ) -> Self {
         let Membership { id, members, .. } = membership.clone();
+        let rank = members.iter().take_while(|&&member| member != process.rank).count();
         let native = process.native_comm(&membership);
         let first_of_lineage =
             || Arc::new(Lineage { latest: Mutex::new((0, membership.clone())), first: membership });
         Self {
             process: Arc::clone(process),
             id,
-            rank: members.iter().take_while(|&&member| member != process.rank).count(),
-            nodes: process.nodes.of(&members),
+            rank,
+            plans: Plans::new(process, rank, &members),
             native,
             members,
             order: Order::default(),
@@ -79,6 +81,10 @@ impl Group {
         self.process.rank
     }
 
+    pub(crate) fn is_world(&self) -> bool {
+        self.id == GroupId::default()
+    }
+
     /// The other ranks, starting with the next, so that not all write to the same one first.
     pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.rank + 1..self.size()).chain(0..self.rank)
@@ -95,6 +101,17 @@ impl Group {
     }
 }
 
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_world() {
+            return f.write_str("the world");
+        }
+        let mut ranks = self.members.to_vec();
+        ranks.sort_unstable();
+        write!(f, "the group of {}", RankList(&ranks))
+    }
+}
+
 impl Drop for Group {
     fn drop(&mut self) {
         if let Some(comm) = self.native.take() {
@@ -103,10 +120,10 @@ impl Drop for Group {
     }
 }
 
-/// Numbers a group's collectives. They move data one at a time, in that order, which bounds the
+/// Numbers a group's collectives. Large ones move data one at a time, in that order, which bounds the
 /// scratch in use and is what MPI demands of its own reductions.
 #[derive(Default)]
-pub(crate) struct Order(Mutex<(Turn, BTreeSet<u64>)>);
+pub(crate) struct Order(Mutex<(Turn, VecDeque<u64>)>);
 
 /// A collective's place in its group's order, from 1.
 #[derive(Clone, Copy, Default)]
@@ -121,15 +138,18 @@ impl Order {
         let (last, unfinished) = &mut *lock(&self.0);
         last.number += 1;
         last.call += u64::from(form.phase.is_none_or(|phase| phase == 0));
-        unfinished.insert(last.number);
+        unfinished.push_back(last.number);
         *last
     }
 
     pub(crate) fn is_next(&self, turn: Turn) -> bool {
-        lock(&self.0).1.first() == Some(&turn.number)
+        lock(&self.0).1.front() == Some(&turn.number)
     }
 
     pub(crate) fn leave(&self, turn: Turn) {
-        lock(&self.0).1.remove(&turn.number);
+        let unfinished = &mut lock(&self.0).1;
+        if let Ok(index) = unfinished.binary_search(&turn.number) {
+            unfinished.remove(index);
+        }
     }
 }

@@ -20,28 +20,29 @@
 //! Building needs an MPI library and libclang. `docs/mpi.md` lists what differs from threads.
 
 // From the bottom up: `raw` calls MPI; `endpoint` sorts its messages into packets; `progress` polls
-// each call, which is a future; `context` has the waits that those futures are made of; `agreement`,
-// `collectives`, `native`, `messages` and `regroup` are the calls; `backend` starts them; and
-// `pending` waits for them.
+// each call, which is a future; `context` and `gather` have the waits that those futures are made
+// of; `agreement`, `collectives`, `native`, `messages` and `regroup` are the calls; `backend` starts
+// them; and `pending` waits for them.
 mod agreement;
 mod backend;
 mod collectives;
 mod context;
 mod control;
 mod endpoint;
+mod gather;
 mod group;
 mod messages;
 mod native;
 mod packet;
 mod pending;
+mod plans;
 mod process;
 mod progress;
 mod raw;
 mod regroup;
 mod sequence;
 mod span;
-mod staging;
-mod traffic;
+mod survey;
 mod unseen;
 mod world;
 
@@ -49,6 +50,7 @@ pub use ruccl_core::{
     Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator, CpuDevice, Error,
     ErrorKind, ReduceOp, Request, Result, Status,
 };
+pub use ruccl_plan::{Plan, Registry, Strategy};
 pub use world::MpiWorld;
 
 #[cfg(doctest)]

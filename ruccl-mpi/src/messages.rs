@@ -1,8 +1,9 @@
 //! Sends, receives and probes.
 //!
-//! The sender writes an offer, the receiver answers it, and both judge the pair. Only then does
-//! the data move. So a send waits for its receive at every size, as it does on threads. To cancel,
-//! a sender asks for its offer back, and gets an empty answer unless a receive has taken it.
+//! The sender writes an offer, with a hash of what the halves must agree on, and with the data if
+//! that is short. The receiver answers it, and only then does long data move. So a send waits for its
+//! receive at every size, as it does on threads. If the hashes differ, the halves swap summaries and
+//! both judge the pair. To cancel, a sender asks for its offer back.
 
 use std::time::Duration;
 
@@ -12,11 +13,11 @@ use ruccl_core::{Error, ErrorKind, Result};
 use crate::agreement::hash;
 use crate::context::{Context, Waiting};
 use crate::control::Stage;
-use crate::endpoint::Endpoint;
-use crate::packet::{Packet, Signature, Topic};
+use crate::endpoint::{Endpoint, SHORT};
+use crate::packet::{Answer, Packet, Signature, Topic};
 use crate::span::Span;
-use crate::traffic::Traffic;
 
+#[derive(Clone, Copy)]
 struct Offer {
     /// Numbers the packets that follow. It is encoded first, where a withdrawal looks for it.
     id: u64,
@@ -24,31 +25,61 @@ struct Offer {
     sender: usize,
     tag: u32,
     len: usize,
-    summary: Summary,
+    width: usize,
+    /// See [`fingerprint`].
+    fingerprint: u64,
+}
+
+impl Offer {
+    const LEN: usize = 6 * size_of::<u64>();
 }
 
 impl Encode for Offer {
+    #[inline]
     fn encode(&self, bytes: &mut Vec<u8>) {
-        ((self.id, self.sender), (u64::from(self.tag), self.len)).encode(bytes);
-        self.summary.encode(bytes);
+        let Self { id, sender, tag, len, width, fingerprint } = *self;
+        let words = [id, sender as u64, tag.into(), len as u64, width as u64, fingerprint];
+        bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
+    #[inline]
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        let ((id, sender), (tag, len)): (_, (u64, _)) = Encode::decode(bytes)?;
-        Ok(Self { id, sender, tag: tag as u32, len, summary: Encode::decode(bytes)? })
+        let cut = || Error::device("a peer sent a cut offer");
+        let words = bytes.split_off(..Self::LEN).ok_or_else(cut)?.as_chunks().0;
+        let [id, sender, tag, len, width, fingerprint] =
+            std::array::from_fn(|index| u64::from_le_bytes(words[index]));
+        let [sender, len, width] = [sender, len, width].map(|word| word as usize);
+        Ok(Self { id, sender, tag: tag as u32, len, width, fingerprint })
     }
 }
 
-pub(crate) async fn perform(
-    context: Context<'_>,
-    message: &Message,
-    data: Span,
-) -> Result<Outcome> {
+/// A word that two halves share only if they agree on all but the length, or 0 for a refusal.
+#[inline]
+fn fingerprint(message: &Message) -> u64 {
+    let (names, declared) = (&message.names, message.declared.map(|it| it.to_string()));
+    let all = (message.element, declared, message.width(), names.label(), names.group());
+    if message.refusal.is_some() { 0 } else { hash((all, message.shape())) }
+}
+
+/// # Safety
+///
+/// The message's region is on the host, and stays lent until the future is complete.
+#[inline]
+pub(crate) async unsafe fn perform(context: Context<'_>, message: &Message) -> Result<Outcome> {
     let context = begin(context, message)?;
+    let data = match message.refusal {
+        // SAFETY: the region of a message without a refusal is lent, and only a receive writes it.
+        None => unsafe { Span::of(message.region, message.element) },
+        Some(_) => Span::EMPTY,
+    };
     match (message.direction, message.peer) {
         (Direction::Send, Some(peer)) => send(context, message, peer, data).await,
         (Direction::Probe, _) => {
-            Ok(report(&context, &wait_for_offer(context, message).await?, None))
+            let offer = context.until(|endpoint| match find_offer(&context, endpoint, message) {
+                Some(packet) => Ok(packet.decode()),
+                None => no_offer(&context, message),
+            });
+            Ok(report(&context, offer.await??, None))
         }
         _ => receive(context, message, data).await,
     }
@@ -56,26 +87,30 @@ pub(crate) async fn perform(
 
 /// A rank that has returned has merely not sent, but nobody should poll for one that has failed.
 /// `expired` is the time limit, if the program has done nothing but probe for that long.
-pub(crate) fn try_probe(
+pub(crate) async fn try_probe(
     context: Context<'_>,
     probe: &Message,
     expired: Option<Duration>,
 ) -> Result<Option<Outcome>> {
     let context = begin(context, probe)?;
-    let endpoint = context.group.progress().endpoint();
-    if let Some(packet) = find_offer(&context, &endpoint, probe) {
-        return Ok(Some(report(&context, &packet.decode()?, None)));
-    }
     let senders = senders(&context, probe);
-    if endpoint.has_any_failed(&senders)
-        && senders.iter().all(|&it| endpoint.departure(it).is_some())
     {
-        context.check_present(&endpoint, &senders)?;
+        let endpoint = context.group.progress().endpoint();
+        if let Some(packet) = find_offer(&context, &endpoint, probe) {
+            return Ok(Some(report(&context, packet.decode()?, None)));
+        }
+        if endpoint.has_any_failed(&senders)
+            && senders.iter().all(|&it| endpoint.departure(it).is_some())
+        {
+            context.check_present(&endpoint, &senders)?;
+        }
     }
-    expired.map_or(Ok(None), |limit| Err(context.timed_out(limit, &senders)))
+    let Some(limit) = expired else { return Ok(None) };
+    Err(context.time_out(limit, senders).await)
 }
 
 /// The context for offers with the message's tag, unless it has no peer to be matched with.
+#[inline]
 fn begin<'a>(context: Context<'a>, message: &Message) -> Result<Context<'a>> {
     context.check(&context.group.progress().endpoint())?;
     match (message.peer, &message.refusal) {
@@ -87,68 +122,105 @@ fn begin<'a>(context: Context<'a>, message: &Message) -> Result<Context<'a>> {
     }
 }
 
+#[inline]
 async fn send(context: Context<'_>, message: &Message, peer: usize, data: Span) -> Result<Outcome> {
-    let (sender, id) = (context.group.rank, context.group.progress().endpoint().unique_id());
-    let (tag, len) = (message.tag, message.region.len());
-    let offer = Offer { id, sender, tag, len, summary: message.summary() };
-    context.write(peer, &offer);
-    let Some(answer) = wait_for_answer(context, peer, id).await? else {
-        return Err(withdraw(&context));
-    };
-    context.control.set_stage(Stage::Committed);
-    judge(&context, &offer, peer, &answer)?;
-    let signature = signature(message, &offer);
-    context.on(Topic::Delivery, id).exchange(signature, &[(peer, data)], &[]).await?;
-    Ok(report(&context, &offer, Some((peer, data))))
-}
-
-/// The receive that took the offer `id`, or none if the offer has been withdrawn.
-async fn wait_for_answer(context: Context<'_>, peer: usize, id: u64) -> Result<Option<Summary>> {
-    let (peer, mut has_asked) = (context.group.members[peer], false);
+    let (tag, len, width) = (message.tag, message.region.len(), message.width());
+    let (sender, fingerprint) = (context.group.rank, fingerprint(message));
+    let mut offer = Offer { id: 0, sender, tag, len, width, fingerprint };
+    let (to, mut has_asked) = (context.group.members[peer], false);
     let answer = context.until(|endpoint| {
-        if let Some(packet) = endpoint.take(context.on(Topic::Answer, id).envelope, peer) {
+        if offer.id == 0 {
+            offer.id = endpoint.unique_id();
+            endpoint.write_with(to, context.envelope, |bytes| {
+                offer.encode(bytes);
+                data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
+            });
+        }
+        if let Some(packet) = endpoint.take(context.on(Topic::Answer, offer.id).envelope, to) {
             return Ok(packet.decode());
         }
-        if context.control.stage() == Stage::Cancelling {
-            if endpoint.departure(peer).is_some() {
-                return Ok(Ok(None));
+        if is_cancelling(&context, message) {
+            if endpoint.departure(to).is_some() {
+                return Ok(Ok(Answer::Withdrawn));
             } else if !std::mem::replace(&mut has_asked, true) {
                 let withdrawal = context.on(Topic::Withdrawal, context.envelope.number);
-                endpoint.write(peer, withdrawal.envelope, &id);
+                endpoint.write(to, withdrawal.envelope, &offer.id);
             }
         }
-        Err(Waiting::ForAll(vec![peer]))
+        Err(Waiting::For(to))
     });
-    answer.await?
+    let answer = answer.await??;
+    let delivery = context.on(Topic::Delivery, offer.id);
+    if let Answer::Withdrawn = answer {
+        return Err(withdraw(&context));
+    }
+    commit(&context, message);
+    if let Answer::Doubted(receive) = answer {
+        let own = message.summary();
+        delivery.write(peer, &own);
+        Message::judge_pair(&own, &receive, [context.group.world_rank(), to])?;
+    }
+    if data.len() > SHORT {
+        Box::pin(deliver(delivery, message, peer, data)).await?;
+    }
+    Ok(report(&context, offer, Some((peer, data))))
 }
 
+#[inline]
 async fn receive(context: Context<'_>, message: &Message, data: Span) -> Result<Outcome> {
-    let (offer, answer) = (wait_for_offer(context, message).await?, message.summary());
-    context.control.set_stage(Stage::Committed);
-    context.on(Topic::Answer, offer.id).write(offer.sender, &Some(answer.clone()));
-    judge(&context, &offer, context.group.rank, &answer)?;
-    let (signature, data) =
-        (signature(message, &offer), data.part(0..offer.len * message.element.size()));
-    context.on(Topic::Delivery, offer.id).exchange(signature, &[], &[(offer.sender, data)]).await?;
-    Ok(report(&context, &offer, Some((context.group.rank, data))))
+    let own = fingerprint(message);
+    let taken = context.until(|endpoint| {
+        let found = find_offer(&context, endpoint, message).map(|it| (it.header.envelope, it.from));
+        let Some(packet) = found.and_then(|(envelope, from)| endpoint.take(envelope, from)) else {
+            return no_offer(&context, message);
+        };
+        Ok(packet.decode().map(|offer: Offer| {
+            let room = message.region.len();
+            let fits = offer.len == room || message.may_be_shorter && offer.len < room;
+            let is_sure = fits && own != 0 && offer.fingerprint == own;
+            let answer =
+                if is_sure { Answer::Accepted } else { Answer::Doubted(message.summary().into()) };
+            endpoint.write(packet.from, context.on(Topic::Answer, offer.id).envelope, &answer);
+            (offer, packet, answer)
+        }))
+    });
+    let (offer, packet, answer) = taken.await??;
+    commit(&context, message);
+    let delivery = context.on(Topic::Delivery, offer.id);
+    if let Answer::Doubted(own) = answer {
+        let send: Summary = Box::pin(delivery.read(offer.sender)).await?;
+        Message::judge_pair(&send, &own, [packet.from, context.group.world_rank()])?;
+    }
+    let data = data.part(0..offer.len * message.element.size());
+    match &packet.payload()[Offer::LEN..] {
+        _ if data.len() > SHORT => Box::pin(deliver(delivery, message, offer.sender, data)).await?,
+        sent if sent.len() == data.len() => data.fill(sent),
+        _ => return Err(context.wrong_signature(packet.from)),
+    }
+    Ok(report(&context, offer, Some((context.group.rank, data))))
 }
 
-/// Waits for an offer that suits a receive, which takes it, or a probe, which leaves it.
-async fn wait_for_offer(context: Context<'_>, message: &Message) -> Result<Offer> {
-    let offer = context.until(|endpoint| {
-        let Some(packet) = find_offer(&context, endpoint, message) else {
-            return match context.control.stage() {
-                Stage::Cancelling => Ok(Err(withdraw(&context))),
-                _ => Err(Waiting::ForAny(senders(&context, message))),
-            };
-        };
-        let (offer, envelope, from) = (packet.decode(), packet.header.envelope, packet.from);
-        if message.direction == Direction::Recv {
-            endpoint.take(envelope, from);
+/// Moves long data to or from `peer`, a window at a time.
+async fn deliver(context: Context<'_>, message: &Message, peer: usize, data: Span) -> Result<()> {
+    let (signature, window) = (Signature(hash((message.element, data.len()))), context.window());
+    for index in 0..data.len().div_ceil(window) {
+        let piece = (peer, data.window(index, window));
+        match message.direction {
+            Direction::Send => context.exchange(signature, &[piece], Vec::new()).await?,
+            _ => context.exchange(signature, &[], vec![piece]).await?,
         }
-        Ok(offer)
-    });
-    offer.await?
+    }
+    Ok(())
+}
+
+/// What becomes of a receive or a probe that has found no offer.
+#[inline]
+fn no_offer<T>(context: &Context<'_>, message: &Message) -> Result<Result<T>, Waiting> {
+    match message.peer {
+        _ if is_cancelling(context, message) => Ok(Err(withdraw(context))),
+        Some(peer) => Err(Waiting::For(context.group.members[peer])),
+        None => Err(Waiting::ForAny(context.others())),
+    }
 }
 
 /// The earliest offer that suits a receive or a probe.
@@ -169,28 +241,34 @@ fn senders(context: &Context<'_>, message: &Message) -> Vec<usize> {
     message.peer.map_or_else(|| context.others(), |peer| vec![context.group.members[peer]])
 }
 
+#[inline]
+fn is_cancelling(context: &Context<'_>, message: &Message) -> bool {
+    message.background && context.control.stage() == Stage::Cancelling
+}
+
+/// A blocking message is committed from the start.
+#[inline]
+fn commit(context: &Context<'_>, message: &Message) {
+    if message.background {
+        context.control.set_stage(Stage::Committed);
+    }
+}
+
 fn withdraw(context: &Context<'_>) -> Error {
     context.control.set_stage(Stage::Withdrawn);
     Error::new(ErrorKind::Cancelled, "the message was cancelled")
 }
 
-fn judge(context: &Context<'_>, offer: &Offer, receiver: usize, answer: &Summary) -> Result<()> {
-    let ranks = [offer.sender, receiver].map(|rank| context.group.members[rank]);
-    Message::judge_pair(&offer.summary, answer, ranks)
-}
-
-fn signature(message: &Message, offer: &Offer) -> Signature {
-    Signature { form: 0, element: hash(format_args!("{}", message.element)), len: offer.len }
-}
-
 /// `delivered` is the receiver and the data, unless this was only a probe.
-fn report(context: &Context<'_>, offer: &Offer, delivered: Option<(usize, Span)>) -> Outcome {
-    let mut traffic = Traffic::new(&context.group.nodes);
-    if let Some((receiver, data)) = delivered {
-        traffic.between(offer.sender, receiver, data.len());
+#[inline]
+fn report(context: &Context<'_>, offer: Offer, delivered: Option<(usize, Span)>) -> Outcome {
+    let (mut outcome, nodes) = (Outcome::default(), &context.group.plans.nodes);
+    if let Some((receiver, data)) = delivered.filter(|&(receiver, _)| receiver != offer.sender) {
+        let stats = &mut outcome.stats;
+        (stats.steps, stats.transferred_bytes) = (usize::from(data.len() > 0), data.len());
+        stats.inter_node_bytes = data.len() * usize::from(nodes[receiver] != nodes[offer.sender]);
     }
-    let mut outcome = Outcome::default();
-    (outcome.stats, outcome.width) = (traffic.stats(), offer.summary.width);
-    (outcome.sender, outcome.tag, outcome.len) = (offer.sender, offer.tag, offer.len);
+    (outcome.sender, outcome.tag) = (offer.sender, offer.tag);
+    (outcome.len, outcome.width) = (offer.len, offer.width);
     outcome
 }

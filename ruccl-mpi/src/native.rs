@@ -1,9 +1,8 @@
 //! Reductions that MPI does itself, in whatever order it likes.
 
-use ruccl_core::backend::Call;
+use ruccl_core::backend::{Call, Shares};
 use ruccl_core::{Collective, CollectiveAlgorithm, CollectiveStats, ElementType, ReduceOp, Result};
 
-use crate::collectives::share_sizes;
 use crate::context::Context;
 use crate::group::Group;
 use crate::raw::{Operator, RawComm, Reduction};
@@ -22,9 +21,11 @@ pub(crate) struct Native<'a> {
 
 impl<'a> Native<'a> {
     /// The choice depends only on what the ranks of a call agree on.
+    #[inline]
     pub(crate) fn choose(group: &'a Group, call: &'a Call<'a>) -> Option<Self> {
         let (comm, collective) = (group.native.as_ref()?, call.form.collective()?);
-        Some(Self { comm, call, collective, operator: Operator::new(call.element, call.form.op?)? })
+        let operator = Operator::new(call.element, call.form.op?)?;
+        Some(Self { comm, call, collective, operator })
     }
 
     /// # Safety
@@ -41,7 +42,11 @@ impl<'a> Native<'a> {
             Collective::Scan => vec![(Reduction::Scan, input, output)],
             // `MPI_Reduce_scatter` takes the input whole, which its counts may not reach.
             Collective::ReduceScatter => {
-                let [sizes, _] = share_sizes(self.call, ranks);
+                let size = self.call.element.size();
+                let sizes = match &self.call.form.shares {
+                    Shares::Counts(counts) => counts.iter().map(|count| count * size).collect(),
+                    _ => vec![self.call.len * size; ranks],
+                };
                 let result = |root| if root == rank { output } else { output.part(0..0) };
                 let shares = input.split(&sizes).into_iter().enumerate();
                 shares.map(|(root, share)| (Reduction::To(root), share, result(root))).collect()
@@ -49,10 +54,10 @@ impl<'a> Native<'a> {
             _ => vec![(Reduction::All, input, output)],
         };
         let peers: Vec<usize> = context.group.peers().collect();
-        let mut scratch =
-            Scratch::new(if self.call.in_place { output.len().min(PIECE) } else { 0 });
+        let mut scratch = Scratch::default();
+        let bytes = if self.call.in_place { output.len().min(PIECE) } else { 0 };
         // SAFETY: the scratch lives to the end of the function, and `complete` leaves no request.
-        let temporary = unsafe { scratch.span() };
+        let temporary = unsafe { scratch.span(bytes) }.ok_or_else(|| context.no_room(bytes))?;
 
         for (reduction, input, output) in parts {
             for piece in 0..input.len().div_ceil(PIECE) {

@@ -1,6 +1,6 @@
 //! What processes send each other: a header, and then a buffer's data or an encoded value.
 
-use ruccl_core::backend::Encode;
+use ruccl_core::backend::{Encode, Summary};
 use ruccl_core::{Error, Result};
 
 use crate::raw::{Probed, Request};
@@ -55,6 +55,34 @@ impl Encode for Departure {
     }
 }
 
+/// What has become of an offer.
+pub(crate) enum Answer {
+    Withdrawn,
+    /// A receive has taken it, and is sure that the two agree.
+    Accepted,
+    /// This receive has taken it, and wants the send's summary, so that both can judge the pair.
+    Doubted(Box<Summary>),
+}
+
+impl Encode for Answer {
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Withdrawn => None,
+            Self::Accepted => Some(None),
+            Self::Doubted(summary) => Some(Some(Summary::clone(summary))),
+        }
+        .encode(bytes);
+    }
+
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        Ok(match Encode::decode(bytes)? {
+            None => Self::Withdrawn,
+            Some(None) => Self::Accepted,
+            Some(Some(summary)) => Self::Doubted(Box::new(summary)),
+        })
+    }
+}
+
 /// What a packet is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Topic {
@@ -64,7 +92,7 @@ pub(crate) enum Topic {
     Offer,
     /// The id of an offer that its sender wants back, numbered by the tag.
     Withdrawal,
-    /// The receive that took an offer, or none if it was withdrawn, numbered by the offer's id.
+    /// What has become of an offer, numbered by its id.
     Answer,
     /// The data that was offered, numbered by the offer's id.
     Delivery,
@@ -78,6 +106,10 @@ pub(crate) enum Topic {
     Ended,
     /// Every group of this generation or an earlier one has ended.
     Aborted,
+    /// The sender asks what the receiver waits for, numbered by the sender.
+    Question,
+    /// The answer to that, with its number.
+    Waits,
     /// The sender will send no more.
     Departure,
 }
@@ -97,6 +129,8 @@ impl Topic {
             Shrink,
             Ended,
             Aborted,
+            Question,
+            Waits,
             Departure,
         ]
     };
@@ -110,28 +144,14 @@ pub(crate) struct Envelope {
     pub(crate) number: u64,
 }
 
-/// Says what a packet's data is, so that none is taken for another call's or another type.
+/// A hash of a call's arguments, so that no data is taken for another call's or another type.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Signature {
-    /// A hash of the call's arguments.
-    pub(crate) form: u64,
-    /// A hash of the type's name.
-    pub(crate) element: u64,
-    pub(crate) len: usize,
+pub(crate) struct Signature(pub(crate) u64);
+
+impl Signature {
+    /// For a packet that holds an encoded value, and not only a buffer's data.
+    pub(crate) const NONE: Self = Self(0);
 }
-
-impl Encode for Signature {
-    fn encode(&self, bytes: &mut Vec<u8>) {
-        ((self.form, self.element), self.len).encode(bytes);
-    }
-
-    fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        Encode::decode(bytes).map(|((form, element), len)| Self { form, element, len })
-    }
-}
-
-/// The signature of a packet that holds an encoded value, and no buffer's data.
-pub(crate) const CONTROL: Signature = Signature { form: 0, element: 0, len: usize::MAX };
 
 pub(crate) struct Header {
     pub(crate) envelope: Envelope,
@@ -140,21 +160,26 @@ pub(crate) struct Header {
     pub(crate) has_body: bool,
 }
 
-impl Encode for Header {
-    fn encode(&self, bytes: &mut Vec<u8>) {
+impl Header {
+    pub(crate) const LEN: usize = 34;
+
+    #[inline]
+    pub(crate) fn to_bytes(&self) -> [u8; Self::LEN] {
         let Envelope { group, topic, number } = self.envelope;
-        // One allocation then holds the whole of a small call's packet.
-        bytes.reserve(192);
-        (group, (topic as usize, number)).encode(bytes);
-        (self.signature, u64::from(self.has_body)).encode(bytes);
+        let (mut bytes, words) =
+            ([0; Self::LEN], [group.number, group.generation, number, self.signature.0]);
+        bytes[..32].copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
+        (bytes[32], bytes[33]) = (topic as u8, self.has_body.into());
+        bytes
     }
 
-    fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        let (group, (code, number)): (_, (usize, _)) = Encode::decode(bytes)?;
-        let unknown = || Error::device(format!("a peer sent a packet of the unknown topic {code}"));
-        let topic = *Topic::ALL.get(code).ok_or_else(unknown)?;
-        let (signature, has_body): (_, u64) = Encode::decode(bytes)?;
-        Ok(Self { envelope: Envelope { group, topic, number }, signature, has_body: has_body != 0 })
+    #[inline]
+    fn from_bytes(bytes: &[u8; Self::LEN]) -> Option<Self> {
+        let word = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
+        let group = GroupId { number: word(0), generation: word(1) };
+        let envelope =
+            Envelope { group, topic: *Topic::ALL.get(usize::from(bytes[32]))?, number: word(2) };
+        Some(Self { envelope, signature: Signature(word(3)), has_body: bytes[33] != 0 })
     }
 }
 
@@ -172,21 +197,32 @@ pub(crate) struct Packet {
 }
 
 impl Packet {
-    pub(crate) fn read(message: Probed, arrival: u64) -> Result<Self> {
-        let (from, mut payload) = (message.from, message.read());
-        let mut rest = &payload[..];
-        let header = Header::decode(&mut rest)?;
-        payload.drain(..payload.len() - rest.len());
-        Ok(Self { from, header, arrival, payload, body: None })
+    #[inline]
+    pub(crate) fn read(from: usize, message: &[u8]) -> Result<Self> {
+        let parts = message.split_first_chunk();
+        let parts = parts.and_then(|(header, rest)| Some((Header::from_bytes(header)?, rest)));
+        let (header, payload) = parts.ok_or_else(|| Error::device("a peer sent no packet"))?;
+        Ok(Self { from, header, arrival: 0, payload: payload.to_vec(), body: None })
     }
 
+    /// Data waits with its sender for the call's memory. A value is fetched now.
     pub(crate) fn with_body(self, body: Probed) -> Self {
-        Self { body: Some(body), ..self }
+        match self.header.signature {
+            Signature::NONE => Self { payload: body.read(), ..self },
+            _ => Self { body: Some(body), ..self },
+        }
     }
 
-    /// The value that a control packet starts with.
+    /// The bytes of a packet that has no signature.
+    #[inline]
+    pub(crate) fn payload(&self) -> &[u8] {
+        &self.payload
+    }
+
+    /// The value that they start with.
+    #[inline]
     pub(crate) fn decode<T: Encode>(&self) -> Result<T> {
-        T::decode(&mut &self.payload[..])
+        T::decode(&mut self.payload())
     }
 
     /// The bytes of its data.

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use ruccl_core::backend::{Dropped, Outcome, Pending, poll_any};
+use ruccl_core::backend::{Dropped, Outcome, Pending, Staging, poll_any};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::control::{Attention, Control, Readiness, Stage};
 use crate::group::Group;
 use crate::progress::{Completion, Progress};
-use crate::staging::Staging;
 
 /// A call that is being advanced.
 pub(crate) struct Started<T> {
@@ -23,7 +22,7 @@ pub(crate) struct Started<T> {
     failures_seen: u64,
 }
 
-/// A call with buffers. Its future owns their staging, and gives it back.
+/// A call with buffers. Its future owns their staging, and gives it back with the length to store.
 pub(crate) type Staged = Started<(Outcome, Staging)>;
 
 impl<T: Send + 'static> Started<T> {
@@ -53,13 +52,8 @@ impl<T: Send + 'static> Started<T> {
     }
 
     fn result(&self) -> Result<T> {
-        self.control.set_attention(Attention::Waiting(Instant::now()));
+        self.control.attend(Attention::Waiting, self.control.now());
         self.progress().wait(&self.completion)
-    }
-
-    /// Waits for a result that the program will see.
-    pub(crate) fn into_result(self) -> Result<T> {
-        self.result().inspect_err(|error| self.group.process.unseen.mark_seen(error))
     }
 }
 
@@ -74,15 +68,9 @@ impl Staged {
     /// Waits for it, and stores its result.
     pub(crate) fn finish(self, loses_error: bool) -> Result<Outcome> {
         let group = &self.group;
-        let result = self.result().and_then(|(outcome, staging)| {
-            staging.finish().map(|()| outcome).map_err(|error| {
-                let rank = group.world_rank();
-                let error =
-                    error.context(format!("rank {rank}, storing a result")).with_ranks([rank]);
-                group.end(&error);
-                error
-            })
-        });
+        let result = self
+            .result()
+            .and_then(|(outcome, staging)| store(group, staging, outcome.len).map(|()| outcome));
         let unseen = &group.process.unseen;
         match &result {
             Err(_) if self.control.stage() == Stage::Withdrawn => {}
@@ -95,8 +83,8 @@ impl Staged {
 
     /// Makes a pass in which the time limit counts from the first such pass.
     fn watch(&mut self) {
-        let since = *self.first_tested.get_or_insert_with(Instant::now);
-        self.control.set_attention(Attention::Watching(since));
+        self.first_tested = self.first_tested.or_else(|| self.control.now());
+        self.control.attend(Attention::Watching, self.first_tested);
         self.progress().pass();
     }
 
@@ -105,10 +93,21 @@ impl Staged {
     }
 }
 
+/// Takes `len` elements of a result to the device, if that is where they belong.
+#[inline]
+pub(crate) fn store(group: &Group, staging: Staging, len: usize) -> Result<()> {
+    staging.finish(len).map_err(|error| {
+        let rank = group.world_rank();
+        let error = error.context(format!("rank {rank}, storing a result")).with_ranks([rank]);
+        group.end(&error);
+        error
+    })
+}
+
 impl Pending for Staged {
     fn test(&mut self) -> bool {
         self.watch();
-        self.control.set_attention(Attention::None);
+        self.control.attend(Attention::None, None);
         self.control.readiness() != Readiness::Pending
     }
 
@@ -123,9 +122,10 @@ impl Pending for Staged {
         let control = &self.control;
         control.ask_to_cancel();
         if control.stage() == Stage::Cancelling {
-            control.set_attention(Attention::Watching(Instant::now()));
-            self.progress().drive(|| self.has_ended() || control.stage() == Stage::Committed);
-            control.set_attention(Attention::None);
+            control.attend(Attention::Watching, control.now());
+            let is_decided = || self.has_ended() || control.stage() == Stage::Committed;
+            self.progress().drive(|| is_decided().then_some(()));
+            control.attend(Attention::None, None);
         }
         control.stage() == Stage::Withdrawn
     }
@@ -159,14 +159,16 @@ pub(crate) fn wait_any(progress: &Progress, pending: &mut [&mut dyn Pending]) ->
         it.as_any()?.downcast_ref::<Staged>().filter(|it| std::ptr::eq(it.progress(), progress))
     });
     let Some(calls) = own.collect::<Option<Vec<_>>>() else { return poll_any(pending) };
-    let attend = |attention| calls.iter().for_each(|call| call.control.set_attention(attention));
+    let attend = |attention| {
+        calls.iter().for_each(|call| call.control.attend(attention, call.control.now()))
+    };
     let states = || calls.iter().map(|call| call.control.readiness());
     let choose = || {
         let ended = states().position(|it| matches!(it, Readiness::Ended | Readiness::PeerFailed));
         ended.or_else(|| states().all(|it| it == Readiness::PeersReturned).then_some(0))
     };
-    attend(Attention::Watching(Instant::now()));
-    progress.drive(|| choose().is_some());
+    attend(Attention::Watching);
+    let index = choose().unwrap_or_else(|| progress.drive(choose));
     attend(Attention::None);
-    choose().unwrap_or(0)
+    index
 }

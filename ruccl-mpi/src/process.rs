@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use ruccl_core::backend::{Site, SpawnedThread, ThreadEnding};
 use ruccl_core::{Error, ErrorKind, Result};
+use ruccl_plan::selection::Preferences;
 
 use crate::endpoint::Endpoint;
 use crate::group::Membership;
 use crate::packet::Departure;
 use crate::progress::{Progress, lock};
 use crate::raw::RawComm;
-use crate::traffic::Nodes;
+use crate::span::Scratch;
 use crate::unseen::UnseenErrors;
 
 /// MPICH ends the job at about 2,044 communicators, and the program may have its own.
@@ -23,8 +24,11 @@ pub(crate) struct Process {
     pub(crate) progress: Progress,
     /// Its rank in the world.
     pub(crate) rank: usize,
-    /// Those of the world.
-    pub(crate) nodes: Nodes,
+    /// For each rank of the world, a number that it shares with those on its machine.
+    pub(crate) nodes: Vec<usize>,
+    pub(crate) preferences: Arc<Preferences>,
+    /// What the last call that ran a plan used, kept for the next.
+    pub(crate) scratch: Mutex<Scratch>,
     /// Whether every collective starts by comparing the ranks' calls.
     pub(crate) checked: bool,
     /// If MPI is to do the reducing, the world, of which each group's communicator is made.
@@ -42,14 +46,16 @@ impl Process {
     pub(crate) fn new(
         endpoint: Endpoint,
         rank: usize,
-        nodes: Nodes,
-        checked: bool,
+        nodes: Vec<usize>,
+        (checked, preferences): (bool, Preferences),
         native: Option<RawComm>,
     ) -> Self {
         Self {
             progress: Progress::new(endpoint),
             rank,
             nodes,
+            preferences: Arc::new(preferences),
+            scratch: Mutex::default(),
             checked,
             native: RwLock::new(native),
             native_comms: AtomicUsize::new(0),

@@ -2,16 +2,17 @@
 //!
 //! Each call is a future, and nothing wakes it: a *pass* takes in new packets and then polls every
 //! call, oldest first, which is also what matches receives in the order that they were posted.
-//! Whoever waits makes passes. A background thread makes them when nobody does, so that
-//! non-blocking calls advance, and a peer's failure is heard, while the rank computes.
+//! Whoever waits makes passes, and a blocking collective is polled only in its own thread's. A
+//! background thread makes them when nobody does, so that non-blocking calls advance, and a peer's
+//! failure is heard, while the rank computes.
 //!
 //! A pass runs no code of the user's. The program's own wakers are left to the background thread,
 //! which holds no lock and no loan while it calls them.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,10 @@ use ruccl_core::backend::catch_panic;
 use crate::endpoint::Endpoint;
 use crate::packet::Departure;
 
+/// This many passes of a waiter come without a pause, and each takes in only one message.
+const FIRST_PASSES: u64 = 4;
+/// How often each of them looks for that message.
+const ATTEMPTS: usize = 16;
 /// A waiter keeps its core until nothing has happened for this long.
 const SPIN_TIME: Duration = Duration::from_micros(10);
 /// A waiter polls without sleeping until nothing has happened for this long.
@@ -40,6 +45,8 @@ pub(crate) struct Progress {
     /// Those of calls that have become ready.
     wakers: Mutex<Vec<Waker>>,
     waiters: AtomicUsize,
+    /// How many of those wait in `block_on`.
+    blocking_calls: AtomicUsize,
     background: OnceLock<Thread>,
     is_closing: AtomicBool,
 }
@@ -68,6 +75,7 @@ impl Progress {
             open: RwLock::new(true),
             wakers: Mutex::default(),
             waiters: AtomicUsize::new(0),
+            blocking_calls: AtomicUsize::new(0),
             background: OnceLock::new(),
             is_closing: AtomicBool::new(false),
         }
@@ -100,37 +108,76 @@ impl Progress {
     /// Makes one pass, and says whether data is on the move.
     pub(crate) fn pass(&self) -> bool {
         let mut tasks = lock(&self.tasks);
-        let guard = AbortOnUnwind;
         self.endpoint().receive_all();
+        self.poll(&mut tasks, || {}).is_busy
+    }
+
+    /// The second half of a pass. `own` comes after the calls, which are all older.
+    #[inline]
+    fn poll(&self, tasks: &mut Vec<Task>, own: impl FnOnce()) -> MutexGuard<'_, Endpoint> {
+        let guard = AbortOnUnwind;
         let mut context = Context::from_waker(Waker::noop());
         tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        own();
         let mut endpoint = self.endpoint();
-        endpoint.clean_up();
+        endpoint.clean_up(self.waiters.load(Ordering::Relaxed));
         std::mem::forget(guard);
-        endpoint.is_busy
+        endpoint
     }
 
     pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
-        self.drive(|| lock(&completion.0).is_some());
-        lock(&completion.0).take().expect("it has just been seen filled")
+        let take = || lock(&completion.0).take();
+        take().unwrap_or_else(|| self.drive(take))
     }
 
-    /// Makes passes until `done`.
-    pub(crate) fn drive(&self, done: impl Fn() -> bool) {
+    /// Runs a call on this thread alone, which lets it borrow and spares it any allocation.
+    #[inline]
+    pub(crate) fn block_on<T>(&self, call: impl Future<Output = T>) -> T {
+        let mut call = pin!(call);
+        self.blocking_calls.fetch_add(1, Ordering::Relaxed);
+        let result =
+            self.drive(|| match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(result) => Some(result),
+                Poll::Pending => None,
+            });
+        self.blocking_calls.fetch_sub(1, Ordering::Release);
+        result
+    }
+
+    /// Makes passes until `result`, which is called within each, gives one.
+    #[inline]
+    pub(crate) fn drive<T>(&self, mut result: impl FnMut() -> Option<T>) -> T {
         self.waiters.fetch_add(1, Ordering::Relaxed);
-        let mut quiet_since = None;
-        while !done() {
-            if self.pass() {
-                quiet_since = None;
-                continue;
+        let (mut tasks, mut quiet_since, mut passes) = (lock(&self.tasks), None, 0);
+        loop {
+            let mut found = None;
+            let mut endpoint = self.poll(&mut tasks, || found = result());
+            if let Some(found) = found {
+                self.waiters.fetch_sub(1, Ordering::Relaxed);
+                // A peer may need this process's help to fetch a long packet.
+                if endpoint.has_detached_requests() {
+                    self.unpark_background();
+                }
+                return found;
             }
-            match quiet_since.get_or_insert_with(Instant::now).elapsed() {
-                quiet if quiet < SPIN_TIME => {}
-                quiet if quiet < YIELD_TIME => thread::yield_now(),
-                _ => thread::sleep(SHORT_SLEEP),
+            let was_busy = endpoint.is_busy;
+            passes += 1;
+            // Other threads get their turn, except in the first moments, when an answer is likely.
+            if passes > FIRST_PASSES {
+                drop((endpoint, tasks));
+                let now = Instant::now();
+                quiet_since = quiet_since.filter(|_| !was_busy);
+                match now - *quiet_since.get_or_insert(now) {
+                    quiet if quiet < SPIN_TIME => {}
+                    quiet if quiet < YIELD_TIME => thread::yield_now(),
+                    _ => thread::sleep(SHORT_SLEEP),
+                }
+                tasks = lock(&self.tasks);
+                self.endpoint().receive_all();
+            } else {
+                endpoint.receive_first(ATTEMPTS);
             }
         }
-        self.waiters.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// The background thread's work, until [`close`](Self::close).
@@ -176,7 +223,11 @@ impl Progress {
     /// Fails this process's calls, now and later, and tells the others `how` it left.
     pub(crate) fn depart(&self, how: Departure) {
         self.endpoint().leave(how);
-        self.drive(|| self.is_idle());
+        // Blocking calls on other threads may hold requests too.
+        while !self.is_idle() || self.blocking_calls.load(Ordering::Acquire) > 0 {
+            self.pass();
+            thread::yield_now();
+        }
         self.endpoint().announce_departure();
     }
 
@@ -186,7 +237,8 @@ impl Progress {
         self.depart(how);
         let since = Instant::now();
         self.drive(|| {
-            self.endpoint().is_over() || limit.is_some_and(|limit| since.elapsed() > limit)
+            let is_late = limit.is_some_and(|limit| since.elapsed() > limit);
+            (self.endpoint().is_over() || is_late).then_some(())
         });
 
         self.is_closing.store(true, Ordering::Release);

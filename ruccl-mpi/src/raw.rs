@@ -61,24 +61,84 @@ unsafe impl Send for Request {}
 // SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may receive a message that another has probed.
 unsafe impl Send for Probed {}
 
-/// A copy of `MPI_COMM_WORLD`, whose messages the program's own cannot meet, and which ends the job
-/// on an error. Every process calls it.
+/// A copy of `original`, whose messages the program's own cannot meet, and which ends the job on an
+/// error. Every process of `original` calls it.
 ///
 /// # Safety
 ///
 /// MPI is running.
-pub(crate) unsafe fn copy_world() -> Result<SimpleCommunicator> {
+pub(crate) unsafe fn copy(original: &SimpleCommunicator) -> Result<SimpleCommunicator> {
     let mut comm = MaybeUninit::uninit();
     // SAFETY: MPI is running, and is given room for a handle.
-    let code = unsafe { ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, comm.as_mut_ptr()) };
-    // The program may have told the world to return its errors.
+    let code = unsafe { ffi::MPI_Comm_dup(original.as_raw(), comm.as_mut_ptr()) };
+    // The program may have told its communicator to return errors.
     if code != ffi::MPI_SUCCESS as c_int {
-        return Err(Error::device(format!("MPI_Comm_dup of MPI_COMM_WORLD returned error {code}")));
+        return Err(Error::device(format!("MPI_Comm_dup returned error {code}")));
     }
     // SAFETY: MPI has written the handle of a new intra-communicator, which nothing else owns.
     unsafe {
         ffi::MPI_Comm_set_errhandler(comm.assume_init(), ffi::RSMPI_ERRORS_ARE_FATAL);
         Ok(SimpleCommunicator::from_raw(comm.assume_init()))
+    }
+}
+
+/// A standing receive for the next message from anyone, which is far quicker than probing for it.
+pub(crate) struct Listener {
+    request: Request,
+    is_started: bool,
+    /// A raw pointer, since MPI writes to it while the listener is borrowed or moved.
+    buffer: *mut [u8; Self::CAPACITY],
+}
+
+// SAFETY: the listener owns its buffer, and any one thread at a time may use its request.
+unsafe impl Send for Listener {}
+
+impl Listener {
+    /// The longest message that it takes.
+    pub(crate) const CAPACITY: usize = 32 << 10;
+
+    pub(crate) fn new(comm: &RawComm) -> Self {
+        let buffer = Box::into_raw(Box::new([0; Self::CAPACITY]));
+        // SAFETY: the buffer has this length, and is freed only once the request has been.
+        let request = Request(unsafe {
+            let (from, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let (to, len) = (buffer.cast(), count(Self::CAPACITY));
+            output(|out| ffi::MPI_Recv_init(to, len, ffi::RSMPI_UINT8_T, from, tag, comm.0, out))
+        });
+        Self { request, is_started: false, buffer }
+    }
+
+    /// The sender, tag and bytes of the next message, if it has come.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Option<(usize, c_int, &[u8])> {
+        let (request, mut status) = (&raw mut self.request.0, MaybeUninit::zeroed());
+        // SAFETY: the request is started only when it is inactive. MPI writes the flag, and zeros are
+        // a valid status. It leaves the buffer alone until the next start, which needs `self` again.
+        unsafe {
+            if !self.is_started {
+                ffi::MPI_Start(request);
+            }
+            self.is_started = output(|done| ffi::MPI_Test(request, done, status.as_mut_ptr())) == 0;
+            (!self.is_started).then(|| {
+                let status: ffi::MPI_Status = status.assume_init();
+                let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
+                (status.MPI_SOURCE as usize, status.MPI_TAG, &(&*self.buffer)[..len as usize])
+            })
+        }
+    }
+
+    pub(crate) fn close(mut self) {
+        let request = &raw mut self.request.0;
+        // SAFETY: the handle is live. Once a cancelled receive has been waited for, MPI has finished
+        // with its buffer, which came from a box.
+        unsafe {
+            if self.is_started {
+                ffi::MPI_Cancel(request);
+                ffi::MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE);
+            }
+            ffi::MPI_Request_free(request);
+            drop(Box::from_raw(self.buffer));
+        }
     }
 }
 
@@ -200,7 +260,7 @@ impl Probed {
         })
     }
 
-    /// Fetches a short message, which has usually arrived whole.
+    /// Fetches it now.
     pub(crate) fn read(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         // SAFETY: the vector is left alone until the request is complete.

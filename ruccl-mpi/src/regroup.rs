@@ -7,7 +7,7 @@ use ruccl_core::{Error, Result};
 
 use crate::agreement::compare_calls;
 use crate::context::{Context, Waiting};
-use crate::group::{Group, Membership, Turn};
+use crate::group::{Group, Membership};
 use crate::packet::{Envelope, GroupId, Topic};
 use crate::progress::lock;
 
@@ -47,14 +47,14 @@ fn membership(proposals: &[(usize, Proposal)]) -> Membership {
 
 pub(crate) async fn split(
     context: Context<'_>,
-    (call, turn): (&Call<'_>, Turn),
+    call: &Call<'_>,
     color: Option<usize>,
     key: usize,
 ) -> Result<Option<Membership>> {
     let group = context.group;
-    context.check(&group.progress().endpoint())?;
-    compare_calls(&context, call, turn).await?;
-    let all = context.all_gather(((color, key), Proposal::new(group, group.id.generation))).await?;
+    compare_calls(&context, call, None).await?;
+    let all =
+        context.gather_values(((color, key), Proposal::new(group, group.id.generation))).await?;
 
     let all = group.members.iter().zip(all);
     let mut joined: Vec<_> = all.filter(|(_, ((theirs, _), _))| *theirs == color).collect();

@@ -3,8 +3,9 @@
 //! MPI keeps the order of one thread's sends, and any thread may make a pass. So each message has
 //! its number as its tag, and the receiver holds back those that come early.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
+
+use foldhash::HashMap;
 
 use crate::raw::TAGS;
 
@@ -17,7 +18,7 @@ pub(crate) struct Sequence<T> {
 
 impl<T> Sequence<T> {
     pub(crate) fn new() -> Self {
-        Self { sent: 0, received: 0, early: HashMap::new() }
+        Self { sent: 0, received: 0, early: HashMap::default() }
     }
 
     /// The tag for the next message to the peer.

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
+use ruccl_core::backend::Region;
 use ruccl_core::kernel::{Kernel, Operands};
+use ruccl_core::{ElementType, Error, Result};
+use smallvec::SmallVec;
 
 /// Bytes that one call has to itself.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +30,22 @@ impl Span {
     /// through the span only if they are writable, and only with valid elements.
     pub(crate) unsafe fn new(address: *mut u8, len: usize) -> Self {
         Self { address, len }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new). The region is on the host, unless it is empty.
+    #[inline]
+    pub(crate) unsafe fn of(region: Region, element: ElementType) -> Self {
+        Self { address: region.address(), len: region.len() * element.size() }
+    }
+
+    /// # Safety
+    ///
+    /// The span is only read, and only while `bytes` is borrowed.
+    #[inline]
+    pub(crate) unsafe fn reading(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr().cast_mut(), len: bytes.len() }
     }
 
     pub(crate) fn address(self) -> *mut u8 {
@@ -65,7 +84,7 @@ impl Span {
 
     pub(crate) fn fill(self, bytes: &[u8]) {
         // SAFETY: the source is only read, and outlives the copy.
-        self.copy_from(unsafe { Self::new(bytes.as_ptr().cast_mut(), bytes.len()) });
+        self.copy_from(unsafe { Self::reading(bytes) });
     }
 
     pub(crate) fn copy_from(self, source: Self) {
@@ -76,43 +95,49 @@ impl Span {
         }
     }
 
-    /// Folds `sources` into the span, which is either exactly one of them or overlaps none.
-    pub(crate) fn fold(self, kernel: Kernel, sources: &[Self]) {
-        assert!(!sources.is_empty() && sources.iter().all(|source| source.len == self.len));
-        let sources: Vec<_> = sources.iter().map(|source| source.address.cast_const()).collect();
-        let (destinations, divisor) = (&[self.address], sources.len());
-        // SAFETY: the operands are valid and equally long, and overlap only as the kernel allows.
-        unsafe {
-            kernel.run(&Operands { sources: &sources, destinations, bytes: self.len, divisor })
+    /// Folds `sources` into `destinations`, each of which is exactly one of them or overlaps none.
+    #[inline]
+    pub(crate) fn fold(
+        kernel: Kernel,
+        sources: impl IntoIterator<Item = Self>,
+        destinations: impl IntoIterator<Item = Self>,
+        divisor: usize,
+    ) -> Result<()> {
+        let (mut shortest, mut bytes) = (usize::MAX, 0);
+        let mut address = |span: Self| {
+            (shortest, bytes) = (shortest.min(span.len), bytes.max(span.len));
+            span.address
+        };
+        let (mut from, mut to) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 2]>::new());
+        sources.into_iter().for_each(|source| from.push(address(source).cast_const()));
+        destinations.into_iter().for_each(|destination| to.push(address(destination)));
+        if shortest != bytes || from.is_empty() {
+            return Err(Error::device("the ranks sent data of different lengths to one fold"));
         }
+        // SAFETY: the operands are valid and equally long, and overlap only as the kernel allows.
+        unsafe { kernel.run(&Operands { sources: &from, destinations: &to, bytes, divisor }) };
+        Ok(())
     }
 }
 
 /// Working space, aligned for every element type.
-pub(crate) struct Scratch {
-    words: Vec<u64>,
-    len: usize,
-}
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<u64>);
 
 impl Scratch {
-    /// For sizes that a window bounds.
-    pub(crate) fn new(len: usize) -> Self {
-        Self { words: vec![0; len.div_ceil(size_of::<u64>())], len }
-    }
-
-    /// For sizes that the user chose.
-    pub(crate) fn try_new(len: usize) -> Option<Self> {
-        let (mut words, count) = (Vec::new(), len.div_ceil(size_of::<u64>()));
-        words.try_reserve_exact(count).ok()?;
-        words.resize(count, 0);
-        Some(Self { words, len })
-    }
-
+    /// Its first `len` bytes, or none if it cannot grow to that.
+    ///
     /// # Safety
     ///
-    /// The scratch, which may move, outlives every use of the span.
-    pub(crate) unsafe fn span(&mut self) -> Span {
+    /// The scratch, which may move, outlives every use of the span, and gives no other meanwhile.
+    pub(crate) unsafe fn span(&mut self, len: usize) -> Option<Span> {
+        let words = len.div_ceil(size_of::<u64>());
+        if words > self.0.len() {
+            self.0 = Vec::new();
+            self.0.try_reserve_exact(words).ok()?;
+            self.0.resize(words, 0);
+        }
         // SAFETY: the words are initialised, cover the length, and outlive every use of the span.
-        unsafe { Span::new(self.words.as_mut_ptr().cast(), self.len) }
+        Some(unsafe { Span::new(self.0.as_mut_ptr().cast(), len) })
     }
 }

@@ -6,18 +6,22 @@ use std::sync::Arc;
 use std::thread;
 
 use mpi::environment::{self, Threading, Universe};
+use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, CommunicatorCollectives as _, Root as _};
-use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
+use ruccl_core::backend::catch_panic;
+use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
+use ruccl_plan::selection::Preferences;
+use ruccl_plan::{Plan, Registry, Strategy};
 
+use crate::agreement::hash;
 use crate::backend::MpiBackend;
 use crate::context::GRACE;
 use crate::endpoint::Endpoint;
 use crate::group::{Group, Membership};
 use crate::packet::{Departure, GroupId};
+use crate::plans::Contents;
 use crate::process::Process;
 use crate::raw::{self, RawComm};
-use crate::traffic::Nodes;
-use ruccl_core::backend::catch_panic;
 
 /// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
 ///
@@ -33,13 +37,17 @@ use ruccl_core::backend::catch_panic;
 #[must_use = "a world does nothing until it is run"]
 pub struct MpiWorld<D = CpuDevice> {
     device: Box<dyn FnOnce(usize) -> Result<D>>,
+    /// None for `MPI_COMM_WORLD`.
+    communicator: Option<SimpleCommunicator>,
     settings: Settings,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Default)]
 struct Settings {
     mismatch_check: bool,
     native_reduction: bool,
+    ranks_per_node: Option<usize>,
+    preferences: Preferences,
 }
 
 impl MpiWorld {
@@ -55,14 +63,60 @@ impl<D: InProcessDevice> MpiWorld<D> {
     /// `device` is given this process's number among those on its machine, from 0, which is the
     /// usual way to choose a GPU. `CudaDevice::for_local_rank` does so however many it can see.
     pub fn new(device: impl FnOnce(usize) -> Result<D> + 'static) -> Self {
-        let settings = Settings { mismatch_check: true, native_reduction: false };
-        Self { device: Box::new(device), settings }
+        let settings = Settings { mismatch_check: true, ..Settings::default() };
+        Self { device: Box::new(device), communicator: None, settings }
+    }
+
+    /// Makes the world of the processes of `communicator`, in its order, in place of all. Only they
+    /// call [`run`](Self::run), and the program's own messages never meet ruccl's.
+    ///
+    /// ```
+    /// use mpi::traits::Communicator as _;
+    /// use ruccl_mpi::{Communicator as _, MpiWorld};
+    ///
+    /// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Multiple).unwrap();
+    /// let solvers = universe.world().duplicate();
+    /// let world = MpiWorld::cpu().with_communicator(solvers.duplicate());
+    /// assert_eq!(world.run(|comm| Ok(comm.rank()))?, solvers.rank() as usize);
+    /// # Ok::<(), ruccl_mpi::Error>(())
+    /// ```
+    pub fn with_communicator(mut self, communicator: SimpleCommunicator) -> Self {
+        self.communicator = Some(communicator);
+        self
+    }
+
+    /// Chooses the family of algorithms. The default is [`Strategy::Auto`].
+    pub fn with_strategy(mut self, strategy: Strategy) -> Self {
+        self.settings.preferences.strategy = strategy;
+        self
+    }
+
+    /// Makes every call of this plan's collective run it, whatever the strategy, or fail. A subgroup
+    /// of another size is exempt. Give one plan for each root that is used.
+    ///
+    /// A plan for a custom collective is called by its name, with `custom`.
+    pub fn with_plan(mut self, plan: Plan) -> Self {
+        self.settings.preferences.plans.push(plan);
+        self
+    }
+
+    /// Gives [`Strategy::Auto`] plans to choose from.
+    pub fn with_registry(mut self, registry: Registry) -> Self {
+        self.settings.preferences.registry = registry.into();
+        self
+    }
+
+    /// Groups consecutive ranks into nodes, for plans and statistics. By default the nodes are the
+    /// real machines. A size that does not divide the world is an error of [`run`](Self::run).
+    pub fn with_ranks_per_node(mut self, ranks_per_node: usize) -> Self {
+        self.settings.ranks_per_node = Some(ranks_per_node);
+        self
     }
 
     /// Whether ranks compare their calls before each collective, as they do unless told otherwise.
     ///
-    /// Turning it off saves a round of messages. A call that one rank refuses, or whose data does
-    /// not fit its receiver's call, then ends the group with [`ErrorKind::Aborted`]. Other
+    /// Turning it off saves a large call a few short messages. A call that one rank refuses, or whose
+    /// data does not fit its receiver's call, then ends the group with [`ErrorKind::Aborted`]. Other
     /// mismatches may go unnoticed or wait for ever, but never write outside a buffer.
     pub fn with_mismatch_check(mut self, check: bool) -> Self {
         self.settings.mismatch_check = check;
@@ -102,7 +156,8 @@ impl<D: InProcessDevice> MpiWorld<D> {
         body: impl FnOnce(Comm<D>) -> Result<R, E>,
     ) -> Result<R, E> {
         let universe = initialize()?;
-        let (group, local_rank) = join(self.settings)?;
+        let (group, local_rank) =
+            join(self.communicator.unwrap_or_else(SimpleCommunicator::world), self.settings)?;
         let process = Arc::clone(&group.process);
         let Process { progress, threads, unseen, .. } = &*process;
         let backend = Arc::new(MpiBackend { group: Arc::new(group), limit: None });
@@ -184,33 +239,47 @@ fn check_launcher() -> Result<()> {
 }
 
 /// The group of all processes, and this one's number among those on its machine.
-fn join(settings: Settings) -> Result<(Group, usize)> {
+fn join(original: SimpleCommunicator, settings: Settings) -> Result<(Group, usize)> {
     // SAFETY: `initialize` has found MPI running.
-    let world = unsafe { raw::copy_world() }?;
+    let world = unsafe { raw::copy(&original) }?;
     let (rank, ranks) = (world.rank() as usize, world.size() as usize);
-    if ranks == 1 {
+    if SimpleCommunicator::world().size() == 1 {
         check_launcher()?;
     }
     let machine = world.split_shared(0);
     let mut node = rank;
     machine.process_at_rank(0).broadcast_into(&mut node);
 
-    let own = [node, settings.mismatch_check.into(), settings.native_reduction.into()];
+    let Settings { mismatch_check, native_reduction, ranks_per_node, preferences } = settings;
+    let digest = hash((mismatch_check, native_reduction, ranks_per_node, Contents(&preferences)));
+    let own = [node, digest as usize];
     let mut all = vec![0; own.len() * ranks];
     world.all_gather_into(&own[..], &mut all[..]);
     let all: Vec<&[usize]> = all.chunks(own.len()).collect();
     if let Some(other) = all.iter().position(|theirs| theirs[1..] != all[0][1..]) {
-        let problem = format!("ranks 0 and {other} gave their MpiWorld different settings");
+        let problem =
+            format!("ranks 0 and {other} gave their MpiWorld different settings or plans");
         return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([0, other]));
     }
+    let nodes = match ranks_per_node {
+        _ if ranks > MAX_RANKS => {
+            let problem = format!("a world has at most {MAX_RANKS} ranks, and this has {ranks}");
+            return Err(Error::new(ErrorKind::TooLarge, problem));
+        }
+        None => all.iter().map(|theirs| theirs[0]).collect(),
+        Some(size) if ranks.is_multiple_of(size) => (0..ranks).map(|rank| rank / size).collect(),
+        Some(size) => {
+            let problem = format!("{ranks} ranks do not divide into nodes of {size}");
+            return Err(Error::new(ErrorKind::InvalidArgument, problem));
+        }
+    };
 
     // SAFETY: errors of `world` are fatal, and MPI runs with `Threading::Multiple` until the process,
     // which guards every use, is closed.
     let comm = || unsafe { RawComm::copy_of(&world) };
-    let (endpoint, native) =
-        (Endpoint::new(comm(), rank, ranks), settings.native_reduction.then(comm));
-    let nodes = Nodes::new(all.iter().map(|theirs| theirs[0]).collect());
-    let process = Arc::new(Process::new(endpoint, rank, nodes, settings.mismatch_check, native));
+    let endpoint = Endpoint::new([comm(), comm()], rank, ranks);
+    let (settings, native) = ((mismatch_check, preferences), native_reduction.then(comm));
+    let process = Arc::new(Process::new(endpoint, rank, nodes, settings, native));
     let everyone =
         Membership { id: GroupId::default(), members: (0..ranks).collect(), may_be_native: true };
     let group = Group::new(&process, everyone, None);
@@ -219,6 +288,13 @@ fn join(settings: Settings) -> Result<(Group, usize)> {
 
 impl<D> fmt::Debug for MpiWorld<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("MpiWorld").field(&self.settings).finish()
+        let Settings { mismatch_check, native_reduction, ranks_per_node, preferences } =
+            &self.settings;
+        f.debug_struct("MpiWorld")
+            .field("mismatch_check", mismatch_check)
+            .field("native_reduction", native_reduction)
+            .field("ranks_per_node", ranks_per_node)
+            .field("strategy", &preferences.strategy)
+            .finish_non_exhaustive()
     }
 }

@@ -4,13 +4,15 @@
 //! cargo run -p ruccl-mpi --example train -- threads 4
 //! mpirun -n 4 target/debug/examples/train mpi
 //! ```
+//!
+//! A strategy may follow, and for threads the size of a node after that.
 
 mod model;
 
 use std::process::ExitCode;
 
 use ruccl_inprocess::World;
-use ruccl_mpi::{Comm, Communicator, MpiWorld, Result};
+use ruccl_mpi::{Comm, Communicator, Error, MpiWorld, Result};
 
 fn train_and_report(comm: Comm) -> Result<()> {
     let model::Trained { losses, weights } = model::train(&comm)?;
@@ -26,18 +28,25 @@ fn train_and_report(comm: Comm) -> Result<()> {
     Ok(())
 }
 
+fn run(arguments: &[&str]) -> Result<()> {
+    let number = |text: &str| text.parse().map_err(Error::other);
+    match *arguments {
+        ["threads", ranks] => run(&["threads", ranks, "auto", ranks]),
+        ["threads", ranks, strategy, node] => {
+            let world = World::cpu(number(ranks)?).with_ranks_per_node(number(node)?);
+            world.with_strategy(strategy.parse()?).run(train_and_report).map(drop)
+        }
+        ["mpi"] => run(&["mpi", "auto"]),
+        ["mpi", strategy] => MpiWorld::cpu().with_strategy(strategy.parse()?).run(train_and_report),
+        _ => Err(Error::other(
+            "usage: train threads RANKS [STRATEGY NODE_SIZE], or mpirun -n RANKS train mpi [STRATEGY]",
+        )),
+    }
+}
+
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let ranks = arguments.get(1).and_then(|ranks| ranks.parse().ok());
-    let result = match (arguments.first().map(String::as_str), ranks) {
-        (Some("threads"), Some(ranks)) => World::cpu(ranks).run(train_and_report).map(drop),
-        (Some("mpi"), None) => MpiWorld::cpu().run(train_and_report),
-        _ => {
-            eprintln!("usage: train threads RANKS, or mpirun -n RANKS train mpi");
-            return ExitCode::from(2);
-        }
-    };
-    result
+    run(&Vec::from_iter(arguments.iter().map(String::as_str)))
         .inspect_err(|error| eprintln!("{error}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -84,8 +84,7 @@ fn short_long_and_many_windowed_buffers_get_the_bits_and_traffic_of_threads() {
             let result = world.run(|comm| {
                 for len in [0, 1, 513, 20_001, 140_001] {
                     for (name, stats, expected) in compare(&comm, (len, ReduceOp::Mean), float)? {
-                        assert_eq!(stats.transferred_bytes, expected.transferred_bytes, "{name}");
-                        assert_eq!(stats.inter_node_bytes, 0);
+                        assert_eq!(stats, expected, "{name}");
                     }
                 }
                 Ok(())

@@ -1,7 +1,7 @@
 //! The public conformance suite.
 
 use ruccl_inprocess::conformance::Suite;
-use ruccl_mpi::{Communicator, MpiWorld};
+use ruccl_mpi::{Communicator, MpiWorld, Strategy};
 
 use crate::launch::{BOTH, in_job, in_jobs, run};
 
@@ -20,6 +20,18 @@ fn a_sample_passes_in_a_reordered_subgroup_with_the_other_settings() {
             let world = MpiWorld::cpu().with_mismatch_check(check).with_native_reduction(native);
             let subgroup = |comm: ruccl_mpi::Comm| comm.split(comm.rank().min(1), 4 - comm.rank());
             assert!(world.run(|comm| suite.check_communicator(&subgroup(comm)?)).unwrap() > 100);
+        }
+    });
+}
+
+/// A length of 261 makes some calls small and others not.
+#[test]
+fn the_suite_passes_under_every_strategy() {
+    let suite = Suite::new().with_nothing_optional();
+    in_job(4, || {
+        for &strategy in Strategy::ALL {
+            let world = MpiWorld::cpu().with_strategy(strategy).with_ranks_per_node(2);
+            assert!(world.run(|comm| suite.check_communicator(&comm)).unwrap() > 1000);
         }
     });
 }

@@ -49,7 +49,7 @@ fn calls_that_differ_or_are_refused_fail_everywhere_and_the_next_works() {
             );
             fails(
                 comm.custom(&[0u8], &mut [0], "ring", ReduceOp::Sum),
-                ErrorKind::Unsupported,
+                ErrorKind::Plan,
                 &[0, 1, 2],
             );
             let expected = [1, usize::from(!odd), 1 + usize::from(odd)];
@@ -165,6 +165,47 @@ fn a_time_limit_names_the_absent_rank_which_hears_of_it_later() {
             }
             side.barrier()?;
             fails(sum_of_ones(&comm), ErrorKind::TimedOut, &[1]);
+            Ok(())
+        });
+    });
+}
+
+#[test]
+fn the_report_of_a_stuck_job_says_what_each_rank_waits_for() {
+    in_job(5, || {
+        run(|world| {
+            let comm = world.split(world.rank() / 4, 0)?;
+            let folder = tempfile::tempdir().unwrap();
+            let path = world.broadcast_vec(folder.path().to_str().unwrap().as_bytes(), 3)?;
+            let signal = std::path::Path::new(str::from_utf8(&path).unwrap()).join("done");
+            match world.rank() {
+                0 => {
+                    let limited = comm.with_time_limit(Duration::from_secs(2));
+                    let report = fails(limited.barrier(), ErrorKind::TimedOut, &[2, 3]);
+                    world.send(&[0u8], 2, 7)?;
+                    std::fs::write(signal, "").unwrap();
+                    let lines = Vec::from_iter(report.lines().skip(1).map(|line| {
+                        line.split(&format!(" at {}:", file!())).next().unwrap().trim()
+                    }));
+                    let expected = [
+                        "rank 0: waiting for ranks 2-3 in barrier()",
+                        "rank 1: waiting for ranks 2-3 in barrier()",
+                        "rank 2: waiting for rank 0 in recv(1 x u8, from 0, tag 7)",
+                        "rank 3: running, or waiting outside ruccl",
+                        "rank 4: returned",
+                    ];
+                    assert_eq!(lines, expected, "{report}");
+                    assert!(report.contains(", call 1 of the group of ranks 0-3\n"), "{report}");
+                }
+                1 => drop(fails(comm.barrier(), ErrorKind::TimedOut, &[2, 3])),
+                2 => drop(world.recv(&mut [0u8], 0, 7)?),
+                3 => {
+                    while !signal.exists() {
+                        std::thread::sleep(Duration::from_millis(10));
+                    }
+                }
+                _ => {}
+            }
             Ok(())
         });
     });

@@ -7,6 +7,8 @@ mod failures;
 mod groups;
 mod launch;
 mod messages;
+mod plans;
 mod requests;
+mod scaling;
 mod startup;
 mod training;

@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::process::Command;
 
 use mpi::ffi;
+use mpi::topology::{Color, SimpleCommunicator};
+use mpi::traits::{Communicator as _, CommunicatorCollectives as _};
 use ruccl_mpi::{Communicator, Error, ErrorKind, MpiWorld};
 
 use crate::failures::fails;
@@ -74,5 +76,20 @@ fn a_world_that_mpi_cannot_copy_is_an_error() {
         // SAFETY: MPI is running, and the attribute is there.
         unsafe { ffi::MPI_Comm_delete_attr(ffi::RSMPI_COMM_WORLD, key) };
         run(|comm| comm.barrier());
+    });
+}
+
+#[test]
+fn a_world_is_made_of_the_programs_own_communicator() {
+    in_job(3, || {
+        let all = SimpleCommunicator::world();
+        let color = Color::with_value(all.rank() % 2);
+        let own = all.split_by_color_with_key(color, -all.rank()).unwrap();
+        let gathered = MpiWorld::cpu().with_communicator(own.duplicate()).run(|comm| {
+            own.barrier();
+            assert_eq!(comm.rank(), own.rank() as usize);
+            comm.all_gather_vec(&[all.rank()])
+        });
+        assert_eq!(gathered.unwrap().concat(), if all.rank() == 1 { &[1][..] } else { &[2, 0] });
     });
 }
