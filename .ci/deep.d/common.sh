@@ -4,6 +4,13 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0
 
+# install_packages PACKAGE...: installs those of Debian's packages that are missing.
+install_packages() {
+    dpkg -s "$@" >/dev/null 2>&1 && return
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
 # use_rust VERSION [PACKAGE...]: puts conda-forge's Rust on the path, with these packages of it.
 use_rust() {
     local version=$1 prefix=$PWD/target/deep/rust-$1
