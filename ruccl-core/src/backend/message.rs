@@ -126,16 +126,31 @@ impl Message {
         Self { direction, ..Self::probe::<u8>(peer, 0, usize::MAX).with_tag(tag) }
     }
 
+    /// The dimensions that the other half's buffer must match, or none if any will do.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
     /// How many of [`element`](Self::element) make up one of the program's own elements.
     #[inline]
     pub fn width(&self) -> usize {
         DeclaredType::width(self.declared, self.element)
     }
 
-    /// The dimensions that the other half's buffer must match, or none if any will do.
+    /// Whether it is a send or a receive on the host that needs no check but of its tag, basic type and
+    /// length, with one peer that is in the group.
+    #[doc(hidden)]
     #[inline]
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
+    pub fn is_plain(&self) -> bool {
+        self.direction != Direction::Probe
+            && self.peer.is_some()
+            && !(self.any_tag || self.may_be_shorter || self.region.on_device())
+            && self.refusal.is_none()
+            && self.entered.is_none()
+            && self.declared.is_none()
+            && self.names.is_empty()
+            && self.shape.is_empty()
     }
 
     /// Narrows it to the program's elements in `range`, or refuses it if they are not all there.

@@ -181,6 +181,19 @@ pub trait Backend: Debug + Send + Sync + 'static {
         (self.fork(), None)
     }
 
+    /// Runs [plain](Message::is_plain) messages as if each were posted and then waited for, if it has a
+    /// faster way for these. It returns the first error, or else the total traffic with what else the
+    /// last one reports.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    #[doc(hidden)]
+    unsafe fn exchange(&self, messages: &[&Message]) -> Option<Result<Outcome>> {
+        let _ = messages;
+        None
+    }
+
     /// What a request should keep in place of this connection, if keeping this one would count as
     /// a thread that is running. It has the same rank and group.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {

@@ -312,10 +312,18 @@ impl<'a> Loans<'a> {
         Ok((loan.region, loan.shape))
     }
 
+    /// Whether there is nothing to [`settle`](Self::settle).
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.keepers.is_empty()
+    }
+
     /// Ends the loans of a call that succeeded, writing staged copies back to their buffers.
     #[inline(always)]
     pub fn settle(self) -> Result<()> {
-        if self.keepers.is_empty() {
+        if self.is_settled() {
+            // It has never allocated, and dropping it would be a call.
+            std::mem::forget(self);
             return Ok(());
         }
         self.keepers.into_iter().try_for_each(Keeper::settle)

@@ -128,7 +128,19 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
 
     /// Posts every message, and then waits for them all. It returns the total traffic, with what
     /// else the last one reports.
-    pub(super) fn exchange(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
+    #[inline]
+    pub(super) fn exchange(
+        &self,
+        messages: impl AsRef<[Lent<'a>]> + IntoIterator<Item = Lent<'a>>,
+    ) -> Result<Outcome> {
+        match exchange_plain(self.backend, messages.as_ref()) {
+            Some(result) => result,
+            None => self.post_and_wait(messages),
+        }
+    }
+
+    #[inline(never)]
+    fn post_and_wait(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
         let post = |Lent(message, loans)| {
             // SAFETY: the loans made the message, and it is finished or dropped in this function.
             unsafe { InFlight::new(self.backend, Start::Message(message), loans, self.backend) }
@@ -158,6 +170,20 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
             },
         )
     }
+}
+
+/// Has the back end run `messages` in one call, if they are plain and it can.
+#[inline]
+fn exchange_plain(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result<Outcome>> {
+    const MOST: usize = 8;
+    let is_plain = |Lent(message, loans): &Lent<'_>| message.is_plain() && loans.is_settled();
+    if messages.len() > MOST || Span::is_wanted() || !messages.iter().all(is_plain) {
+        return None;
+    }
+    let mut plain = [messages.first()?.message(); MOST];
+    plain.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
+    // SAFETY: the loans that made them are alive until after it returns.
+    abort_on_unwind(true, || unsafe { backend.exchange(&plain[..messages.len()]) })
 }
 
 #[inline(always)]

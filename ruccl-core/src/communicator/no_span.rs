@@ -8,6 +8,11 @@ pub(super) struct Span {}
 
 impl Span {
     #[inline(always)]
+    pub(super) fn is_wanted() -> bool {
+        false
+    }
+
+    #[inline(always)]
     pub(super) fn of_call(_: &dyn Backend, _: &Call<'_>) -> Self {
         Self {}
     }

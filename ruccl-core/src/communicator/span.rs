@@ -15,6 +15,12 @@ impl Default for Span {
 }
 
 impl Span {
+    /// Whether a subscriber may want one.
+    #[inline]
+    pub(super) fn is_wanted() -> bool {
+        tracing::Level::DEBUG <= tracing::level_filters::LevelFilter::current()
+    }
+
     #[inline]
     pub(super) fn of_call(backend: &dyn Backend, call: &Call<'_>) -> Self {
         Self::new(backend, |span| {
