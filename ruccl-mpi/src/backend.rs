@@ -1,6 +1,7 @@
 //! Turning each of a communicator's calls into a future.
 
 use std::fmt;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ impl MpiBackend {
 
     /// Runs such a call. A fatal error of it ends the group.
     #[inline]
-    fn block_on<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+    fn block_on<T>(&self, call: Pin<&mut impl Future<Output = Result<T>>>) -> Result<T> {
         let process = &self.group.process;
         process.count_call();
         process.progress.block_on(call).inspect_err(|error| {
@@ -66,7 +67,7 @@ impl Backend for MpiBackend {
         let (part, turn) = (collectives::plan(group, &mut call), group.order.join(&call.form));
         let context = Context::new(group, &control, &call).at(turn);
         // SAFETY: the staging has put the regions on the host, and outlives the future.
-        let stats = self.block_on(unsafe { collectives::perform(context, &call, part) });
+        let stats = self.block_on(pin!(unsafe { collectives::perform(context, &call, part) }));
         group.order.leave(turn);
         let stats = stats?;
         pending::store(group, staging, usize::MAX)
@@ -80,7 +81,7 @@ impl Backend for MpiBackend {
         let part = collectives::plan(&self.group, &mut call);
         let turn = self.group.order.join(&call.form);
         let control = Control::new(self.limit, Stage::Committed, Attention::None);
-        let started = Started::new(&self.group, control, |group, control| async move {
+        let started = Started::new(&self.group, control, move |group, control| async move {
             let context = Context::new(&group, &control, &call).at(turn);
             // SAFETY: the staging has put the regions on the host, and this future owns it.
             let stats = unsafe { collectives::perform(context, &call, part) }.await;
@@ -98,12 +99,20 @@ impl Backend for MpiBackend {
         let background = message.background;
         let stage = if background { Stage::Unmatched } else { Stage::Committed };
         let control = Control::new(self.limit, stage, Attention::None);
-        let started = Started::new(&self.group, control, |group, control| async move {
+        let started = Started::new(&self.group, control, move |group, control| async move {
             let context = Context::new(&group, &control, &message);
             // SAFETY: the staging has put the region on the host, and this future owns it.
             Ok((unsafe { messages::perform(context, &message) }.await?, staging))
         });
         if background { started.in_background() } else { Box::new(started) }
+    }
+
+    /// A single message needs no task, since nothing else of this thread's has to advance beside it.
+    unsafe fn exchange(&self, messages: &[&Message]) -> Option<Result<Outcome>> {
+        let (&[message], control) = (messages, self.blocking()) else { return None };
+        let context = Context::new(&self.group, &control, message);
+        // SAFETY: a plain message is on the host, and its loan lasts until this returns.
+        Some(self.block_on(pin!(unsafe { messages::perform(context, message) })))
     }
 
     fn has_element(&self, _: ElementType) -> bool {
@@ -121,7 +130,7 @@ impl Backend for MpiBackend {
         self.group.progress().pass();
         let control = self.blocking();
         let context = Context::new(&self.group, &control, &probe);
-        self.block_on(messages::try_probe(context, &probe, expired))
+        self.block_on(pin!(messages::try_probe(context, &probe, expired)))
     }
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
@@ -149,7 +158,7 @@ impl Backend for MpiBackend {
         self.group.order.leave(turn);
         let control = self.blocking();
         let context = Context::new(&self.group, &control, &call).at(turn);
-        let membership = self.block_on(regroup::split(context, &call, color, key))?;
+        let membership = self.block_on(pin!(regroup::split(context, &call, color, key)))?;
         Ok(membership.map(|membership| self.join(membership, None)))
     }
 
@@ -165,7 +174,7 @@ impl Backend for MpiBackend {
         }
         let (call, control) = (Call::new(form), self.blocking());
         let context = Context::new(&self.group, &control, &call);
-        Ok(self.join(self.block_on(regroup::from_list(context, &call, ranks))?, None))
+        Ok(self.join(self.block_on(pin!(regroup::from_list(context, &call, ranks)))?, None))
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
@@ -176,7 +185,8 @@ impl Backend for MpiBackend {
         group.progress().endpoint().end(latest.id, &latest.members, &error);
         group.process.unseen.mark_seen(&error);
         let control = self.blocking();
-        let survivors = self.block_on(regroup::shrink(Context::new(group, &control, &call)))?;
+        let survivors =
+            self.block_on(pin!(regroup::shrink(Context::new(group, &control, &call))))?;
         Ok(self.join(survivors, Some(Arc::clone(&group.lineage))))
     }
 

@@ -82,6 +82,10 @@ impl<'a> Context<'a> {
     /// Fails if the group has ended, or if this rank has left.
     #[inline]
     pub(crate) fn check(&self, endpoint: &Endpoint) -> Result<()> {
+        if endpoint.is_untroubled() { Ok(()) } else { self.report_failure(endpoint) }
+    }
+
+    fn report_failure(&self, endpoint: &Endpoint) -> Result<()> {
         // A shrink is how one goes on from a group that has ended.
         let ended =
             endpoint.failure(self.group.id).filter(|_| self.envelope.topic != Topic::Shrink);
@@ -125,6 +129,7 @@ impl<'a> Context<'a> {
             let mut endpoint = self.group.progress().endpoint();
             match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
+                Err(_) if endpoint.is_untroubled() && !self.control.has_limit() => Poll::Pending,
                 Err(waiting) => match self.may_wait(&mut endpoint, &waiting, &mut question) {
                     Ok(()) => Poll::Pending,
                     Err(error) => Poll::Ready(Err(error)),
@@ -235,7 +240,7 @@ impl<'a> Context<'a> {
     /// Waits for the next value that `peer` writes.
     pub(crate) async fn read<T: Encode>(&self, peer: usize) -> Result<T> {
         let from = self.group.members[peer];
-        let packet = self.until(|it| it.take(self.envelope, from).ok_or(Waiting::For(from)));
+        let packet = self.until(|it| it.inbox.take(self.envelope, from).ok_or(Waiting::For(from)));
         packet.await?.decode()
     }
 
@@ -265,14 +270,16 @@ impl<'a> Context<'a> {
         let received = self.until(|endpoint| {
             let mut stranger = None;
             receives.retain(|&(peer, span)| {
-                let Some(packet) = endpoint.take(self.envelope, members[peer]) else { return true };
+                let Some(packet) = endpoint.inbox.take(self.envelope, members[peer]) else {
+                    return true;
+                };
                 if stranger.is_none()
                     && (packet.header.signature, packet.len()) == (signature, span.len())
                 {
                     requests.extend(packet.receive(span));
                 } else {
                     stranger = stranger.or(Some(members[peer]));
-                    endpoint.discard(packet);
+                    endpoint.discard(*packet);
                 }
                 false
             });

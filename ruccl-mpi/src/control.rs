@@ -60,6 +60,11 @@ impl Control {
         Self { limit, state: Mutex::new(State { stage, attention, since, readiness, waker: None }) }
     }
 
+    #[inline]
+    pub(crate) fn has_limit(&self) -> bool {
+        self.limit.is_some()
+    }
+
     /// The time, if the call has a limit. Otherwise it is not worth reading.
     #[inline]
     pub(crate) fn now(&self) -> Option<Instant> {

@@ -9,14 +9,13 @@
 //! receiving. Instead it tells them that the group has *ended*, and every process receives and
 //! discards whatever is addressed to an ended group.
 
-use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
 use std::ffi::c_int;
 
 use foldhash::HashMap;
 use ruccl_core::backend::Encode;
 use ruccl_core::{Error, Result};
 
+use crate::inbox::Inbox;
 use crate::packet::{Answer, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
 use crate::raw::{self, Listener, Probed, RawComm, Request};
 use crate::sequence::Sequence;
@@ -34,7 +33,7 @@ struct Connection {
 
 /// One of MPI's messages.
 enum Arrival {
-    Header(Packet),
+    Header(Box<Packet>),
     Body(Probed),
 }
 
@@ -45,11 +44,11 @@ pub(crate) struct Endpoint {
     rank: usize,
     /// One for each rank.
     sequences: Vec<Sequence<Arrival>>,
-    inbox: HashMap<Envelope, VecDeque<Packet>>,
-    /// An empty queue and an empty message, kept so that a small call need not allocate them.
-    spare: (VecDeque<Packet>, Vec<u8>),
+    pub(crate) inbox: Inbox,
+    /// The memory of the last message that was sent, so that the next need not allocate any.
+    spare: Vec<u8>,
     /// For each sender, a packet whose body is its next message.
-    awaiting_body: HashMap<usize, Packet>,
+    awaiting_body: HashMap<usize, Box<Packet>>,
     /// Those that have arrived since the last clean-up, with the id of the offer.
     withdrawals: Vec<(usize, Envelope, u64)>,
     /// Requests that nobody waits for, with the memory that they use.
@@ -75,10 +74,10 @@ impl Endpoint {
     pub(crate) fn new([headers, bodies]: [RawComm; 2], rank: usize, ranks: usize) -> Self {
         Self {
             connection: Some(Connection { listener: Listener::new(&headers), headers, bodies }),
-            spare: Default::default(),
+            spare: Vec::new(),
             rank,
             sequences: (0..ranks).map(|_| Sequence::new()).collect(),
-            inbox: HashMap::default(),
+            inbox: Inbox::default(),
             awaiting_body: HashMap::default(),
             withdrawals: Vec::new(),
             detached: Vec::new(),
@@ -146,7 +145,7 @@ impl Endpoint {
 
     #[inline]
     fn start_message(&mut self, header: &Header) -> Vec<u8> {
-        let mut bytes = std::mem::take(&mut self.spare.1);
+        let mut bytes = std::mem::take(&mut self.spare);
         bytes.clear();
         bytes.extend_from_slice(&header.to_bytes());
         bytes
@@ -165,7 +164,7 @@ impl Endpoint {
         let request = self.send_message(to, unsafe { Span::reading(&bytes) }, is_body);
         match request.and_then(|mut request| (!request.test()).then_some(request)) {
             Some(request) => self.detached.push((request, bytes)),
-            None => self.spare.1 = bytes,
+            None => self.spare = bytes,
         }
     }
 
@@ -209,8 +208,10 @@ impl Endpoint {
                 Arrival::Header(packet) => drop(self.awaiting_body.insert(from, packet)),
                 Arrival::Body(body) => {
                     let packet = self.awaiting_body.remove(&from);
-                    let packet = packet.ok_or_else(|| Error::device("a peer sent no header"))?;
-                    self.accept(packet.with_body(body))?;
+                    let mut packet =
+                        packet.ok_or_else(|| Error::device("a peer sent no header"))?;
+                    packet.set_body(body);
+                    self.accept(packet)?;
                 }
             }
             next = self.sequences[from].next_early();
@@ -219,10 +220,18 @@ impl Endpoint {
     }
 
     #[inline]
-    fn accept(&mut self, mut packet: Packet) -> Result<()> {
-        let (from, envelope) = (packet.from, packet.header.envelope);
+    fn accept(&mut self, mut packet: Box<Packet>) -> Result<()> {
         self.packets_received += 1;
         packet.arrival = self.packets_received;
+        if packet.header.envelope.topic.is_for_a_call() {
+            self.inbox.add(packet);
+            return Ok(());
+        }
+        self.take_notice(&packet)
+    }
+
+    fn take_notice(&mut self, packet: &Packet) -> Result<()> {
+        let (from, envelope) = (packet.from, packet.header.envelope);
         match envelope.topic {
             Topic::Ended => drop(self.ended.entry(envelope.group).or_insert(packet.decode()?)),
             Topic::Aborted => self.record_abort(envelope.group.generation, packet.decode()?),
@@ -232,51 +241,16 @@ impl Endpoint {
             Topic::Withdrawal => self.withdrawals.push((from, envelope, packet.decode()?)),
             Topic::Question => self.questions.add(from, envelope.number),
             Topic::Waits => self.answers.add(from, envelope.number, packet.decode()?),
-            _ => {
-                let queue = || std::mem::take(&mut self.spare.0);
-                self.inbox.entry(envelope).or_insert_with(queue).push_back(packet);
-            }
+            _ => {}
         }
         Ok(())
-    }
-
-    /// The first packet with this envelope from this rank, or from any.
-    pub(crate) fn peek(&self, envelope: Envelope, from: Option<usize>) -> Option<&Packet> {
-        self.inbox.get(&envelope)?.iter().find(|packet| from.is_none_or(|from| packet.from == from))
-    }
-
-    /// Like [`peek`](Self::peek), whatever the envelope's number.
-    pub(crate) fn peek_any_number(&self, like: Envelope, from: Option<usize>) -> Option<&Packet> {
-        let alike = self.inbox.keys().filter(|it| (it.group, it.topic) == (like.group, like.topic));
-        alike.filter_map(|&envelope| self.peek(envelope, from)).min_by_key(|packet| packet.arrival)
-    }
-
-    pub(crate) fn take(&mut self, envelope: Envelope, from: usize) -> Option<Packet> {
-        self.take_first(envelope, |packet| packet.from == from)
-    }
-
-    fn take_first(
-        &mut self,
-        envelope: Envelope,
-        is_it: impl Fn(&Packet) -> bool,
-    ) -> Option<Packet> {
-        if self.inbox.is_empty() {
-            return None;
-        }
-        let Entry::Occupied(mut queue) = self.inbox.entry(envelope) else { return None };
-        let index = queue.get().iter().position(is_it)?;
-        let packet = queue.get_mut().remove(index);
-        if queue.get().is_empty() {
-            self.spare.0 = queue.remove();
-        }
-        packet
     }
 
     /// Gives back the offers that their senders have asked for, unless a receive has taken them.
     fn answer_withdrawals(&mut self) {
         for (from, envelope, id) in std::mem::take(&mut self.withdrawals) {
             let offers = Envelope { topic: Topic::Offer, ..envelope };
-            if self.take_first(offers, |offer| offer.decode() == Ok(id)).is_some() {
+            if self.inbox.take_first(offers, |offer| offer.decode() == Ok(id)).is_some() {
                 let answer = Envelope { topic: Topic::Answer, number: id, ..envelope };
                 self.write(from, answer, &Answer::Withdrawn);
             }
@@ -305,6 +279,7 @@ impl Endpoint {
 
     /// Deals with the packets that no call has taken, and frees the requests that are complete.
     /// `waiters` threads are making passes for calls of their own.
+    #[inline]
     pub(crate) fn clean_up(&mut self, waiters: usize) {
         if !self.withdrawals.is_empty() {
             self.answer_withdrawals();
@@ -312,18 +287,24 @@ impl Endpoint {
         if self.questions.are_open() {
             self.answer_questions(waiters);
         }
-        if !self.ended.is_empty() || self.aborted.is_some() || self.has_announced_departure {
-            let is_unwanted = |envelope: &&Envelope| {
-                self.has_announced_departure
-                    || envelope.topic != Topic::Shrink && self.failure(envelope.group).is_some()
-            };
-            let unwanted: Vec<Envelope> = self.inbox.keys().filter(is_unwanted).copied().collect();
-            for envelope in unwanted {
-                let packets = self.inbox.remove(&envelope).into_iter().flatten();
-                packets.for_each(|packet| self.discard(packet));
+        if self.has_any_ended() || self.has_announced_departure {
+            self.discard_unwanted();
+        }
+        if !self.detached.is_empty() {
+            self.detached.retain_mut(|(request, _)| !request.test());
+        }
+    }
+
+    fn discard_unwanted(&mut self) {
+        let is_unwanted = |envelope: &Envelope| {
+            self.has_announced_departure
+                || envelope.topic != Topic::Shrink && self.failure(envelope.group).is_some()
+        };
+        for envelope in Vec::from_iter(self.inbox.envelopes().filter(is_unwanted)) {
+            while let Some(packet) = self.inbox.take_first(envelope, |_| true) {
+                self.discard(*packet);
             }
         }
-        self.detached.retain_mut(|(request, _)| !request.test());
     }
 
     pub(crate) fn discard(&mut self, packet: Packet) {
@@ -335,6 +316,17 @@ impl Endpoint {
 
     pub(crate) fn has_detached_requests(&self) -> bool {
         !self.detached.is_empty()
+    }
+
+    #[inline]
+    fn has_any_ended(&self) -> bool {
+        !self.ended.is_empty() || self.aborted.is_some()
+    }
+
+    /// Whether no group has ended, no rank has left, and no process has a question.
+    #[inline]
+    pub(crate) fn is_untroubled(&self) -> bool {
+        !(self.has_any_ended() || self.has_any_left || self.questions.are_open())
     }
 
     /// Why the group has ended, if it has.

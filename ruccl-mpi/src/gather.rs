@@ -81,9 +81,10 @@ impl Context<'_> {
                     });
                     rounds_sent += 1;
                 }
-                let packet = endpoint.take(self.envelope, from).ok_or(Waiting::ForGroup(from))?;
+                let packet =
+                    endpoint.inbox.take(self.envelope, from).ok_or(Waiting::ForGroup(from))?;
                 if packet.header.signature != Signature::NONE {
-                    endpoint.discard(packet);
+                    endpoint.discard(*packet);
                     return Ok(Err(self.wrong_signature(from)));
                 } else if let Err(error) = blocks.extend(packet.payload(), count) {
                     return Ok(Err(error));

@@ -31,6 +31,7 @@ mod control;
 mod endpoint;
 mod gather;
 mod group;
+mod inbox;
 mod messages;
 mod native;
 mod packet;

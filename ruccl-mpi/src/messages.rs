@@ -56,6 +56,11 @@ impl Encode for Offer {
 /// A word that two halves share only if they agree on all but the length, or 0 for a refusal.
 #[inline]
 fn fingerprint(message: &Message) -> u64 {
+    if let (None, None, []) = (&message.refusal, message.declared, message.shape())
+        && message.names.is_empty()
+    {
+        return message.element as u64 + 1;
+    }
     let (names, declared) = (&message.names, message.declared.map(|it| it.to_string()));
     let all = (message.element, declared, message.width(), names.label(), names.group());
     if message.refusal.is_some() { 0 } else { hash((all, message.shape())) }
@@ -73,7 +78,7 @@ pub(crate) async unsafe fn perform(context: Context<'_>, message: &Message) -> R
         Some(_) => Span::EMPTY,
     };
     match (message.direction, message.peer) {
-        (Direction::Send, Some(peer)) => send(context, message, peer, data).await,
+        (Direction::Send, Some(peer)) => send(&context, message, peer, data).await,
         (Direction::Probe, _) => {
             let offer = context.until(|endpoint| match find_offer(&context, endpoint, message) {
                 Some(packet) => Ok(packet.decode()),
@@ -81,7 +86,7 @@ pub(crate) async unsafe fn perform(context: Context<'_>, message: &Message) -> R
             });
             Ok(report(&context, offer.await??, None))
         }
-        _ => receive(context, message, data).await,
+        _ => receive(&context, message, data).await,
     }
 }
 
@@ -123,7 +128,12 @@ fn begin<'a>(context: Context<'a>, message: &Message) -> Result<Context<'a>> {
 }
 
 #[inline]
-async fn send(context: Context<'_>, message: &Message, peer: usize, data: Span) -> Result<Outcome> {
+async fn send(
+    context: &Context<'_>,
+    message: &Message,
+    peer: usize,
+    data: Span,
+) -> Result<Outcome> {
     let (tag, len, width) = (message.tag, message.region.len(), message.width());
     let (sender, fingerprint) = (context.group.rank, fingerprint(message));
     let mut offer = Offer { id: 0, sender, tag, len, width, fingerprint };
@@ -136,10 +146,11 @@ async fn send(context: Context<'_>, message: &Message, peer: usize, data: Span) 
                 data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
             });
         }
-        if let Some(packet) = endpoint.take(context.on(Topic::Answer, offer.id).envelope, to) {
+        if let Some(packet) = endpoint.inbox.take(context.on(Topic::Answer, offer.id).envelope, to)
+        {
             return Ok(packet.decode());
         }
-        if is_cancelling(&context, message) {
+        if is_cancelling(context, message) {
             if endpoint.departure(to).is_some() {
                 return Ok(Ok(Answer::Withdrawn));
             } else if !std::mem::replace(&mut has_asked, true) {
@@ -152,9 +163,9 @@ async fn send(context: Context<'_>, message: &Message, peer: usize, data: Span) 
     let answer = answer.await??;
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Withdrawn = answer {
-        return Err(withdraw(&context));
+        return Err(withdraw(context));
     }
-    commit(&context, message);
+    commit(context, message);
     if let Answer::Doubted(receive) = answer {
         let own = message.summary();
         delivery.write(peer, &own);
@@ -163,16 +174,15 @@ async fn send(context: Context<'_>, message: &Message, peer: usize, data: Span) 
     if data.len() > SHORT {
         Box::pin(deliver(delivery, message, peer, data)).await?;
     }
-    Ok(report(&context, offer, Some((peer, data))))
+    Ok(report(context, offer, Some((peer, data))))
 }
 
 #[inline]
-async fn receive(context: Context<'_>, message: &Message, data: Span) -> Result<Outcome> {
+async fn receive(context: &Context<'_>, message: &Message, data: Span) -> Result<Outcome> {
     let own = fingerprint(message);
     let taken = context.until(|endpoint| {
-        let found = find_offer(&context, endpoint, message).map(|it| (it.header.envelope, it.from));
-        let Some(packet) = found.and_then(|(envelope, from)| endpoint.take(envelope, from)) else {
-            return no_offer(&context, message);
+        let Some(packet) = take_offer(context, endpoint, message) else {
+            return no_offer(context, message);
         };
         Ok(packet.decode().map(|offer: Offer| {
             let room = message.region.len();
@@ -185,7 +195,7 @@ async fn receive(context: Context<'_>, message: &Message, data: Span) -> Result<
         }))
     });
     let (offer, packet, answer) = taken.await??;
-    commit(&context, message);
+    commit(context, message);
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Doubted(own) = answer {
         let send: Summary = Box::pin(delivery.read(offer.sender)).await?;
@@ -197,7 +207,7 @@ async fn receive(context: Context<'_>, message: &Message, data: Span) -> Result<
         sent if sent.len() == data.len() => data.fill(sent),
         _ => return Err(context.wrong_signature(packet.from)),
     }
-    Ok(report(&context, offer, Some((context.group.rank, data))))
+    Ok(report(context, offer, Some((context.group.rank, data))))
 }
 
 /// Moves long data to or from `peer`, a window at a time.
@@ -231,9 +241,22 @@ fn find_offer<'a>(
 ) -> Option<&'a Packet> {
     let from = message.peer.map(|peer| context.group.members[peer]);
     match message.any_tag {
-        true => endpoint.peek_any_number(context.envelope, from),
-        false => endpoint.peek(context.envelope, from),
+        true => endpoint.inbox.peek_any_number(context.envelope, from),
+        false => endpoint.inbox.peek(context.envelope, from),
     }
+}
+
+#[inline]
+fn take_offer(
+    context: &Context<'_>,
+    endpoint: &mut Endpoint,
+    message: &Message,
+) -> Option<Box<Packet>> {
+    let (envelope, from) = match message.peer {
+        Some(peer) if !message.any_tag => (context.envelope, context.group.members[peer]),
+        _ => find_offer(context, endpoint, message).map(|it| (it.header.envelope, it.from))?,
+    };
+    endpoint.inbox.take(envelope, from)
 }
 
 /// The ranks of the world that a receive or a probe waits for.

@@ -2,6 +2,7 @@
 
 use ruccl_core::backend::{Encode, Summary};
 use ruccl_core::{Error, Result};
+use smallvec::SmallVec;
 
 use crate::raw::{Probed, Request};
 use crate::span::Span;
@@ -115,6 +116,13 @@ pub(crate) enum Topic {
 }
 
 impl Topic {
+    /// Whether a call takes it. The process itself deals with the others.
+    #[inline]
+    pub(crate) fn is_for_a_call(self) -> bool {
+        use Topic::*;
+        !matches!(self, Withdrawal | Ended | Aborted | Question | Waits | Departure)
+    }
+
     /// Each at the position that it casts to.
     const ALL: &[Self] = {
         use Topic::*;
@@ -183,7 +191,7 @@ impl Header {
     }
 }
 
-/// A packet that has arrived.
+/// A packet that has arrived. It is kept in a box, since it changes hands several times.
 pub(crate) struct Packet {
     /// The sender's rank in the world.
     pub(crate) from: usize,
@@ -191,25 +199,28 @@ pub(crate) struct Packet {
     /// Its place among all that this process has received.
     pub(crate) arrival: u64,
     /// What followed the header in its message.
-    payload: Vec<u8>,
+    payload: SmallVec<[u8; 96]>,
     /// Data that is a message of its own, and is still with the sender.
     body: Option<Probed>,
 }
 
 impl Packet {
     #[inline]
-    pub(crate) fn read(from: usize, message: &[u8]) -> Result<Self> {
+    pub(crate) fn read(from: usize, message: &[u8]) -> Result<Box<Self>> {
         let parts = message.split_first_chunk();
         let parts = parts.and_then(|(header, rest)| Some((Header::from_bytes(header)?, rest)));
         let (header, payload) = parts.ok_or_else(|| Error::device("a peer sent no packet"))?;
-        Ok(Self { from, header, arrival: 0, payload: payload.to_vec(), body: None })
+        let mut packet =
+            Box::new(Self { from, header, arrival: 0, payload: SmallVec::new(), body: None });
+        packet.payload.extend_from_slice(payload);
+        Ok(packet)
     }
 
     /// Data waits with its sender for the call's memory. A value is fetched now.
-    pub(crate) fn with_body(self, body: Probed) -> Self {
+    pub(crate) fn set_body(&mut self, body: Probed) {
         match self.header.signature {
-            Signature::NONE => Self { payload: body.read(), ..self },
-            _ => Self { body: Some(body), ..self },
+            Signature::NONE => self.payload = body.read().into(),
+            _ => self.body = Some(body),
         }
     }
 

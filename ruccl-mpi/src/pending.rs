@@ -30,14 +30,14 @@ impl<T: Send + 'static> Started<T> {
     pub(crate) fn new<F: Future<Output = Result<T>> + Send + 'static>(
         group: &Arc<Group>,
         control: Control,
-        call: impl FnOnce(Arc<Group>, Arc<Control>) -> F,
+        call: impl FnOnce(Arc<Group>, Arc<Control>) -> F + Send + 'static,
     ) -> Self {
         let (control, failures_seen) = (Arc::new(control), group.process.unseen.failures_seen());
         group.process.count_call();
-        let call = call(Arc::clone(group), Arc::clone(&control));
         let own = (Arc::clone(group), Arc::clone(&control));
-        let completion = group.progress().spawn(async move {
-            let (result, (group, control)) = (call.await, own);
+        let completion = group.progress().spawn(|| async move {
+            let (group, control) = own;
+            let result = call(Arc::clone(&group), Arc::clone(&control)).await;
             if let Some(error) = result.as_ref().err().filter(|error| error.kind().is_fatal()) {
                 group.end(error);
             }

@@ -9,7 +9,7 @@
 //! A pass runs no code of the user's. The program's own wakers are left to the background thread,
 //! which holds no lock and no loan while it calls them.
 
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::task::{Context, Poll, Waker};
@@ -92,14 +92,16 @@ impl Progress {
     }
 
     /// Adds a call, which will be polled until it is complete whatever becomes of its completion.
-    pub(crate) fn spawn<T: Send + 'static>(
+    ///
+    /// The future is made in its final place, since a future that holds another holds it twice.
+    pub(crate) fn spawn<T: Send + 'static, F: Future<Output = T> + Send>(
         &self,
-        call: impl Future<Output = T> + Send + 'static,
+        call: impl FnOnce() -> F + Send + 'static,
     ) -> Arc<Completion<T>> {
         let completion = Arc::new(Completion(Mutex::new(None)));
         let filled = Arc::clone(&completion);
         lock(&self.tasks).push(Box::pin(async move {
-            let result = call.await;
+            let result = call().await;
             *lock(&filled.0) = Some(result);
         }));
         completion
@@ -117,7 +119,9 @@ impl Progress {
     fn poll(&self, tasks: &mut Vec<Task>, own: impl FnOnce()) -> MutexGuard<'_, Endpoint> {
         let guard = AbortOnUnwind;
         let mut context = Context::from_waker(Waker::noop());
-        tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        if !tasks.is_empty() {
+            tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        }
         own();
         let mut endpoint = self.endpoint();
         endpoint.clean_up(self.waiters.load(Ordering::Relaxed));
@@ -132,8 +136,7 @@ impl Progress {
 
     /// Runs a call on this thread alone, which lets it borrow and spares it any allocation.
     #[inline]
-    pub(crate) fn block_on<T>(&self, call: impl Future<Output = T>) -> T {
-        let mut call = pin!(call);
+    pub(crate) fn block_on<T>(&self, mut call: Pin<&mut impl Future<Output = T>>) -> T {
         self.blocking_calls.fetch_add(1, Ordering::Relaxed);
         let result =
             self.drive(|| match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

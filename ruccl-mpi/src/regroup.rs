@@ -93,7 +93,8 @@ pub(crate) async fn from_list(
 
     let mut listings = BTreeMap::from([(own, listing)]);
     let differ = context.until(|endpoint| {
-        let told = endpoint.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
+        let told =
+            endpoint.inbox.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
         if let Some(error) = group.lists_differ.get().cloned().map(Ok).or(told) {
             return Ok(error.map(Some));
         }
@@ -102,7 +103,11 @@ pub(crate) async fn from_list(
             if listings.contains_key(&member) {
                 continue;
             }
-            match endpoint.take(context.envelope, member).map(|packet| packet.decode::<Listing>()) {
+            match endpoint
+                .inbox
+                .take(context.envelope, member)
+                .map(|packet| packet.decode::<Listing>())
+            {
                 Some(Ok(listing)) => drop(listings.insert(member, listing)),
                 Some(Err(error)) => return Ok(Err(error)),
                 None => absent.push(member),
@@ -143,13 +148,14 @@ pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
 
     let proposals = context.until(|endpoint| {
         let is_undecided = |&rank: &usize| {
-            endpoint.peek(envelope, Some(rank)).is_none() && endpoint.departure(rank).is_none()
+            endpoint.inbox.peek(envelope, Some(rank)).is_none()
+                && endpoint.departure(rank).is_none()
         };
         let absent: Vec<usize> = members.iter().copied().filter(is_undecided).collect();
         if !absent.is_empty() {
             return Err(Waiting::ForAll(absent));
         }
-        let packets = members.iter().filter_map(|&rank| endpoint.take(envelope, rank));
+        let packets = members.iter().filter_map(|&rank| endpoint.inbox.take(envelope, rank));
         Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>())
     });
     let survivors = membership(&proposals.await??);

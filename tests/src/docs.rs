@@ -21,6 +21,10 @@ struct Collectives;
 struct Devices;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/backends.md")]
+struct Backends;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/plans.md")]
 struct Plans;
 
