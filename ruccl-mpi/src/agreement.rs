@@ -55,8 +55,8 @@ const HAS_INPUT: u8 = 2;
 /// A rank's block starts with its fingerprint and those flags. Pairwise counts and its input follow.
 const PREFIX: usize = size_of::<u64>() + 1;
 
-/// What the ranks of a call have told each other, once they are known to agree.
-pub(crate) struct Agreed {
+/// What the ranks of a call tell each other.
+pub(crate) struct Comparison {
     blocks: Gathered,
     /// Where a block's input starts.
     input_from: usize,
@@ -64,7 +64,48 @@ pub(crate) struct Agreed {
     pub(crate) sent: Vec<Vec<usize>>,
 }
 
-impl Agreed {
+impl Comparison {
+    /// Every rank will get this one's `input`, if it gives one.
+    #[inline]
+    pub(crate) fn new(rank: usize, call: &Call<'_>, input: Option<Span>) -> Self {
+        let mut input_from = PREFIX;
+        let blocks = Gathered::new(rank, |block| {
+            block.extend_from_slice(&fingerprint(call).to_le_bytes());
+            block.push(IN_PLACE * u8::from(call.in_place) + HAS_INPUT * u8::from(input.is_some()));
+            if let Shares::Pairwise { send, recv } = &call.form.shares {
+                let start = block.len();
+                (send.to_vec(), recv.to_vec()).encode(block);
+                input_from += block.len() - start;
+            }
+            input.inspect(|input| input.append_to(block));
+        });
+        Self { blocks, input_from, sent: Vec::new() }
+    }
+
+    /// Waits for every rank, and fails on all of them unless their calls agree.
+    #[inline]
+    pub(crate) async fn run(&mut self, context: &Context<'_>, call: &Call<'_>) -> Result<()> {
+        context.gather(&mut self.blocks).await?;
+        let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. });
+        if !self.are_alike() || is_pairwise && !self.read_counts()? {
+            // Calls can differ and still agree, as when only some ranks name the group.
+            Box::pin(judge_calls(context, call)).await?;
+            if is_pairwise {
+                self.read_counts()?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn are_alike(&self) -> bool {
+        let fingerprint =
+            |rank| self.blocks.of(rank).first_chunk().map_or(REFUSED, |it| u64::from_le_bytes(*it));
+        let first = fingerprint(0);
+        first != REFUSED && (1..self.blocks.ranks()).all(|rank| fingerprint(rank) == first)
+    }
+
+    #[inline]
     fn has_flag(&self, rank: usize, flag: u8) -> bool {
         self.blocks.of(rank).get(PREFIX - 1).is_some_and(|flags| flags & flag != 0)
     }
@@ -73,6 +114,7 @@ impl Agreed {
         self.has_flag(rank, IN_PLACE)
     }
 
+    #[inline]
     pub(crate) fn has_every_input(&self) -> bool {
         (0..self.blocks.ranks()).all(|rank| self.has_flag(rank, HAS_INPUT))
     }
@@ -98,40 +140,6 @@ impl Agreed {
         self.sent = sent;
         Ok(agree)
     }
-}
-
-/// Waits for every rank, and fails on all of them unless their calls agree. Each gets this rank's
-/// `input`, if it gives one.
-#[inline]
-pub(crate) async fn compare_calls(
-    context: &Context<'_>,
-    call: &Call<'_>,
-    input: Option<Span>,
-) -> Result<Agreed> {
-    let (own, mut input_from) = (fingerprint(call), PREFIX);
-    let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. });
-    let blocks = context.gather(|block| {
-        own.encode(block);
-        block.push(IN_PLACE * u8::from(call.in_place) + HAS_INPUT * u8::from(input.is_some()));
-        if let Shares::Pairwise { send, recv } = &call.form.shares {
-            let start = block.len();
-            (send.to_vec(), recv.to_vec()).encode(block);
-            input_from += block.len() - start;
-        }
-        input.inspect(|input| input.append_to(block));
-    });
-    let blocks = blocks.await?;
-    let is_alike = |rank| u64::decode(&mut blocks.of(rank)).is_ok_and(|theirs| theirs == own);
-    let are_alike = own != REFUSED && (0..blocks.ranks()).all(is_alike);
-    let mut agreed = Agreed { blocks, input_from, sent: Vec::new() };
-    if !are_alike || is_pairwise && !agreed.read_counts()? {
-        // Calls can differ and still agree, as when only some ranks name the group.
-        Box::pin(judge_calls(context, call)).await?;
-        if is_pairwise {
-            agreed.read_counts()?;
-        }
-    }
-    Ok(agreed)
 }
 
 async fn judge_calls(context: &Context<'_>, call: &Call<'_>) -> Result<()> {

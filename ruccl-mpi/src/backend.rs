@@ -9,6 +9,7 @@ use ruccl_core::backend::{
     Backend, Call, Form, Message, Operation, Outcome, Pending, Site, SpawnedThread, Staging,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
+use ruccl_plan::Part;
 
 use crate::context::Context;
 use crate::control::{Attention, Control, Stage};
@@ -45,6 +46,35 @@ impl MpiBackend {
         })
     }
 
+    /// Stages `call` and chooses its plan. If either fails, the call gets a refusal.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Staging::of_call`].
+    unsafe fn prepare(&self, call: &mut Call<'_>) -> (Staging, Option<Arc<Part>>) {
+        // SAFETY: the call's loans outlive the staging, which outlives every use of its regions.
+        let staging = unsafe { Staging::of_call(call) };
+        let part = collectives::plan(&self.group, call).map_err(|error| call.refusal = Some(error));
+        (staging, part.unwrap_or_default())
+    }
+
+    /// # Safety
+    ///
+    /// The call's regions are on the host, and stay lent until this returns.
+    #[inline]
+    unsafe fn run_on_host(
+        &self,
+        call: &Call<'_>,
+        part: Option<&Arc<Part>>,
+    ) -> Result<CollectiveStats> {
+        let (control, turn) = (self.blocking(), self.group.order.join(&call.form));
+        let context = Context::new(&self.group, &control, call).at(turn);
+        // SAFETY: the regions are on the host and lent until the future is complete.
+        let stats = self.block_on(pin!(unsafe { collectives::perform(&context, call, part) }));
+        self.group.order.leave(turn);
+        stats
+    }
+
     fn join(&self, membership: Membership, lineage: Option<Arc<Lineage>>) -> Arc<dyn Backend> {
         let group = Group::new(&self.group.process, membership, lineage);
         Arc::new(Self { group: Arc::new(group), limit: self.limit })
@@ -61,15 +91,18 @@ impl Backend for MpiBackend {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        let (group, control, mut call) = (&*self.group, self.blocking(), call.clone());
-        // SAFETY: the loans and the staging last until this returns, which is after the call ends.
-        let staging = unsafe { Staging::of_call(&mut call) };
-        let (part, turn) = (collectives::plan(group, &mut call), group.order.join(&call.form));
-        let context = Context::new(group, &control, &call).at(turn);
-        // SAFETY: the staging has put the regions on the host, and outlives the future.
-        let stats = self.block_on(pin!(unsafe { collectives::perform(context, &call, part) }));
-        group.order.leave(turn);
-        let stats = stats?;
+        let group = &*self.group;
+        if let (None, None, Ok(part)) =
+            (&call.entered, &call.refusal, collectives::plan(group, call))
+        {
+            // SAFETY: a call without an engine is on the host, and its loans last until this returns.
+            return unsafe { self.run_on_host(call, part.as_ref()) };
+        }
+        let mut call = call.clone();
+        // SAFETY: the loans last until this returns, and the staging is finished before that.
+        let (staging, part) = unsafe { self.prepare(&mut call) };
+        // SAFETY: the staging has put the regions on the host, and lives until the call has ended.
+        let stats = unsafe { self.run_on_host(&call, part.as_ref()) }?;
         pending::store(group, staging, usize::MAX)
             .inspect_err(|error| group.process.unseen.mark_seen(error))?;
         Ok(stats)
@@ -77,14 +110,13 @@ impl Backend for MpiBackend {
 
     unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
-        let staging = unsafe { Staging::of_call(&mut call) };
-        let part = collectives::plan(&self.group, &mut call);
+        let (staging, part) = unsafe { self.prepare(&mut call) };
         let turn = self.group.order.join(&call.form);
         let control = Control::new(self.limit, Stage::Committed, Attention::None);
         let started = Started::new(&self.group, control, move |group, control| async move {
             let context = Context::new(&group, &control, &call).at(turn);
             // SAFETY: the staging has put the regions on the host, and this future owns it.
-            let stats = unsafe { collectives::perform(context, &call, part) }.await;
+            let stats = unsafe { collectives::perform(&context, &call, part.as_ref()) }.await;
             group.order.leave(turn);
             let mut outcome = Outcome::default();
             (outcome.stats, outcome.len) = (stats?, call.output.len());

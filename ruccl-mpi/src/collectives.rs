@@ -11,7 +11,7 @@ use ruccl_core::kernel::Kernel;
 use ruccl_core::{CollectiveAlgorithm, CollectiveStats, Error, ReduceOp, Result};
 use ruccl_plan::{Lengths, Part, Piece};
 
-use crate::agreement::{Agreed, compare_calls, signature};
+use crate::agreement::{Comparison, signature};
 use crate::context::{Context, Waiting};
 use crate::group::Group;
 use crate::native::Native;
@@ -21,17 +21,15 @@ use crate::span::Span;
 /// A call is small if no rank's input has more bytes than this. Every rank then gets every input.
 const SMALL: usize = 1024;
 
-/// This rank's part of the plan for `call`, or none if the call moves nothing or gets a refusal.
+/// This rank's part of the plan for `call`, or none if the call moves nothing or has a refusal. An
+/// error is this rank's refusal of the call.
 #[inline]
-pub(crate) fn plan(group: &Group, call: &mut Call<'_>) -> Option<Arc<Part>> {
-    if call.refusal.is_some() {
-        return None;
+pub(crate) fn plan(group: &Group, call: &Call<'_>) -> Result<Option<Arc<Part>>> {
+    let part = if call.refusal.is_none() { group.plans.choose(call)? } else { None };
+    if let (Some(part), Operation::Custom(_)) = (&part, &call.form.operation) {
+        lengths(call, part, &[])?;
     }
-    let checked = group.plans.choose(call).and_then(|part| {
-        part.as_ref().map(|part| lengths(call, part, &[])).transpose()?;
-        Ok(part)
-    });
-    checked.map_err(|error| call.refusal = Some(error)).ok()?
+    Ok(part)
 }
 
 /// `sent` holds the counts of an uneven all-to-all.
@@ -70,9 +68,9 @@ fn is_small(call: &Call<'_>, part: &Part, ranks: usize) -> bool {
 /// The call's regions are on the host, and stay lent until the future is complete.
 #[inline]
 pub(crate) async unsafe fn perform(
-    context: Context<'_>,
+    context: &Context<'_>,
     call: &Call<'_>,
-    part: Option<Arc<Part>>,
+    part: Option<&Arc<Part>>,
 ) -> Result<CollectiveStats> {
     let group = context.group;
     let spans @ [input, output] = match call.refusal {
@@ -81,8 +79,7 @@ pub(crate) async unsafe fn perform(
         Some(_) => [Span::EMPTY; 2],
     };
     let native = Native::choose(group, call);
-    let is_small =
-        native.is_none() && part.as_ref().is_some_and(|it| is_small(call, it, group.size()));
+    let is_small = native.is_none() && part.is_some_and(|it| is_small(call, it, group.size()));
     // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
     // reductions may overrun a buffer if ranks disagree.
     let is_checked = group.process.checked
@@ -93,31 +90,35 @@ pub(crate) async unsafe fn perform(
     let unchecked = |problem: &dyn std::fmt::Display| {
         group.aborted(format!("{problem}\nwithout the mismatch check, that ends the group"))
     };
-    let agreed = match &call.refusal {
-        _ if is_checked => Some(compare_calls(&context, call, is_small.then_some(input)).await?),
-        Some(refusal) => return Err(unchecked(&format!("{}: {refusal}", context.rank_and_call()))),
-        None if is_small => match compare_calls(&context, call, Some(input)).await {
-            Err(error) if !error.kind().is_fatal() => return Err(unchecked(&error)),
-            result => Some(result?),
-        },
-        None => None,
-    };
+    if let (false, Some(refusal)) = (is_checked, &call.refusal) {
+        return Err(unchecked(&format!("{}: {refusal}", context.rank_and_call())));
+    }
+    let compare = || Comparison::new(group.rank, call, is_small.then_some(input));
+    let mut comparison = (is_checked || is_small).then(compare);
+    if let Some(comparison) = &mut comparison {
+        match comparison.run(context, call).await {
+            Err(error) if !is_checked && !error.kind().is_fatal() => return Err(unchecked(&error)),
+            result => result?,
+        }
+    }
     let Some(part) = part else { return Ok(CollectiveStats::default()) };
-    let Some(agreed) = agreed.as_ref().filter(|it| is_small && it.has_every_input()) else {
-        return Box::pin(async move {
+    let Some(agreed) = comparison.as_ref().filter(|it| is_small && it.has_every_input()) else {
+        return Box::pin(async {
             let its_turn = || group.order.is_next(context.turn).then_some(());
-            context.until(|_| its_turn().ok_or_else(|| Waiting::ForAny(context.others()))).await?;
+            context
+                .until(|_| Ok(its_turn().ok_or_else(|| Waiting::ForAny(context.others()))?))
+                .await?;
             context.check(&group.progress().endpoint())?;
-            match native {
+            match &native {
                 // SAFETY: the ranks agree on the call, and it is the call's turn.
-                Some(native) => unsafe { native.perform(&context, spans) }.await,
-                None => run(context, call, (part, agreed), spans).await,
+                Some(native) => unsafe { native.perform(context, spans) }.await,
+                None => run(context, call, (Arc::clone(part), comparison.as_ref()), spans).await,
             }
         })
         .await;
     };
-    let lengths = lengths(call, &part, &agreed.sent)?;
-    fold_inputs(call, (&part, lengths), agreed, output)?;
+    let lengths = lengths(call, part, &agreed.sent)?;
+    fold_inputs(call, (part, lengths), agreed, output)?;
     Ok(part.stats(lengths, call.element.size()))
 }
 
@@ -131,7 +132,7 @@ fn kernel(call: &Call<'_>) -> Kernel {
 fn fold_inputs(
     call: &Call<'_>,
     (part, lengths): (&Part, Lengths<'_>),
-    agreed: &Agreed,
+    agreed: &Comparison,
     mut output: Span,
 ) -> Result<()> {
     let (kernel, size) = (kernel(call), call.element.size());
@@ -148,22 +149,21 @@ fn fold_inputs(
 
 /// Goes through the rounds of this rank's part.
 async fn run(
-    context: Context<'_>,
+    context: &Context<'_>,
     call: &Call<'_>,
-    (mut part, agreed): (Arc<Part>, Option<Agreed>),
+    (mut part, agreed): (Arc<Part>, Option<&Comparison>),
     [input, output]: [Span; 2],
 ) -> Result<CollectiveStats> {
     let (group, size) = (context.group, call.element.size());
     // The other ranks are past the comparison, and would wait for this one.
     let fatal = |error: Error| group.aborted(format!("{}: {error}", context.rank_and_call()));
     // As on threads, the first rank's call chooses the plan.
-    if let Some(agreed) = agreed.as_ref().filter(|it| it.is_in_place(0) != call.in_place) {
+    if let Some(agreed) = agreed.filter(|it| it.is_in_place(0) != call.in_place) {
         let mut first = call.clone();
         first.in_place = agreed.is_in_place(0);
         part = group.plans.choose(&first).map_err(fatal)?.unwrap_or(part);
     }
-    let sent = agreed.map(|agreed| agreed.sent).unwrap_or_default();
-    let lengths = lengths(call, &part, &sent)?;
+    let lengths = lengths(call, &part, agreed.map_or(&[], |it| &it.sent))?;
     let stats = part.stats(lengths, size);
     if stats.algorithm == CollectiveAlgorithm::Direct {
         part = group.plans.relay(call).map_err(fatal)?.unwrap_or(part);

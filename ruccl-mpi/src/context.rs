@@ -32,6 +32,24 @@ pub(crate) enum Waiting {
     ForGroup(usize),
 }
 
+/// Why an attempt has given no value.
+pub(crate) enum Stop {
+    Waiting(Waiting),
+    Failed(Error),
+}
+
+impl From<Waiting> for Stop {
+    fn from(waiting: Waiting) -> Self {
+        Self::Waiting(waiting)
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
 impl Waiting {
     fn ranks(&self) -> &[usize] {
         match self {
@@ -118,22 +136,25 @@ impl<'a> Context<'a> {
         self.group.peers().map(|peer| self.group.members[peer]).collect()
     }
 
-    /// Makes `attempt` on each pass until it succeeds.
+    /// Makes `attempt` on each pass until it succeeds or fails.
     #[inline]
     pub(crate) fn until<T>(
         &self,
-        mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Waiting>,
+        mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T>> {
         let mut question = None;
         poll_fn(move |_| {
             let mut endpoint = self.group.progress().endpoint();
             match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
+                Err(Stop::Failed(error)) => Poll::Ready(Err(error)),
                 Err(_) if endpoint.is_untroubled() && !self.control.has_limit() => Poll::Pending,
-                Err(waiting) => match self.may_wait(&mut endpoint, &waiting, &mut question) {
-                    Ok(()) => Poll::Pending,
-                    Err(error) => Poll::Ready(Err(error)),
-                },
+                Err(Stop::Waiting(waiting)) => {
+                    match self.may_wait(&mut endpoint, &waiting, &mut question) {
+                        Ok(()) => Poll::Pending,
+                        Err(error) => Poll::Ready(Err(error)),
+                    }
+                }
             }
         })
     }
@@ -240,8 +261,10 @@ impl<'a> Context<'a> {
     /// Waits for the next value that `peer` writes.
     pub(crate) async fn read<T: Encode>(&self, peer: usize) -> Result<T> {
         let from = self.group.members[peer];
-        let packet = self.until(|it| it.inbox.take(self.envelope, from).ok_or(Waiting::For(from)));
-        packet.await?.decode()
+        self.until(|endpoint| {
+            Ok(endpoint.inbox.take(self.envelope, from).ok_or(Waiting::For(from))?.decode()?)
+        })
+        .await
     }
 
     /// The most bytes in one packet of data. It keeps counts far below 2^31, and bounds
@@ -284,12 +307,14 @@ impl<'a> Context<'a> {
                 false
             });
             match stranger {
-                Some(sender) => Ok(Err(self.wrong_signature(sender))),
-                None if receives.is_empty() => Ok(Ok(())),
-                None => Err(Waiting::ForAll(self.world_ranks(receives.iter().map(|it| it.0)))),
+                Some(sender) => Err(self.wrong_signature(sender).into()),
+                None if receives.is_empty() => Ok(()),
+                None => {
+                    Err(Waiting::ForAll(self.world_ranks(receives.iter().map(|it| it.0))).into())
+                }
             }
         });
-        let received = received.await.and_then(|received| received);
+        let received = received.await;
         self.complete(requests, &Vec::from_iter(sends.iter().map(|it| it.0)), received).await
     }
 
@@ -320,7 +345,7 @@ impl<'a> Context<'a> {
             Waiting::ForAll(ranks.filter(|&rank| endpoint.departure(rank).is_none()).collect())
         };
         let attempt = |endpoint: &mut Endpoint| {
-            if finished(endpoint) { Ok(()) } else { Err(awaited(endpoint)) }
+            if finished(endpoint) { Ok(()) } else { Err(awaited(endpoint).into()) }
         };
         let result = if so_far.is_ok() { self.until(attempt).await } else { so_far };
         let Err(error) = &result else { return result };

@@ -9,7 +9,6 @@ use ruccl_core::{Error, Result};
 use smallvec::SmallVec;
 
 use crate::context::{Context, Waiting};
-use crate::endpoint::Endpoint;
 use crate::packet::Signature;
 
 /// Each block starts with its length.
@@ -21,10 +20,21 @@ pub(crate) struct Gathered {
     /// This rank's block, and then the next rank's, and so on around.
     bytes: Vec<u8>,
     /// Where each starts, and where the last ends.
-    bounds: SmallVec<[usize; 9]>,
+    bounds: SmallVec<[usize; 5]>,
 }
 
 impl Gathered {
+    /// Holds only the block of `rank`, which is what `write` appends.
+    #[inline]
+    pub(crate) fn new(rank: usize, write: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut bytes = Vec::with_capacity(256);
+        bytes.extend_from_slice(&[0; WORD]);
+        write(&mut bytes);
+        let len = (bytes.len() - WORD) as u64;
+        bytes[..WORD].copy_from_slice(&len.to_le_bytes());
+        Self { rank, bounds: SmallVec::from_buf_and_len([0, bytes.len(), 0, 0, 0], 2), bytes }
+    }
+
     #[inline]
     pub(crate) fn ranks(&self) -> usize {
         self.bounds.len() - 1
@@ -41,8 +51,9 @@ impl Gathered {
     fn extend(&mut self, mut bytes: &[u8], count: usize) -> Result<()> {
         self.bytes.extend_from_slice(bytes);
         for _ in 0..count {
-            let len = usize::decode(&mut bytes)?;
-            bytes = bytes.get(len..).ok_or_else(|| Error::device("a peer sent a cut block"))?;
+            let rest = bytes.split_first_chunk();
+            let rest = rest.and_then(|(len, rest)| rest.get(u64::from_le_bytes(*len) as usize..));
+            bytes = rest.ok_or_else(|| Error::device("a peer sent a cut block"))?;
             self.bounds.push(self.bytes.len() - bytes.len());
         }
         Ok(())
@@ -50,26 +61,16 @@ impl Gathered {
 }
 
 impl Context<'_> {
-    /// Gives every rank what `write` appends.
+    /// Adds the other ranks' blocks to this one's.
     #[inline]
-    pub(crate) async fn gather(&self, write: impl FnOnce(&mut Vec<u8>)) -> Result<Gathered> {
-        let (rank, members) = (self.group.rank, &*self.group.members);
-        let mut bytes = Vec::with_capacity(256);
-        bytes.extend([0; WORD]);
-        write(&mut bytes);
-        let len = (bytes.len() - WORD) as u64;
-        bytes[..WORD].copy_from_slice(&len.to_le_bytes());
-        let bounds = SmallVec::from_slice(&[0, bytes.len()]);
-        let (mut blocks, mut rounds_sent) = (Gathered { rank, bytes, bounds }, 0);
-
+    pub(crate) fn gather(&self, blocks: &mut Gathered) -> impl Future<Output = Result<()>> {
+        let (rank, members, mut rounds_sent) = (self.group.rank, &*self.group.members, 0);
         let ranks = members.len();
-        let member = |offset| members[if offset < ranks { offset } else { offset - ranks }];
-        let attempt = |endpoint: &mut Endpoint| {
+        let member = move |offset| members[if offset < ranks { offset } else { offset - ranks }];
+        self.until(move |endpoint| {
             // No rank can have finished without this one, so any that has left never will.
-            if rounds_sent == 0
-                && let Err(error) = self.check(endpoint).and(self.check_present(endpoint, members))
-            {
-                return Ok(Err(error));
+            if rounds_sent == 0 {
+                self.check(endpoint).and_then(|()| self.check_present(endpoint, members))?;
             }
             while blocks.ranks() < ranks {
                 let held = blocks.ranks();
@@ -77,7 +78,7 @@ impl Context<'_> {
                 if rounds_sent == held.ilog2() {
                     let due = &blocks.bytes[..blocks.bounds[count]];
                     endpoint.write_with(member(rank + ranks - held), self.envelope, |it| {
-                        it.extend(due)
+                        it.extend_from_slice(due)
                     });
                     rounds_sent += 1;
                 }
@@ -85,20 +86,18 @@ impl Context<'_> {
                     endpoint.inbox.take(self.envelope, from).ok_or(Waiting::ForGroup(from))?;
                 if packet.header.signature != Signature::NONE {
                     endpoint.discard(*packet);
-                    return Ok(Err(self.wrong_signature(from)));
-                } else if let Err(error) = blocks.extend(packet.payload(), count) {
-                    return Ok(Err(error));
+                    return Err(self.wrong_signature(from).into());
                 }
+                blocks.extend(packet.payload(), count)?;
             }
-            Ok(Ok(()))
-        };
-        self.until(attempt).await??;
-        Ok(blocks)
+            Ok(())
+        })
     }
 
     /// Gives `value` to every rank, and returns every rank's, in rank order.
     pub(crate) async fn gather_values<T: Encode>(&self, value: T) -> Result<Vec<T>> {
-        let blocks = self.gather(move |bytes| value.encode(bytes)).await?;
+        let mut blocks = Gathered::new(self.group.rank, move |bytes| value.encode(bytes));
+        self.gather(&mut blocks).await?;
         (0..blocks.ranks()).map(|rank| T::decode(&mut blocks.of(rank))).collect()
     }
 }

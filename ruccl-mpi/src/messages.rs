@@ -11,7 +11,7 @@ use ruccl_core::backend::{Direction, Encode, Message, Outcome, Summary};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::agreement::hash;
-use crate::context::{Context, Waiting};
+use crate::context::{Context, Stop, Waiting};
 use crate::control::Stage;
 use crate::endpoint::{Endpoint, SHORT};
 use crate::packet::{Answer, Packet, Signature, Topic};
@@ -81,10 +81,10 @@ pub(crate) async unsafe fn perform(context: Context<'_>, message: &Message) -> R
         (Direction::Send, Some(peer)) => send(&context, message, peer, data).await,
         (Direction::Probe, _) => {
             let offer = context.until(|endpoint| match find_offer(&context, endpoint, message) {
-                Some(packet) => Ok(packet.decode()),
-                None => no_offer(&context, message),
+                Some(packet) => Ok(packet.decode()?),
+                None => Err(no_offer(&context, message)),
             });
-            Ok(report(&context, offer.await??, None))
+            Ok(report(&context, offer.await?, None))
         }
         _ => receive(&context, message, data).await,
     }
@@ -148,19 +148,19 @@ async fn send(
         }
         if let Some(packet) = endpoint.inbox.take(context.on(Topic::Answer, offer.id).envelope, to)
         {
-            return Ok(packet.decode());
+            return Ok(packet.decode()?);
         }
         if is_cancelling(context, message) {
             if endpoint.departure(to).is_some() {
-                return Ok(Ok(Answer::Withdrawn));
+                return Ok(Answer::Withdrawn);
             } else if !std::mem::replace(&mut has_asked, true) {
                 let withdrawal = context.on(Topic::Withdrawal, context.envelope.number);
                 endpoint.write(to, withdrawal.envelope, &offer.id);
             }
         }
-        Err(Waiting::For(to))
+        Err(Waiting::For(to).into())
     });
-    let answer = answer.await??;
+    let answer = answer.await?;
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Withdrawn = answer {
         return Err(withdraw(context));
@@ -182,19 +182,18 @@ async fn receive(context: &Context<'_>, message: &Message, data: Span) -> Result
     let own = fingerprint(message);
     let taken = context.until(|endpoint| {
         let Some(packet) = take_offer(context, endpoint, message) else {
-            return no_offer(context, message);
+            return Err(no_offer(context, message));
         };
-        Ok(packet.decode().map(|offer: Offer| {
-            let room = message.region.len();
-            let fits = offer.len == room || message.may_be_shorter && offer.len < room;
-            let is_sure = fits && own != 0 && offer.fingerprint == own;
-            let answer =
-                if is_sure { Answer::Accepted } else { Answer::Doubted(message.summary().into()) };
-            endpoint.write(packet.from, context.on(Topic::Answer, offer.id).envelope, &answer);
-            (offer, packet, answer)
-        }))
+        let offer: Offer = packet.decode()?;
+        let room = message.region.len();
+        let fits = offer.len == room || message.may_be_shorter && offer.len < room;
+        let is_sure = fits && own != 0 && offer.fingerprint == own;
+        let answer =
+            if is_sure { Answer::Accepted } else { Answer::Doubted(message.summary().into()) };
+        endpoint.write(packet.from, context.on(Topic::Answer, offer.id).envelope, &answer);
+        Ok((offer, packet, answer))
     });
-    let (offer, packet, answer) = taken.await??;
+    let (offer, packet, answer) = taken.await?;
     commit(context, message);
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Doubted(own) = answer {
@@ -225,11 +224,11 @@ async fn deliver(context: Context<'_>, message: &Message, peer: usize, data: Spa
 
 /// What becomes of a receive or a probe that has found no offer.
 #[inline]
-fn no_offer<T>(context: &Context<'_>, message: &Message) -> Result<Result<T>, Waiting> {
+fn no_offer(context: &Context<'_>, message: &Message) -> Stop {
     match message.peer {
-        _ if is_cancelling(context, message) => Ok(Err(withdraw(context))),
-        Some(peer) => Err(Waiting::For(context.group.members[peer])),
-        None => Err(Waiting::ForAny(context.others())),
+        _ if is_cancelling(context, message) => withdraw(context).into(),
+        Some(peer) => Waiting::For(context.group.members[peer]).into(),
+        None => Waiting::ForAny(context.others()).into(),
     }
 }
 

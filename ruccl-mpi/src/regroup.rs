@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ruccl_core::backend::{Call, Encode, Summary, judge};
 use ruccl_core::{Error, Result};
 
-use crate::agreement::compare_calls;
+use crate::agreement::Comparison;
 use crate::context::{Context, Waiting};
 use crate::group::{Group, Membership};
 use crate::packet::{Envelope, GroupId, Topic};
@@ -52,7 +52,7 @@ pub(crate) async fn split(
     key: usize,
 ) -> Result<Option<Membership>> {
     let group = context.group;
-    compare_calls(&context, call, None).await?;
+    Comparison::new(group.rank, call, None).run(&context, call).await?;
     let all =
         context.gather_values(((color, key), Proposal::new(group, group.id.generation))).await?;
 
@@ -96,29 +96,24 @@ pub(crate) async fn from_list(
         let told =
             endpoint.inbox.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
         if let Some(error) = group.lists_differ.get().cloned().map(Ok).or(told) {
-            return Ok(error.map(Some));
+            return Ok(Some(error?));
         }
         let mut absent = Vec::new();
         for &member in &listed {
             if listings.contains_key(&member) {
                 continue;
             }
-            match endpoint
-                .inbox
-                .take(context.envelope, member)
-                .map(|packet| packet.decode::<Listing>())
-            {
-                Some(Ok(listing)) => drop(listings.insert(member, listing)),
-                Some(Err(error)) => return Ok(Err(error)),
+            match endpoint.inbox.take(context.envelope, member) {
+                Some(packet) => drop(listings.insert(member, packet.decode()?)),
                 None => absent.push(member),
             }
         }
         if listings.values().any(|(theirs, _)| *theirs != listed) {
-            return Ok(Ok(judge_listings(&listings).err()));
+            return Ok(judge_listings(&listings).err());
         }
-        if absent.is_empty() { Ok(Ok(None)) } else { Err(Waiting::ForAll(absent)) }
+        if absent.is_empty() { Ok(None) } else { Err(Waiting::ForAll(absent).into()) }
     });
-    if let Some(error) = differ.await?? {
+    if let Some(error) = differ.await? {
         peers().for_each(|peer| notice.write(peer, &error));
         return Err(group.lists_differ.get_or_init(|| error).clone());
     }
@@ -153,12 +148,12 @@ pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
         };
         let absent: Vec<usize> = members.iter().copied().filter(is_undecided).collect();
         if !absent.is_empty() {
-            return Err(Waiting::ForAll(absent));
+            return Err(Waiting::ForAll(absent).into());
         }
         let packets = members.iter().filter_map(|&rank| endpoint.inbox.take(envelope, rank));
-        Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>())
+        Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>()?)
     });
-    let survivors = membership(&proposals.await??);
+    let survivors = membership(&proposals.await?);
     let mut endpoint = group.progress().endpoint();
     endpoint.generation = endpoint.generation.max(survivors.id.generation);
     *lock(&lineage.latest) = (shrinks + 1, survivors.clone());
