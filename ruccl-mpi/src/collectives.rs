@@ -47,7 +47,7 @@ fn lengths<'a>(call: &'a Call<'_>, part: &Part, sent: &'a [Vec<usize>]) -> Resul
 
 /// Ranks that agree on a call agree on this too, unless its shares are pairwise.
 #[inline]
-fn is_small(call: &Call<'_>, part: &Part, ranks: usize) -> bool {
+fn is_small(call: &Call<'_>, ranks: usize) -> bool {
     let Some(collective) = call.form.collective() else { return false };
     let shares = collective.input_shares(collective.root().unwrap_or(0), ranks);
     let longest_input = match &call.form.shares {
@@ -56,9 +56,7 @@ fn is_small(call: &Call<'_>, part: &Part, ranks: usize) -> bool {
         Shares::Counts(counts) => counts.iter().copied().fold(0, usize::saturating_add),
         _ => call.input.len(),
     };
-    // Only the direct algorithm folds in rank order.
     longest_input.saturating_mul(call.element.size()) <= SMALL
-        && matches!(part.algorithm(), CollectiveAlgorithm::Direct)
 }
 
 /// `part` is what [`plan`] gave.
@@ -78,8 +76,10 @@ pub(crate) async unsafe fn perform(
         None => [call.input, call.output].map(|it| unsafe { Span::of(it, call.element) }),
         Some(_) => [Span::EMPTY; 2],
     };
-    let native = Native::choose(group, call);
-    let is_small = native.is_none() && part.is_some_and(|it| is_small(call, it, group.size()));
+    // Only the direct algorithm folds in rank order, and only it may be replaced.
+    let direct = part.filter(|it| matches!(it.algorithm(), CollectiveAlgorithm::Direct));
+    let native = direct.and_then(|_| Native::choose(group, call));
+    let is_small = direct.is_some() && native.is_none() && is_small(call, group.size());
     // A barrier is only a comparison, pairwise counts are known to no rank without one, and MPI's own
     // reductions may overrun a buffer if ranks disagree.
     let is_checked = group.process.checked

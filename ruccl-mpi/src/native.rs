@@ -23,7 +23,8 @@ impl<'a> Native<'a> {
     /// The choice depends only on what the ranks of a call agree on.
     #[inline]
     pub(crate) fn choose(group: &'a Group, call: &'a Call<'a>) -> Option<Self> {
-        let (comm, collective) = (group.native.as_ref()?, call.form.collective()?);
+        let comm = group.native.as_ref().filter(|_| !group.plans.depend_on_placement())?;
+        let collective = call.form.collective()?;
         let operator = Operator::new(call.element, call.form.op?)?;
         Some(Self { comm, call, collective, operator })
     }

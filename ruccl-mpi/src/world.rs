@@ -128,6 +128,7 @@ impl<D: InProcessDevice> MpiWorld<D> {
     /// It folds in an order of its own, so floats may then differ in their last bits from those of
     /// threads. Such calls report [`Native`](crate::CollectiveAlgorithm::Native), and are always
     /// checked for mismatches. A group made while a member is in 512 such groups is reduced by ruccl.
+    /// So is a call that a strategy or a plan serves, or that chooses from a registry.
     pub fn with_native_reduction(mut self, native: bool) -> Self {
         self.settings.native_reduction = native;
         self

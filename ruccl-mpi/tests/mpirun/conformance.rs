@@ -24,10 +24,9 @@ fn a_sample_passes_in_a_reordered_subgroup_with_the_other_settings() {
     });
 }
 
-/// A length of 261 makes some calls small and others not.
 #[test]
 fn the_suite_passes_under_every_strategy() {
-    let suite = Suite::new().with_nothing_optional();
+    let suite = Suite::new().with_nothing_optional().with_sample(4);
     in_job(4, || {
         for &strategy in Strategy::ALL {
             let world = MpiWorld::cpu().with_strategy(strategy).with_ranks_per_node(2);

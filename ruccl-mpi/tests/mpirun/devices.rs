@@ -9,6 +9,7 @@ use ruccl_mpi::{Communicator, MpiWorld, ReduceOp};
 
 use crate::collectives::{compare, float};
 use crate::launch::in_job;
+use crate::plans::shift;
 
 /// Added to the addresses that the device gives out, so that the host would fault on them.
 const FAR: usize = 1 << 62;
@@ -119,10 +120,14 @@ impl InProcessDevice for Remote {
 #[test]
 fn device_memory_travels_through_the_host() {
     in_job(3, || {
-        let result = Remote::world().run(|comm| {
+        let result = Remote::world().with_plan(shift()).run(|comm| {
             for len in [0, 5, 1001] {
                 compare(&comm, (len, ReduceOp::Sum), float)?;
             }
+            // The plan leaves the first rank's output as it was.
+            let mut output = comm.upload(&[9u8])?;
+            comm.custom(&comm.upload(&[1u8, 2])?, &mut output, "shift", ReduceOp::Sum)?;
+            assert_eq!(output.download()?, [if comm.rank() == 0 { 9 } else { 3 }]);
             let (to, from) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
             let received = comm.nonblocking().recv(comm.allocate::<u8>(3)?, from, 0);
             comm.send(&comm.upload(&[comm.rank() as u8; 3])?, to, 0)?;

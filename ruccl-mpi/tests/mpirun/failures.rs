@@ -40,6 +40,10 @@ fn calls_that_differ_or_are_refused_fail_everywhere_and_the_next_works() {
             );
             assert!(values.iter().all(|&value| value == 1.0));
 
+            // These summaries are too long to travel in one of MPI's messages with their header.
+            let labelled = comm.with_label(if odd { "x" } else { "y" }.repeat(100_000));
+            fails(labelled.barrier(), ErrorKind::Mismatch, &[2]);
+
             let other = if odd { comm.skip_split() } else { comm.barrier().map(drop) };
             fails(other, ErrorKind::Mismatch, &[2]);
             fails(
@@ -75,6 +79,19 @@ fn without_the_check_a_refusal_ends_the_group_and_says_why() {
             sum_of_ones(&comm.shrink()?)
         });
         assert_eq!(result, Ok(3));
+    });
+}
+
+#[test]
+fn without_the_check_small_calls_that_differ_end_the_group() {
+    in_job(2, || {
+        let result = MpiWorld::cpu().with_mismatch_check(false).run(|comm| {
+            let mut ones = vec![1u8; 1 + comm.rank()];
+            let error = comm.all_reduce(&mut ones, ReduceOp::Sum).unwrap_err();
+            assert!(error.to_string().contains("ranks disagree on the length"), "{error}");
+            Ok((error.kind(), ones[0], comm.barrier().is_err()))
+        });
+        assert_eq!(result, Ok((ErrorKind::Aborted, 1, true)));
     });
 }
 

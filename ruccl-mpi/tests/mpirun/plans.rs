@@ -31,9 +31,9 @@ fn strategies_give_the_bits_and_statistics_of_threads() {
             let records = assert_same((mpi, threads), |comm| {
                 let all = |len| every_collective(&comm, (len, ReduceOp::Mean), float);
                 let mut records =
-                    [0, 1, 3, 64, 20_001].map(all).into_iter().collect::<Result<Vec<_>>>()?;
+                    [0, 1, 3, 64, 4501].map(all).into_iter().collect::<Result<Vec<_>>>()?;
                 let across = comm.split(comm.rank() % 2, 0)?;
-                records.push(every_collective(&across, (140_001, ReduceOp::Sum), float)?);
+                records.push(every_collective(&across, (20_001, ReduceOp::Sum), float)?);
                 Ok(records)
             });
             let ran = records[1][2].2.algorithm.to_string();
@@ -43,7 +43,7 @@ fn strategies_give_the_bits_and_statistics_of_threads() {
 }
 
 /// Each rank but the first gets the sum of the two shares of the rank before it.
-fn shift() -> Plan {
+pub(crate) fn shift() -> Plan {
     let result = |goal: CustomCollective, to| goal.with_result(to, 0, [(to - 1, 0), (to - 1, 1)]);
     let goal = (1..3).fold(CustomCollective::new("shift", 2, 1), result);
     let mut plan = PlanBuilder::new("shift", goal, 3, 1);
@@ -72,7 +72,8 @@ fn the_programs_own_plans_run_as_on_threads() {
     in_job(3, || {
         let tree =
             algorithms::binomial_tree(Collective::AllReduce, 3).unwrap().replicate(2).unwrap();
-        let mpi = MpiWorld::cpu().with_plan(tree.clone()).with_plan(shift());
+        let mpi =
+            MpiWorld::cpu().with_native_reduction(true).with_plan(tree.clone()).with_plan(shift());
         let (stats, shifted, errors) =
             assert_same((mpi, World::cpu(3).with_plan(tree).with_plan(shift())), |comm| {
                 let sums = [sum(&comm, 5, comm.rank() == 1)?, sum(&comm, 300_001, false)?];

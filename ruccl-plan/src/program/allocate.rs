@@ -9,6 +9,7 @@ use std::collections::BinaryHeap;
 use super::dataflow::{Dataflow, NONE, Value, lane_of, later_read};
 use super::{Move, Operand, Program};
 use crate::layout::Layout;
+use crate::limits::MAX_RANKS;
 use crate::memory::{self, TryGrow};
 use crate::section::Section;
 use crate::table::Table;
@@ -135,8 +136,7 @@ impl<'a> Allocator<'a> {
         }
         program.widest_move = program.widest_move.max(width);
         program.moves.try_push(Move {
-            step: fold.step,
-            rank: fold.rank,
+            step_and_rank: fold.step * MAX_RANKS as u32 + u32::from(fold.rank),
             divisor: if fold.delivered { fold.terms } else { 1 },
             operands: start as u32..program.operands.len() as u32,
             sources: reads.len() as u32,

@@ -17,6 +17,7 @@ use std::ops::Range;
 use ruccl_core::CollectiveStats;
 
 use crate::layout::Layout;
+use crate::limits::{MAX_RANKS, MAX_STEPS};
 use crate::section::Section;
 use crate::{Area, Plan, PlanError};
 
@@ -75,22 +76,25 @@ impl Lane {
 /// Folds one chunk from each source, and writes it to each destination.
 #[derive(Clone, Debug)]
 pub struct Move {
-    step: u32,
-    rank: u16,
+    /// In one word, since the moves are most of a large program.
+    step_and_rank: u32,
     divisor: u32,
     operands: Range<u32>,
     sources: u32,
 }
 
+// The results are copied in a step after the last.
+const _: () = assert!((MAX_STEPS as u64 + 1) * MAX_RANKS as u64 <= 1 << 32);
+
 impl Move {
     /// The step that it belongs to.
     pub fn step(&self) -> usize {
-        self.step as usize
+        self.step_and_rank as usize / MAX_RANKS
     }
 
     /// The rank that it runs on.
     pub fn rank(&self) -> usize {
-        self.rank.into()
+        self.step_and_rank as usize % MAX_RANKS
     }
 
     /// For a mean, what to divide by: the number of terms if this completes a sum, or else 1.
