@@ -32,17 +32,20 @@ enum Topic {
     Abort,
 }
 
+/// The sender, the topic and the bytes.
+type Packet = (usize, Topic, Vec<u8>);
+
 /// A packet's sender, its topic, and how many like it came before.
 type Ticket = (usize, Topic, u64);
 
 /// One rank's end of the transport.
 #[derive(Debug)]
 struct Mailbox {
-    incoming: Receiver<(usize, Topic, Vec<u8>)>,
+    incoming: Receiver<Packet>,
     unread: HashMap<Ticket, Vec<u8>>,
     arrived: HashMap<(usize, Topic), u64>,
     expected: HashMap<(usize, Topic), u64>,
-    /// After a fatal error, every call fails with it.
+    /// A fatal error of any rank, which ends every wait.
     failure: Option<Error>,
 }
 
@@ -56,7 +59,7 @@ fn next(counts: &mut HashMap<(usize, Topic), u64>, from: usize, topic: Topic) ->
 struct Channels {
     rank: usize,
     members: Arc<[usize]>,
-    outgoing: Arc<[Sender<(usize, Topic, Vec<u8>)>]>,
+    outgoing: Arc<[Sender<Packet>]>,
     mailbox: Arc<Mutex<Mailbox>>,
     limit: Duration,
 }
@@ -93,7 +96,7 @@ impl Channels {
             std::thread::yield_now();
         }
         let mailbox = &mut *self.mailbox.lock().unwrap();
-        mailbox.failure.clone().map_or_else(|| Ok(mailbox.unread.remove(&ticket).unwrap()), Err)
+        mailbox.unread.remove(&ticket).ok_or_else(|| mailbox.failure.clone().unwrap())
     }
 
     fn fail(&self, error: &Error) {

@@ -270,11 +270,11 @@ impl Endpoint {
     }
 
     fn answer_questions(&mut self, waiters: usize) {
-        let Some((askers, waits)) = self.questions.close(waiters) else { return };
-        for (asker, number) in askers {
+        let questions = std::mem::take(&mut self.questions);
+        self.questions = questions.close(waiters, |asker, number, waits| {
             let envelope = Envelope { group: GroupId::default(), topic: Topic::Waits, number };
-            self.write(asker, envelope, &waits);
-        }
+            self.write(asker, envelope, waits);
+        });
     }
 
     /// Deals with the packets that no call has taken, and frees the requests that are complete.

@@ -70,13 +70,20 @@ impl Questions {
         self.waits.insert(call, wait);
     }
 
-    /// Called after a pass. Once each of `waiters` threads has made one, it returns who asked and
-    /// the answer.
-    pub(crate) fn close(&mut self, waiters: usize) -> Option<(Vec<(usize, u64)>, Vec<Wait>)> {
+    /// Called after a pass. Once each of `waiters` threads has made one, it gives `answer` each
+    /// asker, the number of its question, and the waits. It returns what is left to answer.
+    pub(crate) fn close(
+        mut self,
+        waiters: usize,
+        mut answer: impl FnMut(usize, u64, &Vec<Wait>),
+    ) -> Self {
         self.threads.insert(thread::current().id());
-        let Self { askers, waits, .. } =
-            (self.threads.len() >= waiters).then(|| std::mem::take(self))?;
-        Some((askers, waits.into_values().collect()))
+        if self.threads.len() < waiters {
+            return self;
+        }
+        let waits = self.waits.into_values().collect();
+        self.askers.into_iter().for_each(|(asker, number)| answer(asker, number, &waits));
+        Self::default()
     }
 }
 
