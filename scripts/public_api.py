@@ -296,11 +296,11 @@ def successors() -> dict[str, str]:
     return dict(zip(old, new, strict=True))
 
 
-def with_moved_items(facts: set[str], released: list[str], everywhere: set[str]) -> set[str]:
+def with_moved_items(facts: set[str], released: str, everywhere: set[str]) -> set[str]:
     """Adds the facts as they read by the old paths of types that have moved to another crate."""
     for fact in facts:
         old, is_export, new = fact.partition(": re-exports ")
-        if is_export and any(each.startswith(f"{old}: impl") for each in released):
+        if is_export and f"\n{old}: impl" in released:
             name = re.compile(rf"{re.escape(new)}\b")
             facts = facts | {name.sub(old, each) for each in everywhere if name.search(each)}
     return facts
@@ -321,7 +321,8 @@ def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
         # An item may come out from behind a feature.
         current = current | facts[name.removesuffix("+features")]
         released = (SNAPSHOT / f"{name}.txt").read_text().splitlines()
-        current = with_moved_items(current, released, everywhere)
+        without_features = (SNAPSHOT / f"{name.removesuffix('+features')}.txt").read_text()
+        current = with_moved_items(current, without_features, everywhere)
         added = current.difference(released)
         for fact in released:
             if widened.get(fact, fact) not in current and not requires_less(fact, added):
