@@ -296,14 +296,22 @@ def successors() -> dict[str, str]:
     return dict(zip(old, new, strict=True))
 
 
-def with_moved_items(facts: set[str], released: list[str], everywhere: set[str]) -> set[str]:
+def with_moved_items(facts: set[str], released: str, everywhere: set[str]) -> set[str]:
     """Adds the facts as they read by the old paths of types that have moved to another crate."""
     for fact in facts:
         old, is_export, new = fact.partition(": re-exports ")
-        if is_export and any(each.startswith(f"{old}: impl") for each in released):
+        if is_export and f"\n{old}: impl" in released:
             name = re.compile(rf"{re.escape(new)}\b")
             facts = facts | {name.sub(old, each) for each in everywhere if name.search(each)}
     return facts
+
+
+def requires_less(fact: str, added: set[str]) -> bool:
+    """Whether `fact` lists what a trait requires, and the trait now requires only some of that."""
+    start, is_list, items = fact.partition(": requires ")
+    prefix = start + is_list
+    now = (each.removeprefix(prefix).split(", ") for each in added if each.startswith(prefix))
+    return bool(is_list) and any(set(each) <= set(items.split(", ")) for each in now)
 
 
 def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
@@ -313,10 +321,11 @@ def breaks(facts: dict[str, set[str]]) -> Iterator[str]:
         # An item may come out from behind a feature.
         current = current | facts[name.removesuffix("+features")]
         released = (SNAPSHOT / f"{name}.txt").read_text().splitlines()
-        current = with_moved_items(current, released, everywhere)
+        without_features = (SNAPSHOT / f"{name.removesuffix('+features')}.txt").read_text()
+        current = with_moved_items(current, without_features, everywhere)
         added = current.difference(released)
         for fact in released:
-            if widened.get(fact, fact) not in current:
+            if widened.get(fact, fact) not in current and not requires_less(fact, added):
                 alike = [each for each in added if each.startswith(f"{fact.split()[0]} ")]
                 closest = difflib.get_close_matches(fact, alike, n=1)
                 yield "\n".join([f"- {fact}", *(f"+ {each}" for each in closest)])

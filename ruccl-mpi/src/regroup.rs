@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use ruccl_core::backend::{Call, Encode, Summary, judge};
 use ruccl_core::{Error, Result};
 
-use crate::agreement::compare_calls;
+use crate::agreement::Comparison;
 use crate::context::{Context, Waiting};
-use crate::group::{Group, Membership, Turn};
+use crate::group::{Group, Membership};
 use crate::packet::{Envelope, GroupId, Topic};
 use crate::progress::lock;
 
@@ -47,14 +47,14 @@ fn membership(proposals: &[(usize, Proposal)]) -> Membership {
 
 pub(crate) async fn split(
     context: Context<'_>,
-    (call, turn): (&Call<'_>, Turn),
+    call: &Call<'_>,
     color: Option<usize>,
     key: usize,
 ) -> Result<Option<Membership>> {
     let group = context.group;
-    context.check(&group.progress().endpoint())?;
-    compare_calls(&context, call, turn).await?;
-    let all = context.all_gather(((color, key), Proposal::new(group, group.id.generation))).await?;
+    Comparison::new(group.rank, call, None).run(&context, call).await?;
+    let all =
+        context.gather_values(((color, key), Proposal::new(group, group.id.generation))).await?;
 
     let all = group.members.iter().zip(all);
     let mut joined: Vec<_> = all.filter(|(_, ((theirs, _), _))| *theirs == color).collect();
@@ -93,27 +93,27 @@ pub(crate) async fn from_list(
 
     let mut listings = BTreeMap::from([(own, listing)]);
     let differ = context.until(|endpoint| {
-        let told = endpoint.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
+        let told =
+            endpoint.inbox.peek(notice.envelope, None).map(|packet| packet.decode::<Error>());
         if let Some(error) = group.lists_differ.get().cloned().map(Ok).or(told) {
-            return Ok(error.map(Some));
+            return Ok(Some(error?));
         }
         let mut absent = Vec::new();
         for &member in &listed {
             if listings.contains_key(&member) {
                 continue;
             }
-            match endpoint.take(context.envelope, member).map(|packet| packet.decode::<Listing>()) {
-                Some(Ok(listing)) => drop(listings.insert(member, listing)),
-                Some(Err(error)) => return Ok(Err(error)),
+            match endpoint.inbox.take(context.envelope, member) {
+                Some(packet) => drop(listings.insert(member, packet.decode()?)),
                 None => absent.push(member),
             }
         }
         if listings.values().any(|(theirs, _)| *theirs != listed) {
-            return Ok(Ok(judge_listings(&listings).err()));
+            return Ok(judge_listings(&listings).err());
         }
-        if absent.is_empty() { Ok(Ok(None)) } else { Err(Waiting::ForAll(absent)) }
+        if absent.is_empty() { Ok(None) } else { Err(Waiting::ForAll(absent).into()) }
     });
-    if let Some(error) = differ.await?? {
+    if let Some(error) = differ.await? {
         peers().for_each(|peer| notice.write(peer, &error));
         return Err(group.lists_differ.get_or_init(|| error).clone());
     }
@@ -143,16 +143,17 @@ pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
 
     let proposals = context.until(|endpoint| {
         let is_undecided = |&rank: &usize| {
-            endpoint.peek(envelope, Some(rank)).is_none() && endpoint.departure(rank).is_none()
+            endpoint.inbox.peek(envelope, Some(rank)).is_none()
+                && endpoint.departure(rank).is_none()
         };
         let absent: Vec<usize> = members.iter().copied().filter(is_undecided).collect();
         if !absent.is_empty() {
-            return Err(Waiting::ForAll(absent));
+            return Err(Waiting::ForAll(absent).into());
         }
-        let packets = members.iter().filter_map(|&rank| endpoint.take(envelope, rank));
-        Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>())
+        let packets = members.iter().filter_map(|&rank| endpoint.inbox.take(envelope, rank));
+        Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>()?)
     });
-    let survivors = membership(&proposals.await??);
+    let survivors = membership(&proposals.await?);
     let mut endpoint = group.progress().endpoint();
     endpoint.generation = endpoint.generation.max(survivors.id.generation);
     *lock(&lineage.latest) = (shrinks + 1, survivors.clone());
