@@ -86,6 +86,7 @@ pub(crate) async unsafe fn perform(
         || call.form.operation == Operation::Barrier
         || matches!(call.form.shares, Shares::Pairwise { .. })
         || native.is_some()
+        || call.refusal.is_some() && Native::choose(group, call).is_some()
         || group.plans.depend_on_placement();
     let unchecked = |problem: &dyn std::fmt::Display| {
         group.aborted(format!("{problem}\nwithout the mismatch check, that ends the group"))

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ruccl_core::backend::{Encode, RankList, table};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::control::{Control, Readiness};
+use crate::control::{Control, Question, Readiness};
 use crate::endpoint::Endpoint;
 use crate::group::{Group, Turn};
 use crate::packet::{Envelope, Signature, Topic};
@@ -57,13 +57,6 @@ impl Waiting {
             Self::ForAll(ranks) | Self::ForAny(ranks) => ranks,
         }
     }
-}
-
-/// What a call that has run out of time has asked the other processes.
-struct Question {
-    number: u64,
-    asked: Instant,
-    limit: Duration,
 }
 
 /// One call's connection to its peers, which are named by their ranks in the group.
@@ -142,29 +135,21 @@ impl<'a> Context<'a> {
         &self,
         mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T>> {
-        let mut question = None;
         poll_fn(move |_| {
             let mut endpoint = self.group.progress().endpoint();
             match attempt(&mut endpoint) {
                 Ok(value) => Poll::Ready(Ok(value)),
                 Err(Stop::Failed(error)) => Poll::Ready(Err(error)),
                 Err(_) if endpoint.is_untroubled() && !self.control.has_limit() => Poll::Pending,
-                Err(Stop::Waiting(waiting)) => {
-                    match self.may_wait(&mut endpoint, &waiting, &mut question) {
-                        Ok(()) => Poll::Pending,
-                        Err(error) => Poll::Ready(Err(error)),
-                    }
-                }
+                Err(Stop::Waiting(waiting)) => match self.may_wait(&mut endpoint, &waiting) {
+                    Ok(()) => Poll::Pending,
+                    Err(error) => Poll::Ready(Err(error)),
+                },
             }
         })
     }
 
-    fn may_wait(
-        &self,
-        endpoint: &mut Endpoint,
-        waiting: &Waiting,
-        question: &mut Option<Question>,
-    ) -> Result<()> {
+    fn may_wait(&self, endpoint: &mut Endpoint, waiting: &Waiting) -> Result<()> {
         self.check(endpoint)?;
         let ranks = waiting.ranks();
         let one_may_come = matches!(waiting, Waiting::ForAny(_))
@@ -183,15 +168,15 @@ impl<'a> Context<'a> {
             self.group.progress().wake_later(self.control.become_ready(readiness));
             return Ok(());
         }
-        self.check_time(endpoint, waiting, (self.control.expired_limit(), question))
+        self.check_time(endpoint, waiting, self.control.expired_limit())
     }
 
     /// Fails at `limit`, as a wait for `ranks` would that had begun that long ago.
     pub(crate) async fn time_out(&self, limit: Duration, ranks: Vec<usize>) -> Error {
-        let (waiting, mut question) = (Waiting::ForAny(ranks), None);
+        let waiting = Waiting::ForAny(ranks);
         poll_fn(|_| {
             let mut endpoint = self.group.progress().endpoint();
-            let checked = self.check_time(&mut endpoint, &waiting, (Some(limit), &mut question));
+            let checked = self.check_time(&mut endpoint, &waiting, Some(limit));
             checked.err().map_or(Poll::Pending, Poll::Ready)
         })
         .await
@@ -203,15 +188,18 @@ impl<'a> Context<'a> {
         &self,
         endpoint: &mut Endpoint,
         waiting: &Waiting,
-        (expired, question): (Option<Duration>, &mut Option<Question>),
+        expired: Option<Duration>,
     ) -> Result<()> {
+        let question = self.control.question.get();
         if endpoint.questions.are_open() {
             let wait = self.describe(waiting, question.is_some());
             endpoint.questions.note(std::ptr::from_ref(self.control).addr(), wait);
         }
-        let Some(Question { number, asked, limit }) = *question else {
-            let ask = |limit| Question { number: endpoint.ask(), asked: Instant::now(), limit };
-            *question = expired.map(ask);
+        let Some(&Question { number, asked, limit }) = question else {
+            if let Some(limit) = expired {
+                let ask = || Question { number: endpoint.ask(), asked: Instant::now(), limit };
+                self.control.question.get_or_init(ask);
+            }
             return Ok(());
         };
         let survey = endpoint.survey(number);

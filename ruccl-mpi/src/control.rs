@@ -1,6 +1,6 @@
 //! What the program has asked of a call that is under way, and whether it would have to wait.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -42,6 +42,15 @@ pub(crate) enum Readiness {
 pub(crate) struct Control {
     limit: Option<Duration>,
     state: Mutex<State>,
+    /// A call asks once, however many waits it is made of.
+    pub(crate) question: OnceLock<Question>,
+}
+
+/// What a call that has run out of time has asked the other processes.
+pub(crate) struct Question {
+    pub(crate) number: u64,
+    pub(crate) asked: Instant,
+    pub(crate) limit: Duration,
 }
 
 struct State {
@@ -57,7 +66,8 @@ impl Control {
     #[inline]
     pub(crate) fn new(limit: Option<Duration>, stage: Stage, attention: Attention) -> Self {
         let (readiness, since) = (Readiness::Pending, limit.map(|_| Instant::now()));
-        Self { limit, state: Mutex::new(State { stage, attention, since, readiness, waker: None }) }
+        let state = Mutex::new(State { stage, attention, since, readiness, waker: None });
+        Self { limit, state, question: OnceLock::new() }
     }
 
     #[inline]
