@@ -1,25 +1,94 @@
-//! One cell of the grid, and how its contenders are timed against each other.
+//! One cell of the grid: what is done, on how many ranks, and with how much.
 
-use std::time::Duration;
+use std::fmt;
+use std::str::FromStr;
 
-use ruccl_inprocess::Collective;
+use ruccl_inprocess::Collective::{self, AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
 
-use crate::Result;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Work {
+    Blocking(Collective),
+    /// An all-reduce whose inputs are written before every call, within the time.
+    Rewritten,
+    /// An all-reduce that is started, and at once waited for.
+    Nonblocking,
+    /// An all-reduce in each half of the world.
+    Subgroups,
+    AllToAllV,
+    /// A round trip in each pair of ranks.
+    PingPong,
+    /// A send to and a receive from both neighbours in a ring.
+    Halo,
+}
 
-/// What is measured.
-#[derive(Clone, Copy, Debug, PartialEq)]
+impl Work {
+    /// What `peer.c` can do, in its order.
+    pub(crate) const WITH_PEERS: [Self; 11] = [
+        Self::Blocking(AllReduce),
+        Self::Blocking(ReduceScatter),
+        Self::Blocking(AllGather),
+        Self::Blocking(Broadcast { root: 0 }),
+        Self::Blocking(AllToAll),
+        Self::Rewritten,
+        Self::Nonblocking,
+        Self::Subgroups,
+        Self::AllToAllV,
+        Self::PingPong,
+        Self::Halo,
+    ];
+
+    pub(crate) fn all() -> Vec<Self> {
+        let blocking = Collective::ALL.iter().map(|&collective| Self::Blocking(collective));
+        let others = blocking.filter(|work| !Self::WITH_PEERS.contains(work));
+        Self::WITH_PEERS.into_iter().chain(others).collect()
+    }
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Blocking(collective) => return collective.fmt(f),
+            Self::Rewritten => "rewritten-all-reduce",
+            Self::Nonblocking => "non-blocking-all-reduce",
+            Self::Subgroups => "subgroup-all-reduce",
+            Self::AllToAllV => "all-to-all-v",
+            Self::PingPong => "ping-pong",
+            Self::Halo => "halo",
+        })
+    }
+}
+
+impl FromStr for Work {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::all().into_iter().find(|work| work.to_string() == text).ok_or_else(|| {
+            let names = Vec::from_iter(Self::all().iter().map(Self::to_string));
+            format!("unknown work {text:?}; choose from {}", names.join(", "))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cell {
-    pub(crate) collective: Collective,
+    pub(crate) work: Work,
     pub(crate) ranks: usize,
     /// The size of a rank's largest buffer.
     pub(crate) bytes: usize,
-    /// Whether each rank writes its input before every call, within the time.
-    pub(crate) rewrite: bool,
 }
 
 impl Cell {
-    pub(crate) fn new(collective: Collective, ranks: usize, bytes: usize) -> Self {
-        Self { collective, ranks, bytes, rewrite: false }
+    pub(crate) fn all_reduce(ranks: usize, bytes: usize) -> Self {
+        Self { work: Work::Blocking(AllReduce), ranks, bytes }
+    }
+
+    /// Whether the work can be done on this many ranks.
+    pub(crate) fn is_possible(self) -> bool {
+        match self.work {
+            Work::Subgroups => self.ranks >= 4,
+            Work::PingPong | Work::AllToAllV => self.ranks.is_multiple_of(2),
+            _ => true,
+        }
     }
 
     /// The elements of type `T` in a share: at least one, so the smallest buffers may be larger
@@ -29,61 +98,32 @@ impl Cell {
         (self.bytes / size_of::<T>() / inputs.max(outputs)).max(1)
     }
 
-    /// The shares in the input and the output of `rank`. The root is rank 0.
+    /// The shares in the input and the output of `rank`. The root is rank 0, and work that is done in
+    /// place has only an output.
     pub(crate) fn shares(self, rank: usize) -> [usize; 2] {
-        let collective = self.collective;
-        [collective.input_shares(rank, self.ranks), collective.output_shares(rank, self.ranks)]
-    }
-
-    /// Whether the call has one buffer, as its usual form does.
-    pub(crate) fn is_in_place(self) -> bool {
-        matches!(self.collective, Collective::AllReduce | Collective::Broadcast { .. })
-    }
-
-    pub(crate) fn name(self) -> String {
-        format!("{}{}", self.collective, if self.rewrite { ", rewritten" } else { "" })
-    }
-}
-
-/// Makes the given number of calls, after a quarter as many to warm up, and returns their time.
-pub(crate) type Contender<'a> = Box<dyn FnMut(usize) -> Result<Duration> + 'a>;
-
-/// How long one batch of calls should take.
-const BATCH: Duration = Duration::from_millis(8);
-
-/// Gives the contenders turns, and returns each one's median seconds for a call.
-pub(crate) fn time_interleaved(
-    contenders: &mut [Contender<'_>],
-    rounds: usize,
-) -> Result<Vec<f64>> {
-    let calls = contenders.iter_mut().map(calls_in_a_batch).collect::<Result<Vec<_>>>()?;
-    let mut times = vec![Vec::new(); contenders.len()];
-    for _ in 0..rounds {
-        for ((contender, &calls), times) in contenders.iter_mut().zip(&calls).zip(&mut times) {
-            times.push(contender(calls)?.as_secs_f64() / calls as f64);
+        match self.work {
+            Work::Blocking(AllReduce | Broadcast { .. }) => [0, 1],
+            Work::Rewritten | Work::Nonblocking | Work::Subgroups | Work::PingPong => [0, 1],
+            Work::Blocking(it) => {
+                [it.input_shares(rank, self.ranks), it.output_shares(rank, self.ranks)]
+            }
+            Work::AllToAllV => [self.ranks; 2],
+            Work::Halo => [2; 2],
         }
     }
-    Ok(times.into_iter().map(median).collect())
-}
 
-fn calls_in_a_batch(contender: &mut Contender<'_>) -> Result<usize> {
-    let mut calls = 1;
-    loop {
-        let time = contender(calls)?;
-        if time >= BATCH / 8 {
-            return Ok((BATCH.div_duration_f64(time) * calls as f64).ceil() as usize);
-        }
-        calls *= 8;
+    /// What `rank` sends to and gets from each: half a share and one and a half, in turn.
+    pub(crate) fn uneven_counts<T>(self, rank: usize) -> Vec<usize> {
+        let share = self.share::<T>();
+        let counts = [share - share / 2, share + share / 2];
+        (0..self.ranks).map(|peer| counts[(rank + peer) % 2]).collect()
     }
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
-}
-
-pub(crate) fn warm_up_calls(calls: usize) -> usize {
-    calls / 4 + 1
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} ranks, {}", self.work, self.ranks, size_name(self.bytes))
+    }
 }
 
 /// Writes a size as `8 B`, `64 KiB` or `16 MiB`.

@@ -10,7 +10,8 @@ use ruccl_inprocess::{
 };
 
 use crate::Result;
-use crate::cell::{Cell, Contender, warm_up_calls};
+use crate::cell::{Cell, Work};
+use crate::timing::{Contender, warm_up_calls};
 
 /// Every rank's input and output for one cell, on the ordinary heap. The contenders share them.
 pub(crate) struct Buffers<T> {
@@ -22,11 +23,8 @@ pub(crate) struct Buffers<T> {
 impl<T: Element> Buffers<T> {
     /// Buffers full of `value`, which should not be zero: some machines write zeros faster.
     pub(crate) fn new(cell: Cell, value: T) -> Self {
-        let of_rank = |rank| {
-            let [inputs, outputs] = cell.shares(rank);
-            let shares = [if cell.is_in_place() { 0 } else { inputs }, outputs];
-            Mutex::new(shares.map(|shares| vec![value; shares * cell.share::<T>()]))
-        };
+        let of_rank =
+            |rank| Mutex::new(cell.shares(rank).map(|it| vec![value; it * cell.share::<T>()]));
         Self { cell, value, ranks: (0..cell.ranks).map(of_rank).collect() }
     }
 
@@ -37,13 +35,8 @@ impl<T: Element> Buffers<T> {
     pub(crate) fn on_world(&self, world: World) -> Contender<'_> {
         Box::new(move |calls| {
             let times = world.run(|comm| {
-                let [input, output] = &mut *self.lock(comm.rank());
-                let mut call = || {
-                    if self.cell.rewrite {
-                        black_box(&mut *output).fill(self.value);
-                    }
-                    call_on_thread(&comm, self.cell.collective, input, output).map(drop)
-                };
+                let mut buffers = self.lock(comm.rank());
+                let mut call = self.call(&comm, &mut buffers)?;
                 (0..warm_up_calls(calls)).try_for_each(|_| call())?;
                 comm.barrier()?;
                 let start = Instant::now();
@@ -55,9 +48,53 @@ impl<T: Element> Buffers<T> {
         })
     }
 
-    pub(crate) fn on_one_caller(&self) -> Result<Contender<'_>> {
+    /// One rank's part in one call.
+    fn call<'a>(
+        &'a self,
+        comm: &'a Comm,
+        [input, output]: &'a mut [Vec<T>; 2],
+    ) -> ruccl_inprocess::Result<impl FnMut() -> ruccl_inprocess::Result<()> + 'a> {
+        let (cell, rank) = (self.cell, comm.rank());
+        let (left, right) = ((rank + cell.ranks - 1) % cell.ranks, (rank + 1) % cell.ranks);
+        let (share, counts) = (cell.share::<T>(), cell.uneven_counts::<T>(rank));
+        let (half, calls) =
+            (comm.split(usize::from(rank < cell.ranks / 2), 0)?, comm.nonblocking());
+        Ok(move || {
+            match cell.work {
+                Work::Blocking(collective) => _ = call_on_thread(comm, collective, input, output)?,
+                Work::Rewritten => {
+                    black_box(&mut *output).fill(self.value);
+                    comm.all_reduce(output, Sum)?;
+                }
+                Work::Nonblocking => {
+                    *output = calls.all_reduce(std::mem::take(output), Sum).finish()?;
+                }
+                Work::Subgroups => _ = half.all_reduce(output, Sum)?,
+                Work::AllToAllV => _ = comm.all_to_all_v(input, output, &counts, &counts)?,
+                Work::PingPong if rank % 2 == 0 => {
+                    comm.send(output, rank ^ 1, 0)?;
+                    comm.recv(output, rank ^ 1, 0)?;
+                }
+                Work::PingPong => {
+                    comm.recv(output, rank ^ 1, 0)?;
+                    comm.send(output, rank ^ 1, 0)?;
+                }
+                Work::Halo => {
+                    let (from_left, from_right) = output.split_at_mut(share);
+                    let (to_right, to_left) = input.split_at(share);
+                    let receives = comm.batch().recv(from_left, left, 0).recv(from_right, right, 1);
+                    receives.send(to_right, right, 0).send(to_left, left, 1).run()?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// None unless the work is a blocking collective.
+    pub(crate) fn on_one_caller(&self) -> Result<Option<Contender<'_>>> {
+        let Work::Blocking(collective) = self.cell.work else { return Ok(None) };
         let group = InProcessCollective::new(vec![CpuDevice::default(); self.cell.ranks])?;
-        Ok(Box::new(move |calls| {
+        Ok(Some(Box::new(move |calls| {
             let mut ranks: Vec<_> = (0..self.cell.ranks).map(|rank| self.lock(rank)).collect();
             let (inputs, mut outputs): (Vec<&[T]>, Vec<&mut [T]>) = ranks
                 .iter_mut()
@@ -69,17 +106,17 @@ impl<T: Element> Buffers<T> {
             let mut time = |calls| -> Result<Duration> {
                 let start = Instant::now();
                 for _ in 0..calls {
-                    call_for_all(&group, self.cell.collective, &inputs, &mut outputs)?;
+                    call_for_all(&group, collective, &inputs, &mut outputs)?;
                 }
                 Ok(start.elapsed())
             };
             time(warm_up_calls(calls))?;
             time(calls)
-        }))
+        })))
     }
 }
 
-fn call_on_thread<T: Element>(
+pub(crate) fn call_on_thread<T: Element>(
     comm: &Comm,
     collective: Collective,
     input: &[T],

@@ -8,8 +8,9 @@ use std::time::Instant;
 use ruccl_inprocess::kernel::{Kernel, Operands};
 use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
-use crate::cell::{Contender, warm_up_calls};
+use crate::cell::Work;
 use crate::interfaces::Buffers;
+use crate::timing::{Contender, warm_up_calls};
 
 /// One thread's slices, one for each share of each buffer.
 #[derive(Default)]
@@ -43,7 +44,7 @@ pub(crate) fn contenders(buffers: &Buffers<f32>) -> impl Iterator<Item = Contend
             let mut slices: Vec<Slices<'_>> = (0..threads).map(|_| Slices::default()).collect();
             for (rank, buffers) in ranks.iter_mut().enumerate() {
                 let [input, output] = &mut **buffers;
-                let is_source = cell.collective == Collective::Broadcast { root: rank };
+                let is_source = cell.work == Work::Blocking(Collective::Broadcast { root: rank });
                 let (input, output) = if is_source { (output, input) } else { (input, output) };
                 for share in input.chunks(share) {
                     let parts = share.chunks(share.len().div_ceil(threads));

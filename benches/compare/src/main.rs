@@ -1,23 +1,28 @@
-//! Measures ruccl, Open MPI and the machine's limit, interleaved in one run, and prints Markdown.
+//! Measures ruccl, four MPIs and the machine's limit, interleaved in one run, and prints Markdown.
 //!
-//! It needs Linux, with Open MPI's `mpicc` and `mpirun`.
+//! It needs Linux, a C compiler, `unshare`, `taskset` and `ip`. `install-peers`, beside this crate's
+//! manifest, installs the MPIs.
 
 mod cell;
+mod data;
 mod extras;
 mod grid;
+mod growth;
 mod interfaces;
 mod limit;
-mod open_mpi;
+mod peers;
 mod plot;
 mod targets;
+mod timing;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::builder::RangedU64ValueParser;
-use ruccl_inprocess::Collective;
+use clap::{Parser, ValueEnum};
+
+use crate::cell::Work;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -25,13 +30,16 @@ fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
 }
 
-/// Measures ruccl, Open MPI and the machine's limit, interleaved in one run.
+/// Measures ruccl, four MPIs and the machine's limit, interleaved in one run.
 #[derive(Debug, Parser)]
 struct Options {
-    /// The operations to measure
-    #[arg(long, value_delimiter = ',', default_values_t = Collective::ALL.to_vec())]
-    operations: Vec<Collective>,
-    /// The world sizes
+    /// What to measure. With no value, it only prints the tables of the data file
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cells,variants,load,growth")]
+    only: Vec<Part>,
+    /// The work of the cells
+    #[arg(long, value_delimiter = ',', default_values_t = Work::all())]
+    work: Vec<Work>,
+    /// Their world sizes
     #[arg(long, value_delimiter = ',', value_parser = within(2..=64), default_values_t = [2, 4, 8])]
     ranks: Vec<usize>,
     /// The sizes of a rank's largest buffer
@@ -41,14 +49,41 @@ struct Options {
     /// How many turns each contender gets in each cell
     #[arg(long, value_parser = within(1..=1000), default_value_t = 7)]
     rounds: usize,
-    /// Skip the measurements that are not cells of the grid
+    /// Where `install-peers` put the MPIs [default: ~/.cache/ruccl/peers]
     #[arg(long)]
-    grid_only: bool,
+    peers: Option<PathBuf>,
+    /// Keep the cells in this CSV file. Those that it has and that are not measured again count too
+    #[arg(long)]
+    data: Option<PathBuf>,
     /// Draw the speed-ups to this SVG file
     #[arg(long)]
     plot: Option<PathBuf>,
+    /// Be the background load, busy for this many milliseconds in ten
     #[arg(long, hide = true)]
-    probe: Option<extras::Probe>,
+    be_busy: Option<u64>,
+    /// Run this case of growth
+    #[arg(long, hide = true)]
+    case: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// The grid, against the MPIs and the memory limit
+    Cells,
+    /// Other strategies and types, against direct f32
+    Variants,
+    /// Small calls beside other processes
+    Load,
+    /// Large worlds, many messages and seeded runs
+    Growth,
+}
+
+impl Options {
+    fn peers_folder(&self) -> PathBuf {
+        let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        self.peers.clone().unwrap_or_else(|| cache.unwrap_or_default().join("ruccl/peers"))
+    }
 }
 
 fn cores() -> usize {
@@ -62,18 +97,37 @@ fn three_digits(value: f64) -> String {
 }
 
 fn run(options: &Options) -> Result<()> {
-    if let Some(probe) = options.probe {
-        return probe.run();
+    if let Some(millis) = options.be_busy {
+        extras::be_busy(millis);
+        return Ok(());
+    }
+    if let Some(name) = &options.case {
+        return growth::run_case(name);
     }
     if cfg!(debug_assertions) {
         return Err("build this with --release".into());
     }
-    println!("Microseconds a call, on {} cores.\n", cores());
-    let rows = grid::measure(options)?;
-    println!("\nAgainst Open MPI {}:\n", open_mpi::OpenMpi::version()?);
-    targets::print_table(&rows, options)?;
+    let has = |part| options.only.contains(&part);
+    let mut rows = if has(Part::Cells) { grid::measure(options)? } else { Vec::new() };
+    if let Some(path) = &options.data {
+        rows = data::update(path, rows)?;
+    }
     if let Some(path) = &options.plot {
-        std::fs::write(path, plot::svg(&rows, options)?)?;
+        std::fs::write(path, plot::svg(&rows)?)?;
+    }
+    if !rows.is_empty() {
+        targets::print_speed_ups(&rows);
+    }
+    println!("| What | Target | Measured | |\n|---|--:|--:|---|");
+    targets::print_limits(&rows);
+    if has(Part::Variants) {
+        extras::print_variants(options)?;
+    }
+    if has(Part::Load) {
+        extras::print_load()?;
+    }
+    if has(Part::Growth) {
+        growth::print_table()?;
     }
     Ok(())
 }

@@ -1,12 +1,12 @@
-//! The speed-up over Open MPI as a picture: a panel for each operation, a line for each world size.
+//! The speed-up over the best peer as a picture: a panel for each kind of work, a line for each world size.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
-use crate::Options;
-use crate::cell::size_name;
-use crate::grid::Row;
+use crate::cell::{Work, size_name};
+use crate::data::Row;
 
-const COLUMNS: usize = 3;
+const COLUMNS: usize = 4;
 const PANEL: [f64; 2] = [320.0, 220.0];
 /// The plotting area within a panel: left, top, width and height.
 const AREA: [f64; 4] = [44.0, 30.0, 246.0, 156.0];
@@ -15,13 +15,20 @@ const LEGEND: f64 = 34.0;
 const DOUBLINGS: std::ops::RangeInclusive<i32> = -5..=4;
 const COLOURS: [&str; 4] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"];
 
-pub(crate) fn svg(rows: &[Row], options: &Options) -> Result<String, fmt::Error> {
-    let rows: Vec<&Row> = rows.iter().filter(|row| row.open_mpi.is_some()).collect();
-    let mut names: Vec<String> = rows.iter().map(|row| row.cell.name()).collect();
-    names.sort();
-    names.dedup();
+/// The world sizes and the sizes of buffers that were measured.
+struct Axes {
+    ranks: Vec<usize>,
+    bytes: Vec<usize>,
+}
+
+pub(crate) fn svg(rows: &[Row]) -> Result<String, fmt::Error> {
+    let rows: Vec<&Row> = rows.iter().filter(|row| row.speed_up().is_some()).collect();
+    let values = |of: fn(&&Row) -> usize| Vec::from_iter(BTreeSet::from_iter(rows.iter().map(of)));
+    let axes = Axes { ranks: values(|row| row.cell.ranks), bytes: values(|row| row.cell.bytes) };
+    let mut works = Work::all();
+    works.retain(|&work| rows.iter().any(|row| row.cell.work == work));
     let (width, height) =
-        (PANEL[0] * COLUMNS as f64, LEGEND + PANEL[1] * names.len().div_ceil(COLUMNS) as f64);
+        (PANEL[0] * COLUMNS as f64, LEGEND + PANEL[1] * works.len().div_ceil(COLUMNS) as f64);
 
     let mut svg = String::new();
     writeln!(
@@ -31,34 +38,34 @@ pub(crate) fn svg(rows: &[Row], options: &Options) -> Result<String, fmt::Error>
     writeln!(svg, r#"<rect width="{width}" height="{height}" fill="white"/>"#)?;
     writeln!(
         svg,
-        r#"<text x="12" y="22" font-size="14">Open MPI's time over ruccl's (above 1x, ruccl is faster)</text>"#
+        r#"<text x="12" y="22" font-size="14">The best MPI's time over ruccl's (above 1x, ruccl is faster)</text>"#
     )?;
-    for (index, (ranks, colour)) in options.ranks.iter().zip(COLOURS.iter().cycle()).enumerate() {
+    for (index, (ranks, colour)) in axes.ranks.iter().zip(COLOURS.iter().cycle()).enumerate() {
         let x = 640 + 90 * index;
         writeln!(
             svg,
             r#"<text x="{x}" y="22" font-size="14" fill="{colour}">&#9679; {ranks} ranks</text>"#
         )?;
     }
-    for (index, name) in names.iter().enumerate() {
+    for (index, &work) in works.iter().enumerate() {
         let (x, y) =
             (PANEL[0] * (index % COLUMNS) as f64, LEGEND + PANEL[1] * (index / COLUMNS) as f64);
         writeln!(svg, r#"<g transform="translate({x} {y})">"#)?;
-        let rows: Vec<&Row> = rows.iter().copied().filter(|row| row.cell.name() == *name).collect();
-        panel(&mut svg, name, &rows, options)?;
+        let rows: Vec<&Row> = rows.iter().copied().filter(|row| row.cell.work == work).collect();
+        panel(&mut svg, &work.to_string(), &rows, &axes)?;
         writeln!(svg, "</g>")?;
     }
     writeln!(svg, "</svg>")?;
     Ok(svg)
 }
 
-fn panel(svg: &mut String, name: &str, rows: &[&Row], options: &Options) -> fmt::Result {
+fn panel(svg: &mut String, name: &str, rows: &[&Row], axes: &Axes) -> fmt::Result {
     let [left, top, width, height] = AREA;
     let (low, high) = (f64::from(*DOUBLINGS.start()), f64::from(*DOUBLINGS.end()));
     let y_of = |ratio: f64| top + height * (high - ratio.log2().clamp(low, high)) / (high - low);
     let x_of = |bytes: usize| {
-        let index = options.bytes.iter().position(|&size| size == bytes).unwrap_or(0);
-        left + width * index as f64 / (options.bytes.len().max(2) - 1) as f64
+        let index = axes.bytes.iter().position(|&size| size == bytes).unwrap_or(0);
+        left + width * index as f64 / (axes.bytes.len().max(2) - 1) as f64
     };
     writeln!(svg, r#"<text x="{left}" y="20" font-size="13" font-weight="bold">{name}</text>"#)?;
     for doublings in DOUBLINGS {
@@ -74,7 +81,7 @@ fn panel(svg: &mut String, name: &str, rows: &[&Row], options: &Options) -> fmt:
             y + 4.0
         )?;
     }
-    for &bytes in &options.bytes {
+    for &bytes in &axes.bytes {
         let (x, y) = (x_of(bytes), top + height + 18.0);
         writeln!(
             svg,
@@ -82,7 +89,7 @@ fn panel(svg: &mut String, name: &str, rows: &[&Row], options: &Options) -> fmt:
             size_name(bytes)
         )?;
     }
-    for (&ranks, colour) in options.ranks.iter().zip(COLOURS.iter().cycle()) {
+    for (&ranks, colour) in axes.ranks.iter().zip(COLOURS.iter().cycle()) {
         let mut points = String::new();
         for row in rows.iter().filter(|row| row.cell.ranks == ranks) {
             let (x, y) = (x_of(row.cell.bytes), y_of(row.speed_up().unwrap_or(1.0)));

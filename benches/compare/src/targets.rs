@@ -1,176 +1,103 @@
-//! Comparing the measurements with the targets.
+//! Comparing the cells with the targets.
 
-use ruccl_inprocess::Collective::{self, AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
+use ruccl_inprocess::Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
 
-use crate::cell::{Cell, size_name};
-use crate::extras::{self, Probe, Variants};
-use crate::grid::{MEMORY_BOUND, Row};
-use crate::{Options, Result, three_digits};
+use crate::cell::Work::{AllToAllV, Blocking, Halo, Nonblocking, PingPong, Rewritten, Subgroups};
+use crate::cell::{Cell, Work};
+use crate::data::Row;
+use crate::grid::MEMORY_BOUND;
+use crate::peers::Peer;
+use crate::three_digits;
 
-const LARGE: usize = 64 << 10;
+const SMALL: (&str, fn(usize) -> bool) = ("to 1 KiB", |bytes| bytes <= 1 << 10);
+const LARGE: (&str, fn(usize) -> bool) = ("from 64 KiB", |bytes| bytes >= 64 << 10);
 
-#[derive(Clone, Copy)]
-enum Bound {
-    AtLeast(f64),
-    AtMost(f64),
+/// Cells that are judged together: their name, their work, their sizes, and the least speed-ups of
+/// their geometric mean and of each.
+type Class = (&'static str, &'static [Work], (&'static str, fn(usize) -> bool), Option<[f64; 2]>);
+
+const BROADCAST: Work = Blocking(Broadcast { root: 0 });
+const REDUCTIONS: &[Work] = &[Blocking(AllReduce), Blocking(ReduceScatter)];
+const COPIES: &[Work] = &[Blocking(AllGather), BROADCAST, Blocking(AllToAll)];
+const UNROOTED: &[Work] = &[REDUCTIONS[0], REDUCTIONS[1], Blocking(AllGather), Blocking(AllToAll)];
+
+const CLASSES: [Class; 11] = [
+    ("all-reduce and reduce-scatter", REDUCTIONS, LARGE, Some([5.0, 2.0])),
+    ("all-gather, broadcast and all-to-all", COPIES, LARGE, Some([3.0, 1.3])),
+    ("those collectives but broadcast", UNROOTED, SMALL, Some([1.8, 0.9])),
+    (
+        "non-blocking all-reduce and `all_to_all_v`",
+        &[Nonblocking, AllToAllV],
+        SMALL,
+        Some([1.4, 0.8]),
+    ),
+    ("ping-pong and halo", &[PingPong, Halo], SMALL, Some([1.0, 0.5])),
+    ("ping-pong and halo", &[PingPong, Halo], LARGE, Some([2.0, 1.0])),
+    ("non-blocking all-reduce and `all_to_all_v`", &[Nonblocking, AllToAllV], LARGE, None),
+    ("all-reduce in two subgroups", &[Subgroups], SMALL, None),
+    ("all-reduce in two subgroups", &[Subgroups], LARGE, None),
+    ("all-reduce of rewritten inputs", &[Rewritten], LARGE, None),
+    ("broadcast", &[BROADCAST], SMALL, None),
+];
+
+pub(crate) fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "**missed**" }
 }
-use Bound::{AtLeast, AtMost};
 
-/// A figure, and where it was measured if it is the worst of several.
-type Figure = Option<(f64, String)>;
-
-fn print_row(what: &str, bound: Bound, figure: Figure) {
-    let Some((value, place)) = figure else { return };
-    let (target, met) = match bound {
-        AtLeast(least) => (format!("at least {least}"), value >= least),
-        AtMost(most) => (format!("at most {most}"), value <= most),
-    };
-    println!(
-        "| {what} | {target} | {}{place} | {} |",
-        three_digits(value),
-        if met { "met" } else { "**missed**" }
-    );
+/// Prints a row of the table of figures that must stay low. `place` says where it was measured.
+pub(crate) fn print_at_most(what: &str, most: f64, value: f64, place: &str) {
+    println!("| {what} | {most} | {}{place} | {} |", three_digits(value), verdict(value <= most));
 }
 
-fn plain(value: f64) -> Figure {
-    Some((value, String::new()))
-}
-
-fn geometric_mean(values: impl Iterator<Item = f64>) -> Figure {
+fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {
     let (count, sum) =
         values.fold((0.0, 0.0), |(count, sum), value| (count + 1.0, sum + value.ln()));
-    plain((sum / count).exp()).filter(|_| count > 0.0)
+    (count > 0.0).then(|| (sum / count).exp())
 }
 
-fn worst_speed_up<'a>(rows: impl Iterator<Item = &'a Row>) -> Figure {
-    let (value, cell) = rows
-        .filter_map(|row| Some((row.speed_up()?, row.cell)))
-        .min_by(|a, b| a.0.total_cmp(&b.0))?;
-    Some((
-        value,
-        format!(" ({}, {} ranks, {})", cell.collective, cell.ranks, size_name(cell.bytes)),
-    ))
-}
-
-/// Prints the table of targets, measuring those that are not cells of the grid.
-pub(crate) fn print_table(rows: &[Row], options: &Options) -> Result<()> {
-    println!("| What | Target | Measured | |\n|---|---|---|---|");
-    against_open_mpi(rows);
-    against_the_limit(rows);
-    if options.grid_only {
-        return Ok(());
+/// Prints the speed-ups over the best peer, the cells that miss, and the part that each peer played.
+pub(crate) fn print_speed_ups(rows: &[Row]) {
+    println!("| Calls | Times as fast | Worst cell | Targets | |\n|---|--:|---|--:|---|");
+    let mut misses = Vec::new();
+    for (name, works, (sizes, has_size), targets) in CLASSES {
+        let rows =
+            rows.iter().filter(|it| works.contains(&it.cell.work) && has_size(it.cell.bytes));
+        let mut cells = Vec::from_iter(rows.filter_map(|row| Some((row.speed_up()?, row.cell))));
+        cells.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let Some(mean) = geometric_mean(cells.iter().map(|it| it.0)) else { continue };
+        let describe = |&(ratio, cell): &(f64, Cell)| format!("{ratio:.2} ({cell})");
+        let judged = targets.map_or(" |".to_owned(), |[least_mean, least]| {
+            misses.extend(cells.iter().filter(|it| it.0 < least).map(describe));
+            format!(
+                "{least_mean}, {least} | {}",
+                verdict(mean >= least_mean && cells[0].0 >= least)
+            )
+        });
+        println!("| {name}, {sizes} | {mean:.2} | {} | {judged} |", describe(&cells[0]));
     }
+    let misses = if misses.is_empty() { "none".to_owned() } else { misses.join("; ") };
+    println!("\nCells under their target: {misses}.");
 
-    let variants =
-        options.ranks.iter().map(|&ranks| Ok((ranks, extras::variants(ranks, options.rounds)?)));
-    let variants = variants.collect::<Result<Vec<_>>>()?;
-    let worst = |ratio: fn(&Variants) -> f64| {
-        let (ranks, variants) =
-            variants.iter().max_by(|a, b| ratio(&a.1).total_cmp(&ratio(&b.1)))?;
-        Some((ratio(variants), format!(" ({ranks} ranks)")))
-    };
-    print_row("ring all-reduce of 16 MiB, times direct, worst", AtMost(1.7), worst(|v| v.ring));
-    print_row(
-        "hierarchical all-reduce of 16 MiB, times direct, worst",
-        AtMost(1.7),
-        worst(|v| v.hierarchical),
-    );
-    print_row("bf16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.bf16));
-    print_row("f16 all-reduce of 16 MiB, times f32, worst", AtMost(1.2), worst(|v| v.f16));
-
-    let [quiet, busy] = extras::quiet_and_busy()?;
-    print_row(
-        "all-reduce of 8 B on 8 ranks, a busy process on each core, times quiet",
-        AtMost(20.0),
-        Some((
-            busy / quiet,
-            format!(" ({} against {} us)", three_digits(busy * 1e6), three_digits(quiet * 1e6)),
-        )),
-    );
-    let [_, extra] = Probe::Memory.measure()?;
-    print_row("all-reduce of 64 MiB on 8 ranks, MiB beyond the buffers", AtMost(1.0), plain(extra));
-    let [seconds, mebibytes] = Probe::Scale.measure()?;
-    print_row(
-        "1,024 ranks start, all-reduce 100 times and finish, seconds",
-        AtMost(1.5),
-        plain(seconds),
-    );
-    print_row("the same, MiB", AtMost(64.0), plain(mebibytes));
-    Ok(())
-}
-
-fn against_open_mpi(rows: &[Row]) {
-    let large = |collectives: &'static [Collective], rewrite: bool| {
-        move |cell: Cell| {
-            collectives.contains(&cell.collective) && cell.bytes >= LARGE && cell.rewrite == rewrite
+    let part_of = |peer: Peer| {
+        let wins = rows.iter().filter(|row| row.best_peer().is_some_and(|it| it.0 == peer));
+        match rows.iter().any(|row| row.peers[peer as usize].is_some()) {
+            true => format!("{} {}", peer.name(), wins.count()),
+            false => format!("{} **is missing**", peer.name()),
         }
     };
-    let small =
-        |cell: Cell| cell.bytes < LARGE && !cell.rewrite && cell.collective.root().is_none();
-    let print_speed_ups = |what: &str, selects: &dyn Fn(Cell) -> bool, mean: f64, least: f64| {
-        let rows = || rows.iter().filter(|row| selects(row.cell));
-        print_row(
-            &format!("{what}: speed-up over Open MPI"),
-            AtLeast(mean),
-            geometric_mean(rows().filter_map(Row::speed_up)),
-        );
-        print_row("the same, worst cell", AtLeast(least), worst_speed_up(rows()));
-    };
-    print_speed_ups(
-        "all-reduce and reduce-scatter, 64 KiB and up",
-        &large(&[AllReduce, ReduceScatter], false),
-        5.0,
-        2.5,
-    );
-    print_speed_ups(
-        "all-reduce, 64 KiB and up, inputs rewritten",
-        &large(&[AllReduce], true),
-        3.2,
-        1.8,
-    );
-    print_speed_ups(
-        "all-gather and broadcast, 64 KiB and up",
-        &large(&[AllGather, Broadcast { root: 0 }], false),
-        2.5,
-        1.3,
-    );
-    print_speed_ups("all-to-all, 64 KiB and up", &large(&[AllToAll], false), 1.9, 1.2);
-    print_speed_ups(
-        "all-reduce, all-gather, reduce-scatter, all-to-all, 8 B and 1 KiB",
-        &small,
-        1.6,
-        0.8,
-    );
-    let pairs = rows.iter().filter(|row| small(row.cell) && row.cell.ranks == 2);
-    print_row("the same, worst cell of 2 ranks", AtLeast(1.1), worst_speed_up(pairs));
-
-    let tiny = find(rows, Cell::new(AllReduce, 8, 8))
-        .and_then(|row| plain(row.open_mpi? / row.one_caller?));
-    print_row(
-        "one caller, all-reduce of 8 B on 8 ranks: speed-up over Open MPI",
-        AtLeast(75.0),
-        tiny,
-    );
+    println!("Cells in which each peer is the best: {}.\n", Peer::ALL.map(part_of).join(", "));
 }
 
-fn against_the_limit(rows: &[Row]) {
+pub(crate) fn print_limits(rows: &[Row]) {
     let one_caller = |row: &Row| Some(row.one_caller? / row.limit?);
-    let threads = rows.iter().filter_map(|row| Some(row.threads / row.limit?));
-    print_row(
-        "every operation, 16 MiB and up, `World`: times the limit",
-        AtMost(1.15),
-        geometric_mean(threads),
-    );
-    print_row(
-        "the same, one caller",
-        AtMost(1.15),
-        geometric_mean(rows.iter().filter_map(one_caller)),
-    );
-    let cell =
-        find(rows, Cell::new(AllReduce, 4, MEMORY_BOUND)).and_then(one_caller).and_then(plain);
-    print_row("one caller, all-reduce of 16 MiB on 4 ranks: times the limit", AtMost(1.5), cell);
-}
-
-fn find(rows: &[Row], cell: Cell) -> Option<&Row> {
-    rows.iter().find(|row| row.cell == cell)
+    let world = geometric_mean(rows.iter().filter_map(|row| Some(row.world / row.limit?)));
+    let cell = rows.iter().find(|row| row.cell == Cell::all_reduce(4, MEMORY_BOUND));
+    let figures = [
+        ("every collective from 16 MiB, `World`, times the limit", 1.15, world),
+        ("the same, one caller", 1.15, geometric_mean(rows.iter().filter_map(one_caller))),
+        ("the same, all-reduce of 16 MiB on 4 ranks", 1.5, cell.and_then(one_caller)),
+    ];
+    for (what, most, value) in figures {
+        value.inspect(|&value| print_at_most(what, most, value, ""));
+    }
 }
