@@ -166,18 +166,20 @@ impl<'a> Folding<'a> {
                 combine(earlier, &mut later[..bytes]);
             }
         } else {
-            // Each result is made from the inputs themselves, so that it is rounded once.
             let is_scan = self.whole.form.collective() == Some(Collective::Scan);
             let (kernel, start) = (Kernel::new(element, op), parts.as_mut_ptr());
-            let all =
-                Vec::from_iter((0..needed).map(|it| start.wrapping_add(it * bytes).cast_const()));
-            for last in (1..needed).rev().take(if is_scan { ranks } else { 1 }) {
-                let (sources, destinations) = (&all[..=last], &[all[last].cast_mut()]);
-                // SAFETY: the operands are distinct parts of `parts`, which is borrowed mutably, and
-                // the destination is exactly the last source.
-                unsafe {
-                    kernel.run(&Operands { sources, destinations, bytes, divisor: last + 1 })
-                };
+            let all = Vec::from_iter((0..needed).map(|it| start.wrapping_add(it * bytes)));
+            let sources = &Vec::from_iter(all.iter().map(|part| part.cast_const()));
+            let operands =
+                |destinations| Operands { sources, destinations, bytes, divisor: needed };
+            // SAFETY: the operands are distinct parts of `parts`, which is borrowed mutably, and each
+            // destination is exactly the last source that goes into it.
+            unsafe {
+                match needed {
+                    0 | 1 => {}
+                    _ if is_scan => kernel.scan(&operands(&all)),
+                    _ => kernel.run(&operands(&all[needed - 1..])),
+                }
             }
         }
         if operator.is_exclusive {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::formats::{Brain, Exact, Format, Half, Plain};
 use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
-use super::{Fold, Fp8, Operands};
+use super::{Fold, Fp8, Mode, Operands};
 use crate::{ElementType, ReduceOp};
 
 /// A set of processor features to compile the loop for.
@@ -16,7 +16,7 @@ pub(super) trait InstructionSet {
     /// As for [`Kernel::run`](super::Kernel::run), on a processor with these features.
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        streams: bool,
+        mode: Mode,
     );
 }
 
@@ -25,14 +25,14 @@ pub(super) trait Store {
     /// # Safety
     ///
     /// `to` is valid for writing a `T`, though perhaps not aligned for one.
-    unsafe fn store<T: Copy>(to: *mut T, block: T);
+    unsafe fn store<T: Copy>(to: *mut T, block: T, streams: bool);
 }
 
 pub(super) struct Cached;
 
 impl Store for Cached {
     #[inline(always)]
-    unsafe fn store<T: Copy>(to: *mut T, block: T) {
+    unsafe fn store<T: Copy>(to: *mut T, block: T, _: bool) {
         // SAFETY: `to` is valid for writing a `T`, and this needs no alignment.
         unsafe { to.write_unaligned(block) }
     }
@@ -45,10 +45,10 @@ impl InstructionSet for Portable {
 
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        _: bool,
+        mode: Mode,
     ) {
         // SAFETY: the operands are valid as `Kernel::run` requires, and this needs no special instructions.
-        unsafe { fold::<F, O, Cached, N>(operands) }
+        unsafe { fold::<F, O, Cached, N>(operands, mode) }
     }
 }
 
@@ -138,6 +138,7 @@ fn select_other(element: ElementType, op: ReduceOp) -> Fold {
 #[inline(always)]
 pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
     operands: &Operands<'_>,
+    Mode { streams, scans }: Mode,
 ) {
     // Large heap buffers share one misalignment, with which every other vector would straddle two
     // cache lines. So the wide blocks start on a line of the first destination.
@@ -146,9 +147,16 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: us
     let head = if is_worthwhile { to_line } else { 0 };
     // SAFETY: the operands are valid, and the ranges are whole elements within their length.
     unsafe {
-        fold_short::<F, O>(operands, 0..head);
-        let done = fold_blocks::<F, O, S, N>(operands, head..operands.bytes);
-        fold_short::<F, O>(operands, done..operands.bytes);
+        if scans {
+            let done = scan_blocks::<F, O, S, N>(operands, head..operands.bytes, streams);
+            for rest in [0..head, done..operands.bytes] {
+                scan_blocks::<F, O, Cached, 1>(operands, rest, false);
+            }
+        } else {
+            fold_short::<F, O>(operands, 0..head);
+            let done = fold_blocks::<F, O, S, N>(operands, head..operands.bytes, streams);
+            fold_short::<F, O>(operands, done..operands.bytes);
+        }
     }
 }
 
@@ -165,11 +173,11 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
     // SAFETY: the operands are valid, and each call gets a part of `range`, which is within them.
     unsafe {
         let done = match size_of::<F::Stored>() {
-            1 => fold_blocks::<F, O, Cached, 16>(operands, range.clone()),
-            2 => fold_blocks::<F, O, Cached, 8>(operands, range.clone()),
-            _ => fold_blocks::<F, O, Cached, 4>(operands, range.clone()),
+            1 => fold_blocks::<F, O, Cached, 16>(operands, range.clone(), false),
+            2 => fold_blocks::<F, O, Cached, 8>(operands, range.clone(), false),
+            _ => fold_blocks::<F, O, Cached, 4>(operands, range.clone(), false),
         };
-        fold_blocks::<F, O, Cached, 1>(operands, done..range.end);
+        fold_blocks::<F, O, Cached, 1>(operands, done..range.end, false);
     }
 }
 
@@ -182,6 +190,7 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
 unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
     &Operands { sources, destinations, divisor, .. }: &Operands<'_>,
     Range { start: mut offset, end }: Range<usize>,
+    streams: bool,
 ) -> usize {
     let Some((&first, rest)) = sources.split_first() else { return end };
     while end - offset >= size_of::<[F::Stored; N]>() {
@@ -190,21 +199,58 @@ unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>
         for &source in rest {
             // SAFETY: every source has the same length, so the block lies within this one too.
             let block = F::widen::<N>(unsafe { read(source, offset) });
-            for i in 0..N {
-                totals[i] = O::apply(totals[i], block[i]);
-            }
+            for_index!(i < N => totals[i] = O::apply(totals[i], block[i]));
         }
-        for total in &mut totals {
-            *total = O::finish(*total, divisor);
-        }
-        let result = F::narrow(totals);
+        let result = finish::<F, O, N>(totals, divisor);
         for &destination in destinations {
             // SAFETY: the block lies within the destination, and every source of it has been read.
-            unsafe { S::store(destination.add(offset).cast(), result) };
+            unsafe { S::store(destination.add(offset).cast(), result, streams) };
         }
         offset += size_of::<[F::Stored; N]>();
     }
     offset
+}
+
+/// Like [`fold_blocks`], but it writes the totals after each source. They go on unrounded, so each
+/// result has the bits of a fold of its own.
+///
+/// # Safety
+///
+/// As for [`Kernel::scan`](super::Kernel::scan), with the range within the length.
+#[inline(always)]
+unsafe fn scan_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
+    &Operands { sources, destinations, .. }: &Operands<'_>,
+    Range { start: mut offset, end }: Range<usize>,
+    streams: bool,
+) -> usize {
+    while end - offset >= size_of::<[F::Stored; N]>() {
+        // SAFETY: the block lies within every operand, as the loop's condition shows, and is read from
+        // each source before it is written to the destination that may be the same.
+        unsafe {
+            let first = read(sources[0], offset);
+            let mut totals = F::widen::<N>(first);
+            S::store(destinations[0].add(offset).cast(), first, streams);
+            for index in 1..sources.len() {
+                let block = F::widen::<N>(read(sources[index], offset));
+                for_index!(i < N => totals[i] = O::apply(totals[i], block[i]));
+                let result = finish::<F, O, N>(totals, index + 1);
+                S::store(destinations[index].add(offset).cast(), result, streams);
+            }
+        }
+        offset += size_of::<[F::Stored; N]>();
+    }
+    offset
+}
+
+#[inline(always)]
+fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
+    mut totals: [F::Wide; N],
+    divisor: usize,
+) -> [F::Stored; N] {
+    if O::FINISHES {
+        for_index!(i < N => totals[i] = O::finish(totals[i], divisor));
+    }
+    F::narrow(totals)
 }
 
 /// # Safety

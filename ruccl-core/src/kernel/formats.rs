@@ -93,26 +93,26 @@ impl Format for Brain {
 
     #[inline(always)]
     fn widen<const N: usize>(block: [u16; N]) -> [f32; N] {
-        let mut wide = [f32::from_bits(u32::from(block[N - 1]) << 16); N];
-        for pair in 0..N / 2 {
-            let word: u32 =
-                bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&block)[4 * pair..][..4]);
-            wide[pair] = f32::from_bits(word << 16);
-            wide[N / 2 + pair] = f32::from_bits(word & 0xffff_0000);
-        }
-        wide
+        let mut words = [0u32; N];
+        bytemuck::bytes_of_mut(&mut words)[..2 * N].copy_from_slice(bytemuck::bytes_of(&block));
+        let mut wide = [(block[N - 1] as u32) << 16; N];
+        for_index!(pair < N / 2 => {
+            wide[pair] = words[pair] << 16;
+            wide[N / 2 + pair] = words[pair] & 0xffff_0000;
+        });
+        bytemuck::cast(wide)
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(block: [f32; N]) -> [u16; N] {
+        let mut bits: [u32; N] = bytemuck::cast(block);
         // To nearest, ties to even. The only NaN here is the canonical one, which cannot carry.
-        let round = |value: f32| value.to_bits().wrapping_add(0x7fff + (value.to_bits() >> 16 & 1));
-        let mut stored = [(round(block[N - 1]) >> 16) as u16; N];
-        for pair in 0..N / 2 {
-            let word = round(block[pair]) >> 16 | round(block[N / 2 + pair]) & 0xffff_0000;
-            bytemuck::bytes_of_mut(&mut stored)[4 * pair..][..4]
-                .copy_from_slice(&word.to_ne_bytes());
-        }
+        for_index!(i < N => bits[i] = bits[i].wrapping_add(0x7fff + (bits[i] >> 16 & 1)));
+        let (mut words, mut stored) = ([0u32; N], [(bits[N - 1] >> 16) as u16; N]);
+        for_index!(pair < N / 2 => words[pair] = bits[pair] >> 16 | bits[N / 2 + pair] & 0xffff_0000);
+        let paired = N / 2 * 4;
+        bytemuck::bytes_of_mut(&mut stored)[..paired]
+            .copy_from_slice(&bytemuck::bytes_of(&words)[..paired]);
         stored
     }
 }

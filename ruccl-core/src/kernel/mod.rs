@@ -2,6 +2,20 @@
 //!
 //! It makes one pass over its operands. The same code is compiled twice on x86-64, portably and
 //! for AVX2 with F16C, and the two give the same bits.
+//!
+//! Every instance of the loop is compiled in this crate, so optimising it alone is enough for a fast
+//! debug build. Without that, the loops over a block call no function, not even an iterator's.
+
+/// A `for` loop over `0..$len`, which is many times faster than that when it is not optimised.
+macro_rules! for_index {
+    ($index:ident < $len:expr => $body:expr) => {{
+        let mut $index = 0;
+        while $index < $len {
+            $body;
+            $index += 1;
+        }
+    }};
+}
 
 mod fold;
 mod formats;
@@ -29,8 +43,15 @@ pub struct Operands<'a> {
     pub divisor: usize,
 }
 
-/// The flag asks for streaming stores.
-type Fold = unsafe fn(&Operands<'_>, bool);
+#[derive(Clone, Copy)]
+struct Mode {
+    /// Whether to write past the caches, where the processor can.
+    streams: bool,
+    /// Whether each destination gets the fold of the sources up to its own.
+    scans: bool,
+}
+
+type Fold = unsafe fn(&Operands<'_>, Mode);
 
 /// Folds elements of one type with one operator.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +64,7 @@ pub struct Kernel {
 impl Kernel {
     /// The fastest kernel that this processor runs. For an operator that the type lacks (see
     /// [`ReduceOp::check`]) it can copy, and what it folds is valid but meaningless.
-    #[inline]
+    #[inline(never)]
     pub fn new(element: ElementType, op: ReduceOp) -> Self {
         #[cfg(target_arch = "x86_64")]
         if x86::is_supported() {
@@ -53,6 +74,7 @@ impl Kernel {
     }
 
     /// The kernel that every processor runs.
+    #[inline(never)]
     pub fn portable(element: ElementType, op: ReduceOp) -> Self {
         Self::of::<fold::Portable>(element, op)
     }
@@ -87,6 +109,7 @@ impl Kernel {
         /// From about here the C library copies with a string instruction, which on some processors
         /// is ten times slower when the buffers have nearly the same offset within their pages.
         const SHORT_COPY: usize = 2048;
+        let mode = Mode { streams: self.streams, scans: false };
         match *operands.sources {
             [source] if operands.bytes <= SHORT_COPY => {
                 for &destination in operands.destinations.iter().filter(|&&to| source != to) {
@@ -95,9 +118,22 @@ impl Kernel {
                 }
             }
             // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
-            [_] => unsafe { (self.copy)(operands, self.streams) },
+            [_] => unsafe { (self.copy)(operands, mode) },
             // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
-            _ => unsafe { (self.fold)(operands, self.streams) },
+            _ => unsafe { (self.fold)(operands, mode) },
         }
+    }
+
+    /// Writes to each destination what [`run`](Self::run) makes of the sources up to the one at its own
+    /// index, in one pass. A mean divides by their number.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run). There are as many destinations as sources, and none is a later source.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn scan(self, operands: &Operands<'_>) {
+        // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
+        unsafe { (self.fold)(operands, Mode { streams: self.streams, scans: true }) }
     }
 }

@@ -2,6 +2,9 @@
 
 /// Combines accumulators of type `A`.
 pub(super) trait Operator<A> {
+    /// Whether [`finish`](Self::finish) does anything.
+    const FINISHES: bool = false;
+
     fn apply(a: A, b: A) -> A;
 
     /// The last thing done to each total.
@@ -28,6 +31,8 @@ macro_rules! operator {
                 $apply
             }
             $(
+                const FINISHES: bool = true;
+
                 #[inline(always)]
                 fn finish($total: Number, $divisor: usize) -> Number {
                     $finish
@@ -48,7 +53,8 @@ macro_rules! operator {
 macro_rules! canonical {
     ($value:expr) => {{
         let value = $value;
-        if value.is_nan() { Number::NAN } else { value }
+        // `is_nan` is a call when it is not optimised.
+        if value != value { Number::NAN } else { value }
     }};
 }
 
@@ -72,6 +78,8 @@ operator!(Mean for f32, f64: |a, b| a + b, |total, divisor| canonical!(total / d
 macro_rules! complex_product {
     ($($type:ident),+) => {$(
         impl Operator<[$type; 2]> for Product {
+            const FINISHES: bool = true;
+
             #[inline(always)]
             fn apply([a, b]: [$type; 2], [c, d]: [$type; 2]) -> [$type; 2] {
                 [a * c - b * d, a * d + b * c]

@@ -131,3 +131,24 @@ fn long_copies_write_exactly_their_ranges_at_every_alignment() {
         assert_eq!(found, expected);
     }
 }
+
+#[test]
+fn a_scan_gives_each_destination_the_bits_of_its_own_fold() {
+    use ElementType::{Complex32, F8E4M3};
+    for &element in ElementType::ALL.iter().chain(&[Complex32, F8E4M3]) {
+        for &op in ReduceOp::ALL.iter().filter(|op| op.check(element).is_ok()) {
+            let (native, bytes) = (Kernel::new(element, op), 2100 / 8 * 8);
+            let inputs = [1, 2, 3, 4].map(|seed| noise(seed, bytes));
+            let inputs = inputs.each_ref().map(Vec::as_slice);
+            let expected = [1, 2, 3, 4].map(|count| fold(native, &inputs[..count]));
+            for kernel in [Kernel::portable(element, op), native, native.streaming()] {
+                let mut found = inputs.map(<[u8]>::to_vec);
+                let destinations = &found.each_mut().map(|it| it.as_mut_ptr());
+                let sources = &destinations.map(<*mut u8>::cast_const);
+                // SAFETY: the buffers have one length, and each is its own source and destination.
+                unsafe { kernel.scan(&Operands { sources, destinations, bytes, divisor: 1 }) };
+                assert_eq!(found, expected, "{element} {op}");
+            }
+        }
+    }
+}

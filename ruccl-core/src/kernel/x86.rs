@@ -5,10 +5,10 @@ use std::arch::x86_64::{
     _mm256_cvtps_ph, _mm256_stream_si256,
 };
 
-use super::Operands;
-use super::fold::{Cached, InstructionSet, Store, fold};
+use super::fold::{InstructionSet, Store, fold};
 use super::formats::Format;
 use super::operators::Operator;
+use super::{Mode, Operands};
 
 #[inline]
 pub(super) fn is_supported() -> bool {
@@ -23,34 +23,32 @@ impl InstructionSet for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        streams: bool,
+        mode: Mode,
     ) {
         // SAFETY: the operands are valid as `Kernel::run` requires, and the processor has AVX2.
         unsafe {
-            if streams {
-                fold::<F, O, Streamed, N>(operands);
+            fold::<F, O, Streamed, N>(operands, mode);
+            if mode.streams {
                 // Orders the streamed stores before whatever tells another thread of them.
                 _mm_sfence();
-            } else {
-                fold::<F, O, Cached, N>(operands);
             }
         }
     }
 }
 
-/// Writes whole cache lines past the caches. Only [`Avx2::fold`] uses it.
+/// Writes whole cache lines past the caches, if asked to. Only [`Avx2::fold`] uses it.
 struct Streamed;
 
 impl Store for Streamed {
     #[inline(always)]
-    unsafe fn store<T: Copy>(to: *mut T, block: T) {
+    unsafe fn store<T: Copy>(to: *mut T, block: T, streams: bool) {
         // Part of a line would have to be merged with the rest in memory, which is far slower.
         let is_whole_lines = (to.addr() | size_of::<T>()).is_multiple_of(64);
         let (from, vectors) = ((&raw const block).cast::<__m256i>(), to.cast::<__m256i>());
         // SAFETY: `to` is valid for a `T`. Whole lines are whole, aligned vectors, blocks are arrays of
         // numbers with no padding, and `Avx2::fold` runs only where AVX2 is present.
         unsafe {
-            if !is_whole_lines {
+            if !(streams && is_whole_lines) {
                 return to.write_unaligned(block);
             }
             for index in 0..size_of::<T>() / size_of::<__m256i>() {
