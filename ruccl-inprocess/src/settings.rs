@@ -35,6 +35,13 @@ impl Settings {
         Ok(())
     }
 
+    /// Whether ranks should share out work that reads and writes `bytes`. Less is done before a second
+    /// core has heard of it.
+    #[inline]
+    pub(crate) fn is_worth_sharing(&self, bytes: usize) -> bool {
+        self.window_bytes.is_some() || bytes > 2 * self.machine.l1
+    }
+
     /// The node of a rank of the world.
     pub(crate) fn node_of(&self, rank: usize) -> usize {
         self.ranks_per_node.and_then(|size| rank.checked_div(size)).unwrap_or(0)

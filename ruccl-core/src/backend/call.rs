@@ -46,7 +46,7 @@ pub enum Shares<'a> {
 }
 
 /// The arguments of a call, apart from its buffers.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Form<'a> {
     /// The name of the method that the user called.
@@ -68,20 +68,6 @@ pub struct Form<'a> {
     pub(crate) shown_element: Option<ElementType>,
     /// In a reduction that is made of calls that only move data, what it reduces with.
     pub(super) reduction: Option<Reduction>,
-}
-
-impl Clone for Form<'_> {
-    // One caller clones a form for every rank. Inlined, a known form is only a few stores.
-    #[inline(always)]
-    fn clone(&self) -> Self {
-        let operation = match self.operation {
-            Operation::Standard(collective) => Operation::Standard(collective),
-            ref other => other.clone(),
-        };
-        let shares =
-            if matches!(self.shares, Shares::Even) { Shares::Even } else { self.shares.clone() };
-        Self { operation, shares, names: self.names.clone(), ..*self }
-    }
 }
 
 impl<'a> Form<'a> {
@@ -144,6 +130,27 @@ impl<'a> Form<'a> {
     #[inline]
     pub(super) fn given_op(&self) -> Option<ReduceOp> {
         self.op.or_else(|| self.reduction?.op)
+    }
+
+    /// Whether it has no names, counts or plan, and so nothing to clone or drop.
+    #[inline(always)]
+    fn is_bare(&self) -> bool {
+        !matches!(self.operation, Operation::Custom(_))
+            && matches!(self.shares, Shares::Even)
+            && self.names.is_empty()
+    }
+
+    /// What makes a clone for each rank. Inlined, that is only a few stores for a known collective.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn cloner(&self) -> impl Fn() -> Self {
+        let bare = self.collective().filter(|_| self.is_bare());
+        let Self { method, site, op, phase, shown_element, reduction, .. } = *self;
+        #[inline(always)]
+        move || match bare {
+            Some(it) => Self { site, op, phase, shown_element, reduction, ..Self::new(method, it) },
+            None => self.clone(),
+        }
     }
 
     fn into_owned(self) -> Form<'static> {
@@ -223,6 +230,18 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// Whether it has no names, counts, plan, shape, engine or refusal. It then needs no dropping, which
+    /// the compiler can often tell from this, and not after the call has been passed on.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_bare(&self) -> bool {
+        self.form.is_bare()
+            && self.refusal.is_none()
+            && self.entered.is_none()
+            && self.shape.is_empty()
+            && !self.shape.spilled()
     }
 
     /// Whether it lends any memory.

@@ -10,7 +10,7 @@ use ruccl_core::kernel::Operands;
 use ruccl_core::{CollectiveAlgorithm, ReduceOp};
 use ruccl_plan::program::{Move, Operand};
 
-use super::{Job, scratch};
+use super::{Job, direct, scratch};
 use crate::settings::Settings;
 
 const CACHE_LINE: usize = 64;
@@ -25,6 +25,9 @@ pub(super) struct Tuning {
     window: usize,
     /// Roughly how much memory the job reads and writes.
     traffic: usize,
+    /// The most operands of one move, and the windows of scratch, that a worker needs room for.
+    pointers: usize,
+    slots: usize,
     /// Whether outputs are written past the caches.
     pub(super) streams: bool,
 }
@@ -44,28 +47,27 @@ impl Job {
 
     #[inline]
     pub(super) fn tune(&self, settings: &Settings, in_place: bool) -> Tuning {
-        let (program, machine) = (self.program(), settings.machine);
+        let (ranks, machine) = (self.regions.len(), settings.machine);
+        let (accesses, pointers, slots, reduces) = match self.direct {
+            Some(it) => (direct::accesses(it, ranks), 2 * ranks, 0, it.reduces()),
+            None => {
+                let it = self.program();
+                (it.accesses_per_lane(), it.widest_move(), it.scratch_slots(), it.reduces())
+            }
+        };
         let total = self.spans.last().map_or(0, |span| span.end);
-        let traffic = total.saturating_mul(program.accesses_per_lane());
+        let traffic = total.saturating_mul(accesses);
+        let cut = |item: usize, window, streams| {
+            let items = total.div_ceil(item.max(1));
+            Tuning { item, items, window, traffic, pointers, slots, streams }
+        };
         if let Some(bytes) = settings.window_bytes {
             let window = bytes.min(scratch::BUDGET).next_multiple_of(self.element.size());
-            return Tuning {
-                item: window,
-                items: total.div_ceil(window),
-                window,
-                traffic,
-                streams: false,
-            };
+            return cut(window, window, false);
         }
         if traffic <= machine.l1 {
             let window = total.next_multiple_of(CACHE_LINE);
-            return Tuning {
-                item: window,
-                items: usize::from(total > 0),
-                window,
-                traffic,
-                streams: false,
-            };
+            return cut(window, window, false);
         }
 
         let lines = |bytes: usize| bytes.max(CACHE_LINE) / CACHE_LINE * CACHE_LINE;
@@ -73,11 +75,10 @@ impl Job {
         let item = lines((total / (4 * machine.cores)).clamp(machine.l1 / 4, machine.l2 / 2));
         // A lane of one move reads nothing twice. Otherwise a move's result should still be in the
         // first cache for the next, and a window of every rank's memory should fit in the second.
-        let slots = program.scratch_slots();
-        let window = if program.accesses_per_lane() <= program.widest_move() && slots == 0 {
+        let window = if accesses <= pointers && slots == 0 {
             item
         } else {
-            let in_second = machine.l2 / (2 * self.regions.len() + slots);
+            let in_second = machine.l2 / (2 * ranks + slots);
             lines(
                 in_second
                     .clamp(machine.l1 / 8, machine.l1 / 2)
@@ -86,13 +87,12 @@ impl Job {
         };
 
         // Streaming pays only for outputs that are not read, now or while they could stay cached.
-        let direct = self.compiled().algorithm == CollectiveAlgorithm::Direct;
+        let is_direct = self.stats.algorithm == CollectiveAlgorithm::Direct;
         let touched = self.regions.iter().map(|[input, output]| {
             if in_place { input.len().max(output.len()) } else { input.len() + output.len() }
         });
         let touched = touched.fold(0, usize::saturating_add).saturating_mul(self.element.size());
-        let streams = direct && !(in_place && program.reduces()) && touched > machine.l3;
-        Tuning { item, items: total.div_ceil(item), window, traffic, streams }
+        cut(item, window, is_direct && !(in_place && reduces) && touched > machine.l3)
     }
 
     /// Runs the items that `next` hands out.
@@ -102,10 +102,8 @@ impl Job {
     /// The regions that were bound are still lent, and no item is handed out twice.
     #[inline]
     pub(crate) unsafe fn run(&self, next: impl Iterator<Item = usize>) {
-        let program = self.program();
-        let Tuning { item, window, .. } = self.tuning;
-        let scratch_bytes = program.scratch_slots() * window;
-        let pointers = program.widest_move();
+        let Tuning { item, window, pointers, slots, .. } = self.tuning;
+        let scratch_bytes = slots * window;
         self.scratch.with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
             let (pointers, scratch) = space.split_at_mut(pointers);
             let mut worker = Worker { job: self, pointers, scratch: scratch.as_mut_ptr().cast() };
@@ -134,18 +132,22 @@ impl Worker<'_> {
     #[inline]
     unsafe fn run(&mut self, range: Range<usize>) {
         let job = self.job;
-        let (program, window) = (job.program(), job.tuning.window);
         let first = job.spans.partition_point(|span| span.end <= range.start);
-        for (lane, span) in program.lanes()[first..].iter().zip(&job.spans[first..]) {
+        for (lane, span) in job.spans.iter().enumerate().skip(first) {
             let lane_start = span.end - span.len;
             if lane_start >= range.end {
                 break;
             }
             let mut start = range.start.saturating_sub(lane_start);
             let end = span.len.min(range.end - lane_start);
+            if let Some(collective) = job.direct.filter(|_| start < end) {
+                // SAFETY: these bytes of the lane are this thread's, and the tuning counted its operands.
+                unsafe { job.run_direct(collective, (lane, start..end), self.pointers) };
+                continue;
+            }
             while start < end {
-                let bytes = window.min(end - start);
-                for step in program.moves(lane) {
+                let (program, bytes) = (job.program(), job.tuning.window.min(end - start));
+                for step in program.moves(&program.lanes()[lane]) {
                     // SAFETY: the window lies within the lane's part of `range`, which is this thread's.
                     unsafe { self.run_move(step, span.offset + start, bytes) };
                 }
@@ -173,11 +175,11 @@ impl Worker<'_> {
         };
         let (reads, writes) = program.operands(step);
         let (sources, destinations) = self.pointers.split_at_mut(reads.len());
-        let sources = fill(sources, reads, |read| Some(address(read).cast_const()));
+        let sources = fill(sources, reads.iter().map(|&read| address(read).cast_const()));
         // In place, a copy may name its own source.
         let copied = if let &[only] = sources { only } else { std::ptr::null() };
         let destinations =
-            fill(destinations, writes, |write| Some(address(write)).filter(|&to| copied != to));
+            fill(destinations, writes.iter().map(|&it| address(it)).filter(|&to| copied != to));
         if destinations.is_empty() {
             return;
         }
@@ -191,21 +193,18 @@ impl Worker<'_> {
     }
 }
 
-/// Writes the operands' addresses to the start of `space`, and returns them.
+/// Writes `addresses` to the start of `space`, and returns them.
 #[inline(always)]
-fn fill<'a, P: Copy>(
-    space: &'a mut [MaybeUninit<usize>],
-    operands: &[Operand],
-    address: impl Fn(Operand) -> Option<P>,
-) -> &'a [P] {
+pub(super) fn fill<P: Copy>(
+    space: &mut [MaybeUninit<usize>],
+    addresses: impl Iterator<Item = P>,
+) -> &[P] {
     const { assert!(size_of::<P>() == size_of::<usize>() && align_of::<P>() == align_of::<usize>()) };
     let mut len = 0;
-    for &operand in operands {
-        if let Some(pointer) = address(operand) {
-            // SAFETY: the two types have one layout, and the slot may hold anything.
-            unsafe { space[len].as_mut_ptr().cast::<P>().write(pointer) };
-            len += 1;
-        }
+    for address in addresses {
+        // SAFETY: the two types have one layout, and the slot may hold anything.
+        unsafe { space[len].as_mut_ptr().cast::<P>().write(address) };
+        len += 1;
     }
     // SAFETY: that many have just been written.
     unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), len) }

@@ -1,6 +1,7 @@
 //! Binding a plan to the ranks' buffers, and running it on the host or handing it to a device.
 
 mod device;
+pub(crate) mod direct;
 mod host;
 mod scratch;
 mod staging;
@@ -9,10 +10,11 @@ mod work_queue;
 use std::sync::Arc;
 
 pub(crate) use device::exit_engine;
+use ruccl_core::CollectiveAlgorithm::Direct;
 use ruccl_core::backend::{Call, Operation, Region, Shares};
 use ruccl_core::engine::{Area, Fence};
 use ruccl_core::kernel::Kernel;
-use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::{Collective, CollectiveStats, ElementType, Error, ErrorKind, ReduceOp, Result};
 use ruccl_plan::program::{Operand, Program};
 use ruccl_plan::{Goal, Plan};
 pub(crate) use work_queue::WorkQueue;
@@ -35,6 +37,8 @@ pub(crate) struct Bound {
 pub(crate) struct Job {
     /// The plans that it has run, the current one first. This spares repeats the planner's lock.
     recent: Vec<((Choice, bool), Arc<Compiled>)>,
+    /// Present if the host runs the direct algorithm, and so no plan.
+    direct: Option<Collective>,
     /// Each rank's input and output.
     regions: Vec<[Region; 2]>,
     /// Whether the call leaves the host nothing to do.
@@ -57,6 +61,7 @@ pub(crate) struct Job {
 struct Outline {
     choice: Choice,
     in_place: bool,
+    on_device: bool,
     element: ElementType,
     op: ReduceOp,
     share_len: usize,
@@ -99,6 +104,16 @@ impl ShareTable {
         }
     }
 
+    /// The share of an all-to-all that holds the element at `index`.
+    #[inline]
+    fn share_at(&self, rank: usize, area: Area, index: usize) -> usize {
+        if self.starts.is_empty() {
+            return index / self.even_len;
+        }
+        let row = &self.starts[(2 * rank + area as usize) * self.row_stride..][..self.row_stride];
+        row.partition_point(|&start| start <= index) - 1
+    }
+
     fn fill<'a>(&mut self, even_len: usize, ranks: usize, calls: impl Fn(usize) -> &'a Call<'a>) {
         self.starts.clear();
         (self.even_len, self.row_stride) = (even_len, 0);
@@ -108,6 +123,7 @@ impl ShareTable {
         for rank in 0..ranks {
             let Shares::Pairwise { send, recv } = &calls(rank).form.shares else { break };
             self.row_stride = ranks + 1;
+            self.starts.reserve(2 * (ranks - rank) * self.row_stride);
             self.push_row(send);
             self.push_row(recv);
         }
@@ -128,6 +144,7 @@ impl Default for Job {
         let (element, op) = (ElementType::U8, ReduceOp::Sum);
         Self {
             recent: Vec::new(),
+            direct: None,
             is_idle: true,
             outline: None,
             stats: CollectiveStats::default(),
@@ -168,7 +185,7 @@ impl Job {
             Operation::Custom(_) => custom_share_len(&planner.plan(choice)?, &self.regions)?,
             _ => first.len,
         };
-        self.lay_out(planner, (choice, in_place), share_len, &calls)?;
+        self.lay_out(planner, (choice, in_place, on_device), share_len, &calls)?;
         // SAFETY: the calls agree and stay lent, and the job has been laid out for them.
         unsafe { self.place(calls, on_device, background) }
     }
@@ -187,7 +204,7 @@ impl Job {
     ) -> Result<Bound> {
         let calls = |side: usize| &calls[side];
         let (_, on_device) = self.take_regions(2, &calls);
-        self.lay_out(planner, (planner.message(from, to), false), calls(0).len, &calls)?;
+        self.lay_out(planner, (planner.message(from, to), false, on_device), calls(0).len, &calls)?;
         // SAFETY: the halves agree and stay lent, and the job has been laid out for them.
         let mut bound = unsafe { self.place(calls, on_device, background) }?;
         if from == to {
@@ -221,7 +238,7 @@ impl Job {
     fn lay_out<'a>(
         &mut self,
         planner: &Planner,
-        (choice, in_place): (Choice, bool),
+        (choice, in_place, on_device): (Choice, bool, bool),
         share_len: usize,
         calls: &impl Fn(usize) -> &'a Call<'a>,
     ) -> Result<()> {
@@ -230,6 +247,7 @@ impl Job {
         let outline = matches!(first.form.shares, Shares::Even).then_some(Outline {
             choice,
             in_place,
+            on_device,
             element,
             op,
             share_len,
@@ -238,18 +256,38 @@ impl Job {
             return Ok(());
         }
         let key = (choice, in_place);
-        match self.recent.iter().position(|(known, _)| *known == key) {
-            Some(index) => self.recent.swap(0, index),
-            None => self.recent.insert(0, (key, planner.compile(choice, in_place)?)),
-        }
-        (self.outline, self.element, self.op) = (outline, element, op);
+        let known = self.recent.iter().position(|(known, _)| *known == key);
+        let direct = match known {
+            Some(index) if on_device || self.recent[index].1.algorithm != Direct => {
+                self.recent.swap(0, index);
+                None
+            }
+            _ => {
+                let direct = planner.direct(choice, in_place)?.filter(|_| !on_device);
+                if direct.is_none() {
+                    self.recent.insert(0, (key, planner.compile(choice, in_place)?));
+                }
+                direct
+            }
+        };
+        (self.direct, self.outline, self.element, self.op) = (direct, outline, element, op);
         self.shares.fill(share_len, self.regions.len(), calls);
-        self.measure_lanes();
+        if let Some(collective) = direct {
+            self.measure_direct_lanes(collective);
+            self.stats = match choice {
+                Choice::Message { between_nodes } => {
+                    direct::stats_of([1, between_nodes.into()].map(|it| it * self.spans[0].len))
+                }
+                _ => self.direct_stats(collective, planner.nodes()),
+            };
+        } else {
+            self.measure_lanes();
+            self.stats = self.program().stats(|lane| self.spans[lane].len);
+            self.stats.algorithm = self.compiled().algorithm.clone();
+        }
         self.tuning = self.tune(&planner.settings, in_place);
         let kernel = Kernel::new(element, op);
         self.kernel = if self.tuning.streams { kernel.streaming() } else { kernel };
-        self.stats = self.program().stats(|lane| self.spans[lane].len);
-        self.stats.algorithm = self.compiled().algorithm.clone();
         Ok(())
     }
 
@@ -293,6 +331,7 @@ impl Job {
         }));
     }
 
+    /// The current plan. There is one unless the job is [`direct`](Self::direct).
     #[inline]
     fn compiled(&self) -> &Compiled {
         &self.recent[0].1

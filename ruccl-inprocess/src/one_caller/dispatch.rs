@@ -83,12 +83,15 @@ impl Runner {
 
     /// The group of these of its ranks.
     pub(super) fn subgroup(&self, ranks: &[usize]) -> Self {
-        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        let members: Arc<[usize]> = ranks.iter().map(|&rank| self.members[rank]).collect();
         Self {
             recorder: self.recorder.clone(),
             recording: self.recording.as_ref().map(Recording::for_subgroup),
             checked: self.checked.clone(),
-            ..Self::of(Arc::clone(&self.planner.settings), members, self.world_size)
+            planner: self.planner.for_group(&members),
+            members,
+            world_size: self.world_size,
+            idle: Mutex::default(),
         }
     }
 
@@ -107,16 +110,17 @@ impl Runner {
 
     /// # Safety
     ///
-    /// There is one call for each rank, and the loans that made them last until this returns.
+    /// There is one call for each rank, and the loans that made them last until this returns. If they
+    /// `are_alike`, they agree.
     #[inline(always)]
     unsafe fn run(
         &self,
-        calls: &[Call<'_>],
+        (calls, are_alike): (&[Call<'_>], bool),
         job: &mut Job,
         queue: &mut WorkQueue,
     ) -> Result<CollectiveStats> {
         // SAFETY: there is a call for each rank, and the caller keeps them lent.
-        let mut run = || unsafe { self.run_unrecorded(calls, job, queue) };
+        let mut run = || unsafe { self.run_unrecorded((calls, are_alike), job, queue) };
         match &self.recording {
             None => run(),
             Some(recording) => recording.collective(calls, &self.members, &self.planner, &mut run),
@@ -125,14 +129,17 @@ impl Runner {
 
     /// # Safety
     ///
-    /// There is one call for each rank, and the loans that made them last until this returns.
+    /// There is one call for each rank, and the loans that made them last until this returns. If they
+    /// `are_alike`, they agree.
     unsafe fn run_unrecorded(
         &self,
-        calls: &[Call<'_>],
+        (calls, are_alike): (&[Call<'_>], bool),
         job: &mut Job,
         queue: &mut WorkQueue,
     ) -> Result<CollectiveStats> {
-        agree(|rank| &calls[rank], &self.members, "this call")?;
+        if !are_alike {
+            agree(|rank| &calls[rank], &self.members, "this call")?;
+        }
         // SAFETY: the calls agree, and the caller keeps them lent.
         unsafe {
             let bound = job.bind(&self.planner, |rank| &calls[rank], false)?;
@@ -153,7 +160,7 @@ impl Runner {
         let run = |calls: Vec<Call<'_>>| {
             // SAFETY: each call's regions are the loans' or its folding's, which both outlive it.
             self.with_workspace(|Workspace { job, queue, .. }| unsafe {
-                self.run(&calls, job, queue)
+                self.run((&calls, false), job, queue)
             })
         };
         let exchange = run(foldings.iter_mut().map(Folding::exchange).collect())?;
@@ -252,26 +259,33 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Seat { rank, ranks: self.devices.len(), device: &self.devices[rank] }
     }
 
-    /// Runs `form` on every rank, each of whose calls `lend` fills in with the loans that it is given.
+    /// Runs one `form` on every rank, each of whose calls `lend` fills in with the loans that it is given.
     #[inline(always)]
     fn run_with<'a, 'f>(
         &'a self,
         (calls, job, queue): (&mut Vec<Call<'static>>, &mut Job, &mut WorkQueue),
-        form: &Form<'f>,
+        form: impl Fn() -> Form<'f>,
         mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
         let mut loans = Loans::default();
         let mut lent = recycle(std::mem::take(calls));
         lent.reserve(self.world_size());
+        // Bare calls of one form and type can differ only in their lengths.
+        let mut are_alike = true;
         for rank in 0..self.world_size() {
             // Written where it stays: `push` would build it elsewhere and copy it.
-            lent.spare_capacity_mut()[0].write(Call::new(form.clone()));
+            lent.spare_capacity_mut()[0].write(Call::new(form()));
             // SAFETY: the next element has just been written.
             unsafe { lent.set_len(rank + 1) };
             lend(&mut loans, &mut lent[rank], self.seat(rank));
+            are_alike &= lent[rank].is_bare() && lent[rank].len == lent[0].len;
         }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
-        let result = unsafe { self.runner.run(&lent, job, queue) };
+        let result = unsafe { self.runner.run((&lent, are_alike), job, queue) };
+        if are_alike {
+            // SAFETY: an empty vector has no element to initialise. Bare calls have nothing to leak.
+            unsafe { lent.set_len(0) };
+        }
         *calls = recycle(lent);
         result.and_then(|stats| loans.settle().map(|()| stats))
     }
@@ -282,6 +296,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         form: &Form<'f>,
         lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
     ) -> Result<CollectiveStats> {
+        let form = form.cloner();
         self.runner.with_workspace(
             #[inline(always)]
             |Workspace { calls, job, queue, .. }| self.run_with((calls, job, queue), form, lend),
@@ -356,7 +371,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
                 recv_counts.extend(counts.iter().map(|row| row.as_ref()[to]));
             }
             let mut each = inputs.iter().zip(outputs).zip(counts).zip(recv_counts.chunks(ranks));
-            self.run_with((calls, job, queue), &form, |loans, call, seat| {
+            self.run_with((calls, job, queue), form.cloner(), |loans, call, seat| {
                 let (((input, output), send), recv) = next(&mut each);
                 call.form = form.clone().pairwise(send.as_ref(), recv);
                 loans.out_of_place(call, seat, input, output);

@@ -22,6 +22,8 @@ pub(crate) struct Shared {
     pub(crate) unseen: Unseen,
     pub(super) progress: Progress,
     pub(super) is_strict: bool,
+    /// The world's own, from which those of its groups are made.
+    planner: Planner,
     registry: Mutex<Registry>,
 }
 
@@ -51,8 +53,10 @@ impl Shared {
         mode: Mode,
     ) -> Self {
         let waiting = Arc::new(Waiting::new(ranks, settings.machine, scheduler));
+        let settings = Arc::new(settings);
         Self {
-            settings: Arc::new(settings),
+            planner: Planner::new(Arc::clone(&settings), &Vec::from_iter(0..ranks), ranks),
+            settings,
             ranks,
             monitor: Monitor::new(
                 ranks,
@@ -81,7 +85,7 @@ impl Shared {
         lineage: Option<&Arc<Lineage>>,
         aborts: usize,
     ) -> Arc<Group> {
-        let planner = Planner::new(Arc::clone(&self.settings), &members, self.ranks);
+        let planner = self.planner.for_group(&members);
         let registry = &mut *self.registry.lock();
         let group = Group::new(GroupRef { id: registry.groups_made, members }, planner, lineage);
         registry.groups_made += 1;
