@@ -54,3 +54,28 @@ pub(crate) fn current_cpu() -> Option<usize> {
 pub(crate) fn current_cpu() -> Option<usize> {
     None
 }
+
+/// Moves this thread to one of the cores that it may use, counting round them. It is not bound there.
+#[cfg(all(target_os = "linux", not(ruccl_loom)))]
+#[cold]
+pub(crate) fn move_to_core(index: usize) {
+    let size = size_of::<libc::cpu_set_t>();
+    // SAFETY: zeros are an empty set. Each call is given a set of the size that it is told, and only
+    // processors that a set has room for.
+    unsafe {
+        let [mut allowed, mut one] = [std::mem::zeroed::<libc::cpu_set_t>(); 2];
+        if libc::sched_getaffinity(0, size, &mut allowed) != 0 {
+            return;
+        }
+        let index = index % libc::CPU_COUNT(&allowed).max(1) as usize;
+        let core = (0..8 * size).filter(|&cpu| libc::CPU_ISSET(cpu, &allowed)).nth(index);
+        if let Some(core) = core.filter(|&core| Some(core) != current_cpu()) {
+            libc::CPU_SET(core, &mut one);
+            libc::sched_setaffinity(0, size, &one);
+            libc::sched_setaffinity(0, size, &allowed);
+        }
+    }
+}
+
+#[cfg(not(all(target_os = "linux", not(ruccl_loom))))]
+pub(crate) fn move_to_core(_: usize) {}

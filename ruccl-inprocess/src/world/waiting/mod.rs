@@ -51,9 +51,16 @@ pub(super) struct Waiting {
 struct Signal {
     /// Raised by a sleeper, and lowered by whoever undertakes to wake it.
     has_sleeper: AtomicBool,
-    wakes: Mutex<u64>,
+    state: Mutex<Wakes>,
     woken: Condvar,
     tasks: Tasks,
+}
+
+#[derive(Default)]
+struct Wakes {
+    count: u64,
+    /// Whether a thread waits on the condition variable. Notifying it is a system call even if none does.
+    is_wanted: bool,
 }
 
 impl Waiting {
@@ -91,10 +98,22 @@ impl Waiting {
         ready: impl Fn() -> bool,
         prepare: impl FnOnce() -> F,
     ) {
-        let may_spin = self.scheduler.is_none() && !cfg!(ruccl_loom);
-        if !(ready() || may_spin && self.spin.stay_awake(waiter, is_awaited, &ready)) {
-            self.sleep_until(waiter, &ready, &mut prepare());
+        if !self.stay_awake(waiter, is_awaited, &ready) {
+            self.spin.away(waiter.rank, || self.sleep_until(waiter, &ready, &mut prepare()));
         }
+    }
+
+    /// The first part of [`until`](Self::until), which is short, and needs no waking. Returns whether
+    /// it became `ready`.
+    #[inline]
+    pub(super) fn stay_awake(
+        &self,
+        waiter: Waiter<'_>,
+        is_awaited: impl Fn(usize) -> bool,
+        ready: &impl Fn() -> bool,
+    ) -> bool {
+        let may_spin = self.scheduler.is_none() && !cfg!(ruccl_loom);
+        ready() || may_spin && self.spin.stay_awake(waiter, is_awaited, ready)
     }
 
     fn sleep_until(
@@ -105,7 +124,7 @@ impl Waiting {
     ) {
         let signal = &self.signals[rank];
         loop {
-            let wakes = *signal.wakes.lock();
+            let wakes = signal.state.lock().count;
             // A store would do, but loom cannot order one against a waker's swap.
             signal.has_sleeper.swap(true, Ordering::AcqRel);
             fence(Ordering::SeqCst);
@@ -114,8 +133,9 @@ impl Waiting {
             }
             let limit = before_sleep();
             if !self.scheduler.as_ref().is_some_and(|scheduler| scheduler.block(thread, limit)) {
-                let now = signal.wakes.lock();
-                if *now == wakes {
+                let mut now = signal.state.lock();
+                if now.count == wakes {
+                    now.is_wanted = true;
                     drop(signal.woken.wait(now, limit));
                 }
             }
@@ -180,8 +200,13 @@ impl Waiting {
 
     fn notify(&self, rank: usize) {
         let signal = &self.signals[rank];
-        *signal.wakes.lock() += 1;
-        signal.woken.notify_all();
+        let mut state = signal.state.lock();
+        state.count += 1;
+        let is_wanted = std::mem::take(&mut state.is_wanted);
+        drop(state);
+        if is_wanted {
+            signal.woken.notify_all();
+        }
         if let Some(scheduler) = &self.scheduler {
             scheduler.wake(rank);
         }

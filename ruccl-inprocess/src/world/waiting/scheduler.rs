@@ -19,6 +19,10 @@ const STALL_ODDS: usize = 6;
 /// A stall lasts up to two to the power of this many turns.
 const STALL_SCALE: usize = 9;
 
+/// A thread that has been blocked gets its turn back by chance. Its yields on the way out of that call and
+/// into the next would only draw again, with nothing done in between, so they are left out unless they stall.
+const YIELDS_SPARED: usize = 2;
+
 /// A longer pause is cut to this, so that the clock cannot overflow.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 40);
 
@@ -51,6 +55,7 @@ struct Thread {
     is_blocked: bool,
     /// Whether it was woken before it blocked.
     is_woken: bool,
+    spared_yields: usize,
     timer: Option<Duration>,
 }
 
@@ -69,6 +74,7 @@ impl Scheduler {
             turns: 0,
             arbiter: None,
         };
+        // No thread is waiting yet.
         state.choose_next();
         Self(Mutex::new(state))
     }
@@ -136,14 +142,21 @@ impl Scheduler {
         state.threads.remove(&id).inspect(|thread| thread.turn.notify_all());
         state.of_rank[rank].retain(|&other| other != id);
         if state.running == Some(id) {
-            drop(self.hand_on(state));
+            self.hand_on(state, id);
         }
     }
 
     /// Lets any thread run, and waits for the next turn.
     pub(crate) fn yield_now(&self, id: ThreadId) {
-        let stalls = self.pick(STALL_ODDS) == 0;
-        self.pause(id, TURN * if stalls { 2 << self.pick(STALL_SCALE) } else { 0 });
+        let mut state = self.0.lock();
+        let stalls = state.random.below(STALL_ODDS) == 0;
+        let turns = if stalls { 2 << state.random.below(STALL_SCALE) } else { 0 };
+        let spared = state.threads.get_mut(&id).filter(|thread| thread.spared_yields > 0);
+        let is_spared = spared.map(|thread| thread.spared_yields -= 1).is_some();
+        state.now = state.now.saturating_add(TURN);
+        if stalls || !is_spared {
+            self.suspend(state, id, Some(TURN * turns));
+        }
     }
 
     /// Gives up every turn for `duration`.
@@ -159,7 +172,7 @@ impl Scheduler {
         let mut state = self.0.lock();
         let Some(thread) = state.threads.get_mut(&id) else { return false };
         if !std::mem::take(&mut thread.is_woken) {
-            thread.is_blocked = true;
+            (thread.is_blocked, thread.spared_yields) = (true, YIELDS_SPARED);
             self.suspend(state, id, limit);
         }
         true
@@ -175,7 +188,7 @@ impl Scheduler {
             }
         }
         if state.running.is_none() {
-            state.choose_next();
+            state.choose_next().inspect(|turn| turn.notify_all());
         }
     }
 
@@ -189,13 +202,14 @@ impl Scheduler {
             let timer = limit.and_then(|limit| state.now.checked_add(limit));
             state.threads.entry(id).and_modify(|thread| thread.timer = timer);
             state.timers.extend(timer.map(|time| (time, id)));
-            state = self.hand_on(state);
+            self.hand_on(state, id);
+            state = self.0.lock();
         }
         await_turn(state, id);
     }
 
-    /// Ends the running thread's turn.
-    fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+    /// Ends the turn of `id`, which is running.
+    fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>, id: ThreadId) {
         while state.runnable.is_empty()
             && let Some(arbiter) = state.arbiter.as_ref().and_then(Weak::upgrade)
         {
@@ -207,8 +221,10 @@ impl Scheduler {
                 break;
             }
         }
-        state.choose_next();
-        state
+        let next = state.choose_next().filter(|_| state.running != Some(id));
+        // A thread that was woken under the lock would go back to sleep on that.
+        drop(state);
+        next.inspect(|turn| turn.notify_all());
     }
 }
 
@@ -228,9 +244,10 @@ impl State {
         self.runnable.push(id);
     }
 
-    fn choose_next(&mut self) {
+    /// Gives a thread the turn, if any can run, and returns what the caller must notify.
+    fn choose_next(&mut self) -> Option<Arc<Condvar>> {
         (self.running, self.turns) = (None, self.turns + 1);
-        while self.running.is_none() {
+        loop {
             while let Some(&(time, id)) = self.timers.first()
                 && (time <= self.now || self.runnable.is_empty())
             {
@@ -239,10 +256,13 @@ impl State {
                 self.make_runnable(id);
             }
             if self.runnable.is_empty() {
-                return;
+                return None;
             }
             let id = self.runnable.swap_remove(self.random.below(self.runnable.len()));
-            self.running = self.threads.get(&id).inspect(|next| next.turn.notify_all()).map(|_| id);
+            if let Some(next) = self.threads.get(&id) {
+                self.running = Some(id);
+                return Some(Arc::clone(&next.turn));
+            }
         }
     }
 }
