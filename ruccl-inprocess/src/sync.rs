@@ -107,6 +107,15 @@ impl<T> SetOnce<T> {
         is_first
     }
 
+    /// The value, which `make` gives if there is none. It is none while another thread is setting it.
+    #[inline]
+    pub(crate) fn get_or_set(&self, make: impl FnOnce() -> T) -> Option<&T> {
+        self.get().or_else(|| {
+            self.set(make());
+            self.get()
+        })
+    }
+
     #[inline]
     pub(crate) fn get(&self) -> Option<&T> {
         // SAFETY: it is never written again once `is_set`.

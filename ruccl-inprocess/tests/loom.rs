@@ -150,6 +150,56 @@ fn a_batch_completes_against_separate_calls() {
     });
 }
 
+/// Under loom a rank retracts an offer as soon as it finds it unanswered, so retracting races with the
+/// other end's offering, taking and retracting.
+#[test]
+fn a_channel_reuses_its_slots() {
+    explore(World::cpu(2), |comm| {
+        for value in 1..=3u8 {
+            let mut got = [0];
+            match comm.rank() {
+                0 => drop(comm.send(&[value], 1, 0).unwrap()),
+                _ => assert_eq!(comm.recv(&mut got, 0, 0).map(|_| got).unwrap(), [value]),
+            }
+        }
+    });
+}
+
+#[test]
+fn halves_that_differ_in_a_channel_both_hear_of_it() {
+    explore(World::cpu(2), |comm| {
+        let result = match comm.rank() {
+            0 => comm.send(&[1u8; 2], 1, 0),
+            _ => comm.recv(&mut [0u8], 0, 0),
+        };
+        assert_fails(result, Mismatch, &[0, 1]);
+    });
+}
+
+#[test]
+fn a_send_in_a_channel_does_not_overtake_one_in_the_mailbox() {
+    explore(World::cpu(2), |comm| {
+        if comm.rank() == 0 {
+            let first = comm.nonblocking().send([1u8], 1, 0);
+            return comm.send(&[2u8], 1, 0).and(first.finish()).map(drop).unwrap();
+        }
+        let mut got = [0u8; 2];
+        got.iter_mut().for_each(|value| drop(comm.recv(value, 0, 0).unwrap()));
+        assert_eq!(got, [1, 2]);
+    });
+}
+
+#[test]
+fn a_batch_leaves_its_channels_in_order() {
+    explore(World::cpu(2), |comm| {
+        if comm.rank() == 0 {
+            return drop(comm.batch().send(&[1u8], 1, 1).send(&[2u8], 1, 2).run().unwrap());
+        }
+        let tags = [(); 2].map(|()| comm.recv_up_to(&mut [0u8], Some(0), None).unwrap().tag);
+        assert_eq!(tags, [1, 2]);
+    });
+}
+
 #[test]
 fn a_receive_learns_the_length_from_any_sender() {
     explore(World::cpu(2), |comm| match comm.rank() {

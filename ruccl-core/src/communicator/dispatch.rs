@@ -1,5 +1,7 @@
 //! Handing borrowed buffers to a back end, for exactly as long as it uses them.
 
+use std::mem::ManuallyDrop;
+
 use smallvec::SmallVec;
 
 use super::span::Span;
@@ -48,9 +50,11 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         form: Form<'_>,
         buffer: &'a mut B,
     ) -> Result<CollectiveStats> {
-        let (mut call, mut loans) = (Call::new(form), Loans::default());
-        loans.in_place(&mut call, self.seat(), buffer);
-        self.run::<B::Element>(&call, loans)
+        self.lend_and_run::<B::Element>(
+            form,
+            #[inline(always)]
+            |loans, call, seat| loans.in_place(call, seat, buffer),
+        )
     }
 
     #[inline(always)]
@@ -60,9 +64,11 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         input: &'a I,
         output: &'a mut (impl BufferMut<D, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
-        let (mut call, mut loans) = (Call::new(form), Loans::default());
-        loans.out_of_place(&mut call, self.seat(), input, output);
-        self.run::<I::Element>(&call, loans)
+        self.lend_and_run::<I::Element>(
+            form,
+            #[inline(always)]
+            |loans, call, seat| loans.out_of_place(call, seat, input, output),
+        )
     }
 
     /// [`in_place`](Self::in_place), for a reduction that this thread folds.
@@ -170,6 +176,41 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
             },
         )
     }
+
+    /// Runs the call that `lend` makes of `form`.
+    #[inline(always)]
+    fn lend_and_run<T: Element>(
+        self,
+        form: Form<'_>,
+        lend: impl FnOnce(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>),
+    ) -> Result<CollectiveStats> {
+        // Most checks of a known form fold away, as long as the back end is asked first, and its panic
+        // has no form to drop.
+        let form = ManuallyDrop::new(form);
+        let (seat, mut loans) = (self.seat(), Loans::default());
+        let mut call = Call::new(ManuallyDrop::into_inner(form));
+        lend(&mut loans, &mut call, seat);
+        let is_bare = call.is_bare();
+        let result = self.run::<T>(&call, loans);
+        if is_bare {
+            std::mem::forget(call);
+        }
+        result
+    }
+}
+
+/// Has the back end run `messages` in one call, if they are plain and it can.
+#[inline]
+fn exchange_plain(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result<Outcome>> {
+    const MOST: usize = 8;
+    let is_plain = |Lent(message, loans): &Lent<'_>| message.is_plain() && loans.is_settled();
+    if messages.len() > MOST || Span::is_wanted() || !messages.iter().all(is_plain) {
+        return None;
+    }
+    let mut plain = [messages.first()?.message(); MOST];
+    plain.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
+    // SAFETY: the loans that made them are alive until after it returns.
+    abort_on_unwind(true, || unsafe { backend.exchange(&plain[..messages.len()]) })
 }
 
 /// Has the back end run `messages` in one call, if they are plain and it can.

@@ -1,6 +1,8 @@
-//! Every way in which ranks can meet gives the same sum.
+//! Every way in which ranks can meet gives the same result.
 
-use ruccl_inprocess::{Communicator, CpuDevice, InProcessCollective, ReduceOp, Strategy, World};
+use ruccl_inprocess::{
+    Collective, Communicator, CpuDevice, InProcessCollective, ReduceOp, Strategy, World,
+};
 
 #[test]
 fn blocking_and_non_blocking_ranks_meet_in_groups_of_every_size() {
@@ -37,4 +39,134 @@ fn blocking_and_non_blocking_ranks_meet_in_groups_of_every_size() {
             outcome.unwrap();
         }
     }
+}
+
+/// The host runs the direct algorithm without a plan, in one way for small calls and in another for the rest.
+#[test]
+fn direct_calls_give_the_results_and_statistics_of_the_direct_plan() {
+    // Nodes of 3, 1 and 1 members, which are not consecutive.
+    let members = [0, 3, 1, 6, 2];
+    let run = |world: World, collective: Collective, len: usize| {
+        let results = world.with_ranks_per_node(3).run(|comm| {
+            if !members.contains(&comm.rank()) {
+                return Ok(None);
+            }
+            let comm = comm.group(&members)?;
+            let (rank, sum) = (comm.rank(), ReduceOp::Sum);
+            let counts = |from: usize, to: usize| (from + 2 * to) % 3 * len;
+            let send = [0, 1, 2, 3, 4].map(|to| counts(rank, to));
+            let recv = [0, 1, 2, 3, 4].map(|from| counts(from, rank));
+            let values = |len| Vec::from_iter((0..len).map(|index| (index * 5 + rank) as u32));
+            let input = &values(collective.input_shares(rank, 5) * len)[..];
+            let mut output = values(collective.output_shares(rank, 5) * len);
+            let mut stats = vec![match collective {
+                Collective::Broadcast { root } => comm.broadcast(&mut output[..], root),
+                Collective::Reduce { root } => comm.reduce(input, &mut output[..], sum, root),
+                Collective::Gather { root } => comm.gather(input, &mut output[..], root),
+                Collective::Scatter { root } => comm.scatter(input, &mut output[..], root),
+                Collective::AllReduce => comm.all_reduce(&mut output[..], sum),
+                Collective::AllGather => comm.all_gather(input, &mut output[..]),
+                Collective::ReduceScatter => comm.reduce_scatter(input, &mut output[..], sum),
+                Collective::AllToAll => comm.all_to_all(input, &mut output[..]),
+                _ => comm.scan(&mut output[..], sum),
+            }?];
+            if collective == Collective::AllToAll {
+                let (input, mut uneven) = (values(send.iter().sum()), values(recv.iter().sum()));
+                stats.push(comm.all_to_all_v(&input[..], &mut uneven[..], &send, &recv)?);
+                output.extend(uneven);
+            }
+            let traffic =
+                stats.iter().map(|it| [it.steps, it.transferred_bytes, it.inter_node_bytes]);
+            Ok(Some((output, Vec::from_iter(traffic))))
+        });
+        results.unwrap()
+    };
+    for collective in Collective::ALL.iter().map(|collective| collective.with_root(3)) {
+        let plan = ruccl_plan::algorithms::direct_in_shards(collective, 5, 1).unwrap();
+        for len in [0, 3, 3000] {
+            let planned = run(World::cpu(9).with_plan(plan.clone()), collective, len);
+            assert!(run(World::cpu(9), collective, len) == planned, "{collective} of {len}");
+        }
+    }
+}
+
+/// Small blocking messages meet in channels, and move to the mailbox when their other half is there, is
+/// late, or differs. Tags 0 and 7 share a channel.
+#[test]
+fn messages_keep_their_order_however_each_side_makes_them() {
+    let world = World::cpu(2).run(|comm| {
+        let mut random = fastrand::Rng::with_seed(comm.rank() as u64);
+        for round in 0..3000u32 {
+            let tags = [[0, 1], [0, 7], [1, 1]][round as usize % 3];
+            let (values, mut got) = ([[round], [!round]], [[0], [0]]);
+            let [first, second] = &mut got;
+            if random.u32(..500) == 0 {
+                std::thread::sleep(std::time::Duration::from_millis(2));
+            }
+            match (comm.rank(), random.u8(..4)) {
+                (0, 0) => {
+                    let early = comm.nonblocking().send(values[0], 1, tags[0]);
+                    comm.send(&values[1], 1, tags[1]).and(early.finish())?;
+                }
+                (0, 1) => {
+                    _ = (comm.send(&values[0], 1, tags[0])?, comm.send(&values[1], 1, tags[1])?)
+                }
+                (0, _) => {
+                    _ = comm
+                        .batch()
+                        .send(&values[0], 1, tags[0])
+                        .send(&values[1], 1, tags[1])
+                        .run()?
+                }
+                (_, 0) => {
+                    let early = comm.nonblocking().recv([0u32], 0, tags[0]);
+                    *first = comm.recv(second, 0, tags[1]).and(early.finish())?;
+                }
+                (_, 1) => _ = (comm.recv_up_to(first, None, None)?, comm.recv(second, 0, tags[1])?),
+                (_, 2) => _ = (comm.recv(first, 0, tags[0])?, comm.recv(second, 0, tags[1])?),
+                _ => _ = comm.batch().recv(first, 0, tags[0]).recv(second, 0, tags[1]).run()?,
+            }
+            assert!(comm.rank() == 0 || got == values, "round {round}: {got:?}");
+        }
+        Ok(())
+    });
+    world.unwrap();
+}
+
+/// A long queue is searched by an index, for each kind of wildcard.
+#[test]
+fn each_half_takes_the_oldest_that_fits_in_a_long_queue() {
+    let tag_of = |index: usize| (index % 5) as u32;
+    let world = World::cpu(1).run(|comm| {
+        let calls = comm.nonblocking();
+        let pattern = |index: usize| {
+            (
+                index.is_multiple_of(2).then_some(0),
+                Some(tag_of(index * 3)).filter(|_| index % 7 < 5),
+            )
+        };
+        for sends_first in [true, false] {
+            let send = || Vec::from_iter((0..200).map(|it| calls.send([it as u32], 0, tag_of(it))));
+            let recv = || {
+                Vec::from_iter(
+                    (0..100).map(pattern).map(|(peer, tag)| calls.recv_up_to([0u32], peer, tag)),
+                )
+            };
+            let (sends, recvs) = if sends_first {
+                (send(), recv())
+            } else {
+                let recvs = recv();
+                (send(), recvs)
+            };
+            let mut left = Vec::from_iter(0..200);
+            for (index, request) in recvs.into_iter().enumerate() {
+                let fits = |&it: &usize| pattern(index).1.is_none_or(|tag| tag == tag_of(it));
+                let oldest = left.remove(left.iter().position(fits).unwrap());
+                assert_eq!(request.finish()?.0, [oldest as u32], "receive {index}");
+            }
+            assert_eq!(Vec::from_iter((0..200).filter(|&it| sends[it].cancel())), left);
+        }
+        Ok(())
+    });
+    world.unwrap();
 }

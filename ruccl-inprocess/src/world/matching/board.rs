@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ruccl_core::Result;
+use smallvec::{SmallVec, smallvec};
 
 use super::gate::Gate;
 use super::posting::Posting;
 use crate::sync::{AtomicU64, Mutex, Ordering};
 
-/// For each member, its posting for one call, if it has made it.
-pub(super) type Row = Vec<Option<Arc<Posting>>>;
+/// For each member, its posting for one call, if it has made it. That of a few members shares a cache line
+/// with its entry.
+pub(super) type Row = SmallVec<[Option<Arc<Posting>>; 4]>;
 
 /// A few emptied rows are kept, so that a repeated call allocates nothing.
 const SPARE_ROWS: usize = 16;
@@ -62,7 +64,7 @@ impl Board {
         let index = entries.partition_point(|entry| entry.number < number);
         let is_first = entries.get(index).is_none_or(|entry| entry.number != number);
         if is_first {
-            let row = spare.pop().unwrap_or_else(|| vec![None; size]);
+            let row = spare.pop().unwrap_or_else(|| smallvec![None; size]);
             entries.insert(index, Entry { number, row, missing: size });
             self.latest.fetch_max(number, Ordering::AcqRel);
         }
@@ -87,6 +89,9 @@ impl Board {
 
     /// Takes back a row whose postings have been taken out.
     pub(super) fn recycle(&self, row: Row) {
+        if !row.spilled() {
+            return;
+        }
         let spare = &mut self.state.lock().spare;
         if spare.len() < SPARE_ROWS {
             spare.push(row);

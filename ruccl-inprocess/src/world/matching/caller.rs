@@ -64,12 +64,18 @@ impl Caller {
     /// Refuses `call` if its rank is gone or its thread is in another.
     #[inline]
     pub(super) fn check_admission(&self, call: &dyn Display) -> Result<()> {
+        if self.is_admitted() { Ok(()) } else { self.check_unusual(call) }
+    }
+
+    /// Whether a call is plainly welcome, as it is on the handle's own thread.
+    #[inline]
+    pub(super) fn is_admitted(&self) -> bool {
         let (monitor, owner) = (&self.shared.monitor, &self.owner);
         let is_usual = owner.is_current()
             && !owner.is_busy.load(Ordering::Relaxed)
             && !monitor.is_gone(self.rank);
         monitor.resume(self.rank);
-        if is_usual { Ok(()) } else { self.check_unusual(call) }
+        is_usual
     }
 
     #[cold]
@@ -138,14 +144,38 @@ impl Caller {
         ready: impl Fn() -> bool,
         describe: impl FnOnce() -> W,
     ) {
+        self.wait_among(&self.group.members, bytes, is_awaited, ready, describe);
+    }
+
+    /// Like [`wait_for_peers`](Self::wait_for_peers), where only these `peers` matter.
+    #[inline]
+    fn wait_among<W: AsRef<[Wait]>>(
+        &self,
+        peers: &[usize],
+        bytes: usize,
+        is_awaited: impl Fn(usize) -> bool,
+        ready: impl Fn() -> bool,
+        describe: impl FnOnce() -> W,
+    ) {
         let Shared { waiting, monitor, .. } = &*self.shared;
         let thread = self.thread();
         thread.is_busy.store(true, Ordering::Relaxed);
-        waiting.until(self.waiter(&thread, bytes), is_awaited, ready, || {
+        waiting.until(Waiter { peers, ..self.waiter(&thread, bytes) }, is_awaited, ready, || {
             let registration = monitor.register(thread.id, describe());
             move || registration.check(self.time_limit)
         });
         thread.is_busy.store(false, Ordering::Relaxed);
+    }
+
+    /// Waits for `peer`, a rank of the world, for as long as it can without sleeping, and returns whether
+    /// it became `ready`. The caller is the handle's own thread.
+    #[inline]
+    pub(super) fn stay_awake_for(&self, peer: usize, ready: impl Fn() -> bool) -> bool {
+        let waiter = Waiter { peers: &[peer], ..self.waiter(&self.owner, 0) };
+        self.owner.is_busy.store(true, Ordering::Relaxed);
+        let is_ready = self.shared.waiting.stay_awake(waiter, |_| true, &ready);
+        self.owner.is_busy.store(false, Ordering::Relaxed);
+        is_ready
     }
 
     /// Helps with a meeting that is sure to be led, waits until it is done, and takes its result.
@@ -179,7 +209,8 @@ impl Caller {
     ) -> Result<Outcome> {
         let ((bytes, entered), is_resolved) = (posting.load(), || posting.resolution().is_some());
         if !is_resolved() {
-            self.wait_for_peers(bytes, |_| true, is_resolved, || [describe()]);
+            let peers = posting.peers(&self.group.members);
+            self.wait_among(peers, bytes, |_| true, is_resolved, || [describe()]);
         }
         self.leave(self.complete(posting)?, entered)
     }

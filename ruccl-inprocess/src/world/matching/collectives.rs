@@ -8,7 +8,7 @@ use ruccl_core::{CollectiveStats, Error, Result};
 
 use super::board::Arrival;
 use super::caller::Caller;
-use super::inline::Packed;
+use super::inline::{Packed, Prepared, run_pairwise};
 use super::leader::{Parts, lead_posted, lead_seated};
 use super::lines;
 use super::posting::{Part, Posting, bytes_of};
@@ -38,9 +38,9 @@ pub(super) unsafe fn run(
     call: &Call<'_>,
 ) -> Result<CollectiveStats> {
     let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
-    let (number, side, is_small) = (turn.next_number(call), turn.side, seats.is_small());
+    let (number, side, is_small) = (turn.next_number(call), turn.side % 2, seats.is_small());
     let signature =
-        if is_small { turn.projections.prepare(&group.planner, member, call) } else { None };
+        if is_small { Prepared::update(&mut turn.prepared, &group.planner, call) } else { None };
     let line = lines::line_of(call, member);
     let (may_lead, mut was_full) =
         caller.shared.monitor.history.record(caller.rank, call, || {
@@ -71,7 +71,9 @@ pub(super) unsafe fn run(
     // Whatever interrupted the wait, a meeting that is complete as well takes place.
     if was_full && let Some(signature) = signature {
         // SAFETY: the seats are full, and this member is still in the meeting.
-        let slots = |peer| unsafe { seats.packed(peer, side) };
+        unsafe { seats.warm_next(member, side, call.input.len() * call.element.size()) };
+        // SAFETY: the seats are full, and this member is still in the meeting.
+        let slots = unsafe { seats.packed(side) };
         let (own, peers) = (slots(member), || (0..group.members.len()).map(slots));
         // Calls from different lines need a leader, unless there is nothing more to say about that.
         let is_one_line = || {
@@ -81,11 +83,17 @@ pub(super) unsafe fn run(
         let is_twin = |peer: &Packed| {
             peer.matches(own, signature) && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)
         };
-        if peers().all(is_twin) || peers().all(|peer| peer.matches(own, signature)) && is_one_line()
-        {
+        let is_one_call = peers().all(is_twin)
+            || peers().all(|peer| peer.matches(own, signature)) && is_one_line();
+        // SAFETY: every member has packed a call with this signature, and the output is lent.
+        let run = |prepared: &Prepared| unsafe {
+            match signature.is_pairwise() {
+                true => run_pairwise((&group.planner, member), signature, call.output, slots),
+                false => Some(prepared.run((group.members.len(), member), call.output, slots)),
+            }
+        };
+        if let Some(stats) = turn.prepared.as_ref().filter(|_| is_one_call).and_then(run) {
             turn.side ^= 1;
-            // SAFETY: every member has packed a call with this signature, and the output is lent.
-            let stats = unsafe { turn.projections.run(call.output, slots) };
             if seats.claim_sleepers(side) {
                 caller.shared.waiting.wake(&group.members);
             }

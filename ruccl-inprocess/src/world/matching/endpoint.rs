@@ -16,7 +16,7 @@ use super::shared::{Presence, Shared};
 use super::spawned::Spawned;
 use super::thread::Origin;
 use super::ticket::{Issuer, Ticket};
-use super::{collectives, regroup};
+use super::{collectives, exchange, regroup};
 use crate::planner::Planner;
 use crate::sync::Mutex;
 use crate::world::waiting::ThreadId;
@@ -203,6 +203,11 @@ impl Backend for Endpoint {
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
         // SAFETY: the loans that made it last until the ticket has been waited for.
         unsafe { self.post_with(message, None, Sender::Oldest) }
+    }
+
+    unsafe fn exchange(&self, messages: &[&Message]) -> Option<Result<Outcome>> {
+        // SAFETY: they are plain, and the loans that made them last until this returns.
+        unsafe { exchange::run(&self.issuer, messages) }
     }
 
     fn split(

@@ -27,7 +27,7 @@ pub(super) struct Group {
     /// Where seated calls meet, one after another.
     pub(super) meeting: Meeting,
     pub(super) board: Padded<Board>,
-    pub(super) mailboxes: Box<[Padded<Mailbox>]>,
+    pub(super) mailboxes: Box<[Mailbox]>,
     /// The splits under way, by the number of their call.
     pub(super) splits: Mutex<HashMap<u64, Split>>,
     /// The groups that are being made from lists.
@@ -85,7 +85,7 @@ impl Group {
             seats: Seats::new(members.len()),
             meeting: Meeting::new(),
             board: Padded::default(),
-            mailboxes: members.iter().map(|_| Padded::default()).collect(),
+            mailboxes: members.iter().map(|_| Mailbox::new(members.len())).collect(),
             splits: Mutex::default(),
             listings: Mutex::default(),
             first_divergence: AtomicU64::new(u64::MAX),

@@ -12,6 +12,9 @@ use crate::world::diagnosis::{GroupRef, Occasion};
 /// How many of a rank's calls are kept.
 const CALLS_KEPT: usize = 4;
 
+/// The next call is built in a place of its own, and a power of two is cheap to count round.
+const PLACES: usize = (CALLS_KEPT + 1).next_power_of_two();
+
 /// For how many groups the first call from different lines is kept.
 const DIVERGENCES_KEPT: usize = 4;
 
@@ -26,9 +29,8 @@ struct Recent {
     count: usize,
     /// The number of its last call, counting a method once.
     number: usize,
-    next: usize,
-    /// A ring of calls, each with its number. The one at `next` is not part of the history.
-    calls: [Option<(usize, Brief)>; CALLS_KEPT + 1],
+    /// A ring of calls, by their numbers.
+    calls: [Option<Brief>; PLACES],
 }
 
 /// A collective whose calls agreed, but came from different lines.
@@ -65,14 +67,25 @@ impl History {
         call: impl Into<Brief>,
         announce: impl FnOnce() -> R,
     ) -> R {
-        let Recent { count, number, next, calls } = &mut *self.ranks[rank].lock();
+        self.record_all(rank, [call], announce)
+    }
+
+    /// Like [`record`](Self::record), for calls that are announced together.
+    #[inline]
+    pub(super) fn record_all<R>(
+        &self,
+        rank: usize,
+        new: impl IntoIterator<Item: Into<Brief>>,
+        announce: impl FnOnce() -> R,
+    ) -> R {
+        let Recent { count, number, calls } = &mut *self.ranks[rank].lock();
         let announced = announce();
-        *count += 1;
-        // Emptying the place first lets the call be built in it, with no copy.
-        calls[*next] = None;
-        if !calls[*next].insert((*number + 1, call.into())).1.is_continuation {
-            *number += 1;
-            *next = if *next == CALLS_KEPT { 0 } else { *next + 1 };
+        for call in new {
+            *count += 1;
+            // Emptying the place first lets the call be built in it, with no copy.
+            let place = &mut calls[(*number + 1) % PLACES];
+            *place = None;
+            *number += usize::from(!place.insert(call.into()).is_continuation);
         }
         announced
     }
@@ -109,9 +122,10 @@ impl History {
         }
         notes
             + &table(ranks.map(|rank| {
-                let Recent { count, next, calls, .. } = &*self.ranks[rank].lock();
+                let Recent { count, number, calls } = &*self.ranks[rank].lock();
                 let mut text = if *count == 0 { "no calls" } else { "last calls" }.to_owned();
-                for (number, call) in calls[next + 1..].iter().chain(&calls[..*next]).flatten() {
+                for number in number.saturating_sub(CALLS_KEPT) + 1..=*number {
+                    let call = calls[number % PLACES].as_ref().expect("it was recorded");
                     let _ = write!(text, "\n    {number}. {call}");
                 }
                 (rank, text)

@@ -5,8 +5,9 @@ use std::num::NonZeroU64;
 
 use ruccl_core::backend::{Call, Operation, Region, Shares, Site};
 use ruccl_core::kernel::{Kernel, Operands};
-use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp, Result};
+use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp};
 
+use crate::executor::direct;
 use crate::planner::{Choice, Planner};
 
 /// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
@@ -19,18 +20,26 @@ const CAPACITY: usize = 2048;
 /// The most bytes that a slot holds of a call's names and phase.
 const NAMES_CAPACITY: usize = 192;
 
-/// All that the members of a small call must agree on, apart from the text of its names, in one word.
+/// The kind of an all-to-all with uneven shares. Its counts travel before its input: for each member,
+/// the bytes that are sent to it and the bytes that are due from it.
+const PAIRWISE: usize = 11;
+type Counts = [u16; 2];
+
+const PAYLOAD: usize = NAMES_CAPACITY + SMALL_GROUP * size_of::<Counts>() + CAPACITY;
+
+/// All that the members of a small call must agree on, apart from its names and counts, in one word.
 /// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Signature(NonZeroU64);
 
-const _: () = assert!(NAMES_CAPACITY < 1 << 8 && CAPACITY < 1 << 16 && SMALL_GROUP < 1 << 8);
+const _: () = assert!(NAMES_CAPACITY < 1 << 8 && SMALL_GROUP * CAPACITY < 1 << 16);
 
 impl Signature {
     /// The signature of a call that is small and plain, in a small group.
     #[inline]
     fn of(call: &Call<'_>) -> Option<Self> {
         let (kind, root) = match call.form.operation {
+            _ if !matches!(call.form.shares, Shares::Even) => (Self::uneven_kind(call)?, 0),
             Operation::Barrier => (1, 0),
             Operation::Standard(Collective::Broadcast { root }) => (2, root),
             Operation::Standard(Collective::Reduce { root }) => (3, root),
@@ -50,7 +59,6 @@ impl Signature {
             && element != ElementType::Plain
             && call.form.names.original().is_none()
             && names_len <= NAMES_CAPACITY
-            && matches!(call.form.shares, Shares::Even)
             && call.shape().is_empty()
             && !(call.input.on_device() || call.output.on_device())
             && call.len.max(call.input.len()) * call.element.size() <= CAPACITY;
@@ -65,6 +73,19 @@ impl Signature {
         ];
         let word = fields.iter().fold(0, |word, &(field, shift)| word | (field as u64) << shift);
         NonZeroU64::new(word).filter(|_| is_plain).map(Self)
+    }
+
+    fn uneven_kind(call: &Call<'_>) -> Option<usize> {
+        let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. })
+            && call.form.collective() == Some(Collective::AllToAll);
+        let fits = call.output.len() * call.element.size() <= SMALL_GROUP * CAPACITY;
+        // A phase of a reduction has an operator that a signature does not hold.
+        (is_pairwise && fits && call.form.phase.is_none()).then_some(PAIRWISE)
+    }
+
+    #[inline]
+    pub(super) fn is_pairwise(self) -> bool {
+        self.0.get() >> 48 == PAIRWISE as u64
     }
 
     #[inline]
@@ -95,16 +116,13 @@ pub(super) struct Packed {
     signature: Option<Signature>,
     /// The line that it must share with its peers.
     pub(super) line: Option<Site>,
-    /// Its names, and then its input.
-    payload: [MaybeUninit<u8>; NAMES_CAPACITY + CAPACITY],
+    /// Its names, its counts if it is pairwise, and then its input.
+    payload: [MaybeUninit<u8>; PAYLOAD],
 }
 
 impl Packed {
-    pub(super) const EMPTY: Self = Self {
-        signature: None,
-        line: None,
-        payload: [MaybeUninit::uninit(); NAMES_CAPACITY + CAPACITY],
-    };
+    pub(super) const EMPTY: Self =
+        Self { signature: None, line: None, payload: [MaybeUninit::uninit(); PAYLOAD] };
 
     /// # Safety
     ///
@@ -118,13 +136,20 @@ impl Packed {
     ) {
         if signature.is_some() {
             let mut next = self.payload.as_mut_ptr().cast::<u8>();
-            // SAFETY: a call with a signature has its input on the host, and both that and its names
-            // are within their capacities.
+            // SAFETY: a call with a signature has its input on the host, and that and its names are
+            // within their capacities. Having no refusal, it has a count for each member of a small group.
             unsafe {
                 write_names(call, |bytes| {
                     next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
                     next = next.add(bytes.len());
                 });
+                if let Shares::Pairwise { send, recv } = &call.form.shares {
+                    let bytes = |count: usize| (count * call.element.size()) as u16;
+                    for (&sent, &due) in send.iter().zip(&**recv) {
+                        next.cast::<Counts>().write_unaligned([bytes(sent), bytes(due)]);
+                        next = next.add(size_of::<Counts>());
+                    }
+                }
                 next.copy_from_nonoverlapping(
                     call.input.address(),
                     call.input.len() * call.element.size(),
@@ -132,6 +157,14 @@ impl Packed {
             }
         }
         (self.signature, self.line) = (signature, line);
+    }
+
+    /// Writes to each cache line of a payload of `bytes`, but the one with the stamp, which peers watch.
+    #[inline]
+    pub(super) fn warm(&mut self, bytes: usize) {
+        if let Some(lines) = self.payload.get_mut(32..bytes) {
+            lines.chunks_mut(64).for_each(|line| _ = line[0].write(0));
+        }
     }
 
     /// Whether the two hold one call, with this `signature`.
@@ -145,145 +178,143 @@ impl Packed {
             && other.signature == Some(signature)
             && (signature.names_len() == 0 || names(self) == names(other))
     }
+
+    /// The bytes that it sends to `peer`, and that it expects from it.
+    ///
+    /// # Safety
+    ///
+    /// It holds a call with this `signature`, which is pairwise, and `peer` is a member.
+    #[inline]
+    unsafe fn counts(&self, signature: Signature, peer: usize) -> [usize; 2] {
+        // SAFETY: `fill` wrote the counts for each member after the names.
+        let counts = unsafe {
+            self.payload
+                .as_ptr()
+                .add(signature.names_len())
+                .cast::<Counts>()
+                .add(peer)
+                .read_unaligned()
+        };
+        counts.map(usize::from)
+    }
 }
 
-/// One member's part of each direct plan that it has used, and its last small call, ready to repeat.
-#[derive(Default)]
-pub(super) struct Projections {
-    known: Vec<Projection>,
-    last: Option<Prepared>,
+/// Runs the part of `member` in an uneven all-to-all, unless any two members disagree on a count. Every
+/// member looks at them all, and so all give one answer.
+///
+/// # Safety
+///
+/// Every member has packed a call with this `signature`, which is pairwise, and `output`, which is that
+/// of this member's call, is lent.
+pub(super) unsafe fn run_pairwise<'a>(
+    (planner, member): (&Planner, usize),
+    signature: Signature,
+    output: Region,
+    slots: impl Fn(usize) -> &'a Packed,
+) -> Option<CollectiveStats> {
+    let members = || 0..planner.ranks();
+    // SAFETY: each slot holds a call with this signature, and only members are asked about.
+    let counts = |of: usize, peer| unsafe { slots(of).counts(signature, peer) };
+    if !members().all(|from| members().all(|to| counts(from, to)[0] == counts(to, from)[1])) {
+        return None;
+    }
+    let inputs_start = signature.names_len() + planner.ranks() * size_of::<Counts>();
+    let mut next = output.address();
+    for from in members() {
+        let start = inputs_start + (0..member).map(|to| counts(from, to)[0]).sum::<usize>();
+        let [bytes, _] = counts(from, member);
+        // SAFETY: a call's counts add up to the lengths of its input, which was packed, and its output.
+        unsafe {
+            next.copy_from_nonoverlapping(slots(from).payload.as_ptr().add(start).cast(), bytes);
+            next = next.add(bytes);
+        }
+    }
+    Some(direct::pairwise_stats(planner.nodes(), |from, to| counts(from, to)[0]))
 }
 
-struct Prepared {
+/// A member's last small call, ready to repeat.
+pub(super) struct Prepared {
     signature: Signature,
     in_place: bool,
-    /// An index into the known projections, unless the call moves nothing.
-    projection: Option<usize>,
+    /// None if the call moves nothing.
+    collective: Option<Collective>,
     kernel: Kernel,
     /// The size of a share.
     bytes: usize,
     is_mean: bool,
+    stats: CollectiveStats,
 }
 
-struct Projection {
-    collective: Collective,
-    folds: Vec<Fold>,
-    /// The whole plan's traffic for shares of one byte.
-    unit_stats: CollectiveStats,
-}
-
-/// How one share of the output is made.
-struct Fold {
-    /// Each a member, and a share of its input.
-    sources: Vec<(usize, usize)>,
-    share: usize,
-    divisor: usize,
-}
-
-impl Projections {
-    /// Gets ready for `call` of `member`, and returns its signature, unless it needs a leader.
+impl Prepared {
+    /// Makes `last` ready for `call`, and returns its signature, unless it needs a leader.
     #[inline]
-    pub(super) fn prepare(
-        &mut self,
+    pub(super) fn update(
+        last: &mut Option<Self>,
         planner: &Planner,
-        member: usize,
         call: &Call<'_>,
     ) -> Option<Signature> {
         let signature = Signature::of(call)?;
-        if self
-            .last
-            .as_ref()
-            .is_none_or(|it| (it.signature, it.in_place) != (signature, call.in_place))
+        if last.as_ref().is_none_or(|it| (it.signature, it.in_place) != (signature, call.in_place))
         {
-            self.last = Some(self.prepare_another(planner, member, call, signature)?);
+            *last = Some(Self::new(planner, call, signature)?);
         }
         Some(signature)
     }
 
-    fn prepare_another(
-        &mut self,
-        planner: &Planner,
-        member: usize,
-        call: &Call<'_>,
-        signature: Signature,
-    ) -> Option<Prepared> {
+    fn new(planner: &Planner, call: &Call<'_>, signature: Signature) -> Option<Self> {
         let is_direct =
             matches!(planner.choose(call, false), Ok(None | Some(Choice::Direct { .. })));
         if !is_direct || planner.settings.window_bytes.is_some() {
             return None;
         }
         let (bytes, op) = (call.len * call.element.size(), call.form.op.unwrap_or(ReduceOp::Sum));
-        let mut projection = None;
-        if let Some(collective) = call.form.collective().filter(|_| bytes > 0) {
-            projection = self.known.iter().position(|known| known.collective == collective);
-            if projection.is_none() {
-                self.known.push(Projection::new(planner, member, collective).ok()?);
-                projection = Some(self.known.len() - 1);
-            }
-        }
-        let (kernel, is_mean) = (Kernel::new(call.element, op), op == ReduceOp::Mean);
-        Some(Prepared { signature, in_place: call.in_place, projection, kernel, bytes, is_mean })
+        let collective = call.form.collective().filter(|_| bytes > 0);
+        let stats = collective.map(|it| direct::stats(it, planner.nodes(), |_| bytes));
+        Some(Self {
+            signature,
+            in_place: call.in_place,
+            collective,
+            kernel: Kernel::new(call.element, op),
+            bytes,
+            is_mean: op == ReduceOp::Mean,
+            stats: stats.unwrap_or_default(),
+        })
     }
 
-    /// Computes `output` from every member's payload.
+    /// Computes the `output` of `member` from the payloads of all `ranks`.
     ///
     /// # Safety
     ///
-    /// Every member has packed a call with the signature that was last prepared, and `output`, which is
+    /// Every member has packed a call with its signature, which is not pairwise, and `output`, which is
     /// that of this member's call, is lent.
     #[inline]
     pub(super) unsafe fn run<'a>(
         &self,
+        (ranks, member): (usize, usize),
         output: Region,
         slots: impl Fn(usize) -> &'a Packed,
     ) -> CollectiveStats {
-        let mut stats = CollectiveStats::default();
-        let Some(Prepared { signature, projection: Some(index), kernel, bytes, is_mean, .. }) =
-            self.last
-        else {
-            return stats;
-        };
-        let Projection { folds, unit_stats, .. } = &self.known[index];
-        for fold in folds {
+        let Self { signature, kernel, bytes, is_mean, ref stats, .. } = *self;
+        let Some(collective) = self.collective else { return CollectiveStats::default() };
+        for share in 0..collective.output_shares(member, ranks) {
+            let (peers, read) = direct::sources(collective, ranks, member, share);
             let mut sources = [const { MaybeUninit::<*const u8>::uninit() }; SMALL_GROUP];
-            let sources = &mut sources[..fold.sources.len()];
-            for (pointer, &(peer, share)) in sources.iter_mut().zip(&fold.sources) {
-                let offset = signature.names_len() + share * bytes;
+            let sources = &mut sources[..peers.len()];
+            let offset = signature.names_len() + read * bytes;
+            for (pointer, peer) in sources.iter_mut().zip(peers) {
                 pointer.write(slots(peer).payload.as_ptr().wrapping_add(offset).cast());
             }
-            // SAFETY: each pointer has just been written. The plan reads only shares that the
-            // members packed, and writes only shares that this member's output has.
+            // SAFETY: each pointer has just been written, and is to a share that its member packed. This
+            // member's output has this share.
             unsafe {
                 kernel.run(&Operands {
                     sources: std::slice::from_raw_parts(sources.as_ptr().cast(), sources.len()),
-                    destinations: &[output.address().add(fold.share * bytes)],
+                    destinations: &[output.address().add(share * bytes)],
                     bytes,
-                    divisor: if is_mean { fold.divisor } else { 1 },
+                    divisor: if is_mean { sources.len() } else { 1 },
                 });
             }
         }
-        stats.steps = unit_stats.steps;
-        stats.transferred_bytes = unit_stats.transferred_bytes * bytes;
-        stats.inter_node_bytes = unit_stats.inter_node_bytes * bytes;
-        stats
-    }
-}
-
-impl Projection {
-    /// Out of place and unsharded, a direct plan moves whole shares from inputs to outputs.
-    #[cold]
-    fn new(planner: &Planner, member: usize, collective: Collective) -> Result<Self> {
-        let compiled = planner.compile(Choice::Direct { collective, sharded: false }, false)?;
-        let program = &compiled.program;
-        let mut folds = Vec::new();
-        for step in program.lanes().iter().flat_map(|lane| program.moves(lane)) {
-            let (reads, writes) = program.operands(step);
-            folds.extend(writes.iter().filter(|write| write.rank() == member).map(|write| Fold {
-                sources: reads.iter().map(|read| (read.rank(), read.slot())).collect(),
-                share: write.slot(),
-                divisor: step.divisor(),
-            }));
-        }
-        Ok(Self { collective, folds, unit_stats: program.stats(|_| 1) })
+        direct::stats_of([stats.transferred_bytes, stats.inter_node_bytes])
     }
 }

@@ -1,50 +1,31 @@
 //! Where sends meet receives.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ruccl_core::Result;
 use ruccl_core::backend::{Direction, Outcome};
 
+use super::channel::{Channels, LARGEST_GROUP};
 use super::gate::Gate;
 use super::meeting::Success;
 use super::posting::{Posting, Resolution};
-use crate::sync::Mutex;
+use super::queue::{Half, Pattern, Queue};
+use crate::sync::{AtomicU64, Mutex, Ordering, Padded};
 
-/// The unmatched messages of which one member is the receiver, oldest first.
-#[derive(Default)]
-pub(super) struct Mailbox(Mutex<Queues>);
+/// The unmatched messages of which one member is the receiver.
+pub(super) struct Mailbox {
+    pub(super) channels: Channels,
+    /// In a group with channels, a bit for each member whose sends, or receives from whom, are queued.
+    senders: AtomicU64,
+    queues: Padded<Mutex<Queues>>,
+}
 
-#[derive(Default)]
 struct Queues {
-    sends: VecDeque<Half>,
+    sends: Queue,
     /// Receives and probes.
-    recvs: VecDeque<Half>,
-}
-
-struct Half {
-    pattern: Pattern,
-    posting: Arc<Posting>,
-}
-
-/// What decides which halves meet.
-#[derive(Clone, Copy)]
-pub(super) struct Pattern {
-    /// None for a receive from any member.
-    pub(super) sender: Option<usize>,
-    /// None for a receive with any tag.
-    pub(super) tag: Option<u32>,
-    /// Whether it meets nothing until it is withdrawn and posted again.
-    pub(super) is_held: bool,
-}
-
-impl Pattern {
-    #[inline]
-    fn fits(self, other: Self) -> bool {
-        self.tag.zip(other.tag).is_none_or(|(own, other)| own == other)
-            && self.sender.zip(other.sender).is_none_or(|(own, other)| own == other)
-            && !(self.is_held || other.is_held)
-    }
+    recvs: Queue,
+    /// In a group with channels, how many halves name each sender, and lastly how many name none.
+    counts: Box<[usize]>,
 }
 
 /// What became of a half that was posted.
@@ -57,6 +38,32 @@ pub(super) struct Arrival {
 }
 
 impl Mailbox {
+    /// A mailbox in a group of `size`.
+    pub(super) fn new(size: usize) -> Self {
+        let counts = vec![0; if size <= LARGEST_GROUP { size + 1 } else { 0 }].into();
+        let queues =
+            Mutex::new(Queues { sends: Queue::new(true), recvs: Queue::new(false), counts });
+        Self { channels: Channels::default(), senders: AtomicU64::new(0), queues: Padded(queues) }
+    }
+
+    /// Whether it holds a send of `sender`, or a receive that might take one. A thread is sure to see
+    /// what it has posted itself. The group must have channels.
+    #[inline]
+    pub(super) fn has_halves_of(&self, sender: usize) -> bool {
+        self.senders.load(Ordering::Relaxed) >> sender & 1 != 0
+    }
+
+    /// Counts a half with this `pattern` in or out.
+    fn count(&self, counts: &mut [usize], pattern: Pattern, change: isize) {
+        let Some(open) = counts.len().checked_sub(1) else { return };
+        let count = &mut counts[pattern.sender.unwrap_or(open)];
+        *count = count.wrapping_add_signed(change);
+        if *count == usize::from(change > 0) {
+            let bits = counts[..open].iter().rfold(0, |bits, &it| bits << 1 | u64::from(it > 0));
+            self.senders.store(if counts[open] > 0 { u64::MAX } else { bits }, Ordering::Relaxed);
+        }
+    }
+
     /// Matches or queues `posting`, unless the `gate` is closed. Each half takes the oldest that fits.
     pub(super) fn post(
         &self,
@@ -65,44 +72,46 @@ impl Mailbox {
         pattern: Pattern,
     ) -> Result<Arrival> {
         let direction = posting.message().direction;
-        let Queues { sends, recvs } = &mut *self.0.lock();
+        let Queues { sends, recvs, counts } = &mut *self.queues.lock();
         gate.check()?;
         let (own, others) =
             if direction == Direction::Send { (sends, recvs) } else { (recvs, sends) };
         let mut arrival = Arrival::default();
-        while let Some(index) = others.iter().position(|other| other.pattern.fits(pattern)) {
+        while let Some((serial, other)) = others.find(pattern) {
             if direction == Direction::Probe {
-                arrival.probes.push((Arc::clone(posting), offer(&others[index].posting)));
+                arrival.probes.push((Arc::clone(posting), offer(&other.posting)));
                 return Ok(arrival);
             }
-            let other = others.remove(index).expect("it was just found").posting;
-            if other.message().direction != Direction::Probe {
-                return Ok(Arrival { other: Some(other), ..arrival });
+            let other = others.remove(serial).expect("it was just found");
+            self.count(counts, other.pattern, -1);
+            if other.posting.message().direction != Direction::Probe {
+                return Ok(Arrival { other: Some(other.posting), ..arrival });
             }
-            arrival.probes.push((other, offer(posting)));
+            arrival.probes.push((other.posting, offer(posting)));
         }
-        own.push_back(Half { pattern, posting: Arc::clone(posting) });
+        own.push(Half { pattern, posting: Arc::clone(posting) });
+        self.count(counts, pattern, 1);
         Ok(arrival)
     }
 
     /// Takes `posting` out, unless another thread has. Its owner holds it, so it is not dropped here.
     pub(super) fn withdraw(&self, posting: &Posting) -> bool {
-        let Queues { sends, recvs } = &mut *self.0.lock();
-        let halves = if posting.message().direction == Direction::Send { sends } else { recvs };
-        let index = halves.iter().rposition(|half| std::ptr::eq(&*half.posting, posting));
-        index.and_then(|index| halves.remove(index)).is_some()
+        let Queues { sends, recvs, counts } = &mut *self.queues.lock();
+        let queue = if posting.message().direction == Direction::Send { sends } else { recvs };
+        queue.withdraw(posting).inspect(|half| self.count(counts, half.pattern, -1)).is_some()
     }
 
     /// The member behind each send with this tag.
     pub(super) fn senders(&self, tag: Option<u32>) -> Vec<usize> {
-        let (sends, any) = (&self.0.lock().sends, Pattern { sender: None, tag, is_held: false });
+        let any = Pattern { sender: None, tag, is_held: false };
+        let sends = &self.queues.lock().sends;
         sends.iter().filter(|send| send.pattern.fits(any)).map(|send| send.posting.member).collect()
     }
 
-    /// Takes every posting out.
+    /// Takes every posting out, once the gate is closed. The counts are of no more use then.
     pub(super) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
-        let Queues { sends, recvs } = std::mem::take(&mut *self.0.lock());
-        sends.into_iter().chain(recvs).map(|half| half.posting)
+        let Queues { sends, recvs, .. } = &mut *self.queues.lock();
+        sends.drain().chain(recvs.drain()).map(|half| half.posting)
     }
 }
 

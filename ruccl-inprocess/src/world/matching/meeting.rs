@@ -102,10 +102,7 @@ impl Meeting {
             let Contents { result: Padded(result), job, queue } = unsafe { &mut *contents };
             let outdated = std::mem::replace(result, bind(job));
             let items = if result.is_ok() { job.items() } else { 0 };
-            // Less than this is done before a second core has heard of it.
-            let worth_sharing =
-                settings.window_bytes.is_some() || job.traffic() > 2 * settings.machine.l1;
-            if items > 1 && worth_sharing {
+            if items > 1 && settings.is_worth_sharing(job.traffic()) {
                 queue.reset(items, homes);
                 self.unfinished.store(items, Ordering::Relaxed);
                 return (Stage::Open, outdated);

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use ruccl_core::backend::Direction;
+use ruccl_core::kernel::{Kernel, Operands};
+use ruccl_core::{ElementType, ReduceOp};
 
 use super::caller::Caller;
 use super::leader::{Parts, lead_posted};
-use super::mailbox::{Arrival, Pattern};
+use super::mailbox::{Arrival, offer};
 use super::posting::Posting;
+use super::queue::Pattern;
+use crate::executor::direct::stats_of;
 
 /// Whose send a receive or probe takes.
 #[derive(Clone, Copy)]
@@ -51,6 +55,10 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
     if let Some(other) = &other {
         let [send, recv] = if is_send { [&**posting, other] } else { [&**other, posting] };
         let ranks = [send, recv].map(|half| group.members[half.member]);
+        // SAFETY: this thread took the other half out of the mailbox, and never put its own in.
+        if unsafe { copy_at_once(caller, send, recv) } {
+            return caller.shared.waiting.wake(&ranks);
+        }
         let background = send.message().background || recv.message().background;
         // SAFETY: this thread took the other half out of the mailbox, and never put its own in.
         unsafe {
@@ -63,4 +71,32 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
             )
         };
     }
+}
+
+/// Copies and resolves a pair that plainly agrees and is not worth sharing, and so needs no meeting.
+/// Returns whether it did.
+///
+/// # Safety
+///
+/// Both halves are this thread's to resolve, and so are lent.
+unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool {
+    let (sent, due) = (send.message(), recv.message());
+    let bytes = sent.region.len() * sent.element.size();
+    let is_simple = [send, recv].iter().all(|it| it.doom.is_none() && it.message().is_plain())
+        && (sent.element, sent.region.len()) == (due.element, due.region.len())
+        && !caller.shared.settings.is_worth_sharing(2 * bytes);
+    if is_simple {
+        let (sources, destinations) =
+            (&[sent.region.address().cast_const()], &[due.region.address()]);
+        let operands = Operands { sources, destinations, bytes, divisor: 1 };
+        // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.
+        unsafe { Kernel::new(ElementType::U8, ReduceOp::BitOr).run(&operands) };
+        let mut outcome = offer(send);
+        let nodes = caller.group.planner.nodes();
+        let crossings = [send.member != recv.member, nodes.are_apart(send.member, recv.member)];
+        outcome.stats = stats_of(crossings.map(|crosses| usize::from(crosses) * bytes));
+        send.resolve(outcome.clone().into());
+        recv.resolve(outcome.into());
+    }
+    is_simple
 }

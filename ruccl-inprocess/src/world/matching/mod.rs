@@ -4,6 +4,7 @@
 
 // Where calls meet.
 mod board;
+mod channel;
 mod gate;
 mod gathering;
 mod group;
@@ -11,6 +12,7 @@ mod inline;
 mod mailbox;
 mod meeting;
 mod posting;
+mod queue;
 mod seats;
 
 // What the groups of a world share.
@@ -27,6 +29,7 @@ mod wait;
 mod caller;
 mod collectives;
 mod endpoint;
+mod exchange;
 mod leader;
 mod lines;
 mod messages;

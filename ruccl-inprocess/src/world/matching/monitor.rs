@@ -13,7 +13,7 @@ use std::time::Duration;
 use ruccl_core::{Error, ErrorKind};
 
 use super::history::History;
-use super::roster::{Freed, GRACE, Roster, Sleeper};
+use super::roster::{Freed, GRACE, Rank, Roster, Sleeper};
 use super::thread::{Origin, RankThread};
 use super::wait::Wait;
 use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering, Padded, thread};
@@ -207,6 +207,7 @@ impl Monitor {
         let mut roster = self.roster.lock();
         let thread = RankThread::new(ThreadId(roster.next_serial()), origin);
         roster.ranks[rank].threads.insert(thread.id, Arc::clone(&thread));
+        roster.ranks[rank].spawned.extend((origin == Origin::Spawned).then_some(thread.id));
         thread
     }
 
@@ -217,9 +218,11 @@ impl Monitor {
     pub(super) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
         let is_loose = own.origin == Origin::Spawned || own.has_ended();
         let roster = self.roster.lock();
-        let mut threads = roster.ranks[rank].threads.values();
-        let known =
-            threads.find(|it| it.is_current() && (is_loose || it.origin == Origin::Spawned));
+        let Rank { threads, spawned, .. } = &roster.ranks[rank];
+        let known = match is_loose {
+            true => threads.values().find(|it| it.is_current()),
+            false => spawned.iter().map(|id| &threads[id]).find(|it| it.is_current()),
+        };
         if known.is_none() && !own.has_ended() {
             own.adopt();
         }
@@ -231,6 +234,7 @@ impl Monitor {
         let mut roster = self.roster.lock();
         let state = &mut roster.ranks[rank];
         let Some(thread) = state.threads.remove(&thread) else { return };
+        state.spawned.remove(&thread.id);
         thread.end();
         let is_last = state.threads.is_empty() && state.fate.is_none();
         let fate = is_last.then(|| match (self.is_supervised, thread::panicking(), &state.told) {
@@ -271,7 +275,7 @@ impl Monitor {
         let mut seen = BTreeSet::new();
         let shrinks = roster.waits().filter(|wait| wait.is_shrink() && seen.insert(wait.key()));
         let shrinking: Vec<usize> = shrinks.map(|wait| wait.rank).collect();
-        if self.is_deferred || roster.waits().all(Wait::is_over) {
+        if self.is_deferred || !roster.may_strand_others(rank) {
             drop(roster);
         } else {
             self.diagnose(roster, &[], false);

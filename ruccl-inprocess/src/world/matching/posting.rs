@@ -1,6 +1,7 @@
 //! A non-blocking call or a message, from when it is posted until it has ended.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use ruccl_core::backend::{Brief, Call, Direction, Entered, Message, catch_panic};
 use ruccl_core::{Error, Result};
@@ -16,6 +17,8 @@ pub(super) struct Posting {
     resolution: SetOnce<Resolution>,
     /// The rank in the group that posted it.
     pub(super) member: usize,
+    /// Its place in a mailbox, which is used only under that one's lock.
+    pub(super) serial: AtomicUsize,
     pub(super) part: Part,
     /// If its rank is to fail inside it, why. It then meets its peers, and half of its work is done.
     pub(super) doom: Option<Error>,
@@ -39,7 +42,7 @@ pub(super) enum Resolution {
 
 impl Posting {
     pub(super) fn new(member: usize, part: Part, doom: Option<Error>) -> Self {
-        Self { resolution: SetOnce::default(), member, part, doom }
+        Self { resolution: SetOnce::default(), member, serial: AtomicUsize::new(0), part, doom }
     }
 
     /// Puts it in `place`, reusing that allocation if nobody else holds it.
@@ -87,6 +90,15 @@ impl Posting {
     pub(super) fn receiver(&self) -> usize {
         let message = self.message();
         message.peer.filter(|_| message.direction == Direction::Send).unwrap_or(self.member)
+    }
+
+    /// Of its group's `members`, those that it may meet. It has not been refused.
+    #[inline]
+    pub(super) fn peers<'a>(&self, members: &'a [usize]) -> &'a [usize] {
+        match self.part {
+            Part::Message(Message { peer: Some(peer), .. }) => &members[peer..=peer],
+            _ => members,
+        }
     }
 
     /// The tag of its message, unless that takes any.

@@ -1,6 +1,6 @@
 //! Every rank's threads, what each sleeps in, and how the rank ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub(super) struct Roster {
 #[derive(Default)]
 pub(super) struct Rank {
     pub(super) threads: BTreeMap<ThreadId, Arc<RankThread>>,
+    /// Those of them that were spawned, which are few however many forks it holds.
+    pub(super) spawned: BTreeSet<ThreadId>,
     pub(super) sleepers: Vec<Sleeper>,
     /// Present once it is gone, with the time at which it went.
     pub(super) fate: Option<(Fate, Duration)>,
@@ -93,6 +95,20 @@ impl Roster {
 
     pub(super) fn waits(&self) -> impl Iterator<Item = &Wait> {
         self.ranks.iter().flat_map(|rank| &rank.sleepers).map(|sleeper| &sleeper.wait)
+    }
+
+    /// Whether a wait may have become hopeless because `rank` has lost a thread, or gone. None has if the
+    /// rank still runs, or has left quietly and is lacked by nobody.
+    pub(super) fn may_strand_others(&self, rank: usize) -> bool {
+        let state = &self.ranks[rank];
+        if state.fate.is_none() && state.thread_errors.is_empty() && !state.is_asleep() {
+            return false;
+        }
+        let is_quiet = state.fate.is_some() && !self.has_crashes && self.freed.is_empty();
+        let is_lacked = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
+            !is_quiet || peers.iter().position(|&peer| peer == rank).is_some_and(is_absent)
+        };
+        self.waits().any(|wait| wait.with_absent(is_lacked) == Some(true))
     }
 
     /// Whether `wait` plainly may still end: it lacks no crashed rank, and leads to a running one.

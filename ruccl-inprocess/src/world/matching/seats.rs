@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ruccl_core::backend::{Call, Site};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::inline::{Packed, Projections, SMALL_GROUP, Signature};
+use super::inline::{Packed, Prepared, SMALL_GROUP, Signature};
 use super::posting::Posting;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
 
@@ -47,7 +47,7 @@ pub(super) struct Turn {
     number: u64,
     /// Which of its slots the next meeting uses. This is the same for all members.
     pub(super) side: usize,
-    pub(super) projections: Projections,
+    pub(super) prepared: Option<Prepared>,
     /// What it last moved to the board with, kept for the next time.
     pub(super) posting: Option<Arc<Posting>>,
 }
@@ -152,6 +152,19 @@ impl Seats {
         self.is_small() || self.seated.fetch_add(1, Ordering::AcqRel) == self.seats.len() - 1
     }
 
+    /// Brings the next slot of `member` into this core's cache, for a payload of `bytes`. Its peers have
+    /// copies of those lines, which the next call would otherwise have to wait to take from them.
+    ///
+    /// # Safety
+    ///
+    /// The caller is that member, has seen the seats full on `side`, and is still in that meeting.
+    #[inline]
+    pub(super) unsafe fn warm_next(&self, member: usize, side: usize, bytes: usize) {
+        let contents = &self.seats[member].slots[side ^ 1].contents;
+        // SAFETY: everyone has come to this meeting, and so has left the slots on the other side.
+        contents.with_mut(|contents| unsafe { (*contents).packed.warm(bytes) });
+    }
+
     /// Counts `members` as having left. It is not a reset, because a member may have stamped its slot
     /// and have yet to count itself.
     #[inline]
@@ -188,13 +201,16 @@ impl Seats {
         self.seats.len() <= SMALL_GROUP
     }
 
+    /// Each member's call, as it was packed.
+    ///
     /// # Safety
     ///
-    /// The caller has seen the seats full, and is still in that meeting.
+    /// The caller has seen the seats full, and is in that meeting for as long as it uses them.
     #[inline]
-    pub(super) unsafe fn packed(&self, member: usize, side: usize) -> &Packed {
+    pub(super) unsafe fn packed<'a>(&'a self, side: usize) -> impl Fn(usize) -> &'a Packed + Copy {
+        let (seats, side) = (&self.seats[..], side % 2);
         // SAFETY: the member writes this slot next after the caller has come to a later meeting.
-        self.seats[member].slots[side].contents.with(|contents| unsafe { &(*contents).packed })
+        move |member| seats[member].slots[side].contents.with(|it| unsafe { &(*it).packed })
     }
 
     /// # Safety

@@ -94,10 +94,7 @@ pub(crate) fn enter_rank(shared: &Shared, rank: usize) {
 
 /// Waits for the spawned threads of `rank`, whose program has ended.
 pub(crate) fn await_threads(shared: &Shared, rank: usize) {
-    let are_done = || {
-        let threads = &shared.monitor.roster().ranks[rank].threads;
-        threads.values().all(|thread| thread.origin != Origin::Spawned)
-    };
+    let are_done = || shared.monitor.roster().ranks[rank].spawned.is_empty();
     if !are_done() {
         shared.monitor.end_thread(rank, ThreadId(rank));
         let waiter = Waiter { rank, thread: ThreadId(rank), peers: &[], bytes: 0 };

@@ -106,6 +106,18 @@ impl Issuer {
         ticket
     }
 
+    /// Posts a message that has been admitted and recorded.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post).
+    pub(super) unsafe fn post_admitted(self: &Arc<Self>, message: Message) -> Box<Ticket> {
+        let ticket = self.issue(Part::Message(message), None);
+        // SAFETY: waiting for the ticket is waiting for the posting.
+        unsafe { messages::post(&self.caller, &ticket.posting, Sender::Oldest) };
+        ticket
+    }
+
     /// Posts `probe`, and withdraws it unless it ends at once.
     pub(super) fn try_probe(
         self: &Arc<Self>,

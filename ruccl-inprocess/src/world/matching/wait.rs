@@ -80,10 +80,7 @@ impl Wait {
             &Target::Board(number, _) => {
                 board.with_row(number, |row| look(members, &|at| row[at].is_none()))
             }
-            Target::Mailbox(posting) => {
-                let peers = posting.message().peer.map_or(&**members, |peer| &members[peer..=peer]);
-                Some(look(peers, &|_| true))
-            }
+            Target::Mailbox(posting) => Some(look(posting.peers(members), &|_| true)),
         }
     }
 

@@ -1,0 +1,190 @@
+//! Where a small blocking send meets its blocking receive, without a lock or a leader.
+//!
+//! Each end *offers* its half in a slot of its own, and the two have met once each has seen the other's
+//! offer. `PROTOCOL.md` says why they cannot disagree about that.
+
+use std::mem::MaybeUninit;
+
+use ruccl_core::backend::{Direction, Message};
+
+use crate::sync::{AtomicBool, AtomicU64, Ordering, Padded, SetOnce, UnsafeCell, fence};
+
+/// The most members of a group that has channels.
+pub(super) const LARGEST_GROUP: usize = 64;
+
+/// The largest message that a slot holds. Beyond it, copying twice costs more than a mailbox does.
+pub(super) const CAPACITY: usize = 4096;
+
+/// How many channels lead from one member to another. A message's tag picks one, and a prime keeps
+/// round numbers apart.
+const CHANNELS_A_PAIR: usize = 7;
+
+/// The channels that lead to one member, each made when it is first used.
+#[derive(Default)]
+pub(super) struct Channels(SetOnce<Box<[SetOnce<Box<Channel>>]>>);
+
+struct Channel {
+    sender: End,
+    receiver: End,
+}
+
+struct End {
+    slots: [Slot; 2],
+    owner: Padded<Owner>,
+}
+
+struct Owner {
+    in_use: AtomicBool,
+    /// The number of the next meeting, which is the same at both ends once both have left the last.
+    number: UnsafeCell<u64>,
+}
+
+/// The stamp, the envelope and the start of the payload share one cache line.
+#[repr(C, align(128))]
+struct Slot {
+    /// The number of the meeting for which it is on offer, or 0.
+    stamp: AtomicU64,
+    contents: UnsafeCell<Contents>,
+}
+
+#[repr(C)]
+struct Contents {
+    /// The tag, length and element type.
+    envelope: u64,
+    payload: [MaybeUninit<u8>; CAPACITY],
+}
+
+// SAFETY: `in_use` guards `number`, and the stamps order every access to the slots.
+unsafe impl Sync for End {}
+
+impl Channels {
+    /// Takes the end that `message` uses, of the channel from `sender` in a group of `size`. There is
+    /// none while another message has it, or another thread is making it.
+    #[inline]
+    pub(super) fn claim<'a>(
+        &'a self,
+        (sender, size): (usize, usize),
+        message: &'a Message,
+    ) -> Option<Claim<'a>> {
+        let all = self
+            .0
+            .get_or_set(|| (0..size * CHANNELS_A_PAIR).map(|_| SetOnce::default()).collect())?;
+        let place = &all[sender * CHANNELS_A_PAIR + message.tag as usize % CHANNELS_A_PAIR];
+        let Channel { sender, receiver } = &**place.get_or_set(Channel::new)?;
+        let is_send = message.direction == Direction::Send;
+        let (own, other) = if is_send { (sender, receiver) } else { (receiver, sender) };
+        if own.owner.in_use.swap(true, Ordering::Acquire) {
+            return None;
+        }
+        // SAFETY: this thread raised the flag.
+        let number = own.owner.number.with(|number| unsafe { *number });
+        let side = (number % 2) as usize;
+        let (owner, own, other) = (&own.owner.0, &own.slots[side], &other.slots[side]);
+        Some(Claim { message, owner, own, other, number })
+    }
+}
+
+impl Channel {
+    #[cold]
+    fn new() -> Box<Self> {
+        let contents = || Contents { envelope: 0, payload: [MaybeUninit::uninit(); CAPACITY] };
+        let slot = || Slot { stamp: AtomicU64::new(0), contents: UnsafeCell::new(contents()) };
+        let owner = || Owner { in_use: AtomicBool::new(false), number: UnsafeCell::new(1) };
+        let end = || End { slots: [slot(), slot()], owner: Padded(owner()) };
+        Box::new(Self { sender: end(), receiver: end() })
+    }
+}
+
+/// One end of a channel, held for one message until this is dropped.
+pub(super) struct Claim<'a> {
+    message: &'a Message,
+    owner: &'a Owner,
+    own: &'a Slot,
+    other: &'a Slot,
+    number: u64,
+}
+
+impl Claim<'_> {
+    #[inline]
+    fn bytes(&self) -> usize {
+        self.message.region.len() * self.message.element.size()
+    }
+
+    #[inline]
+    fn envelope(&self) -> u64 {
+        const _: () = assert!(CAPACITY < 1 << 24);
+        let Message { tag, region, element, .. } = *self.message;
+        u64::from(tag) << 32 | (region.len() as u64) << 8 | element as u64
+    }
+
+    /// Puts the message on offer.
+    ///
+    /// # Safety
+    ///
+    /// It is lent, on the host, and within [`CAPACITY`]. The caller issues a sequentially consistent fence
+    /// next, and later either [takes](Self::take) the meeting or [retracts](Self::retract) the offer.
+    #[inline]
+    pub(super) unsafe fn offer(&self) {
+        // SAFETY: the other end came to the last meeting, on the other side, and so has left this slot.
+        // It has read no offer that was retracted.
+        self.own.contents.with_mut(|contents| unsafe {
+            (*contents).envelope = self.envelope();
+            if self.message.direction == Direction::Send {
+                let payload = (&raw mut (*contents).payload).cast::<u8>();
+                payload.copy_from_nonoverlapping(self.message.region.address(), self.bytes());
+            }
+        });
+        self.own.stamp.store(self.number, Ordering::Release);
+    }
+
+    /// Whether the other end is on offer. One that sees so while it is on offer itself has met it.
+    #[inline]
+    pub(super) fn is_answered(&self) -> bool {
+        self.other.stamp.load(Ordering::Acquire) == self.number
+    }
+
+    /// Takes the offer back, and returns whether it could. If not, the ends have met.
+    pub(super) fn retract(&self) -> bool {
+        let is_answered_after = |stamp| {
+            self.own.stamp.store(stamp, Ordering::Release);
+            fence(Ordering::SeqCst);
+            self.is_answered()
+        };
+        // An end that is on offer may have seen this one, so the offer must be made again.
+        while is_answered_after(0) {
+            if is_answered_after(self.number) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Ends the meeting, and returns whether the halves were alike. If so, a receive has been filled.
+    ///
+    /// # Safety
+    ///
+    /// The ends have met, and the message is still lent.
+    #[inline]
+    pub(super) unsafe fn take(self) -> bool {
+        // SAFETY: the other end can no longer retract, and writes this slot next after this end has come
+        // to a later meeting. Equal envelopes mean equal lengths, and this thread holds the flag.
+        unsafe {
+            self.owner.number.with_mut(|number| *number += 1);
+            self.other.contents.with(|contents| {
+                let is_alike = (*contents).envelope == self.envelope();
+                if is_alike && self.message.direction == Direction::Recv {
+                    let payload = (&raw const (*contents).payload).cast::<u8>();
+                    payload.copy_to_nonoverlapping(self.message.region.address(), self.bytes());
+                }
+                is_alike
+            })
+        }
+    }
+}
+
+impl Drop for Claim<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.owner.in_use.store(false, Ordering::Release);
+    }
+}
