@@ -98,7 +98,7 @@ int main(int argc, char **argv) {
             starts[peer] = start;
         }
         double start = 0;
-        for (int i = -(calls / 4 + 1); i < calls; i++) {
+        for (int i = calls == 1 ? 0 : -(calls / 4 + 1); i < calls; i++) {
             if (i == 0) {
                 MPI_Barrier(MPI_COMM_WORLD);
                 start = MPI_Wtime();

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::Result;
 
-/// Makes the given number of calls, after a quarter as many to warm up, and returns their time.
+/// Makes the given number of calls, after [some](warm_up_calls) to warm up, and returns their time.
 pub(crate) type Contender<'a> = Box<dyn FnMut(usize) -> Result<Duration> + 'a>;
 
 /// How long one batch of calls should take.
-const BATCH: Duration = Duration::from_millis(8);
+const BATCH: Duration = Duration::from_millis(6);
 
 /// A contender gets no more turns once its best is this many times the median of a rival.
 const HOPELESS: f64 = 1.25;
@@ -46,6 +46,8 @@ impl<'a> Entrant<'a> {
     /// Finds out how many calls make a batch. If one call is enough, that was its first turn.
     fn new(mut contender: Contender<'a>) -> Result<Self> {
         let mut calls = 1;
+        // The first call may allocate.
+        contender(calls)?;
         let mut time = contender(calls)?;
         if time >= BATCH {
             return Ok(Self { contender, calls, times: vec![time.as_secs_f64()] });
@@ -74,6 +76,7 @@ impl<'a> Entrant<'a> {
     }
 }
 
+/// A call that fills a batch alone finds nothing in the caches anyway.
 pub(crate) fn warm_up_calls(calls: usize) -> usize {
-    calls / 4 + 1
+    if calls == 1 { 0 } else { calls / 4 + 1 }
 }
