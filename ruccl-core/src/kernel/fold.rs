@@ -253,11 +253,15 @@ fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
     F::narrow(totals)
 }
 
+/// With debug assertions, `read_unaligned` checks addresses, which keeps its block out of registers.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
 /// # Safety
 ///
 /// There is an initialised `T` at `offset` bytes from `source`.
 #[inline(always)]
-unsafe fn read<T>(source: *const u8, offset: usize) -> T {
+unsafe fn read<T: Copy>(source: *const u8, offset: usize) -> T {
     // SAFETY: there is an initialised `T` at that offset, and this needs no alignment.
-    unsafe { source.add(offset).cast::<T>().read_unaligned() }
+    unsafe { (*source.wrapping_add(offset).cast::<Unaligned<T>>()).0 }
 }

@@ -93,26 +93,35 @@ impl Format for Brain {
 
     #[inline(always)]
     fn widen<const N: usize>(block: [u16; N]) -> [f32; N] {
-        let mut words = [0u32; N];
-        bytemuck::bytes_of_mut(&mut words)[..2 * N].copy_from_slice(bytemuck::bytes_of(&block));
-        let mut wide = [(block[N - 1] as u32) << 16; N];
+        let mut wide = [f32::from_bits(u32::from(block[N - 1]) << 16); N];
+        let pairs: &[Pair] = bytemuck::cast_slice(&block[..N / 2 * 2]);
         for_index!(pair < N / 2 => {
-            wide[pair] = words[pair] << 16;
-            wide[N / 2 + pair] = words[pair] & 0xffff_0000;
+            let word = u32::from_ne_bytes(pairs[pair]);
+            wide[pair] = f32::from_bits(word << 16);
+            wide[N / 2 + pair] = f32::from_bits(word & 0xffff_0000);
         });
-        bytemuck::cast(wide)
+        wide
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(block: [f32; N]) -> [u16; N] {
-        let mut bits: [u32; N] = bytemuck::cast(block);
-        // To nearest, ties to even. The only NaN here is the canonical one, which cannot carry.
-        for_index!(i < N => bits[i] = bits[i].wrapping_add(0x7fff + (bits[i] >> 16 & 1)));
-        let (mut words, mut stored) = ([0u32; N], [(bits[N - 1] >> 16) as u16; N]);
-        for_index!(pair < N / 2 => words[pair] = bits[pair] >> 16 | bits[N / 2 + pair] & 0xffff_0000);
-        let paired = N / 2 * 4;
-        bytemuck::bytes_of_mut(&mut stored)[..paired]
-            .copy_from_slice(&bytemuck::bytes_of(&words)[..paired]);
+        let mut stored = [(round(block[N - 1]) >> 16) as u16; N];
+        let pairs: &mut [Pair] = bytemuck::cast_slice_mut(&mut stored[..N / 2 * 2]);
+        for_index!(pair < N / 2 => {
+            let word = round(block[pair]) >> 16 | round(block[N / 2 + pair]) & 0xffff_0000;
+            pairs[pair] = word.to_ne_bytes();
+        });
         stored
     }
+}
+
+/// The bytes of two elements.
+type Pair = [u8; 4];
+
+/// Rounds to the upper half, to nearest with ties to even. The only NaN here is the canonical one, which
+/// cannot carry.
+#[inline(always)]
+fn round(value: f32) -> u32 {
+    let bits = value.to_bits();
+    bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
