@@ -22,6 +22,8 @@ pub(super) trait InstructionSet {
 
 /// A way to write a block.
 pub(super) trait Store {
+    const CAN_STREAM: bool = false;
+
     /// # Safety
     ///
     /// `to` is valid for writing a `T`, though perhaps not aligned for one.
@@ -154,7 +156,11 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: us
             }
         } else {
             fold_short::<F, O>(operands, 0..head);
-            let done = fold_blocks::<F, O, S, N>(operands, head..operands.bytes, streams);
+            // Work that stays in the caches is fast enough to notice a test for each store.
+            let done = match streams && S::CAN_STREAM {
+                true => fold_blocks::<F, O, S, N>(operands, head..operands.bytes, true),
+                false => fold_blocks::<F, O, Cached, N>(operands, head..operands.bytes, false),
+            };
             fold_short::<F, O>(operands, done..operands.bytes);
         }
     }

@@ -40,6 +40,8 @@ impl InstructionSet for Avx2 {
 struct Streamed;
 
 impl Store for Streamed {
+    const CAN_STREAM: bool = true;
+
     #[inline(always)]
     unsafe fn store<T: Copy>(to: *mut T, block: T, streams: bool) {
         // Part of a line would have to be merged with the rest in memory, which is far slower.
