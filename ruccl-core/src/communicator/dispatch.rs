@@ -213,20 +213,6 @@ fn exchange_plain(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result
     abort_on_unwind(true, || unsafe { backend.exchange(&plain[..messages.len()]) })
 }
 
-/// Has the back end run `messages` in one call, if they are plain and it can.
-#[inline]
-fn exchange_plain(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result<Outcome>> {
-    const MOST: usize = 8;
-    let is_plain = |Lent(message, loans): &Lent<'_>| message.is_plain() && loans.is_settled();
-    if messages.len() > MOST || Span::is_wanted() || !messages.iter().all(is_plain) {
-        return None;
-    }
-    let mut plain = [messages.first()?.message(); MOST];
-    plain.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
-    // SAFETY: the loans that made them are alive until after it returns.
-    abort_on_unwind(true, || unsafe { backend.exchange(&plain[..messages.len()]) })
-}
-
 #[inline(always)]
 fn lacks_element(backend: &dyn Backend, call: &Call<'_>) -> bool {
     !call.element.is_basic() && !backend.has_element(call.element)

@@ -132,6 +132,29 @@ fn select_other(element: ElementType, op: ReduceOp) -> Fold {
     }
 }
 
+/// Runs `$body` for each index of the `N` totals, and of a block beside them. Floats go eight at a time,
+/// since fixed indices need no check even where nothing is optimised.
+macro_rules! for_total {
+    ($totals:ident $(, $block:ident)?; $i:ident => $body:expr) => {
+        if const { N == 32 || N == 64 } {
+            let $totals = $totals.as_chunks_mut::<8>().0;
+            $(let $block = $block.as_chunks::<8>().0;)?
+            for_index!(eight < N / 8 => {
+                let $totals = &mut $totals[eight];
+                $(let $block = &$block[eight];)?
+                for_total!(@at 0 1 2 3 4 5 6 7, $i => $body);
+            });
+        } else {
+            for_index!($i < N => $body);
+        }
+    };
+    (@at $($index:literal)*, $i:ident => $body:expr) => {$({
+        #[allow(non_upper_case_globals)]
+        const $i: usize = $index;
+        $body;
+    })*};
+}
+
 /// Folds in blocks of `N` elements, and the rest in shorter ones.
 ///
 /// # Safety
@@ -205,7 +228,7 @@ unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>
         for &source in rest {
             // SAFETY: every source has the same length, so the block lies within this one too.
             let block = F::widen::<N>(unsafe { read(source, offset) });
-            for_index!(i < N => totals[i] = O::apply(totals[i], block[i]));
+            for_total!(totals, block; i => totals[i] = O::apply(totals[i], block[i]));
         }
         let result = finish::<F, O, N>(totals, divisor);
         for &destination in destinations {
@@ -238,7 +261,7 @@ unsafe fn scan_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>
             S::store(destinations[0].add(offset).cast(), first, streams);
             for index in 1..sources.len() {
                 let block = F::widen::<N>(read(sources[index], offset));
-                for_index!(i < N => totals[i] = O::apply(totals[i], block[i]));
+                for_total!(totals, block; i => totals[i] = O::apply(totals[i], block[i]));
                 let result = finish::<F, O, N>(totals, index + 1);
                 S::store(destinations[index].add(offset).cast(), result, streams);
             }
@@ -254,7 +277,7 @@ fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
     divisor: usize,
 ) -> [F::Stored; N] {
     if O::FINISHES {
-        for_index!(i < N => totals[i] = O::finish(totals[i], divisor));
+        for_total!(totals; i => totals[i] = O::finish(totals[i], divisor));
     }
     F::narrow(totals)
 }
