@@ -4,6 +4,7 @@
 //! offer. `PROTOCOL.md` says why they cannot disagree about that.
 
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
 
 use ruccl_core::backend::{Direction, Message};
 
@@ -19,9 +20,16 @@ pub(super) const CAPACITY: usize = 4096;
 /// round numbers apart.
 const CHANNELS_A_PAIR: usize = 7;
 
+/// About the most channels that lead to one member, since each takes 17 KB for as long as its group lasts.
+const MOST_CHANNELS: usize = 32;
+
 /// The channels that lead to one member, each made when it is first used.
 #[derive(Default)]
-pub(super) struct Channels(SetOnce<Box<[SetOnce<Box<Channel>>]>>);
+pub(super) struct Channels {
+    all: SetOnce<Box<[SetOnce<Box<Channel>>]>>,
+    /// The protocol does not depend on it, so loom need not see it.
+    made: AtomicUsize,
+}
 
 struct Channel {
     sender: End,
@@ -59,7 +67,7 @@ unsafe impl Sync for End {}
 
 impl Channels {
     /// Takes the end that `message` uses, of the channel from `sender` in a group of `size`. There is
-    /// none while another message has it, or another thread is making it.
+    /// none while another message has it or another thread is making it, or if there are too many.
     #[inline]
     pub(super) fn claim<'a>(
         &'a self,
@@ -67,10 +75,12 @@ impl Channels {
         message: &'a Message,
     ) -> Option<Claim<'a>> {
         let all = self
-            .0
+            .all
             .get_or_set(|| (0..size * CHANNELS_A_PAIR).map(|_| SetOnce::default()).collect())?;
         let place = &all[sender * CHANNELS_A_PAIR + message.tag as usize % CHANNELS_A_PAIR];
-        let Channel { sender, receiver } = &**place.get_or_set(Channel::new)?;
+        let has_room = || self.made.fetch_add(1, Ordering::Relaxed) < MOST_CHANNELS;
+        let channel = place.get().or_else(|| has_room().then(|| place.get_or_set(Channel::new))?);
+        let Channel { sender, receiver } = &**channel?;
         let is_send = message.direction == Direction::Send;
         let (own, other) = if is_send { (sender, receiver) } else { (receiver, sender) };
         if own.owner.in_use.swap(true, Ordering::Acquire) {
