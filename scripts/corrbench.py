@@ -55,7 +55,7 @@ class Suite:
         # The suite's header has code for calls that most cases never reach.
         options += ["-ffunction-sections", f"-Wl,--gc-sections,--no-undefined,--version-script={self.exports}"]
         command = ["cc", *options, *includes, f"{case}.c", "-o", str(program), *self.link, "-lm"]
-        built = subprocess.run(command, cwd=self.cases, capture_output=True, text=True)
+        built = subprocess.run(command, cwd=self.cases, capture_output=True, text=True, check=False)
         if built.returncode:
             missing = set(re.findall(r"(?:reference to|error:) .(MPIX?_\w+)", built.stderr))
             return Result(case, "unsupported" if missing else "crashes", " ".join(sorted(missing)) or built.stderr)
@@ -75,6 +75,7 @@ class Suite:
                 stderr=subprocess.STDOUT,
                 errors="replace",
                 timeout=SECONDS_ALLOWED,
+                check=False,
             )
         except subprocess.TimeoutExpired:
             return Result(case, "hangs", "")
