@@ -76,7 +76,8 @@ impl<'a> Project<'a> {
             || fs::read_to_string(root.join("Cargo.toml"))?.contains("../");
         let top = if reaches_outside { root.ancestors().last().unwrap_or(root) } else { root };
         let mirror = Mirror {
-            base: folder.join("mirror"),
+            // Cargo's search for a workspace stops at a folder of this name.
+            base: folder.join("target/package"),
             own: [lock_file.clone()].into_iter().chain(program.clone()).collect(),
             hidden: vec![target_directory.clone(), root.join(".git")],
         };
