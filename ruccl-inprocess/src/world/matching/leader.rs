@@ -146,7 +146,11 @@ unsafe fn lead(
     let (stage, outdated) = unsafe { meeting.lead(number, settings, ranks.len().min(cores), bind) };
     publish(stage);
     // More workers than cores would only take turns. The rest are woken when it is done.
-    let is_crowded = stage == Stage::Open && ranks.len() > 2;
+    let is_crowded = stage == Stage::Open && ranks.len() > 2 && {
+        // The first to hear of it may have finished it, and woken the rest before they could hear.
+        sync::fence(sync::Ordering::SeqCst);
+        !meeting.is_done(number)
+    };
     waiting.wake_at_most(ranks, if is_crowded { (cores - 1).max(1) } else { usize::MAX });
     if has_closed {
         caller.group.drain(waiting);
