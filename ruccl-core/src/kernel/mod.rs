@@ -58,8 +58,14 @@ type Fold = unsafe fn(&Operands<'_>, Mode);
 pub struct Kernel {
     fold: Fold,
     copy: Fold,
+    /// The longest copy that is left to the C library.
+    library_bytes: usize,
     streams: bool,
 }
+
+/// From about here the C library may copy with a string instruction. That need not read the lines that it
+/// overwrites, and so is up to twice as fast as a loop, but it stalls on some processors and cannot stream.
+const SHORT_COPY: usize = 2048;
 
 impl Kernel {
     /// The fastest kernel that this processor runs. For an operator that the type lacks (see
@@ -68,7 +74,8 @@ impl Kernel {
     pub fn new(element: ElementType, op: ReduceOp) -> Self {
         #[cfg(target_arch = "x86_64")]
         if x86::is_supported() {
-            return Self::of::<x86::Avx2>(element, op);
+            let library_bytes = if x86::stalls_on_strings() { SHORT_COPY } else { usize::MAX };
+            return Self { library_bytes, ..Self::of::<x86::Avx2>(element, op) };
         }
         Self::portable(element, op)
     }
@@ -85,6 +92,7 @@ impl Kernel {
         Self {
             fold: fold::select::<S>(element, op),
             copy: fold::select::<S>(ElementType::U8, ReduceOp::BitOr),
+            library_bytes: SHORT_COPY,
             streams: false,
         }
     }
@@ -93,7 +101,7 @@ impl Kernel {
     /// large to stay cached, this saves reading each line before it is overwritten.
     #[must_use]
     pub fn streaming(self) -> Self {
-        Self { streams: true, ..self }
+        Self { library_bytes: SHORT_COPY, streams: true, ..self }
     }
 
     /// Folds the sources and writes the result to each destination. One source is copied bit for
@@ -106,17 +114,12 @@ impl Kernel {
     /// initialised. A destination is either exactly a source or overlaps none.
     #[inline]
     pub unsafe fn run(self, operands: &Operands<'_>) {
-        /// From about here the C library copies with a string instruction, which on some processors
-        /// is ten times slower when the buffers have nearly the same offset within their pages.
-        const SHORT_COPY: usize = 2048;
         let mode = Mode { streams: self.streams, scans: false };
         match *operands.sources {
-            [source] if operands.bytes <= SHORT_COPY => {
-                for &destination in operands.destinations.iter().filter(|&&to| source != to) {
-                    // SAFETY: both are valid for this length, and they differ, so they do not overlap.
-                    unsafe { destination.copy_from_nonoverlapping(source, operands.bytes) };
-                }
-            }
+            // SAFETY: the operands are valid.
+            [source] if operands.bytes <= self.library_bytes => unsafe {
+                copy_by_library(source, operands)
+            },
             // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
             [_] => unsafe { (self.copy)(operands, mode) },
             // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
@@ -135,5 +138,24 @@ impl Kernel {
     pub unsafe fn scan(self, operands: &Operands<'_>) {
         // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
         unsafe { (self.fold)(operands, Mode { streams: self.streams, scans: true }) }
+    }
+}
+
+/// Copies `source` to each destination, in pieces that stay in the first cache for them all.
+///
+/// # Safety
+///
+/// As for [`Kernel::run`].
+#[inline]
+unsafe fn copy_by_library(source: *const u8, &Operands { destinations, bytes, .. }: &Operands<'_>) {
+    let piece = if destinations.len() > 1 { 16 << 10 } else { bytes };
+    let mut start = 0;
+    while start < bytes {
+        let len = piece.min(bytes - start);
+        for &destination in destinations.iter().filter(|&&to| source != to) {
+            // SAFETY: the piece is within both, and they differ, so they do not overlap.
+            unsafe { destination.add(start).copy_from_nonoverlapping(source.add(start), len) };
+        }
+        start += len;
     }
 }

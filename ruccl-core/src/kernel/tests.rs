@@ -110,25 +110,19 @@ fn eight_bit_floats_round_once_like_the_float8_crate() {
 
 #[test]
 fn long_copies_write_exactly_their_ranges_at_every_alignment() {
-    let source = noise(7, 3000);
-    let kernel = Kernel::new(ElementType::U8, ReduceOp::Sum);
-    for (start, kernel) in (0..64).flat_map(|start| [(start, kernel), (start, kernel.streaming())])
-    {
-        let (mut found, mut expected) = ([9; 6200], [9; 6200]);
-        let starts = [start, 3100];
-        starts.iter().for_each(|&start| expected[start..][..3000].copy_from_slice(&source));
+    const LEN: usize = 40_000;
+    let source = noise(7, LEN);
+    let native = Kernel::new(ElementType::U8, ReduceOp::Sum);
+    let kernels = [native, native.streaming(), Kernel::portable(ElementType::U8, ReduceOp::Sum)];
+    for (start, kernel) in (0..64).flat_map(|start| kernels.map(|kernel| (start, kernel))) {
+        let [mut found, mut expected] = [(); 2].map(|()| vec![9; 2 * LEN + 200]);
+        let starts = [start, LEN + 100];
+        starts.iter().for_each(|&start| expected[start..][..LEN].copy_from_slice(&source));
         let base = found.as_mut_ptr();
-        let destinations = &starts.map(|start| base.wrapping_add(start));
+        let (sources, destinations) = (&[source.as_ptr()], &starts.map(|it| base.wrapping_add(it)));
         // SAFETY: the three ranges are in bounds, and apart.
-        unsafe {
-            kernel.run(&Operands {
-                sources: &[source.as_ptr()],
-                destinations,
-                bytes: 3000,
-                divisor: 1,
-            })
-        };
-        assert_eq!(found, expected);
+        unsafe { kernel.run(&Operands { sources, destinations, bytes: LEN, divisor: 1 }) };
+        assert!(found == expected, "{kernel:?} at {start}");
     }
 }
 

@@ -1,9 +1,10 @@
 //! The kernel for processors with AVX2 and F16C.
 
 use std::arch::x86_64::{
-    __m128i, __m256, __m256i, _MM_FROUND_TO_NEAREST_INT, _mm_sfence, _mm256_cvtph_ps,
+    __cpuid, __m128i, __m256, __m256i, _MM_FROUND_TO_NEAREST_INT, _mm_sfence, _mm256_cvtph_ps,
     _mm256_cvtps_ph, _mm256_stream_si256,
 };
+use std::sync::LazyLock;
 
 use super::fold::{InstructionSet, Store, fold};
 use super::formats::Format;
@@ -13,6 +14,20 @@ use super::{Mode, Operands};
 #[inline]
 pub(super) fn is_supported() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+/// Whether this is AMD's Zen 3 or 4, where `rep movsb` is ten times slower if its buffers have nearly the
+/// same offset within their pages, as those on a heap often do.
+#[inline]
+pub(super) fn stalls_on_strings() -> bool {
+    static STALLS: LazyLock<bool> = LazyLock::new(|| {
+        #[allow(unused_unsafe)]
+        // SAFETY: every x86-64 processor has these two leaves.
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+        vendor.to_le_bytes() == *b"Auth" && family == 0x19
+    });
+    *STALLS
 }
 
 pub(super) struct Avx2;
