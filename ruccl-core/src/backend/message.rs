@@ -61,6 +61,8 @@ pub struct Message {
 }
 
 impl Message {
+    /// Inlined, this is only a few stores for a plain slice.
+    #[inline(always)]
     #[track_caller]
     fn new<T: Element>(
         direction: Direction,
@@ -68,29 +70,34 @@ impl Message {
         ranks: usize,
         lent: Result<((Region, Shape), Option<Entered>)>,
     ) -> Self {
-        let stranger = peer.filter(|&peer| peer >= ranks);
-        let lent = stranger.map_or(lent, |peer| Err(outside("peer", peer, ranks)));
-        let refusal = lent.as_ref().err().cloned();
-        let ((region, shape), entered) = lent.unwrap_or(((Region::EMPTY, Shape::new()), None));
-        let (site, element) = (Location::caller(), T::TYPE.basic());
-        let region = Region { len: region.len * (size_of::<T>() / element.size()), ..region };
-        Self {
-            site,
+        let element = T::TYPE.basic();
+        let mut message = Self {
+            site: Location::caller(),
             direction,
             peer,
             tag,
             element,
             declared: DeclaredType::unless_basic::<T>(),
-            region,
+            region: Region::EMPTY,
             background: false,
-            refusal,
-            entered,
+            refusal: None,
+            entered: None,
             names: Names::default(),
             any_tag: false,
             may_be_shorter: false,
-            shape,
+            shape: Shape::new(),
             method: None,
+        };
+        match (peer.filter(|&peer| peer >= ranks), lent) {
+            (Some(stranger), _) => message.refusal = Some(outside("peer", stranger, ranks)),
+            (None, Err(error)) => message.refusal = Some(error),
+            (None, Ok(((region, shape), entered))) => {
+                let len = region.len * (size_of::<T>() / element.size());
+                (message.region, message.shape) = (Region { len, ..region }, shape);
+                message.entered = entered;
+            }
         }
+        message
     }
 
     pub(crate) fn of_method(self, method: &'static str) -> Self {
@@ -261,6 +268,7 @@ pub(super) fn disagreement(
 
 impl<'a> Loans<'a> {
     /// Borrows the input of a send.
+    #[inline(always)]
     #[track_caller]
     pub fn send<D: InProcessDevice, I: Buffer<D> + ?Sized>(
         &mut self,
@@ -275,6 +283,7 @@ impl<'a> Loans<'a> {
     }
 
     /// Borrows the output of a receive.
+    #[inline(always)]
     #[track_caller]
     pub fn recv<D: InProcessDevice, O: BufferMut<D> + ?Sized>(
         &mut self,

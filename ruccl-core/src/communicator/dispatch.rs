@@ -96,6 +96,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         fold_between_calls(self.backend, call, loans, operator)
     }
 
+    #[inline]
     #[track_caller]
     pub(super) fn send(
         &self,
@@ -107,6 +108,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         Lent(loans.send(self.seat(), input, peer, tag), loans)
     }
 
+    #[inline]
     #[track_caller]
     pub(super) fn recv(
         &self,
