@@ -65,8 +65,11 @@ impl Nodes {
 struct Shape {
     nodes: Nodes,
     /// By choice and whether it is in place.
-    compiled: Mutex<HashMap<(Choice, bool), Arc<Compiled>>>,
+    compiled: Mutex<HashMap<(Choice, bool), Lowered>>,
 }
+
+/// None where a strategy cannot serve the group.
+type Lowered = Option<Arc<Compiled>>;
 
 /// The plans of one group.
 #[derive(Debug)]
@@ -76,7 +79,7 @@ pub(crate) struct Planner {
     /// The shapes of the latest groups in its world, oldest first.
     known: Arc<Mutex<VecDeque<Arc<Shape>>>>,
     ranks_per_node: Option<usize>,
-    world_size: usize,
+    pub(crate) world_size: usize,
 }
 
 impl Planner {
@@ -151,23 +154,27 @@ impl Planner {
             // The sender has only an input, and the receiver only an output.
             Choice::Message { .. } => Some(Collective::Broadcast { root: 0 }),
             Choice::Ring(collective) | Choice::Hierarchical(collective) => {
-                let algorithm = &self.compile(choice, in_place)?.algorithm;
-                (*algorithm == CollectiveAlgorithm::Direct).then_some(collective)
+                self.lower(choice, in_place)?.is_none().then_some(collective)
             }
             _ => None,
         })
     }
 
+    /// The plan, or the direct one if its strategy cannot serve the group.
     pub(crate) fn compile(&self, choice: Choice, in_place: bool) -> Result<Arc<Compiled>> {
+        let direct = || choice.fallback(false).expect("only a strategy may fail to serve");
+        self.lower(choice, in_place)?.map_or_else(|| self.compile(direct(), in_place), Ok)
+    }
+
+    fn lower(&self, choice: Choice, in_place: bool) -> Result<Lowered> {
         let mut cache = self.shape.compiled.lock();
-        if let Some(compiled) = cache.get(&(choice, in_place)) {
-            return Ok(Arc::clone(compiled));
+        if let Some(known) = cache.get(&(choice, in_place)) {
+            return Ok(known.clone());
         }
-        let (program, algorithm) =
-            self.selector().lower(choice, in_place, &self.nodes().of_member)?;
-        let compiled = Arc::new(Compiled { program, algorithm });
-        cache.insert((choice, in_place), Arc::clone(&compiled));
-        Ok(compiled)
+        let lowered = self.selector().lower(choice, in_place, &self.nodes().of_member)?;
+        let lowered = lowered.map(|(program, algorithm)| Arc::new(Compiled { program, algorithm }));
+        cache.insert((choice, in_place), lowered.clone());
+        Ok(lowered)
     }
 }
 

@@ -80,6 +80,8 @@ pub struct PlanBuilder {
     accesses: usize,
     /// Where a transfer's operands are gathered, so that it gets vectors of the exact size.
     operands: Vec<Chunk>,
+    /// The operands of lanes that have ended, whose memory the next ones take.
+    spare: Vec<Vec<Chunk>>,
     /// If there is one, it takes the steps whenever lanes end.
     lanewise: Option<Box<Lanewise>>,
 }
@@ -116,6 +118,7 @@ impl PlanBuilder {
             simultaneous: None,
             accesses: 0,
             operands: Vec::new(),
+            spare: Vec::new(),
             lanewise: None,
         }
     }
@@ -248,10 +251,15 @@ impl PlanBuilder {
             let first = self.locate(range, count).map_err(invalid)?;
             self.operands.try_push(first)?;
         }
-        memory::collect(self.operands.iter().copied())
+        let mut located = self.spare.pop().unwrap_or_default();
+        located.clear();
+        located.try_reserve_exact(self.operands.len()).map_err(memory::exhausted)?;
+        located.extend_from_slice(&self.operands);
+        Ok(located)
     }
 
     /// The first chunk of `range`, if it is in bounds and `count` chunks long.
+    #[inline]
     fn locate(&self, range: Chunks, count: usize) -> Result<Chunk, String> {
         let layout = self.layout.as_ref().map_err(PlanError::to_string)?;
         let Chunks { buffer: PlanBuffer { area, part }, rank, start, .. } = range;
@@ -339,8 +347,12 @@ impl PlanBuilder {
     /// Says that the lanes so far are complete. They come in the order of their numbers.
     pub(crate) fn end_lanes(&mut self) {
         let (Ok(layout), Some(lanewise)) = (&self.layout, &mut self.lanewise) else { return };
-        let added = lanewise.add(&self.schedule, layout);
-        self.schedule.steps.iter_mut().for_each(Vec::clear);
+        let added = lanewise.add(&self.schedule, layout).and_then(|()| {
+            self.schedule.steps.iter_mut().flat_map(|step| step.drain(..)).try_for_each(|it| {
+                self.spare.try_push(it.sources)?;
+                self.spare.try_push(it.destinations)
+            })
+        });
         self.earliest.clear();
         if let Err(error) = added {
             self.fail(error);

@@ -197,36 +197,38 @@ impl Selector<'_> {
     pub fn plan(&self, choice: Choice) -> Result<Plan, PlanError> {
         match self.given(choice) {
             Some(plan) => Ok(plan.clone()),
-            None => self.built_in(choice, Target::Plan, &|plan, _| plan.build()),
+            None => self.built_in_or_direct(choice, Target::Plan, &|plan, _| plan.build()),
         }
     }
 
-    /// The same plan, lowered for ranks that sit on `nodes`.
+    /// The plan, lowered for ranks that sit on `nodes`, unless its strategy cannot serve the group.
     pub fn lower(
         &self,
         choice: Choice,
         in_place: bool,
         nodes: &[usize],
-    ) -> Result<(Program, CollectiveAlgorithm), PlanError> {
+    ) -> Result<Option<(Program, CollectiveAlgorithm)>, PlanError> {
         if let Choice::Message { between_nodes } = choice {
             let program = Program::new(&self.plan(choice)?, false, &[0, between_nodes.into()])?;
-            return Ok((program, CollectiveAlgorithm::Direct));
+            return Ok(Some((program, CollectiveAlgorithm::Direct)));
         } else if let Some(plan) = self.given(choice) {
             let algorithm = CollectiveAlgorithm::Plan(plan.spec().name.as_str().into());
-            return Ok((Program::new(plan, in_place, nodes)?, algorithm));
+            return Ok(Some((Program::new(plan, in_place, nodes)?, algorithm)));
         }
         self.built_in(choice, Target::Program { in_place, nodes }, &|plan, algorithm| {
             Ok((plan.finish_lanes()?.into_program(), algorithm))
         })
     }
 
-    /// The part of `rank` in the same plan, which is for a collective.
+    /// The part of `rank` in the [`plan`](Self::plan), which is for a collective.
     pub fn part(&self, choice: Choice, rank: usize, nodes: &[usize]) -> Result<Part, PlanError> {
         match self.given(choice) {
             Some(plan) => Part::new(plan, rank, nodes),
-            None => self.built_in(choice, Target::Part { rank, nodes }, &|plan, algorithm| {
-                plan.finish_lanes()?.into_part(algorithm)
-            }),
+            None => {
+                self.built_in_or_direct(choice, Target::Part { rank, nodes }, &|plan, algorithm| {
+                    plan.finish_lanes()?.into_part(algorithm)
+                })
+            }
         }
     }
 
@@ -238,50 +240,72 @@ impl Selector<'_> {
         }
     }
 
+    fn built_in_or_direct<T>(
+        &self,
+        choice: Choice,
+        target: Target<'_>,
+        finish: Finish<'_, T>,
+    ) -> Result<T, PlanError> {
+        if let Some(finished) = self.built_in(choice, target, finish)? {
+            return Ok(finished);
+        }
+        let direct = choice.fallback(matches!(target, Target::Part { .. }));
+        self.built_in_or_direct(direct.expect("only a strategy may fail to serve"), target, finish)
+    }
+
+    /// None if its strategy cannot serve the group.
     fn built_in<T>(
         &self,
         choice: Choice,
         target: Target<'_>,
-        finish: &dyn Fn(PlanBuilder, CollectiveAlgorithm) -> Result<T, PlanError>,
-    ) -> Result<T, PlanError> {
+        finish: Finish<'_, T>,
+    ) -> Result<Option<T>, PlanError> {
         let ranks = self.ranks;
-        let direct = |collective, sharded| {
-            let shards = if sharded { ranks } else { 1 };
-            let plan = algorithms::write_direct(collective, ranks, shards, target)?;
-            finish(plan, CollectiveAlgorithm::Direct)
-        };
-        let or_direct = |collective, plan: Option<Result<_, _>>, algorithm| match plan
-            .map(|plan| finish(plan?, algorithm))
-        {
-            None | Some(Err(PlanError::Unsupported(_) | PlanError::TooLarge { .. })) => {
-                direct(collective, matches!(target, Target::Part { .. }))
+        let (plan, algorithm) = match choice {
+            Choice::Direct { collective, sharded } => {
+                let shards = if sharded { ranks } else { 1 };
+                let plan = algorithms::write_direct(collective, ranks, shards, target);
+                (plan, CollectiveAlgorithm::Direct)
             }
-            Some(finished) => finished,
-        };
-        match choice {
-            Choice::Direct { collective, sharded } => direct(collective, sharded),
             Choice::Ring(collective) => {
-                let plan = algorithms::write_ring(collective, ranks, target);
-                or_direct(collective, Some(plan), CollectiveAlgorithm::Ring)
+                (algorithms::write_ring(collective, ranks, target), CollectiveAlgorithm::Ring)
             }
             Choice::Hierarchical(collective) => {
-                let plan = self.ranks_per_node.map(|size| {
-                    algorithms::write_hierarchical(
-                        collective,
-                        ranks / size,
-                        size,
-                        Channels::Auto,
-                        target,
-                    )
-                });
-                or_direct(collective, plan, CollectiveAlgorithm::Hierarchical)
+                let Some(size) = self.ranks_per_node else { return Ok(None) };
+                let nodes = ranks / size;
+                let plan =
+                    algorithms::write_hierarchical(collective, nodes, size, Channels::Auto, target);
+                (plan, CollectiveAlgorithm::Hierarchical)
             }
-            Choice::RelayedBroadcast(root) => {
-                let plan = algorithms::write_relayed_broadcast(root, ranks, target)?;
-                finish(plan, CollectiveAlgorithm::Direct)
-            }
-            Choice::Message { .. } => finish(message_plan(), CollectiveAlgorithm::Direct),
+            Choice::RelayedBroadcast(root) => (
+                algorithms::write_relayed_broadcast(root, ranks, target),
+                CollectiveAlgorithm::Direct,
+            ),
+            Choice::Message { .. } => (Ok(message_plan()), CollectiveAlgorithm::Direct),
             Choice::Required(_) | Choice::Registered(_) => unreachable!("it is given"),
+        };
+        match plan.and_then(|plan| finish(plan, algorithm)) {
+            Err(PlanError::Unsupported(_) | PlanError::TooLarge { .. })
+                if choice.fallback(false).is_some() =>
+            {
+                Ok(None)
+            }
+            finished => finished.map(Some),
+        }
+    }
+}
+
+/// Makes something of a built-in plan that has been written.
+type Finish<'a, T> = &'a dyn Fn(PlanBuilder, CollectiveAlgorithm) -> Result<T, PlanError>;
+
+impl Choice {
+    /// What runs instead, if this is a strategy's and that cannot serve the group.
+    pub fn fallback(self, sharded: bool) -> Option<Self> {
+        match self {
+            Self::Ring(collective) | Self::Hierarchical(collective) => {
+                Some(Self::Direct { collective, sharded })
+            }
+            _ => None,
         }
     }
 }

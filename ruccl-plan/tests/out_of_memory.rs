@@ -119,7 +119,9 @@ fn lowering_lane_by_lane_reports_a_lack_of_memory() {
     let preferences = Preferences::default();
     let (selector, nodes) = cluster(&preferences, 8);
     for choice in [Collective::AllReduce, Collective::Scan].into_iter().flat_map(choices) {
-        fail_each_allocation(|| selector.lower(choice, true, &nodes));
+        if selector.lower(choice, true, &nodes).unwrap().is_some() {
+            fail_each_allocation(|| selector.lower(choice, true, &nodes));
+        }
         fail_each_allocation(|| selector.part(choice, 3, &nodes));
     }
 }

@@ -107,9 +107,11 @@ pub(super) fn trace(
                     program.lanes[lane as usize].crossings += crossings;
                     program.lanes[lane as usize].inter_node_crossings += inter_node;
                     program.crossing_steps.try_grow_to(step + 1)?;
-                    let lanes = &mut program.crossing_steps[step];
-                    if lanes.last() != Some(&lane) {
-                        lanes.try_push(lane)?;
+                    let runs = &mut program.crossing_steps[step];
+                    match runs.last_mut() {
+                        Some(run) if run.contains(&lane) => {}
+                        Some(run) if run.end == lane => run.end += 1,
+                        _ => runs.try_push(lane..lane + 1)?,
                     }
                 }
             }

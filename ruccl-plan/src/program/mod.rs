@@ -34,8 +34,8 @@ pub struct Program {
     widest_move: usize,
     accesses_per_lane: usize,
     input_shares: usize,
-    /// For each step, the lanes whose chunks cross ranks in it.
-    crossing_steps: Vec<Vec<u32>>,
+    /// For each step, the runs of lanes whose chunks cross ranks in it.
+    crossing_steps: Vec<Vec<Range<u32>>>,
     reduces: bool,
     can_average: bool,
 }
@@ -196,7 +196,7 @@ impl Program {
     /// Each `(lane, step)` in which a chunk crosses between ranks, perhaps more than once.
     pub(crate) fn crossings(&self) -> impl Iterator<Item = (u32, u32)> {
         let steps = self.crossing_steps.iter().zip(0..);
-        steps.flat_map(|(lanes, step)| lanes.iter().map(move |&lane| (lane, step)))
+        steps.flat_map(|(runs, step)| runs.iter().cloned().flatten().map(move |lane| (lane, step)))
     }
 
     /// The lanes.
@@ -284,7 +284,9 @@ impl Program {
             stats.transferred_bytes = add(stats.transferred_bytes, lane.crossings);
             stats.inter_node_bytes = add(stats.inter_node_bytes, lane.inter_node_crossings);
         }
-        let carries_bytes = |lanes: &&Vec<u32>| lanes.iter().any(|&i| lane_bytes(i as usize) > 0);
+        let carries_bytes = |runs: &&Vec<Range<u32>>| {
+            runs.iter().cloned().flatten().any(|lane| lane_bytes(lane as usize) > 0)
+        };
         stats.steps = self.crossing_steps.iter().filter(carries_bytes).count();
         stats
     }

@@ -172,7 +172,9 @@ fn built_in_plans_are_the_same_whole_lane_by_lane_and_rank_by_rank() -> Result<(
                 check(&plan, collective, &parts.collect::<Result<Vec<_>, _>>()?, &nodes);
                 for in_place in [false, collective != Collective::AllToAll] {
                     let whole = Program::new(&plan, in_place, &nodes)?;
-                    let (lanewise, _) = selector.lower(choice, in_place, &nodes)?;
+                    let lower = |choice| selector.lower(choice, in_place, &nodes).transpose();
+                    let (lanewise, _) =
+                        lower(choice).or_else(|| lower(choice.fallback(false)?)).unwrap()?;
                     let steps = plan.schedule().steps.len();
                     assert_eq!(moves(&lanewise, steps), moves(&whole, steps), "{choice:?}");
                     assert_eq!(lanewise.stats(|lane| lane % 3), whole.stats(|lane| lane % 3));
