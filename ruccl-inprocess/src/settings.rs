@@ -42,6 +42,18 @@ impl Settings {
         self.window_bytes.is_some() || bytes > 2 * self.machine.l1
     }
 
+    /// Whether a call on buffers of so many `bytes` in all gains more by a leader's finer items, which even
+    /// out cores of unequal speed, than it loses by waiting for one.
+    pub(crate) fn is_worth_a_leader(&self, bytes: usize) -> bool {
+        bytes > 2 * self.machine.l2
+    }
+
+    /// Whether to wake a thread for work that reads and writes `bytes`. Less is done before that has woken.
+    #[inline]
+    pub(crate) fn is_worth_a_thread(&self, bytes: usize) -> bool {
+        self.window_bytes.is_some() || bytes > self.machine.l2
+    }
+
     /// The node of a rank of the world.
     pub(crate) fn node_of(&self, rank: usize) -> usize {
         self.ranks_per_node.and_then(|size| rank.checked_div(size)).unwrap_or(0)

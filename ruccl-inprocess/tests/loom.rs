@@ -72,6 +72,29 @@ fn inline_calls_reuse_their_slots() {
     explore(World::cpu(2), |comm| (1..=3).for_each(|value| add_up(&comm, value).unwrap()));
 }
 
+/// More bytes than a slot of a seat or a channel holds.
+const LONG: usize = 5000;
+
+fn add_up_long(comm: &Comm, value: u8) -> Result<()> {
+    let mut values = vec![value; LONG];
+    let result = comm.all_reduce(&mut values, Sum);
+    assert!(values == vec![if result.is_ok() { 2 * value } else { value }; LONG]);
+    result.map(drop)
+}
+
+#[test]
+fn a_call_shares_its_stripes() {
+    explore(World::cpu(2), |comm| add_up_long(&comm, 1).unwrap());
+}
+
+/// Two preemptions take too long wherever stripes are used twice, or by three threads.
+#[test]
+fn calls_reuse_their_stripes() {
+    explore_within(1, World::cpu(2), |comm| {
+        (1..=2).for_each(|value| add_up_long(&comm, value).unwrap())
+    });
+}
+
 #[test]
 fn a_led_call_shares_its_windows() {
     explore(sharing_pair(), |comm| add_up(&comm, 1).unwrap());
@@ -161,6 +184,21 @@ fn a_channel_reuses_its_slots() {
                 0 => drop(comm.send(&[value], 1, 0).unwrap()),
                 _ => assert_eq!(comm.recv(&mut got, 0, 0).map(|_| got).unwrap(), [value]),
             }
+        }
+    });
+}
+
+#[test]
+fn a_channel_reuses_its_stripes() {
+    explore_within(1, World::cpu(2), |comm| {
+        for value in 1..=2u8 {
+            let mut buffer = vec![if comm.rank() == 0 { value } else { 0 }; LONG];
+            match comm.rank() {
+                0 => comm.send(&buffer, 1, 0).unwrap(),
+                _ => comm.recv(&mut buffer, 0, 0).unwrap(),
+            };
+            assert!(buffer == vec![value; LONG]);
+            buffer.fill(9);
         }
     });
 }
@@ -278,6 +316,26 @@ fn an_abort_races_a_led_call() {
 #[test]
 fn an_abort_races_an_inline_call() {
     explore(World::cpu(2), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
+}
+
+#[test]
+fn an_abort_races_a_striped_call() {
+    explore_within(1, World::cpu(2), |comm| race_an_abort(comm, |comm| add_up_long(comm, 1)));
+}
+
+#[test]
+fn an_abort_races_a_striped_message() {
+    explore(World::cpu(2), |comm| {
+        race_an_abort(comm, |comm| {
+            if comm.rank() == 0 {
+                return comm.send(&vec![7u8; LONG], 1, 0).map(drop);
+            }
+            let mut values = vec![0u8; LONG];
+            let result = comm.recv(&mut values, 0, 0);
+            assert!(values == vec![if result.is_ok() { 7 } else { 0 }; LONG]);
+            result.map(drop)
+        });
+    });
 }
 
 #[test]

@@ -87,6 +87,12 @@ pub(crate) fn stats_of([all, remote]: [usize; 2]) -> CollectiveStats {
     stats
 }
 
+/// How many shares the inputs and outputs of all ranks have.
+pub(crate) fn shares(collective: Collective, ranks: usize) -> usize {
+    let of = |rank| collective.input_shares(rank, ranks) + collective.output_shares(rank, ranks);
+    (0..ranks).map(of).sum()
+}
+
 /// How many places one byte of a lane is read from and written to.
 pub(super) fn accesses(collective: Collective, ranks: usize) -> usize {
     match collective {

@@ -11,7 +11,7 @@ use ruccl_core::{CollectiveAlgorithm, ReduceOp};
 use ruccl_plan::program::{Move, Operand};
 
 use super::{Job, direct, scratch};
-use crate::settings::Settings;
+use crate::planner::Planner;
 
 const CACHE_LINE: usize = 64;
 
@@ -46,7 +46,8 @@ impl Job {
     }
 
     #[inline]
-    pub(super) fn tune(&self, settings: &Settings, in_place: bool) -> Tuning {
+    pub(super) fn tune(&self, planner: &Planner, in_place: bool) -> Tuning {
+        let settings = &*planner.settings;
         let (ranks, machine) = (self.regions.len(), settings.machine);
         let (accesses, pointers, slots, reduces) = match self.direct {
             Some(it) => (direct::accesses(it, ranks), 2 * ranks, 0, it.reduces()),
@@ -92,7 +93,9 @@ impl Job {
             if in_place { input.len().max(output.len()) } else { input.len() + output.len() }
         });
         let touched = touched.fold(0, usize::saturating_add).saturating_mul(self.element.size());
-        cut(item, window, is_direct && !(in_place && reduces) && touched > machine.l3)
+        // The ranks that are not in this call are probably in others like it.
+        let last_cache = machine.l3 / (planner.world_size / ranks).clamp(1, 4);
+        cut(item, window, is_direct && !(in_place && reduces) && touched > last_cache)
     }
 
     /// Runs the items that `next` hands out.
@@ -102,15 +105,31 @@ impl Job {
     /// The regions that were bound are still lent, and no item is handed out twice.
     #[inline]
     pub(crate) unsafe fn run(&self, next: impl Iterator<Item = usize>) {
-        let Tuning { item, window, pointers, slots, .. } = self.tuning;
+        let item = self.tuning.item;
+        // SAFETY: the regions are lent, and each item was handed to no other thread.
+        unsafe { self.run_ranges(next.map(|index| index * item..(index + 1) * item)) }
+    }
+
+    /// One of so many equal `stripes` of the lanes, laid end to end.
+    #[inline]
+    pub(super) fn range_of(&self, stripe: usize, stripes: usize) -> Range<usize> {
+        let total = self.spans.last().map_or(0, |span| span.end);
+        let bytes = total.div_ceil(stripes).next_multiple_of(CACHE_LINE);
+        stripe * bytes..(stripe + 1) * bytes
+    }
+
+    /// # Safety
+    ///
+    /// The job's regions are lent, and no other thread runs these bytes, which are whole elements.
+    #[inline]
+    pub(super) unsafe fn run_ranges(&self, ranges: impl Iterator<Item = Range<usize>>) {
+        let Tuning { window, pointers, slots, .. } = self.tuning;
         let scratch_bytes = slots * window;
         self.scratch.with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
             let (pointers, scratch) = space.split_at_mut(pointers);
             let mut worker = Worker { job: self, pointers, scratch: scratch.as_mut_ptr().cast() };
-            for index in next {
-                // SAFETY: the regions are lent, and this item was handed to no other thread.
-                unsafe { worker.run(index * item..(index + 1) * item) };
-            }
+            // SAFETY: the regions are lent, and these bytes are this thread's.
+            ranges.for_each(|range| unsafe { worker.run(range) });
         });
     }
 }

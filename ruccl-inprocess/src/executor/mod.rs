@@ -13,7 +13,7 @@ pub(crate) use device::exit_engine;
 use ruccl_core::CollectiveAlgorithm::Direct;
 use ruccl_core::backend::{Call, Operation, Region, Shares};
 use ruccl_core::engine::{Area, Fence};
-use ruccl_core::kernel::Kernel;
+use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_core::{Collective, CollectiveStats, ElementType, Error, ErrorKind, ReduceOp, Result};
 use ruccl_plan::program::{Operand, Program};
 use ruccl_plan::{Goal, Plan};
@@ -65,6 +65,18 @@ struct Outline {
     element: ElementType,
     op: ReduceOp,
     share_len: usize,
+}
+
+/// Copies host memory as a job would.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`], and the source is initialised.
+#[inline]
+pub(crate) unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
+    let operands = Operands { sources: &[from], destinations: &[to], bytes, divisor: 1 };
+    // SAFETY: both are valid for this length, and apart.
+    unsafe { Kernel::new(ElementType::U8, ReduceOp::BitOr).run(&operands) };
 }
 
 /// Stores `value` only if that changes anything.
@@ -213,6 +225,29 @@ impl Job {
         Ok(bound)
     }
 
+    /// Binds a direct call on the host, and runs one of so many equal stripes of it. Threads with jobs of their
+    /// own can run the others.
+    ///
+    /// # Safety
+    ///
+    /// The ranks have made calls that agree with `call`, which has even shares, on these `regions`. Those
+    /// are lent, and no other thread runs this stripe.
+    pub(crate) unsafe fn run_stripe(
+        &mut self,
+        planner: &Planner,
+        call: &Call<'_>,
+        regions: impl Fn(usize) -> [Region; 2],
+        (stripe, stripes): (usize, usize),
+    ) {
+        self.regions.clear();
+        self.regions.extend((0..planner.ranks()).map(regions));
+        let collective = call.form.collective().expect("only collectives have buffers");
+        let outline = (Choice::Direct { collective, sharded: false }, call.in_place, false);
+        self.lay_out(planner, outline, call.len, &|_| call).expect("it needs no plan");
+        // SAFETY: the regions are lent, and the stripes' ranges are apart.
+        unsafe { self.run_ranges([self.range_of(stripe, stripes)].into_iter()) };
+    }
+
     /// Returns whether any call is in place, and whether any uses device memory.
     #[inline]
     fn take_regions<'a>(
@@ -285,7 +320,7 @@ impl Job {
             self.stats = self.program().stats(|lane| self.spans[lane].len);
             self.stats.algorithm = self.compiled().algorithm.clone();
         }
-        self.tuning = self.tune(&planner.settings, in_place);
+        self.tuning = self.tune(planner, in_place);
         let kernel = Kernel::new(element, op);
         self.kernel = if self.tuning.streams { kernel.streaming() } else { kernel };
         Ok(())

@@ -1,7 +1,7 @@
 //! Every way in which ranks can meet gives the same result.
 
 use ruccl_inprocess::{
-    Collective, Communicator, CpuDevice, InProcessCollective, ReduceOp, Strategy, World,
+    Collective, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Strategy, World,
 };
 
 #[test]
@@ -41,7 +41,7 @@ fn blocking_and_non_blocking_ranks_meet_in_groups_of_every_size() {
     }
 }
 
-/// The host runs the direct algorithm without a plan, in one way for small calls and in another for the rest.
+/// The host runs the direct algorithm without a plan, from the slots, in stripes, or with a leader.
 #[test]
 fn direct_calls_give_the_results_and_statistics_of_the_direct_plan() {
     // Nodes of 3, 1 and 1 members, which are not consecutive.
@@ -83,29 +83,33 @@ fn direct_calls_give_the_results_and_statistics_of_the_direct_plan() {
     };
     for collective in Collective::ALL.iter().map(|collective| collective.with_root(3)) {
         let plan = ruccl_plan::algorithms::direct_in_shards(collective, 5, 1).unwrap();
-        for len in [0, 3, 3000] {
+        for len in [0, 3, 110, 3001] {
             let planned = run(World::cpu(9).with_plan(plan.clone()), collective, len);
-            assert!(run(World::cpu(9), collective, len) == planned, "{collective} of {len}");
+            for world in [World::cpu(9), World::cpu(9).with_window_bytes(4096)] {
+                assert!(run(world, collective, len) == planned, "{collective} of {len}");
+            }
         }
     }
 }
 
-/// Small blocking messages meet in channels, and move to the mailbox when their other half is there, is
-/// late, or differs. Tags 0 and 7 share a channel.
+/// Blocking messages meet in channels, and move to the mailbox when their other half is there, is
+/// late, or differs. Tags 0 and 7 share a channel, and long messages do not fit in its slots.
 #[test]
 fn messages_keep_their_order_however_each_side_makes_them() {
     let world = World::cpu(2).run(|comm| {
         let mut random = fastrand::Rng::with_seed(comm.rank() as u64);
         for round in 0..3000u32 {
             let tags = [[0, 1], [0, 7], [1, 1]][round as usize % 3];
-            let (values, mut got) = ([[round], [!round]], [[0], [0]]);
+            let len = [1, 1, 1025, 5001][round as usize % 4];
+            let values = [round, !round].map(|it| Vec::from_iter((0..len).map(|at| at ^ it)));
+            let mut got = [(); 2].map(|()| vec![0; len as usize]);
             let [first, second] = &mut got;
             if random.u32(..500) == 0 {
                 std::thread::sleep(std::time::Duration::from_millis(2));
             }
             match (comm.rank(), random.u8(..4)) {
                 (0, 0) => {
-                    let early = comm.nonblocking().send(values[0], 1, tags[0]);
+                    let early = comm.nonblocking().send(values[0].clone(), 1, tags[0]);
                     comm.send(&values[1], 1, tags[1]).and(early.finish())?;
                 }
                 (0, 1) => {
@@ -119,18 +123,56 @@ fn messages_keep_their_order_however_each_side_makes_them() {
                         .run()?
                 }
                 (_, 0) => {
-                    let early = comm.nonblocking().recv([0u32], 0, tags[0]);
+                    let early = comm.nonblocking().recv(first.clone(), 0, tags[0]);
                     *first = comm.recv(second, 0, tags[1]).and(early.finish())?;
                 }
                 (_, 1) => _ = (comm.recv_up_to(first, None, None)?, comm.recv(second, 0, tags[1])?),
                 (_, 2) => _ = (comm.recv(first, 0, tags[0])?, comm.recv(second, 0, tags[1])?),
                 _ => _ = comm.batch().recv(first, 0, tags[0]).recv(second, 0, tags[1]).run()?,
             }
-            assert!(comm.rank() == 0 || got == values, "round {round}: {got:?}");
+            assert!(comm.rank() == 0 || got == values, "round {round}");
         }
         Ok(())
     });
     world.unwrap();
+}
+
+/// A member that is about to leave must not have a part of its buffers still in another's hands, and one that
+/// has left must not be written to. Each overwrites its buffers as soon as it can, while an abort strikes.
+#[test]
+fn lent_buffers_are_finished_or_untouched_when_a_call_returns() {
+    const LEN: usize = 3001;
+    for (ranks, attempt) in [2, 3, 6].into_iter().flat_map(|n| (0..30).map(move |it| (n, it))) {
+        let results = World::cpu(ranks).run_each(|comm| -> ruccl_inprocess::Result<()> {
+            let (left, right) = ((comm.rank() + ranks - 1) % ranks, (comm.rank() + 1) % ranks);
+            if comm.rank() == 0 {
+                let fork = comm.fork();
+                std::thread::spawn(move || {
+                    std::thread::sleep(std::time::Duration::from_micros(100 * attempt));
+                    fork.abort("enough");
+                });
+            }
+            let (mut input, mut output) = (vec![0; LEN], vec![0; LEN]);
+            for round in 1.. {
+                input.fill(round);
+                output.fill(0);
+                let (result, due) = match round % 2 {
+                    0 => (comm.all_reduce_into(&input, &mut output, ReduceOp::Sum), round * ranks),
+                    _ => (comm.send_recv(&input, &mut output, right, left, 0), round),
+                };
+                input.fill(usize::MAX / 8);
+                // One half of an exchange may succeed although the other fails.
+                let may_be_filled = result.is_ok() || round % 2 == 1;
+                let is_all = |value| output.iter().all(|&it| it == value);
+                assert!(may_be_filled && is_all(due) || result.is_err() && is_all(0), "{round}");
+                result?;
+            }
+            Ok(())
+        });
+        for result in results.unwrap() {
+            assert_eq!(result.unwrap_err().kind(), ErrorKind::Aborted);
+        }
+    }
 }
 
 /// A long queue is searched by an index, for each kind of wildcard.

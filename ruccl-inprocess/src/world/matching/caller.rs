@@ -122,7 +122,7 @@ impl Caller {
 
     /// Waits until `ready`, which depends only on work that is under way.
     #[inline]
-    fn wait_for_work(&self, bytes: usize, ready: impl Fn() -> bool) {
+    pub(super) fn wait_for_work(&self, bytes: usize, ready: impl Fn() -> bool) {
         if !ready() {
             self.shared.waiting.until(
                 self.waiter(&self.thread(), bytes),
@@ -170,12 +170,37 @@ impl Caller {
     /// Waits for `peer`, a rank of the world, for as long as it can without sleeping, and returns whether
     /// it became `ready`. The caller is the handle's own thread.
     #[inline]
-    pub(super) fn stay_awake_for(&self, peer: usize, ready: impl Fn() -> bool) -> bool {
-        let waiter = Waiter { peers: &[peer], ..self.waiter(&self.owner, 0) };
+    pub(super) fn stay_awake_for(
+        &self,
+        peer: usize,
+        bytes: usize,
+        ready: impl Fn() -> bool,
+    ) -> bool {
+        let waiter = Waiter { peers: &[peer], ..self.waiter(&self.owner, bytes) };
         self.owner.is_busy.store(true, Ordering::Relaxed);
         let is_ready = self.shared.waiting.stay_awake(waiter, |_| true, &ready);
         self.owner.is_busy.store(false, Ordering::Relaxed);
         is_ready
+    }
+
+    /// Whether `peers`, which are ranks of the world, make it `ready` within a moment.
+    #[inline]
+    pub(super) fn expect_of(&self, peers: &[usize], ready: impl Fn() -> bool) -> bool {
+        self.shared.waiting.expect(Waiter { peers, ..self.waiter(&self.owner, 0) }, ready)
+    }
+
+    /// Runs items of a meeting until none is left to claim.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Meeting::help`].
+    #[inline]
+    pub(super) unsafe fn help(&self, meeting: &Meeting, number: u64) {
+        let waiting = &self.shared.waiting;
+        // SAFETY: this function's contract is that one's.
+        if unsafe { meeting.help(number, waiting.home(self.member)) } {
+            waiting.wake(&self.group.members);
+        }
     }
 
     /// Helps with a meeting that is sure to be led, waits until it is done, and takes its result.
@@ -190,12 +215,9 @@ impl Caller {
         number: u64,
         bytes: usize,
     ) -> Result<Success> {
-        let waiting = &self.shared.waiting;
         self.wait_for_work(bytes, || meeting.is_led(number));
         // SAFETY: this number is led, and no later one can be before this function returns.
-        if unsafe { meeting.help(number, waiting.home(self.member)) } {
-            waiting.wake(&self.group.members);
-        }
+        unsafe { self.help(meeting, number) };
         self.wait_for_work(bytes, || meeting.is_done(number));
         // SAFETY: this number is done, and no later one can be led before this function returns.
         unsafe { meeting.result() }

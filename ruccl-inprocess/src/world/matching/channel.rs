@@ -1,4 +1,4 @@
-//! Where a small blocking send meets its blocking receive, without a lock or a leader.
+//! Where a blocking send meets its blocking receive, without a lock or a leader.
 //!
 //! Each end *offers* its half in a slot of its own, and the two have met once each has seen the other's
 //! offer. `PROTOCOL.md` says why they cannot disagree about that.
@@ -8,13 +8,18 @@ use std::sync::atomic::AtomicUsize;
 
 use ruccl_core::backend::{Direction, Message};
 
+use super::stripes::{Stripe, Stripes};
+use crate::executor::copy_bytes;
 use crate::sync::{AtomicBool, AtomicU64, Ordering, Padded, SetOnce, UnsafeCell, fence};
 
 /// The most members of a group that has channels.
 pub(super) const LARGEST_GROUP: usize = 64;
 
-/// The largest message that a slot holds. Beyond it, copying twice costs more than a mailbox does.
-pub(super) const CAPACITY: usize = 4096;
+/// The largest message that a slot holds. A larger one is copied from buffer to buffer, in two stripes.
+const CAPACITY: usize = 4096;
+
+/// The largest message of a channel. Beyond it, a leader's finer items and streaming are worth their price.
+pub(super) const LARGEST_MESSAGE: usize = 2 << 20;
 
 /// How many channels lead from one member to another. A message's tag picks one, and a prime keeps
 /// round numbers apart.
@@ -34,6 +39,8 @@ pub(super) struct Channels {
 struct Channel {
     sender: End,
     receiver: End,
+    /// For a message that is too large for a slot.
+    stripes: [Stripe; 2],
 }
 
 struct End {
@@ -59,6 +66,7 @@ struct Slot {
 struct Contents {
     /// The tag, length and element type.
     envelope: u64,
+    /// The bytes that are sent, or else the address of the end's buffer.
     payload: [MaybeUninit<u8>; CAPACITY],
 }
 
@@ -80,7 +88,7 @@ impl Channels {
         let place = &all[sender * CHANNELS_A_PAIR + message.tag as usize % CHANNELS_A_PAIR];
         let has_room = || self.made.fetch_add(1, Ordering::Relaxed) < MOST_CHANNELS;
         let channel = place.get().or_else(|| has_room().then(|| place.get_or_set(Channel::new))?);
-        let Channel { sender, receiver } = &**channel?;
+        let Channel { sender, receiver, stripes } = &**channel?;
         let is_send = message.direction == Direction::Send;
         let (own, other) = if is_send { (sender, receiver) } else { (receiver, sender) };
         if own.owner.in_use.swap(true, Ordering::Acquire) {
@@ -90,7 +98,7 @@ impl Channels {
         let number = own.owner.number.with(|number| unsafe { *number });
         let side = (number % 2) as usize;
         let (owner, own, other) = (&own.owner.0, &own.slots[side], &other.slots[side]);
-        Some(Claim { message, owner, own, other, number })
+        Some(Claim { message, owner, own, other, stripes, number })
     }
 }
 
@@ -101,7 +109,7 @@ impl Channel {
         let slot = || Slot { stamp: AtomicU64::new(0), contents: UnsafeCell::new(contents()) };
         let owner = || Owner { in_use: AtomicBool::new(false), number: UnsafeCell::new(1) };
         let end = || End { slots: [slot(), slot()], owner: Padded(owner()) };
-        Box::new(Self { sender: end(), receiver: end() })
+        Box::new(Self { sender: end(), receiver: end(), stripes: Default::default() })
     }
 }
 
@@ -111,10 +119,11 @@ pub(super) struct Claim<'a> {
     owner: &'a Owner,
     own: &'a Slot,
     other: &'a Slot,
+    stripes: &'a [Stripe; 2],
     number: u64,
 }
 
-impl Claim<'_> {
+impl<'a> Claim<'a> {
     #[inline]
     fn bytes(&self) -> usize {
         self.message.region.len() * self.message.element.size()
@@ -122,7 +131,7 @@ impl Claim<'_> {
 
     #[inline]
     fn envelope(&self) -> u64 {
-        const _: () = assert!(CAPACITY < 1 << 24);
+        const _: () = assert!(LARGEST_MESSAGE < 1 << 24);
         let Message { tag, region, element, .. } = *self.message;
         u64::from(tag) << 32 | (region.len() as u64) << 8 | element as u64
     }
@@ -131,7 +140,7 @@ impl Claim<'_> {
     ///
     /// # Safety
     ///
-    /// It is lent, on the host, and within [`CAPACITY`]. The caller issues a sequentially consistent fence
+    /// It is lent, on the host, and within [`LARGEST_MESSAGE`]. The caller issues a sequentially consistent fence
     /// next, and later either [takes](Self::take) the meeting or [retracts](Self::retract) the offer.
     #[inline]
     pub(super) unsafe fn offer(&self) {
@@ -139,8 +148,10 @@ impl Claim<'_> {
         // It has read no offer that was retracted.
         self.own.contents.with_mut(|contents| unsafe {
             (*contents).envelope = self.envelope();
-            if self.message.direction == Direction::Send {
-                let payload = (&raw mut (*contents).payload).cast::<u8>();
+            let payload = (&raw mut (*contents).payload).cast::<u8>();
+            if self.bytes() > CAPACITY {
+                payload.cast::<*mut u8>().write(self.message.region.address());
+            } else if self.message.direction == Direction::Send {
                 payload.copy_from_nonoverlapping(self.message.region.address(), self.bytes());
             }
         });
@@ -169,26 +180,67 @@ impl Claim<'_> {
         true
     }
 
-    /// Ends the meeting, and returns whether the halves were alike. If so, a receive has been filled.
+    /// Takes part in the meeting.
     ///
     /// # Safety
     ///
-    /// The ends have met, and the message is still lent.
+    /// The ends have met, and the message stays lent until it has been delivered or found to differ.
     #[inline]
-    pub(super) unsafe fn take(self) -> bool {
+    pub(super) unsafe fn take(self) -> Met<'a> {
         // SAFETY: the other end can no longer retract, and writes this slot next after this end has come
         // to a later meeting. Equal envelopes mean equal lengths, and this thread holds the flag.
         unsafe {
             self.owner.number.with_mut(|number| *number += 1);
             self.other.contents.with(|contents| {
-                let is_alike = (*contents).envelope == self.envelope();
-                if is_alike && self.message.direction == Direction::Recv {
-                    let payload = (&raw const (*contents).payload).cast::<u8>();
+                let payload = (&raw const (*contents).payload).cast::<u8>();
+                if (*contents).envelope != self.envelope() {
+                    return Met::Differently;
+                }
+                if self.bytes() > CAPACITY {
+                    let other = payload.cast::<*mut u8>().read();
+                    return Met::ToCopy(Transfer { claim: self, other });
+                }
+                if self.message.direction == Direction::Recv {
                     payload.copy_to_nonoverlapping(self.message.region.address(), self.bytes());
                 }
-                is_alike
+                Met::AndDelivered
             })
         }
+    }
+}
+
+/// How two ends have met.
+pub(super) enum Met<'a> {
+    /// With different tags, types or lengths.
+    Differently,
+    AndDelivered,
+    ToCopy(Transfer<'a>),
+}
+
+/// A message whose ends have met, and whose stripes either may copy. Neither leaves before it is done.
+pub(super) struct Transfer<'a> {
+    claim: Claim<'a>,
+    /// The other end's buffer.
+    other: *mut u8,
+}
+
+impl Transfer<'_> {
+    #[inline]
+    pub(super) fn stripes(&self) -> Stripes<'_> {
+        Stripes { all: self.claim.stripes, number: self.claim.number }
+    }
+
+    /// Copies one half of the bytes, as [`Stripes::run`] does.
+    #[inline]
+    pub(super) fn copy(&self, stripe: usize) -> bool {
+        let (message, bytes) = (self.claim.message, self.claim.bytes());
+        let (own, is_send) = (message.region.address(), message.direction == Direction::Send);
+        let (from, to) = if is_send { (own, self.other) } else { (self.other, own) };
+        let [start, end] = [stripe, stripe + 1].map(|halves| bytes * halves / 2);
+        // SAFETY: both buffers have this length, and stay lent until the stripes are done, as `take` requires.
+        // One is borrowed mutably, and the stripe is this thread's alone.
+        self.stripes()
+            .run(stripe, || unsafe { copy_bytes(from.add(start), to.add(start), end - start) })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use ruccl_core::backend::{Call, Line, Outcome};
+use ruccl_core::backend::{Call, Line, Outcome, Region};
 use ruccl_core::{CollectiveStats, Error, Result};
 
 use super::board::Arrival;
@@ -70,8 +70,10 @@ pub(super) unsafe fn run(
 
     // Whatever interrupted the wait, a meeting that is complete as well takes place.
     if was_full && let Some(signature) = signature {
-        // SAFETY: the seats are full, and this member is still in the meeting.
-        unsafe { seats.warm_next(member, side, call.input.len() * call.element.size()) };
+        if !signature.is_striped() {
+            // SAFETY: the seats are full, and this member is still in the meeting.
+            unsafe { seats.warm_next(member, side, call.input.len() * call.element.size()) };
+        }
         // SAFETY: the seats are full, and this member is still in the meeting.
         let slots = unsafe { seats.packed(side) };
         let (own, peers) = (slots(member), || (0..group.members.len()).map(slots));
@@ -85,6 +87,12 @@ pub(super) unsafe fn run(
         };
         let is_one_call = peers().all(is_twin)
             || peers().all(|peer| peer.matches(own, signature)) && is_one_line();
+        if is_one_call && signature.is_striped() {
+            // SAFETY: every member has packed a call with this signature, and this one is seated.
+            return unsafe {
+                run_striped(caller, turn, call, number, |it| slots(it).regions(signature))
+            };
+        }
         // SAFETY: every member has packed a call with this signature, and the output is lent.
         let run = |prepared: &Prepared| unsafe {
             match signature.is_pairwise() {
@@ -102,6 +110,46 @@ pub(super) unsafe fn run(
     }
     // SAFETY: the member is seated for `number`, with the call lent.
     Ok(unsafe { meet(caller, turn, call, number, was_full) }?.stats)
+}
+
+/// Does stripes of a call until all are done: its own first, and then those that nobody takes.
+///
+/// # Safety
+///
+/// As for [`run`], and the seats are full of calls like `call`, which is prepared, with these `regions`.
+#[inline(never)]
+unsafe fn run_striped(
+    caller: &Caller,
+    turn: &mut Turn,
+    call: &Call<'_>,
+    number: u64,
+    regions: impl Fn(usize) -> [Region; 2],
+) -> Result<CollectiveStats> {
+    let (group, waiting) = (&*caller.group, &caller.shared.waiting);
+    let (stripes, members) = (group.seats.stripes(number), &group.members[..]);
+    let count = stripes.all.len();
+    // A member that found the gate closed may have taken its buffers back.
+    if group.gate.start(number) {
+        waiting.wake_at_most(members, count - 1);
+    } else if !group.gate.state().has_started(number) {
+        return Err(group.gate.cause());
+    }
+    turn.side ^= 1;
+    let (job, own) = (turn.job.get_or_insert_default(), waiting.home(caller.member) % count);
+    for stripe in (own..count).chain(0..own) {
+        let is_taken = || stripes.is_taken(stripe);
+        if is_taken() || stripe != own && caller.expect_of(members, is_taken) {
+            continue;
+        }
+        // SAFETY: the calls agree, and no member leaves a meeting that has started before this stripe, which
+        // is this thread's alone, is done.
+        let work = || unsafe { job.run_stripe(&group.planner, call, &regions, (stripe, count)) };
+        if stripes.run(stripe, work) {
+            waiting.wake(members);
+        }
+    }
+    caller.wait_for_work(bytes_of(call), || stripes.are_done());
+    Ok(turn.prepared.as_ref().expect("it has a signature").stats.clone())
 }
 
 /// Sees a seated call that needs a leader to its end. The seats may be full, or else the wait for that

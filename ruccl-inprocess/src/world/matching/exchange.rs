@@ -1,4 +1,4 @@
-//! A member's way through small blocking messages: by their channels while it stays awake, and
+//! A member's way through plain blocking messages: by their channels while it stays awake, and
 //! otherwise by the mailboxes.
 
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use ruccl_core::{CollectiveStats, Result};
 use smallvec::SmallVec;
 
 use super::caller::Caller;
-use super::channel::{CAPACITY, Claim, LARGEST_GROUP};
+use super::channel::{Claim, LARGEST_GROUP, LARGEST_MESSAGE, Met, Transfer};
 use super::mailbox::Mailbox;
 use super::ticket::{Issuer, Ticket};
 use crate::executor::direct::stats_of;
@@ -25,6 +25,7 @@ struct Half<'a> {
 
 enum State<'a> {
     Offered(Claim<'a>),
+    Copying(Transfer<'a>),
     Delivered,
     /// It is in no channel, and has yet to be posted.
     Loose,
@@ -32,7 +33,7 @@ enum State<'a> {
 }
 
 /// Runs `messages` as if each were posted and then waited for. It does nothing, and returns none, unless
-/// each is small and has a channel to itself. No two can then match one half, so their order matters
+/// each fits a channel and has that to itself. No two can then match one half, so their order matters
 /// only to a receive with any tag, which is in a mailbox.
 ///
 /// # Safety
@@ -59,7 +60,7 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
                 State::Offered(_) if half.mailbox.has_halves_of(half.sender) => {
                     half.state = State::Loose
                 }
-                // SAFETY: it is lent, plain and small. The fence follows, and the loop below leaves none
+                // SAFETY: it is lent, plain and fits. The fence follows, and the loop below leaves none
                 // on offer.
                 State::Offered(claim) => unsafe { claim.offer() },
                 _ => {}
@@ -69,15 +70,19 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
     });
 
     let mut gives_up = false;
-    // SAFETY: the messages are lent, and each ticket is waited for below.
+    // SAFETY: the messages are lent, and each copy and ticket is waited for below.
     while unsafe { advance(issuer, halves, gives_up) } {
         let offers = || halves.iter().filter(|half| matches!(half.state, State::Offered(_)));
         let is_closed = || group.gate.state().is_closed();
         let first = offers().next().expect("one is still on offer");
         // Looking at one slot only leaves the others' lines to those who are about to write them.
         let is_due = || first.is_answered() || is_closed() || offers().any(Half::must_move);
-        let peer = group.members[first.sender + first.receiver - caller.member];
-        gives_up = !caller.stay_awake_for(peer, is_due) || is_closed();
+        take_over_copies(caller, halves);
+        gives_up = !caller.stay_awake_for(first.peer(caller), first.bytes(), is_due) || is_closed();
+    }
+    take_over_copies(caller, halves);
+    for (half, transfer) in transfers(halves) {
+        caller.wait_for_work(half.bytes(), || transfer.stripes().are_done());
     }
     Some(finish(caller, halves))
 }
@@ -87,14 +92,14 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
 ///
 /// # Safety
 ///
-/// The messages stay lent until each has been delivered or its ticket has been waited for.
+/// The messages stay lent until each has been delivered, its stripes are done, or its ticket has been waited for.
 #[inline]
 unsafe fn advance(issuer: &Arc<Issuer>, halves: &mut [Half<'_>], gives_up: bool) -> bool {
     for index in 0..halves.len() {
         let half = &mut halves[index];
         if half.is_answered() || gives_up || half.must_move() {
             // SAFETY: the message is lent.
-            unsafe { half.leave_channel() };
+            unsafe { half.leave_channel(&issuer.caller) };
         }
         if matches!(half.state, State::Loose) {
             // SAFETY: the caller keeps the messages lent.
@@ -115,10 +120,32 @@ unsafe fn post_last(issuer: &Arc<Issuer>, halves: &mut [Half<'_>]) {
     for half in halves.iter_mut().filter(|half| Some(way(half)) == last) {
         // SAFETY: the message is lent until its ticket has been waited for.
         unsafe {
-            half.leave_channel();
+            half.leave_channel(&issuer.caller);
             if matches!(half.state, State::Loose) {
                 half.state = State::Posted(issuer.post_admitted(half.message.clone()));
             }
+        }
+    }
+}
+
+#[inline]
+fn transfers<'h, 'a>(
+    halves: &'h [Half<'a>],
+) -> impl Iterator<Item = (&'h Half<'a>, &'h Transfer<'a>)> {
+    halves.iter().filter_map(|half| match &half.state {
+        State::Copying(transfer) => Some((half, transfer)),
+        _ => None,
+    })
+}
+
+/// Copies the peers' stripes, unless they are about to. Their own caches may hold those already.
+#[inline]
+fn take_over_copies(caller: &Caller, halves: &[Half<'_>]) {
+    for (half, transfer) in transfers(halves) {
+        let (peer, stripe) = (half.peer(caller), 1 - half.own_stripe(caller));
+        let is_taken = caller.expect_of(&[peer], || transfer.stripes().is_taken(stripe));
+        if !is_taken && transfer.copy(stripe) {
+            caller.shared.waiting.wake(&[peer]);
         }
     }
 }
@@ -153,7 +180,7 @@ fn finish(caller: &Caller, halves: &mut [Half<'_>]) -> Result<Outcome> {
 fn traffic(caller: &Caller, halves: &[Half<'_>]) -> CollectiveStats {
     let nodes = caller.group.planner.nodes();
     stats_of(halves.iter().fold([0; 2], |[all, remote], half| {
-        let bytes = half.message.region.len() * half.message.element.size();
+        let bytes = half.bytes();
         [all + bytes, remote + if nodes.are_apart(half.sender, half.receiver) { bytes } else { 0 }]
     }))
 }
@@ -163,13 +190,30 @@ impl<'a> Half<'a> {
     #[inline]
     fn claim(caller: &'a Caller, message: &'a Message) -> Option<Self> {
         let (group, member) = (&*caller.group, caller.member);
-        let is_small = message.region.len() * message.element.size() <= CAPACITY;
-        let peer = message.peer.filter(|&peer| peer != member && is_small)?;
+        let fits = message.region.len() * message.element.size() <= LARGEST_MESSAGE;
+        let peer = message.peer.filter(|&peer| peer != member && fits)?;
         let is_send = message.direction == Direction::Send;
         let (sender, receiver) = if is_send { (member, peer) } else { (peer, member) };
         let mailbox = &group.mailboxes[receiver];
         let claim = mailbox.channels.claim((sender, group.members.len()), message)?;
         Some(Self { message, sender, receiver, mailbox, state: State::Offered(claim) })
+    }
+
+    #[inline]
+    fn bytes(&self) -> usize {
+        self.message.region.len() * self.message.element.size()
+    }
+
+    /// The other end's rank in the world.
+    #[inline]
+    fn peer(&self, caller: &Caller) -> usize {
+        caller.group.members[self.sender + self.receiver - caller.member]
+    }
+
+    /// The stripe that the caller copies, which is the same whichever way a message between the two goes.
+    #[inline]
+    fn own_stripe(&self, caller: &Caller) -> usize {
+        usize::from(caller.member == self.sender.max(self.receiver))
     }
 
     #[inline]
@@ -188,15 +232,22 @@ impl<'a> Half<'a> {
     ///
     /// # Safety
     ///
-    /// The message is lent.
+    /// The message stays lent until it has been delivered, or its stripes are done.
     #[inline]
-    unsafe fn leave_channel(&mut self) {
+    unsafe fn leave_channel(&mut self, caller: &Caller) {
         self.state = match std::mem::replace(&mut self.state, State::Loose) {
-            State::Offered(claim) => {
-                let has_met = claim.is_answered() || !claim.retract();
-                // SAFETY: the ends have met, and the message is lent.
-                if has_met && unsafe { claim.take() } { State::Delivered } else { State::Loose }
-            }
+            State::Offered(claim) if !claim.is_answered() && claim.retract() => State::Loose,
+            // SAFETY: the ends have met, and the message stays lent.
+            State::Offered(claim) => match unsafe { claim.take() } {
+                Met::Differently => State::Loose,
+                Met::AndDelivered => State::Delivered,
+                Met::ToCopy(transfer) => {
+                    if transfer.copy(self.own_stripe(caller)) {
+                        caller.shared.waiting.wake(&[self.peer(caller)]);
+                    }
+                    State::Copying(transfer)
+                }
+            },
             other => other,
         };
     }

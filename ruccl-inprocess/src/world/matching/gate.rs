@@ -36,7 +36,7 @@ impl Gate {
         GateState(self.word.load(Ordering::Acquire))
     }
 
-    /// Starts meeting `number`. It succeeds for at most one caller, who must lead it.
+    /// Starts meeting `number`. It succeeds for at most one caller, who must lead it unless it is striped.
     #[inline]
     pub(super) fn start(&self, number: u64) -> bool {
         let advance = |word| {

@@ -80,9 +80,9 @@ impl Group {
         });
         let group = Arc::new(Self {
             name,
-            planner,
             gate: Padded::default(),
-            seats: Seats::new(members.len()),
+            seats: Seats::new(members.len(), planner.settings.machine.cores),
+            planner,
             meeting: Meeting::new(),
             board: Padded::default(),
             mailboxes: members.iter().map(|_| Mailbox::new(members.len())).collect(),

@@ -1,113 +1,22 @@
-//! Small calls, whose inputs travel in the slots so that each member can compute its own output.
+//! Calls that need no leader. A small one's input travels in its slot, so that each member can compute its
+//! own output. A larger one's slot says where its buffers are.
 
 use std::mem::MaybeUninit;
-use std::num::NonZeroU64;
 
-use ruccl_core::backend::{Call, Operation, Region, Shares, Site};
+use ruccl_core::backend::{Call, Region, Shares, Site};
 use ruccl_core::kernel::{Kernel, Operands};
-use ruccl_core::{Collective, CollectiveStats, ElementType, ReduceOp};
+use ruccl_core::{Collective, CollectiveStats, ReduceOp};
 
+use super::signature::{CAPACITY, NAMES_CAPACITY, SMALL_GROUP, Signature, write_names};
 use crate::executor::direct;
 use crate::planner::{Choice, Planner};
 
-/// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
-/// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
-pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
-
-/// The largest input that a slot holds. Beyond it, copying twice costs more than a second phase.
-const CAPACITY: usize = 2048;
-
-/// The most bytes that a slot holds of a call's names and phase.
-const NAMES_CAPACITY: usize = 192;
-
-/// The kind of an all-to-all with uneven shares. Its counts travel before its input: for each member,
-/// the bytes that are sent to it and the bytes that are due from it.
-const PAIRWISE: usize = 11;
+/// For each member, a pairwise call's counts: the bytes that are sent to it and that are due from it.
 type Counts = [u16; 2];
 
 const PAYLOAD: usize = NAMES_CAPACITY + SMALL_GROUP * size_of::<Counts>() + CAPACITY;
 
-/// All that the members of a small call must agree on, apart from its names and counts, in one word.
-/// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Signature(NonZeroU64);
-
-const _: () = assert!(NAMES_CAPACITY < 1 << 8 && SMALL_GROUP * CAPACITY < 1 << 16);
-
-impl Signature {
-    /// The signature of a call that is small and plain, in a small group.
-    #[inline]
-    fn of(call: &Call<'_>) -> Option<Self> {
-        let (kind, root) = match call.form.operation {
-            _ if !matches!(call.form.shares, Shares::Even) => (Self::uneven_kind(call)?, 0),
-            Operation::Barrier => (1, 0),
-            Operation::Standard(Collective::Broadcast { root }) => (2, root),
-            Operation::Standard(Collective::Reduce { root }) => (3, root),
-            Operation::Standard(Collective::AllReduce) => (4, 0),
-            Operation::Standard(Collective::Gather { root }) => (5, root),
-            Operation::Standard(Collective::Scatter { root }) => (6, root),
-            Operation::Standard(Collective::AllGather) => (7, 0),
-            Operation::Standard(Collective::ReduceScatter) => (8, 0),
-            Operation::Standard(Collective::AllToAll) => (9, 0),
-            Operation::Standard(Collective::Scan) => (10, 0),
-            _ => return None,
-        };
-        let mut names_len = 0;
-        write_names(call, |bytes| names_len += bytes.len());
-        let element = call.declared.map_or(call.element, |declared| declared.element());
-        let is_plain = call.refusal.is_none()
-            && element != ElementType::Plain
-            && call.form.names.original().is_none()
-            && names_len <= NAMES_CAPACITY
-            && call.shape().is_empty()
-            && !(call.input.on_device() || call.output.on_device())
-            && call.len.max(call.input.len()) * call.element.size() <= CAPACITY;
-        let op = call.form.op.map_or(0xff, |op| op as usize);
-        let fields = [
-            (names_len, 0),
-            (element as usize, 8),
-            (op, 16),
-            (call.len, 24),
-            (root, 40),
-            (kind, 48),
-        ];
-        let word = fields.iter().fold(0, |word, &(field, shift)| word | (field as u64) << shift);
-        NonZeroU64::new(word).filter(|_| is_plain).map(Self)
-    }
-
-    fn uneven_kind(call: &Call<'_>) -> Option<usize> {
-        let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. })
-            && call.form.collective() == Some(Collective::AllToAll);
-        let fits = call.output.len() * call.element.size() <= SMALL_GROUP * CAPACITY;
-        // A phase of a reduction has an operator that a signature does not hold.
-        (is_pairwise && fits && call.form.phase.is_none()).then_some(PAIRWISE)
-    }
-
-    #[inline]
-    pub(super) fn is_pairwise(self) -> bool {
-        self.0.get() >> 48 == PAIRWISE as u64
-    }
-
-    #[inline]
-    fn names_len(self) -> usize {
-        usize::from(self.0.get() as u8)
-    }
-}
-
-/// Gives `write` the label, the group's name and the phase of `call`, if it has any. No text holds
-/// the bytes that separate them.
-#[inline(always)]
-fn write_names(call: &Call<'_>, mut write: impl FnMut(&[u8])) {
-    let form = &call.form;
-    if form.names.is_empty() && form.phase.is_none() {
-        return;
-    }
-    for text in [form.names.label(), form.names.group(), form.phase.map(|_| form.method)] {
-        write(text.unwrap_or_default().as_bytes());
-        write(&[0xfe + u8::from(text.is_some())]);
-    }
-    write(&form.phase.unwrap_or(0).to_ne_bytes());
-}
+const _: () = assert!(SMALL_GROUP * CAPACITY < 1 << 16);
 
 /// A call as it lies in a slot.
 #[repr(C)]
@@ -116,7 +25,7 @@ pub(super) struct Packed {
     signature: Option<Signature>,
     /// The line that it must share with its peers.
     pub(super) line: Option<Site>,
-    /// Its names, its counts if it is pairwise, and then its input.
+    /// Its names, its counts if it is pairwise, and then its input, or both regions if it is striped.
     payload: [MaybeUninit<u8>; PAYLOAD],
 }
 
@@ -134,10 +43,10 @@ impl Packed {
         signature: Option<Signature>,
         line: Option<Site>,
     ) {
-        if signature.is_some() {
+        if let Some(signature) = signature {
             let mut next = self.payload.as_mut_ptr().cast::<u8>();
-            // SAFETY: a call with a signature has its input on the host, and that and its names are
-            // within their capacities. Having no refusal, it has a count for each member of a small group.
+            // SAFETY: a call with a signature has its input on the host. Its names are within their capacity,
+            // and so is its input unless it is striped. Having no refusal, it has a count for each member.
             unsafe {
                 write_names(call, |bytes| {
                     next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
@@ -150,10 +59,12 @@ impl Packed {
                         next = next.add(size_of::<Counts>());
                     }
                 }
-                next.copy_from_nonoverlapping(
-                    call.input.address(),
-                    call.input.len() * call.element.size(),
-                );
+                if signature.is_striped() {
+                    next.cast::<[Region; 2]>().write_unaligned([call.input, call.output]);
+                } else {
+                    let bytes = call.input.len() * call.element.size();
+                    next.copy_from_nonoverlapping(call.input.address(), bytes);
+                }
             }
         }
         (self.signature, self.line) = (signature, line);
@@ -177,6 +88,19 @@ impl Packed {
         self.signature == Some(signature)
             && other.signature == Some(signature)
             && (signature.names_len() == 0 || names(self) == names(other))
+    }
+
+    /// Its input and output.
+    ///
+    /// # Safety
+    ///
+    /// It holds a call with this `signature`, which is striped.
+    #[inline]
+    pub(super) unsafe fn regions(&self, signature: Signature) -> [Region; 2] {
+        // SAFETY: `fill` wrote them after the names.
+        unsafe {
+            self.payload.as_ptr().add(signature.names_len()).cast::<[Region; 2]>().read_unaligned()
+        }
     }
 
     /// The bytes that it sends to `peer`, and that it expects from it.
@@ -232,7 +156,7 @@ pub(super) unsafe fn run_pairwise<'a>(
     Some(direct::pairwise_stats(planner.nodes(), |from, to| counts(from, to)[0]))
 }
 
-/// A member's last small call, ready to repeat.
+/// A member's last call without a leader, ready to repeat.
 pub(super) struct Prepared {
     signature: Signature,
     in_place: bool,
@@ -242,7 +166,7 @@ pub(super) struct Prepared {
     /// The size of a share.
     bytes: usize,
     is_mean: bool,
-    stats: CollectiveStats,
+    pub(super) stats: CollectiveStats,
 }
 
 impl Prepared {
@@ -253,7 +177,7 @@ impl Prepared {
         planner: &Planner,
         call: &Call<'_>,
     ) -> Option<Signature> {
-        let signature = Signature::of(call)?;
+        let signature = Signature::of(call, planner.ranks())?;
         if last.as_ref().is_none_or(|it| (it.signature, it.in_place) != (signature, call.in_place))
         {
             *last = Some(Self::new(planner, call, signature)?);
@@ -269,6 +193,12 @@ impl Prepared {
         }
         let (bytes, op) = (call.len * call.element.size(), call.form.op.unwrap_or(ReduceOp::Sum));
         let collective = call.form.collective().filter(|_| bytes > 0);
+        let in_all = |it| bytes.saturating_mul(direct::shares(it, planner.ranks()));
+        if signature.is_striped()
+            && planner.settings.is_worth_a_leader(collective.map_or(0, in_all))
+        {
+            return None;
+        }
         let stats = collective.map(|it| direct::stats(it, planner.nodes(), |_| bytes));
         Some(Self {
             signature,
@@ -285,8 +215,8 @@ impl Prepared {
     ///
     /// # Safety
     ///
-    /// Every member has packed a call with its signature, which is not pairwise, and `output`, which is
-    /// that of this member's call, is lent.
+    /// Every member has packed a call with its signature, which is neither pairwise nor striped, and
+    /// `output`, which is that of this member's call, is lent.
     #[inline]
     pub(super) unsafe fn run<'a>(
         &self,

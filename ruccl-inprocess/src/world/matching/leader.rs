@@ -198,10 +198,12 @@ pub(super) unsafe fn lead_posted<'a>(
     let meeting = spare.unwrap_or_else(|| sync::Arc::new(Meeting::new()));
 
     let doomed = postings.clone().find_map(|it| Some((it, it.doom.clone()?)));
+    let mut traffic = 0;
     let bind = |job: &mut Job| match doomed {
         // SAFETY: no posting is resolved before the meeting is open or done, and none can leave an
         // open one.
-        None => unsafe { parts.bind(caller, &caller.group.planner, job, background) },
+        None => unsafe { parts.bind(caller, &caller.group.planner, job, background) }
+            .inspect(|_| traffic = job.traffic()),
         Some((posting, doom)) => {
             // SAFETY: no posting has been resolved yet.
             unsafe { parts.run_half(caller) };
@@ -223,10 +225,13 @@ pub(super) unsafe fn lead_posted<'a>(
     // SAFETY: nobody else holds the meeting, which is new or has been reset.
     let stage = unsafe { lead(caller, (&meeting, Meeting::ONCE), ranks, bind, publish) };
     if stage == Stage::Open && background {
-        caller
-            .shared
-            .progress
-            .adopt((sync::Arc::clone(&meeting), Arc::clone(&caller.group.members)));
+        if caller.shared.settings.is_worth_a_thread(traffic) {
+            let work = (sync::Arc::clone(&meeting), Arc::clone(&caller.group.members));
+            caller.shared.progress.adopt(work);
+        } else {
+            // SAFETY: it has been led, and is not reused while this holds it.
+            unsafe { caller.help(&meeting, Meeting::ONCE) };
+        }
     }
     let mut spares = caller.meetings.lock();
     if spares.len() < SPARE_MEETINGS {

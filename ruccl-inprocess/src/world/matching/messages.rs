@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use ruccl_core::backend::Direction;
-use ruccl_core::kernel::{Kernel, Operands};
-use ruccl_core::{ElementType, ReduceOp};
 
 use super::caller::Caller;
 use super::leader::{Parts, lead_posted};
 use super::mailbox::{Arrival, offer};
 use super::posting::Posting;
 use super::queue::Pattern;
+use crate::executor::copy_bytes;
 use crate::executor::direct::stats_of;
 
 /// Whose send a receive or probe takes.
@@ -86,11 +85,8 @@ unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool 
         && (sent.element, sent.region.len()) == (due.element, due.region.len())
         && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
-        let (sources, destinations) =
-            (&[sent.region.address().cast_const()], &[due.region.address()]);
-        let operands = Operands { sources, destinations, bytes, divisor: 1 };
         // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.
-        unsafe { Kernel::new(ElementType::U8, ReduceOp::BitOr).run(&operands) };
+        unsafe { copy_bytes(sent.region.address(), due.region.address(), bytes) };
         let mut outcome = offer(send);
         let nodes = caller.group.planner.nodes();
         let crossings = [send.member != recv.member, nodes.are_apart(send.member, recv.member)];

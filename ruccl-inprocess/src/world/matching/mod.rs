@@ -14,6 +14,8 @@ mod meeting;
 mod posting;
 mod queue;
 mod seats;
+mod signature;
+mod stripes;
 
 // What the groups of a world share.
 mod history;

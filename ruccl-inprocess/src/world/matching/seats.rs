@@ -6,8 +6,11 @@ use std::sync::Arc;
 use ruccl_core::backend::{Call, Site};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::inline::{Packed, Prepared, SMALL_GROUP, Signature};
+use super::inline::{Packed, Prepared};
 use super::posting::Posting;
+use super::signature::{SMALL_GROUP, Signature};
+use super::stripes::{Stripe, Stripes};
+use crate::executor::Job;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
 
 pub(super) struct Seats {
@@ -16,6 +19,8 @@ pub(super) struct Seats {
     seated: Padded<AtomicUsize>,
     /// For each side, whether a member may be asleep in it.
     has_sleepers: Padded<[AtomicBool; 2]>,
+    /// In a small group, one for each member that can run at once.
+    stripes: Box<[Stripe]>,
 }
 
 struct Seat {
@@ -48,6 +53,8 @@ pub(super) struct Turn {
     /// Which of its slots the next meeting uses. This is the same for all members.
     pub(super) side: usize,
     pub(super) prepared: Option<Prepared>,
+    /// What it last bound a striped call in.
+    pub(super) job: Option<Box<Job>>,
     /// What it last moved to the board with, kept for the next time.
     pub(super) posting: Option<Arc<Posting>>,
 }
@@ -84,7 +91,7 @@ unsafe impl Sync for Seat {}
 unsafe impl Send for Seat {}
 
 impl Seats {
-    pub(super) fn new(members: usize) -> Self {
+    pub(super) fn new(members: usize, cores: usize) -> Self {
         let slot = || Slot {
             stamp: AtomicU64::new(0),
             contents: UnsafeCell::new(Contents { packed: Packed::EMPTY, call: ptr::null() }),
@@ -98,6 +105,7 @@ impl Seats {
             seats: (0..members).map(seat).collect(),
             seated: Padded::default(),
             has_sleepers: Padded::default(),
+            stripes: (0..members.min(cores).min(SMALL_GROUP)).map(|_| Stripe::default()).collect(),
         }
     }
 
@@ -199,6 +207,11 @@ impl Seats {
     #[inline]
     pub(super) fn is_small(&self) -> bool {
         self.seats.len() <= SMALL_GROUP
+    }
+
+    #[inline]
+    pub(super) fn stripes(&self, number: u64) -> Stripes<'_> {
+        Stripes { all: &self.stripes, number }
     }
 
     /// Each member's call, as it was packed.

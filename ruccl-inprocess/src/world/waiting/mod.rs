@@ -112,8 +112,18 @@ impl Waiting {
         is_awaited: impl Fn(usize) -> bool,
         ready: &impl Fn() -> bool,
     ) -> bool {
-        let may_spin = self.scheduler.is_none() && !cfg!(ruccl_loom);
-        ready() || may_spin && self.spin.stay_awake(waiter, is_awaited, ready)
+        ready() || self.may_spin() && self.spin.stay_awake(waiter, is_awaited, ready)
+    }
+
+    /// Whether it becomes `ready` within a moment. There is no wait unless a peer is running.
+    #[inline]
+    pub(super) fn expect(&self, waiter: Waiter<'_>, ready: impl Fn() -> bool) -> bool {
+        ready() || self.may_spin() && self.spin.expect(waiter, &ready)
+    }
+
+    #[inline]
+    fn may_spin(&self) -> bool {
+        self.scheduler.is_none() && !cfg!(ruccl_loom)
     }
 
     fn sleep_until(

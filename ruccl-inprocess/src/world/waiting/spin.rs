@@ -42,6 +42,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_millis(250);
 pub(super) struct SpinPolicy {
     /// Whether there are more ranks than cores.
     is_oversubscribed: bool,
+    cores: usize,
     /// From this size on, a call keeps a core for too long for yielding to be of use.
     large_bytes: usize,
     slow_yield: Duration,
@@ -83,6 +84,7 @@ impl SpinPolicy {
     pub(super) fn new(ranks: usize, machine: Machine) -> Self {
         Self {
             is_oversubscribed: ranks > machine.cores,
+            cores: machine.cores,
             large_bytes: machine.l3 / 2 / ranks,
             slow_yield: SLOW_YIELD + TURN * (ranks / machine.cores) as u32,
             cpus: (0..ranks).map(|_| AtomicUsize::new(usize::MAX)).collect(),
@@ -130,6 +132,13 @@ impl SpinPolicy {
         has_spun || bytes < self.large_bytes && self.away(rank, || self.take_turns(rank, ready))
     }
 
+    #[inline]
+    pub(super) fn expect(&self, waiter: Waiter<'_>, ready: &impl Fn() -> bool) -> bool {
+        let is_running =
+            |&peer: &usize| peer != waiter.rank && !self.turns[peer].is_away.load(Relaxed);
+        waiter.peers.iter().any(is_running) && spin_briefly(ready)
+    }
+
     /// Runs `wait`, in which `rank` gives up its core.
     #[inline]
     pub(super) fn away<R>(&self, rank: usize, wait: impl FnOnce() -> R) -> R {
@@ -142,11 +151,12 @@ impl SpinPolicy {
     }
 
     /// Yields to the other ranks on this core. The system seldom moves threads that only yield, and may
-    /// leave nearly all on one core, so they deal themselves out.
+    /// leave nearly all on one core, so they spread themselves out. Neighbours stay together, since
+    /// they are the likeliest to exchange data.
     fn take_turns(&self, rank: usize, ready: &impl Fn() -> bool) -> bool {
         let yields = count(&self.turns[rank].yields, 1);
         if yields > 1 && YIELDS_BEFORE_MOVING.pow(yields.ilog(YIELDS_BEFORE_MOVING)) == yields {
-            move_to_core(self.first_core + rank);
+            move_to_core(self.first_core + rank * self.cores / self.cpus.len());
         }
         self.yield_until(ready)
     }

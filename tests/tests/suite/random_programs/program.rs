@@ -156,7 +156,7 @@ impl Program {
             6..10 if root != other => Action::Message { from: root, to: other, tag: rng.u32(..2) },
             _ => Action::Collective(one_of(rng, Collective::ALL).with_root(root)),
         };
-        let len = if one_in(rng, 24) { 40_000 / size } else { one_of(rng, &[0, 1, 3, 50, 600]) };
+        let len = if one_in(rng, 24) { 40_000 / size } else { one_of(rng, &[0, 1, 3, 50, 1100]) };
         let can_blunder =
             size > 1 && matches!(action, Action::Collective(_) | Action::Message { .. });
         let manner = |rng: &mut Rng| {

@@ -1,0 +1,113 @@
+//! A plain call in one word, by which members can tell that they agree without a leader.
+
+use std::num::NonZeroU64;
+
+use ruccl_core::backend::{Call, Operation, Shares};
+use ruccl_core::{Collective, ElementType};
+
+/// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
+/// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
+pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
+
+/// The largest input that a slot holds. Beyond it, copying twice costs more than lending the buffers.
+pub(super) const CAPACITY: usize = 2048;
+
+/// The most bytes that a slot holds of a call's names and phase.
+pub(super) const NAMES_CAPACITY: usize = 192;
+
+/// The kind of an all-to-all with uneven shares, which must be small.
+const PAIRWISE: usize = 11;
+
+/// What is added to the kind of a call whose input is too large for a slot.
+const STRIPED: usize = 0x80;
+
+/// All that the members of a call must agree on, apart from its names and counts, in one word.
+/// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Signature(NonZeroU64);
+
+const _: () = assert!(NAMES_CAPACITY < 1 << 8 && SMALL_GROUP <= 1 << 8);
+
+impl Signature {
+    /// The signature of a plain call in a small group of `ranks`.
+    #[inline]
+    pub(super) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
+        // The shares are those of the largest input, since only the root of a scatter has one.
+        let (kind, root, shares) = match call.form.operation {
+            _ if !matches!(call.form.shares, Shares::Even) => (Self::uneven_kind(call)?, 0, 0),
+            Operation::Barrier if call.input.is_empty() => (1, 0, 0),
+            Operation::Standard(Collective::Broadcast { root }) => (2, root, 1),
+            Operation::Standard(Collective::Reduce { root }) => (3, root, 1),
+            Operation::Standard(Collective::AllReduce) => (4, 0, 1),
+            Operation::Standard(Collective::Gather { root }) => (5, root, 1),
+            Operation::Standard(Collective::Scatter { root }) => (6, root, ranks),
+            Operation::Standard(Collective::AllGather) => (7, 0, 1),
+            Operation::Standard(Collective::ReduceScatter) => (8, 0, ranks),
+            Operation::Standard(Collective::AllToAll) => (9, 0, ranks),
+            Operation::Standard(Collective::Scan) => (10, 0, 1),
+            _ => return None,
+        };
+        let mut names_len = 0;
+        write_names(call, |bytes| names_len += bytes.len());
+        let element = call.declared.map_or(call.element, |declared| declared.element());
+        let is_plain = call.refusal.is_none()
+            && element != ElementType::Plain
+            && call.form.names.original().is_none()
+            && names_len <= NAMES_CAPACITY
+            && call.shape().is_empty()
+            && !(call.input.on_device() || call.output.on_device())
+            && call.len < 1 << 24;
+        let is_striped = call.len.saturating_mul(shares * call.element.size()) > CAPACITY;
+        let op = call.form.op.map_or(0xff, |op| op as usize);
+        let fields = [
+            (names_len, 0),
+            (element as usize, 8),
+            (op, 16),
+            (call.len, 24),
+            (root, 48),
+            (kind + usize::from(is_striped) * STRIPED, 56),
+        ];
+        let word = fields.iter().fold(0, |word, &(field, shift)| word | (field as u64) << shift);
+        NonZeroU64::new(word).filter(|_| is_plain).map(Self)
+    }
+
+    fn uneven_kind(call: &Call<'_>) -> Option<usize> {
+        let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. })
+            && call.form.collective() == Some(Collective::AllToAll);
+        let [input, output] = [call.input, call.output].map(|it| it.len() * call.element.size());
+        let fits = input <= CAPACITY && output <= SMALL_GROUP * CAPACITY;
+        // A phase of a reduction has an operator that a signature does not hold.
+        (is_pairwise && fits && call.form.phase.is_none()).then_some(PAIRWISE)
+    }
+
+    #[inline]
+    pub(super) fn is_pairwise(self) -> bool {
+        self.0.get() >> 56 == PAIRWISE as u64
+    }
+
+    /// Whether the slots say where the buffers are, and do not hold the inputs.
+    #[inline]
+    pub(super) fn is_striped(self) -> bool {
+        self.0.get() >> 56 >= STRIPED as u64
+    }
+
+    #[inline]
+    pub(super) fn names_len(self) -> usize {
+        usize::from(self.0.get() as u8)
+    }
+}
+
+/// Gives `write` the label, the group's name and the phase of `call`, if it has any. No text holds
+/// the bytes that separate them.
+#[inline(always)]
+pub(super) fn write_names(call: &Call<'_>, mut write: impl FnMut(&[u8])) {
+    let form = &call.form;
+    if form.names.is_empty() && form.phase.is_none() {
+        return;
+    }
+    for text in [form.names.label(), form.names.group(), form.phase.map(|_| form.method)] {
+        write(text.unwrap_or_default().as_bytes());
+        write(&[0xfe + u8::from(text.is_some())]);
+    }
+    write(&form.phase.unwrap_or(0).to_ne_bytes());
+}
