@@ -10,6 +10,9 @@ use crate::timing::time_interleaved;
 use crate::{Options, Result, limit};
 
 /// From this size on, a blocking collective is also measured against the machine's limit.
+pub(crate) const LARGE_BYTES: usize = 64 << 10;
+
+/// From this size on, it should reach that.
 pub(crate) const MEMORY_BOUND: usize = 16 << 20;
 
 /// Measures every cell that the options select, and shows each as it comes.
@@ -44,8 +47,8 @@ pub(crate) fn measure(options: &Options) -> Result<Vec<Row>> {
 
 /// Measures a cell, unless no machine has anything to compare it with.
 fn measure_cell(cell: Cell, jobs: &[MpiJob], rounds: usize) -> Result<Option<Row>> {
-    let has_limit = cell.bytes >= MEMORY_BOUND && matches!(cell.work, Work::Blocking(_));
-    if !has_limit && !Work::WITH_PEERS.contains(&cell.work) {
+    let has_limit = cell.bytes >= LARGE_BYTES && matches!(cell.work, Work::Blocking(_));
+    if cell.bytes < MEMORY_BOUND && !Work::WITH_PEERS.contains(&cell.work) {
         return Ok(None);
     }
     let buffers = Buffers::new(cell, 1.5f32);

@@ -142,6 +142,12 @@ fn cases() -> Vec<Case> {
             on(ring(250), once(Collective::AllToAll)),
         )
         .within(3.0, 325.0),
+        case(
+            "the same on 2,048, which runs direct",
+            "no-ring-all-to-all",
+            on(ring(RANKS), once(Collective::AllToAll)),
+        )
+        .within(2.0, 300.0),
         matching("in order", |index| index, false),
         matching("reversed", |index| MANY - 1 - index, false),
         matching("scattered", |index| index * 7919 % MANY, false),

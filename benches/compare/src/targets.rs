@@ -5,12 +5,12 @@ use ruccl_inprocess::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Red
 use crate::cell::Work::{AllToAllV, Blocking, Halo, Nonblocking, PingPong, Rewritten, Subgroups};
 use crate::cell::{Cell, Work};
 use crate::data::Row;
-use crate::grid::MEMORY_BOUND;
+use crate::grid::{LARGE_BYTES, MEMORY_BOUND};
 use crate::peers::Peer;
 use crate::three_digits;
 
 const SMALL: (&str, fn(usize) -> bool) = ("to 1 KiB", |bytes| bytes <= 1 << 10);
-const LARGE: (&str, fn(usize) -> bool) = ("from 64 KiB", |bytes| bytes >= 64 << 10);
+const LARGE: (&str, fn(usize) -> bool) = ("from 64 KiB", |bytes| bytes >= LARGE_BYTES);
 
 /// Cells that are judged together: their name, their work, their sizes, and the least speed-ups of
 /// their geometric mean and of each.
@@ -57,11 +57,16 @@ fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {
 
 /// Prints the speed-ups over the best peer, the cells that miss, and the part that each peer played.
 pub(crate) fn print_speed_ups(rows: &[Row]) {
-    println!("| Calls | Times as fast | Worst cell | Targets | |\n|---|--:|---|--:|---|");
+    println!(
+        "| Calls | Times as fast | The limit | Worst cell | Targets | |\n|---|--:|--:|---|--:|---|"
+    );
     let mut misses = Vec::new();
     for (name, works, (sizes, has_size), targets) in CLASSES {
         let rows =
             rows.iter().filter(|it| works.contains(&it.cell.work) && has_size(it.cell.bytes));
+        let limit =
+            geometric_mean(rows.clone().filter_map(|row| Some(row.best_peer()?.1 / row.limit?)));
+        let limit = limit.map(|it| format!("{it:.2}")).unwrap_or_default();
         let mut cells = Vec::from_iter(rows.filter_map(|row| Some((row.speed_up()?, row.cell))));
         cells.sort_by(|a, b| a.0.total_cmp(&b.0));
         let Some(mean) = geometric_mean(cells.iter().map(|it| it.0)) else { continue };
@@ -73,7 +78,7 @@ pub(crate) fn print_speed_ups(rows: &[Row]) {
                 verdict(mean >= least_mean && cells[0].0 >= least)
             )
         });
-        println!("| {name}, {sizes} | {mean:.2} | {} | {judged} |", describe(&cells[0]));
+        println!("| {name}, {sizes} | {mean:.2} | {limit} | {} | {judged} |", describe(&cells[0]));
     }
     let misses = if misses.is_empty() { "none".to_owned() } else { misses.join("; ") };
     println!("\nCells under their target: {misses}.");
@@ -89,12 +94,14 @@ pub(crate) fn print_speed_ups(rows: &[Row]) {
 }
 
 pub(crate) fn print_limits(rows: &[Row]) {
+    let rows = Vec::from_iter(rows.iter().filter(|row| row.cell.bytes >= MEMORY_BOUND));
+    let rows = || rows.iter().copied();
     let one_caller = |row: &Row| Some(row.one_caller? / row.limit?);
-    let world = geometric_mean(rows.iter().filter_map(|row| Some(row.world / row.limit?)));
-    let cell = rows.iter().find(|row| row.cell == Cell::all_reduce(4, MEMORY_BOUND));
+    let world = geometric_mean(rows().filter_map(|row| Some(row.world / row.limit?)));
+    let cell = rows().find(|row| row.cell == Cell::all_reduce(4, MEMORY_BOUND));
     let figures = [
         ("every collective from 16 MiB, `World`, times the limit", 1.15, world),
-        ("the same, one caller", 1.15, geometric_mean(rows.iter().filter_map(one_caller))),
+        ("the same, one caller", 1.15, geometric_mean(rows().filter_map(one_caller))),
         ("the same, all-reduce of 16 MiB on 4 ranks", 1.5, cell.and_then(one_caller)),
     ];
     for (what, most, value) in figures {
