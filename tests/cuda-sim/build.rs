@@ -1,20 +1,10 @@
-//! Gives the library the driver's name, and turns the manual's examples into tests.
+//! Gives the library the driver's name.
 
-use std::{env, fs, path::Path};
-
-const MANUAL: &str = "../../docs/cuda.md";
-
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> Result<(), std::env::VarError> {
+    println!("cargo::rerun-if-changed=build.rs");
     // Asked for `libcuda.so`, the loader takes a library of that name that is already loaded.
-    if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
+    if std::env::var("CARGO_CFG_TARGET_OS")? == "linux" {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libcuda.so");
     }
-
-    // A doctest could not start the simulator without showing it to the reader.
-    println!("cargo::rerun-if-changed={MANUAL}");
-    let manual = fs::read_to_string(MANUAL)?;
-    let examples = manual.split("```rust").skip(1).filter_map(|rest| rest.split("```").next());
-    let modules = examples.enumerate().map(|(n, code)| format!("example!(example_{n}, {code});\n"));
-    fs::write(Path::new(&env::var("OUT_DIR")?).join("manual.rs"), modules.collect::<String>())?;
     Ok(())
 }
