@@ -1,5 +1,6 @@
 //! Every way in which ranks can meet gives the same result.
 
+use ruccl_inprocess::backend::{Call, Form, Loans, Operation, Seat};
 use ruccl_inprocess::{
     Collective, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Strategy, World,
 };
@@ -92,6 +93,24 @@ fn direct_calls_give_the_results_and_statistics_of_the_direct_plan() {
     }
 }
 
+/// No method makes such a call, but a layer above a back end can. Its input must stay out of the slots.
+#[test]
+fn a_barrier_may_be_lent_a_long_input() {
+    let world = World::cpu(2).run(|comm| {
+        let (input, mut output) = (vec![0xffu8; 1 << 20], [7u8]);
+        let (mut loans, mut call) =
+            (Loans::default(), Call::new(Form::new("barrier", Operation::Barrier)));
+        let seat = Seat { rank: comm.rank(), ranks: 2, device: comm.device() };
+        loans.out_of_place(&mut call, seat, &input, &mut output);
+        // SAFETY: the loans made the call for this rank, and are dropped after it.
+        let stats = unsafe { comm.backend().run(&call) }?;
+        drop(loans);
+        comm.all_reduce(&mut output, ReduceOp::Sum)?;
+        Ok((stats.transferred_bytes, output))
+    });
+    assert_eq!(world.unwrap(), [(0, [14]); 2]);
+}
+
 /// Blocking messages meet in channels, and move to the mailbox when their other half is there, is
 /// late, or differs. Tags 0 and 7 share a channel, and long messages do not fit in its slots.
 #[test]
@@ -133,6 +152,35 @@ fn messages_keep_their_order_however_each_side_makes_them() {
             assert!(comm.rank() == 0 || got == values, "round {round}");
         }
         Ok(())
+    });
+    world.unwrap();
+}
+
+/// The threads of a rank sleep on one signal, each for its own tag. Tags 0 and 61 share a flag.
+#[test]
+fn each_thread_of_a_rank_is_woken_by_its_own_message() {
+    let tags = [0, 1, 61, u32::MAX];
+    let world = World::cpu(2).run(|comm| {
+        let mut threads = Vec::new();
+        for tag in tags {
+            let link = comm.split(0, 0)?;
+            if comm.rank() == 0 {
+                threads.push(link.spawn(move |link| {
+                    let mut value = 0u32;
+                    link.recv(&mut value, 1, tag)?;
+                    link.send(&!value, 1, tag).map(drop)
+                }));
+            } else {
+                threads.push(link.spawn(move |link| {
+                    std::thread::sleep(std::time::Duration::from_millis(u64::from(5 + tag % 7)));
+                    let mut answer = 0;
+                    link.send(&tag, 0, tag).and_then(|_| link.recv(&mut answer, 0, tag))?;
+                    assert_eq!(answer, !tag);
+                    Ok(())
+                }));
+            }
+        }
+        threads.into_iter().try_for_each(|thread| thread.join())
     });
     world.unwrap();
 }

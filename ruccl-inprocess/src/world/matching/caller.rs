@@ -16,7 +16,7 @@ use super::thread::RankThread;
 use super::wait::{Target, Wait};
 use crate::executor::exit_engine;
 use crate::sync::{self, Mutex, Ordering};
-use crate::world::waiting::Waiter;
+use crate::world::waiting::{Topics, Waiter};
 
 pub(super) struct Caller {
     pub(super) shared: Arc<Shared>,
@@ -117,7 +117,13 @@ impl Caller {
 
     #[inline]
     fn waiter(&self, thread: &RankThread, bytes: usize) -> Waiter<'_> {
-        Waiter { rank: self.rank, thread: thread.id, peers: &self.group.members, bytes }
+        Waiter {
+            rank: self.rank,
+            thread: thread.id,
+            peers: &self.group.members,
+            bytes,
+            topics: Topics::ALL,
+        }
     }
 
     /// Waits until `ready`, which depends only on work that is under way.
@@ -144,14 +150,14 @@ impl Caller {
         ready: impl Fn() -> bool,
         describe: impl FnOnce() -> W,
     ) {
-        self.wait_among(&self.group.members, bytes, is_awaited, ready, describe);
+        self.wait_among((&self.group.members, Topics::ALL), bytes, is_awaited, ready, describe);
     }
 
-    /// Like [`wait_for_peers`](Self::wait_for_peers), where only these `peers` matter.
+    /// Like [`wait_for_peers`](Self::wait_for_peers), where only these `peers` and `topics` matter.
     #[inline]
     fn wait_among<W: AsRef<[Wait]>>(
         &self,
-        peers: &[usize],
+        (peers, topics): (&[usize], Topics),
         bytes: usize,
         is_awaited: impl Fn(usize) -> bool,
         ready: impl Fn() -> bool,
@@ -160,7 +166,8 @@ impl Caller {
         let Shared { waiting, monitor, .. } = &*self.shared;
         let thread = self.thread();
         thread.is_busy.store(true, Ordering::Relaxed);
-        waiting.until(Waiter { peers, ..self.waiter(&thread, bytes) }, is_awaited, ready, || {
+        let waiter = Waiter { peers, topics, ..self.waiter(&thread, bytes) };
+        waiting.until(waiter, is_awaited, ready, || {
             let registration = monitor.register(thread.id, describe());
             move || registration.check(self.time_limit)
         });
@@ -232,7 +239,13 @@ impl Caller {
         let ((bytes, entered), is_resolved) = (posting.load(), || posting.resolution().is_some());
         if !is_resolved() {
             let peers = posting.peers(&self.group.members);
-            self.wait_among(peers, bytes, |_| true, is_resolved, || [describe()]);
+            self.wait_among(
+                (peers, posting.topics()),
+                bytes,
+                |_| true,
+                is_resolved,
+                || [describe()],
+            );
         }
         self.leave(self.complete(posting)?, entered)
     }

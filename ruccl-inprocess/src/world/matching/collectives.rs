@@ -14,6 +14,7 @@ use super::lines;
 use super::posting::{Part, Posting, bytes_of};
 use super::seats::Turn;
 use super::wait::Target;
+use crate::world::waiting::Topics;
 
 /// Gives `work` this member's turn in its group, for the collective `call`, which it must record.
 #[inline]
@@ -130,7 +131,7 @@ unsafe fn run_striped(
     let count = stripes.all.len();
     // A member that found the gate closed may have taken its buffers back.
     if group.gate.start(number) {
-        waiting.wake_at_most(members, count - 1);
+        waiting.wake_some(members, Topics::ALL, count - 1);
     } else if !group.gate.state().has_started(number) {
         return Err(group.gate.cause());
     }

@@ -16,6 +16,7 @@ use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync;
 use crate::world::diagnosis::Occasion;
+use crate::world::waiting::Topics;
 
 /// How many meetings a caller keeps for reuse.
 const SPARE_MEETINGS: usize = 16;
@@ -36,6 +37,13 @@ impl<'a> Parts<'a, fn(usize) -> &'a Call<'a>> {
 }
 
 impl<'a, F: Fn(usize) -> &'a Call<'a>> Parts<'a, F> {
+    fn topics(&self) -> Topics {
+        match self {
+            Self::Calls(..) => Topics::ALL,
+            Self::Pair([send, _]) => send.topics(),
+        }
+    }
+
     /// Checks that they agree, and binds them.
     ///
     /// # Safety
@@ -120,7 +128,7 @@ impl<'a, F: Fn(usize) -> &'a Call<'a>> Parts<'a, F> {
     }
 }
 
-/// Leads `number` of `meeting`, for `workers` ranks, and calls `publish` when it is open or done.
+/// Leads `number` of `meeting`, for `ranks` that wait for `topics`, and calls `publish` when it is open or done.
 /// A fatal result closes the group before anyone hears of it.
 ///
 /// # Safety
@@ -130,7 +138,7 @@ impl<'a, F: Fn(usize) -> &'a Call<'a>> Parts<'a, F> {
 unsafe fn lead(
     caller: &Caller,
     (meeting, number): (&Meeting, u64),
-    ranks: &[usize],
+    (ranks, topics): (&[usize], Topics),
     bind: impl FnOnce(&mut Job) -> Result<Success>,
     publish: impl FnOnce(Stage),
 ) -> Stage {
@@ -151,7 +159,7 @@ unsafe fn lead(
         sync::fence(sync::Ordering::SeqCst);
         !meeting.is_done(number)
     };
-    waiting.wake_at_most(ranks, if is_crowded { (cores - 1).max(1) } else { usize::MAX });
+    waiting.wake_some(ranks, topics, if is_crowded { (cores - 1).max(1) } else { usize::MAX });
     if has_closed {
         caller.group.drain(waiting);
     }
@@ -174,7 +182,7 @@ pub(super) unsafe fn lead_seated<'a>(
     // SAFETY: the gate chose one leader, and every member left the last meeting to come to this.
     unsafe {
         let bind = |job: &mut Job| parts.bind(caller, &group.planner, job, false);
-        lead(caller, (&group.meeting, number), &group.members, bind, |_| ());
+        lead(caller, (&group.meeting, number), (&group.members, Topics::ALL), bind, |_| ());
     }
 }
 
@@ -223,7 +231,8 @@ pub(super) unsafe fn lead_posted<'a>(
         postings.for_each(|posting| posting.resolve(resolution.clone()));
     };
     // SAFETY: nobody else holds the meeting, which is new or has been reset.
-    let stage = unsafe { lead(caller, (&meeting, Meeting::ONCE), ranks, bind, publish) };
+    let stage =
+        unsafe { lead(caller, (&meeting, Meeting::ONCE), (ranks, parts.topics()), bind, publish) };
     if stage == Stage::Open && background {
         if caller.shared.settings.is_worth_a_thread(traffic) {
             let work = (sync::Arc::clone(&meeting), Arc::clone(&caller.group.members));

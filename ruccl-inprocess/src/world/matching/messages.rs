@@ -56,7 +56,7 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
         let ranks = [send, recv].map(|half| group.members[half.member]);
         // SAFETY: this thread took the other half out of the mailbox, and never put its own in.
         if unsafe { copy_at_once(caller, send, recv) } {
-            return caller.shared.waiting.wake(&ranks);
+            return caller.shared.waiting.wake_some(&ranks, send.topics(), usize::MAX);
         }
         let background = send.message().background || recv.message().background;
         // SAFETY: this thread took the other half out of the mailbox, and never put its own in.

@@ -8,7 +8,7 @@ use ruccl_core::{Error, Result};
 
 use super::meeting::{Meeting, Success};
 use crate::sync::{self, SetOnce};
-use crate::world::waiting::Event;
+use crate::world::waiting::{Event, Topics};
 
 /// It waits on a board or in a mailbox. Only the thread that takes it out of there may resolve it,
 /// because that lets its owner take the buffers back.
@@ -105,6 +105,15 @@ impl Posting {
     #[inline]
     pub(super) fn tag(&self) -> Option<u32> {
         Some(self.message()).filter(|message| !message.any_tag).map(|message| message.tag)
+    }
+
+    /// What its owner waits for, and its leader wakes. A receive's include those of any send that it takes.
+    #[inline]
+    pub(super) fn topics(&self) -> Topics {
+        match self.part {
+            Part::Message(_) => self.tag().map_or(Topics::ALL, Topics::of_tag),
+            _ => Topics::ALL,
+        }
     }
 
     #[inline]

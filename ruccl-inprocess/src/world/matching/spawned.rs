@@ -11,7 +11,7 @@ use super::shared::Shared;
 use super::thread::{Origin, RankThread};
 use super::wait::Target;
 use crate::sync::SetOnce;
-use crate::world::waiting::{ThreadId, Waiter};
+use crate::world::waiting::{ThreadId, Topics, Waiter};
 
 pub(crate) struct Spawned {
     /// It belongs to no thread, so that a join is a wait of whichever thread makes it.
@@ -97,7 +97,8 @@ pub(crate) fn await_threads(shared: &Shared, rank: usize) {
     let are_done = || shared.monitor.roster().ranks[rank].spawned.is_empty();
     if !are_done() {
         shared.monitor.end_thread(rank, ThreadId(rank));
-        let waiter = Waiter { rank, thread: ThreadId(rank), peers: &[], bytes: 0 };
+        let waiter =
+            Waiter { rank, thread: ThreadId(rank), peers: &[], bytes: 0, topics: Topics::ALL };
         shared.waiting.until(waiter, |_| false, are_done, || || None);
     }
 }

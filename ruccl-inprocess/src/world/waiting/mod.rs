@@ -18,11 +18,26 @@ use self::spin::SpinPolicy;
 pub(super) use self::tasks::Event;
 use self::tasks::{Tasks, Timer};
 use crate::machine::Machine;
-use crate::sync::{AtomicBool, Condvar, Mutex, Ordering, Padded, fence};
+use crate::sync::{AtomicU64, Condvar, Mutex, Ordering, Padded, fence};
 
 /// Names one thread of one rank. A rank's first thread has the rank's own number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct ThreadId(pub(super) usize);
+
+/// Kinds of event, as bits, so that a rank with many messages under way sleeps through those that it is not
+/// waiting for. Kinds may share a bit, which only wakes it in vain.
+#[derive(Clone, Copy)]
+pub(super) struct Topics(u64);
+
+impl Topics {
+    pub(super) const ALL: Self = Self(u64::MAX);
+
+    /// The topic of messages with this tag. A prime keeps round numbers apart.
+    #[inline]
+    pub(super) fn of_tag(tag: u32) -> Self {
+        Self(1 << (tag % 61))
+    }
+}
 
 /// Who waits, and what decides whether spinning is worthwhile.
 #[derive(Clone, Copy)]
@@ -33,6 +48,8 @@ pub(super) struct Waiter<'a> {
     pub(super) peers: &'a [usize],
     /// About how much memory it is waiting to have moved.
     pub(super) bytes: usize,
+    /// What can end the wait.
+    pub(super) topics: Topics,
 }
 
 pub(super) struct Waiting {
@@ -49,8 +66,8 @@ pub(super) struct Waiting {
 /// What the threads of one rank sleep on.
 #[derive(Default)]
 struct Signal {
-    /// Raised by a sleeper, and lowered by whoever undertakes to wake it.
-    has_sleeper: AtomicBool,
+    /// A sleeper raises the flags of its [`Topics`], and whoever undertakes to wake the rank lowers them all.
+    flags: AtomicU64,
     state: Mutex<Wakes>,
     woken: Condvar,
     tasks: Tasks,
@@ -128,15 +145,14 @@ impl Waiting {
 
     fn sleep_until(
         &self,
-        Waiter { rank, thread, .. }: Waiter<'_>,
+        Waiter { rank, thread, topics, .. }: Waiter<'_>,
         ready: &dyn Fn() -> bool,
         before_sleep: &mut dyn FnMut() -> Option<Duration>,
     ) {
         let signal = &self.signals[rank];
         loop {
             let wakes = signal.state.lock().count;
-            // A store would do, but loom cannot order one against a waker's swap.
-            signal.has_sleeper.swap(true, Ordering::AcqRel);
+            signal.flags.fetch_or(topics.0, Ordering::AcqRel);
             fence(Ordering::SeqCst);
             if ready() {
                 return;
@@ -192,15 +208,16 @@ impl Waiting {
     /// Makes the sleepers among `ranks` look again at what the caller has changed.
     #[inline]
     pub(super) fn wake(&self, ranks: &[usize]) {
-        self.wake_at_most(ranks, usize::MAX);
+        self.wake_some(ranks, Topics::ALL, usize::MAX);
     }
 
+    /// Like [`wake`](Self::wake), for at most `count` of the ranks that wait for any of `topics`.
     #[inline]
-    pub(super) fn wake_at_most(&self, ranks: &[usize], count: usize) {
+    pub(super) fn wake_some(&self, ranks: &[usize], topics: Topics, count: usize) {
         fence(Ordering::SeqCst);
         let claimed = ranks.iter().filter(|&&rank| {
-            let flag = &self.signals[rank].has_sleeper;
-            flag.load(Ordering::Relaxed) && flag.swap(false, Ordering::AcqRel)
+            let flags = &self.signals[rank].flags;
+            flags.load(Ordering::Relaxed) & topics.0 != 0 && flags.swap(0, Ordering::AcqRel) != 0
         });
         claimed.take(count).for_each(|&rank| self.notify(rank));
         if self.has_tasks.load(Ordering::Relaxed) {

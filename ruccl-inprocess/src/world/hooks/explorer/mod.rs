@@ -24,7 +24,7 @@ pub(super) use self::model::{Part, Pattern, RequestId};
 use crate::sync::plain::Mutex;
 use crate::testing::Choices;
 use crate::world::matching::{Observer, Shared};
-use crate::world::waiting::{Arbiter, Scheduler, ThreadId, Waiter};
+use crate::world::waiting::{Arbiter, Scheduler, ThreadId, Topics, Waiter};
 
 const UNANSWERED: usize = usize::MAX;
 
@@ -70,7 +70,7 @@ impl Explorer {
         let answer = || Some(answer.load(Ordering::Relaxed)).filter(|&it| it != UNANSWERED);
         let ready = || answer().is_some() || !self.scheduler().has_arbiter();
         self.shared.waiting.until(
-            Waiter { rank, thread, peers: &[], bytes: 0 },
+            Waiter { rank, thread, peers: &[], bytes: 0, topics: Topics::ALL },
             |_| false,
             ready,
             || || None,
