@@ -99,6 +99,7 @@ fn cases() -> Vec<Case> {
         cases.push(large(direct, &collective.to_string(), program));
     }
     let ring = |ranks| World::cpu(ranks).with_strategy(Strategy::Ring);
+    let hierarchical = World::cpu(512).with_strategy(Strategy::Hierarchical).with_ranks_per_node(8);
     let once = |collective| move |comm: &Comm| call(comm, collective);
     let in_new_groups =
         |comm: &Comm| (0..20).try_for_each(|_| call(&comm.split(0, 0)?, Collective::AllReduce));
@@ -148,6 +149,12 @@ fn cases() -> Vec<Case> {
             on(ring(RANKS), once(Collective::AllToAll)),
         )
         .within(2.0, 300.0),
+        case(
+            "hierarchical all-reduce on 64 nodes of 8",
+            "hierarchical",
+            on(hierarchical, once(Collective::AllReduce)),
+        )
+        .within(0.18, 47.0),
         matching("in order", |index| index, false),
         matching("reversed", |index| MANY - 1 - index, false),
         matching("scattered", |index| index * 7919 % MANY, false),
