@@ -32,7 +32,7 @@ pub fn agree<'a>(
             && DeclaredType::are_same(call.declared, first.declared)
             && is_same(&call.form.operation, &first.form.operation)
             && call.form.phase == first.form.phase
-            && (call.form.phase.is_none() || (call.form.method, call.form.reduction) == (first.form.method, first.form.reduction))
+            && (call.form.phase.is_none() || (call.form.method, call.form.given_op()) == (first.form.method, first.form.given_op()))
             && (call.form.names.is_empty() && label.is_none()
                 || call.form.names.label() == label
                 && call.form.names.group().is_none_or(|name| *group_name.get_or_insert(name) == name))

@@ -126,6 +126,13 @@ impl<'a> Form<'a> {
         }
     }
 
+    /// Whether `rank`, whose form this is, is the root of the method that the user called.
+    #[inline]
+    pub fn is_root(&self, rank: usize) -> bool {
+        self.collective().and_then(Collective::root) == Some(rank)
+            || self.reduction.is_some_and(|reduction| reduction.is_root)
+    }
+
     /// The operator that the program gave, even if this call only moves data for it.
     #[inline]
     pub(super) fn given_op(&self) -> Option<ReduceOp> {

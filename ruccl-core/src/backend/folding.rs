@@ -11,11 +11,13 @@ use crate::element::zeroed_vec;
 use crate::kernel::{Kernel, Operands};
 use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, ReduceOp, Result};
 
-/// What ranks compare of the reduction that a call is a phase of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The reduction that a call is a phase of.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduction {
     /// None for the program's own operator.
     pub(crate) op: Option<ReduceOp>,
+    /// Whether this rank is its root.
+    pub(crate) is_root: bool,
 }
 
 /// Replaces each element of the second slice with the fold of the first's and its own.
@@ -116,7 +118,7 @@ impl<'a> Folding<'a> {
             site: form.site,
             shares,
             names: form.names.clone(),
-            reduction: Some(Reduction { op: form.op }),
+            reduction: Some(Reduction { op: form.op, is_root: form.is_root(self.rank) }),
             ..Form::new(form.method, Operation::Standard(collective))
         };
         let form = form.phase(phase, Some(*element));

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Call, DeclaredType, Loans, Region, Shares};
+use super::{Call, DeclaredType, Loans, RankList, Region, Shares};
 use crate::buffer::{Lender, Shape};
 use crate::engine::{Engine, Fence};
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
@@ -109,6 +109,15 @@ impl<'a> Loans<'a> {
 }
 
 impl Call<'_> {
+    /// If it is refused for its root, says more about that, given the group's `members`.
+    #[inline(always)]
+    pub(crate) fn explain_root(&mut self, members: &[usize]) {
+        let root = self.form.collective().and_then(Collective::root);
+        if let Some(root) = root.filter(|&root| root >= members.len()) {
+            self.refusal = Some(outside_group("root", root, members));
+        }
+    }
+
     #[inline(always)]
     fn conclude<T: Element>(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
         match fitted.and_then(|()| enter(engine)) {
@@ -267,6 +276,23 @@ fn invalid_length(message: String) -> Error {
 }
 
 #[cold]
-pub(crate) fn outside(role: &str, rank: usize, ranks: usize) -> Error {
+pub(super) fn outside(role: &str, rank: usize, ranks: usize) -> Error {
     Error::new(ErrorKind::OutOfBounds, format!("{role} {rank} is not one of the {ranks} ranks"))
+}
+
+/// Like [`outside`], for a group with these `members`. A common cause is that `rank` is a rank of the world.
+#[cold]
+pub(crate) fn outside_group(role: &str, rank: usize, members: &[usize]) -> Error {
+    let error = outside(role, rank, members.len());
+    if members.iter().copied().eq(0..members.len()) {
+        return error;
+    }
+    let mut sorted = members.to_vec();
+    sorted.sort_unstable();
+    let position = members.iter().position(|&member| member == rank);
+    let hint =
+        position.map(|own| format!("; rank {rank} of the world is rank {own} of this group"));
+    let problem =
+        format!("{error} in the group of {}{}", RankList(&sorted), hint.unwrap_or_default());
+    Error::new(error.kind(), problem)
 }

@@ -1,10 +1,11 @@
 //! One rank's half of a point-to-point transfer, with its types erased.
 
 use std::fmt::Display;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 
-use super::lending::{enter, outside};
+use super::lending::{enter, outside, outside_group};
 use super::summary::Aspect;
 use super::{
     Call, DeclaredType, Entered, Form, Loans, Names, Operation, Region, Seat, Site, Summary, table,
@@ -22,6 +23,10 @@ pub enum Direction {
     /// It waits for such a send and reports its sender and length, but leaves it to be received.
     Probe,
 }
+
+/// A back end's name for a send that a probe has [claimed](Message::claims).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Claim(pub NonZeroU64);
 
 /// A send, a receive or a probe.
 ///
@@ -55,6 +60,12 @@ pub struct Message {
     pub any_tag: bool,
     /// Whether this receive takes a send of any shape that fits in its region.
     pub may_be_shorter: bool,
+    /// Whether this probe should claim the send that it finds, and give an
+    /// [`Outcome::claim`](super::Outcome::claim). No other probe or receive then finds that send, and it
+    /// cannot be cancelled. A back end may ignore this if no rank has two threads and nothing is cancelled.
+    pub claims: bool,
+    /// For a receive that follows such a probe, the send that it takes.
+    pub claimed: Option<Claim>,
     pub(super) shape: Shape,
     /// The method that the user called, where that is not just the direction.
     pub(super) method: Option<&'static str>,
@@ -85,6 +96,8 @@ impl Message {
             names: Names::default(),
             any_tag: false,
             may_be_shorter: false,
+            claims: false,
+            claimed: None,
             shape: Shape::new(),
             method: None,
         };
@@ -102,6 +115,16 @@ impl Message {
 
     pub(crate) fn of_method(self, method: &'static str) -> Self {
         Self { method: Some(method), ..self }
+    }
+
+    /// Makes it a probe that claims its send.
+    pub(crate) fn claiming(self) -> Self {
+        Self { claims: true, ..self }
+    }
+
+    /// Makes it the receive for the send that a probe has `claimed`.
+    pub(crate) fn taking(self, claimed: Option<Claim>) -> Self {
+        Self { claimed, ..self }
     }
 
     pub(crate) fn with_tag(self, tag: Option<u32>) -> Self {
@@ -152,12 +175,21 @@ impl Message {
     pub fn is_plain(&self) -> bool {
         self.direction != Direction::Probe
             && self.peer.is_some()
+            && self.claimed.is_none()
             && !(self.any_tag || self.may_be_shorter || self.region.on_device())
             && self.refusal.is_none()
             && self.entered.is_none()
             && self.declared.is_none()
             && self.names.is_empty()
             && self.shape.is_empty()
+    }
+
+    /// If it is refused for its peer, says more about that, given the group's `members`.
+    #[inline]
+    pub(crate) fn explain_peer(&mut self, members: &[usize]) {
+        if let Some(peer) = self.peer.filter(|&peer| peer >= members.len()) {
+            self.refusal = Some(outside_group("peer", peer, members));
+        }
     }
 
     /// Narrows it to the program's elements in `range`, or refuses it if they are not all there.

@@ -8,6 +8,7 @@
 
 mod agreement;
 mod axes;
+mod backlog;
 mod brief;
 mod call;
 mod declared;
@@ -19,6 +20,7 @@ mod names;
 mod original;
 mod pending;
 mod ranks;
+mod returned;
 mod staging;
 mod summary;
 mod unwind;
@@ -29,19 +31,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use agreement::{agree, judge, table};
+pub use backlog::Backlog;
+pub(crate) use backlog::Detached;
 pub use brief::Brief;
 pub use call::{Call, Form, Operation, Shares};
 pub use declared::DeclaredType;
 pub use encoding::Encode;
 pub use folding::{Folding, Operator};
-pub(crate) use lending::outside;
+pub(crate) use lending::outside_group;
 pub use lending::{Entered, Seat};
-pub use message::{Direction, Message};
+pub use message::{Claim, Direction, Message};
 pub(crate) use names::Named;
 pub use names::Names;
 pub use original::{Conflict, Line, Mistake, Original};
 pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
 pub use ranks::RankList;
+pub use returned::Returned;
 pub use staging::Staging;
 pub use summary::Summary;
 pub(crate) use unwind::abort_on_unwind;
@@ -197,6 +202,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// What a request should keep in place of this connection, if keeping this one would count as
     /// a thread that is running. It has the same rank and group.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// A queue that all the connections of this rank share. One thread then finishes every call whose
+    /// future was dropped. By default there is none, and each such call takes a thread.
+    fn backlog(&self) -> Option<Arc<Backlog>> {
         None
     }
 

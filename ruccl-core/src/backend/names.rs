@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    Backend, Call, Form, Message, Operation, Original, Outcome, Pending, Site, SpawnedThread,
+    Backend, Backlog, Call, Form, Message, Operation, Original, Outcome, Pending, Site,
+    SpawnedThread,
 };
 use crate::{CollectiveStats, ElementType, Error, Result};
 
@@ -34,6 +35,10 @@ impl Names {
     fn new(label: Option<Arc<str>>, group: Option<Arc<str>>) -> Self {
         let has_any = label.is_some() || group.is_some();
         Self(has_any.then(|| Arc::new(Parts { label, group, original: None })))
+    }
+
+    pub(crate) fn of_label(label: &dyn fmt::Display) -> Self {
+        Self::new(Some(text_of(label)), None)
     }
 
     fn parts(&self) -> Parts {
@@ -97,7 +102,7 @@ impl Named {
         inner: &Arc<dyn Backend>,
         label: &dyn fmt::Display,
     ) -> Arc<dyn Backend> {
-        Self::wrap(inner, Names::new(Some(text_of(label)), None))
+        Self::wrap(inner, Names::of_label(label))
     }
 
     pub(crate) fn with_name(inner: &Arc<dyn Backend>, name: &dyn fmt::Display) -> Arc<dyn Backend> {
@@ -230,6 +235,10 @@ impl Backend for Named {
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
         self.inner.wait_any(pending)
+    }
+
+    fn backlog(&self) -> Option<Arc<Backlog>> {
+        self.inner.backlog()
     }
 
     fn divergence(&self) -> Option<String> {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::Site;
+use super::{Claim, Site};
 use crate::{CollectiveStats, Error, Result};
 
 /// A call or message that has been started.
@@ -35,6 +35,25 @@ pub trait Pending: Send {
     fn cancel(&mut self) -> bool {
         false
     }
+
+    /// Whether `wait` would return `Ok` at once. It is ruccl that asks, to free early the buffers of a
+    /// call that the program has let go of. By default the answer is always no.
+    fn has_succeeded(&mut self) -> bool {
+        false
+    }
+
+    /// Puts back the message that this receive has taken, and returns whether it did. It is called when
+    /// the receive's future is dropped and [`cancel`](Self::cancel) has come too late.
+    ///
+    /// It may wait for a transfer that is under way. The next receive that fits must then get the
+    /// [`Returned`](super::Returned) message, before any that its sender sent later. `wait` is still
+    /// called. By default nothing is put back, and a message that is lost in this way aborts the world.
+    fn give_back(&mut self) -> bool {
+        false
+    }
+
+    /// Learns that its future has been dropped, and that a background thread is going to wait for it.
+    fn detach(&mut self) {}
 
     /// [`wait`](Self::wait), in place of which it is called for a request that the program dropped.
     fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
@@ -74,6 +93,8 @@ pub struct Outcome {
     pub width: usize,
     /// For a probe, and a receive that may be shorter, the tag of the send.
     pub tag: u32,
+    /// For a probe that [claims](super::Message::claims) its send, what the receive must show for it.
+    pub claim: Option<Claim>,
 }
 
 impl Outcome {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::dispatch::{Lent, Link};
+use crate::backend::Names;
 use crate::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
 
 /// Sends and receives that complete whatever order they are listed in; see
@@ -34,6 +35,28 @@ impl<'a, D: InProcessDevice> Batch<'a, D> {
         tag: u32,
     ) -> Self {
         self.messages.push(self.link.recv(output, Some(peer), tag));
+        self
+    }
+
+    /// Gives the message that was added last a [label](crate::Communicator::with_label) of its own, in
+    /// place of the handle's. Two messages with one peer and tag then cannot be swapped unnoticed.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn step(comm: &impl Communicator, previous: usize, next: usize) -> Result<()> {
+    /// # let (gradient, activation) = ([0f32], [0f32]);
+    /// let batch = comm.batch().send(&gradient, previous, 0).labelled("gradient");
+    /// batch.send(&activation, next, 0).labelled("activation").run()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn labelled(mut self, label: impl fmt::Display) -> Self {
+        let last = self.messages.pop();
+        self.messages.extend(last.map(|lent| {
+            lent.map(|mut message| {
+                message.names = Names::of_label(&label);
+                message
+            })
+        }));
         self
     }
 

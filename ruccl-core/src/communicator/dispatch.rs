@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::span::Span;
 use crate::backend::{
     Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operator, Outcome, Pending,
-    Seat, abort_on_unwind,
+    Seat, Site, abort_on_unwind,
 };
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, Communicator, Element, Error, ErrorKind,
@@ -155,11 +155,17 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         };
         let mut in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
         // They stay in the vector, whose destructor reaches them all even if one of theirs panics.
-        in_flight.iter_mut().try_fold(Outcome::default(), |total, message| {
-            let mut outcome = message.wait(None)?;
-            outcome.stats.include(&total.stats);
-            Ok(outcome)
-        })
+        let mut total = Ok(Outcome::default());
+        for message in &mut in_flight {
+            // The first error stands for them all.
+            let ended = message.wait(total.is_err().then(Dropped::default));
+            total = total.and_then(|total| {
+                let mut outcome = ended?;
+                outcome.stats.include(&total.stats);
+                Ok(outcome)
+            });
+        }
+        total
     }
 
     /// `call` must have been made by `loans`, of elements `T`.
@@ -192,6 +198,9 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         let (seat, mut loans) = (self.seat(), Loans::default());
         let mut call = Call::new(ManuallyDrop::into_inner(form));
         lend(&mut loans, &mut call, seat);
+        if call.refusal.is_some() {
+            call.explain_root(self.backend.members());
+        }
         let is_bare = call.is_bare();
         let result = self.run::<T>(&call, loans);
         if is_bare {
@@ -223,10 +232,11 @@ fn lacks_element(backend: &dyn Backend, call: &Call<'_>) -> bool {
 /// Runs the reduction `whole`, which `loans` made, with the fold on this thread.
 fn fold_between_calls(
     backend: &dyn Backend,
-    whole: Call<'_>,
+    mut whole: Call<'_>,
     loans: Loans<'_>,
     mut operator: Operator<'_>,
 ) -> Result<CollectiveStats> {
+    whole.explain_root(backend.members());
     let run = |call: Call<'_>| {
         // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
         let run = || abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
@@ -292,6 +302,10 @@ pub(super) struct InFlight<'a> {
     is_lending: bool,
     /// The width of a message's own elements, in which it reports a length.
     width: Option<usize>,
+    /// Where it was started, if it is a receive.
+    receive: Option<Site>,
+    /// Whether it is a receive whose message nobody is going to see.
+    loses_message: bool,
     loans: Loans<'a>,
     backend: &'a dyn Backend,
     span: Span,
@@ -310,11 +324,20 @@ impl<'a> InFlight<'a> {
         loans: Loans<'a>,
         kept: &'a dyn Backend,
     ) -> Self {
-        let mut width = None;
+        let (mut width, mut receive) = (None, None);
         match &mut start {
-            Start::Collective(call) if lacks_element(backend, call) => call.refuse_element(),
-            Start::Message(message) => width = message.declared.map(|_| message.width()),
-            _ => {}
+            Start::Collective(call) => {
+                call.explain_root(backend.members());
+                if lacks_element(backend, call) {
+                    call.refuse_element();
+                }
+            }
+            Start::Message(message) => {
+                message.explain_peer(backend.members());
+                width = message.declared.map(|_| message.width());
+                receive = (message.direction == Direction::Recv).then_some(message.site);
+            }
+            Start::Refused(_) => {}
         }
         let (is_lending, span) = match &start {
             Start::Collective(call) => (call.lends(), Span::of_call(backend, call)),
@@ -329,7 +352,16 @@ impl<'a> InFlight<'a> {
                 Start::Refused(error) => Box::new(Err(error)),
             }
         });
-        Self { pending: Some(pending), is_lending, width, loans, backend: kept, span }
+        Self {
+            pending: Some(pending),
+            is_lending,
+            width,
+            receive,
+            loses_message: false,
+            loans,
+            backend: kept,
+            span,
+        }
     }
 
     /// A panic in its methods leaves the call to be waited for, so it may unwind.
@@ -341,7 +373,14 @@ impl<'a> InFlight<'a> {
         self.wait(dropped)
     }
 
-    /// Ends a message that was withdrawn, without writing anything back.
+    /// If it is a receive, has the back end put its message back. Returns whether it did.
+    pub(super) fn give_back(&mut self) -> bool {
+        let is_given_back = self.receive.is_some() && self.pending().give_back();
+        self.loses_message = self.receive.is_some() && !is_given_back;
+        is_given_back
+    }
+
+    /// Ends a message that was withdrawn or given back, without writing anything back.
     pub(super) fn discard(mut self) {
         let _ = self.wait_for_backend(None);
     }
@@ -360,6 +399,10 @@ impl<'a> InFlight<'a> {
             let Some(mut outcome) = self.wait_for_backend(dropped).transpose()? else {
                 return Ok(Outcome::default());
             };
+            if let Some(site) = self.receive.filter(|_| self.loses_message) {
+                let reason = "the future of this receive was dropped, and the back end could not put its message back";
+                self.backend.abort(reason, site);
+            }
             outcome.width = self.width.unwrap_or(outcome.width);
             settle(self.backend, std::mem::take(&mut self.loans))?;
             Ok(outcome)

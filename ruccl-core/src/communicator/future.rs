@@ -9,8 +9,9 @@ use crate::CollectiveStats;
 
 /// What `request.await` waits on. It works under any executor, which it wakes when the call ends.
 ///
-/// Dropping it never blocks. A message that has not been matched is withdrawn. Anything else
-/// finishes on a thread of the rank, which then drops the buffers, or else is left to its scope.
+/// It is safe to drop, as `select!` and time-outs do, and that never waits for a peer's program. A
+/// message that has not been matched is withdrawn. A receive that has been matched puts its message
+/// back, so that the next receive gets it. Anything else finishes in the background, or in its scope.
 ///
 /// ```
 /// # use ruccl_core::{Communicator, ReduceOp, Result};

@@ -42,7 +42,7 @@ use span::Span;
 pub use status::Status;
 pub use thread::JoinHandle;
 
-use crate::backend::{Backend, Form, Message, Named, Operation, Operator, outside};
+use crate::backend::{Backend, Form, Message, Named, Operation, Operator, outside_group};
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
     InProcessDevice, ReduceOp, Result,
@@ -509,6 +509,21 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Phases::new(self, "gather_vec").of(T::TYPE).gather_vec(input, root)
     }
 
+    /// Returns `parts[r]` of the root on rank `r`, whatever its length. The root gives one part for each
+    /// rank. The others' are ignored.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Result};
+    /// # fn deal(comm: &impl Communicator, read_shards: fn() -> Vec<Vec<u32>>) -> Result<()> {
+    /// let shards = if comm.rank() == 0 { read_shards() } else { Vec::new() };
+    /// let own = comm.scatter_vec(&shards, 0)?;
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    fn scatter_vec<T: Element>(&self, parts: &[Vec<T>], root: usize) -> Result<Vec<T>> {
+        Phases::new(self, "scatter_vec").of(T::TYPE).scatter_vec(parts, root)
+    }
+
     /// Checks that `buffer` holds the same bits on every rank, so that a NaN equals itself and the two
     /// zeros differ. Each rank needs host memory for one more buffer.
     ///
@@ -669,7 +684,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok((outcome.sender, outcome.stats))
     }
 
-    /// Returns the next message from `peer` with this tag, whatever its length.
+    /// Returns the next message from `peer` with this tag, whatever its length. Unlike a
+    /// [`probe`](Self::probe) and a receive, it cannot lose the message to another thread or to `cancel`.
     #[track_caller]
     fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
         Ok(unsized_forms::recv(Link::of(self), None, Some(peer), tag)?.1)
@@ -718,8 +734,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
         let link = Link::of(self);
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
-        let probe =
+        let mut probe =
             Message::probe::<u8>(peer, 0, link.seat().ranks).with_tag(tag).of_method("try_probe");
+        probe.explain_peer(self.members());
         Ok(link.backend.try_probe(probe)?.map(|outcome| Status::new(&outcome, tag)))
     }
 
@@ -818,7 +835,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         let mut is_listed = vec![false; size];
         let invalid = |problem| Err(Error::new(ErrorKind::InvalidArgument, problem));
         for &rank in ranks {
-            let listed = is_listed.get_mut(rank).ok_or_else(|| outside("rank", rank, size))?;
+            let listed = is_listed
+                .get_mut(rank)
+                .ok_or_else(|| outside_group("rank", rank, backend.members()))?;
             if std::mem::replace(listed, true) {
                 return invalid(format!("rank {rank} is listed twice for one group"));
             }

@@ -101,9 +101,11 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
             calls.push(call);
             // Pruning only when the list is about to grow keeps this constant on average.
             if calls.len() == calls.capacity() {
-                calls.retain(|call| !call.is_settled());
+                let ended = Vec::from_iter(calls.extract_if(.., |call| is_finished(call)));
                 let live = calls.len();
                 calls.reserve(live);
+                // The destructors of buffers are the user's code, and must not run under the lock.
+                drop((calls, ended));
             }
         }
         request
@@ -434,6 +436,15 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     {
         self.out_of_place(Form::new("custom", Operation::Custom(plan.into())).op(op), input, output)
     }
+}
+
+/// Whether a scope has nothing left to do for `call`. One that has succeeded, and whose request has
+/// been dropped, is finished here, so that its buffers can be freed.
+fn is_finished<'a>(call: &Arc<dyn StartedCall<'a> + 'a>) -> bool {
+    call.is_settled()
+        || Arc::strong_count(call) == 1
+            && call.has_succeeded()
+            && call.lock().finish(false, false).is_ok()
 }
 
 fn background(mut message: Message, site: Site) -> Start<'static> {

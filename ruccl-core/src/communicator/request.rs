@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::dispatch::{InFlight, Link, Start};
 use super::thread::spawn;
-use crate::backend::{Backend, Dropped, Line, Loans, Outcome, Seat};
+use crate::backend::{Backend, Detached, Dropped, Line, Loans, Outcome, Seat};
 use crate::{CollectiveStats, Comm, Communicator, Error, ErrorKind, InProcessDevice, Result};
 
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
@@ -53,6 +53,13 @@ pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
     /// Whether the program has ended it, which leaves a scope nothing to do.
     fn is_settled(&self) -> bool {
         self.state().try_lock().is_ok_and(|state| matches!(*state, State::Taken | State::Cancelled))
+    }
+
+    /// Whether the back end says that it has ended well.
+    fn has_succeeded(&self) -> bool {
+        let state = self.state().try_lock();
+        state
+            .is_ok_and(|mut state| state.in_flight().is_some_and(|it| it.pending().has_succeeded()))
     }
 
     fn backend(&self) -> &Arc<dyn Backend>;
@@ -150,7 +157,7 @@ impl<B> Request<'_, B> {
     /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
     ///
     /// A rank that polls counts as running, so a loop on this is never reported as a deadlock. A
-    /// [time limit](Communicator::with_time_limit) counts from the first test.
+    /// [time limit](Communicator::with_time_limit) applies from the first test on.
     #[track_caller]
     pub fn test(&self) -> bool {
         let place = Line::Site(Location::caller()).place();
@@ -220,36 +227,66 @@ impl<B> Request<'_, B> {
     /// [`Cancelled`](ErrorKind::Cancelled). Otherwise the call goes on, as a collective always does.
     pub fn cancel(&self) -> bool {
         let Some(mut state) = self.lock_unless_awaited() else { return false };
-        if state.in_flight().is_some_and(|it| it.pending().cancel())
-            && let State::InFlight(in_flight, _) = std::mem::replace(&mut *state, State::Cancelled)
-        {
-            in_flight.discard();
+        if state.in_flight().is_some_and(|it| it.pending().cancel()) {
+            state.discard();
         }
         matches!(*state, State::Cancelled)
     }
 
-    /// Lets go of the call without blocking.
+    /// Lets go of the call without waiting for a peer, and without losing a message.
     pub(super) fn detach(mut self) {
-        let is_withdrawn = self.cancel();
-        let Some(detach) = self.detach.filter(|_| !is_withdrawn) else { return };
-        if let State::InFlight(_, loses_result) = &mut *self.call.lock() {
-            // Giving up on a result is what dropping a future is for.
-            *loses_result = false;
+        if self.cancel() {
+            return;
         }
-        if !self.test() {
-            self.detach = None;
+        let mut state = self.call.lock();
+        let State::InFlight(in_flight, loses_result) = &mut *state else { return };
+        // Giving up on a result is what dropping a future is for.
+        *loses_result = false;
+        if in_flight.give_back() {
+            return state.discard();
+        }
+        drop(state);
+        if let Some(detach) = self.detach.take_if(|_| !self.call.has_succeeded()) {
             detach(Arc::clone(&self.call) as _);
         }
     }
 }
 
-/// Finishes `call` on a thread of its rank. If none can be started, the call is leaked.
+/// A call whose future has been dropped.
+struct Abandoned(Arc<dyn StartedCall<'static>>);
+
+impl Detached for Abandoned {
+    fn has_succeeded(&self) -> bool {
+        self.0.has_succeeded()
+    }
+}
+
+impl Drop for Abandoned {
+    fn drop(&mut self) {
+        self.0.lock().drop_result();
+    }
+}
+
+/// Leaves `call` to the background thread of its rank. If that cannot be started, the call stays in the
+/// backlog until the next attempt.
 pub(super) fn finish_in_background(call: Arc<dyn StartedCall<'static>>) {
-    let (backend, call) = (Arc::clone(call.backend()), std::mem::ManuallyDrop::new(call));
-    spawn(&*backend, move |_| {
-        std::mem::ManuallyDrop::into_inner(call).lock().drop_result();
-        Ok(())
-    });
+    let backlog = call.backend().backlog().unwrap_or_default();
+    if backlog.push(Box::new(Abandoned(Arc::clone(&call)))) {
+        let queue = Arc::clone(&backlog);
+        let thread = spawn(&**call.backend(), move |_| {
+            queue.drain();
+            Ok(())
+        });
+        if !thread.is_started() {
+            backlog.note_no_thread();
+            // Dropping the last reference would wait for the call.
+            return std::mem::forget(backlog);
+        }
+    }
+    // If the lock is held, the thread is waiting for the call already.
+    if let Ok(mut state) = call.state().try_lock() {
+        state.in_flight().into_iter().for_each(|it| it.pending().detach());
+    }
 }
 
 impl<B> Drop for Request<'_, B> {
@@ -277,6 +314,13 @@ impl<'a> State<'a> {
             ended => ended,
         };
         if let Self::Ended(Err(error)) = self { Err(error.clone()) } else { Ok(()) }
+    }
+
+    /// Ends a message that the back end has withdrawn or given back.
+    fn discard(&mut self) {
+        if let Self::InFlight(in_flight, _) = std::mem::replace(self, Self::Cancelled) {
+            in_flight.discard();
+        }
     }
 
     /// The back end hears of whatever is lost.

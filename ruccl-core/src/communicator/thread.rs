@@ -41,18 +41,17 @@ pub(super) fn spawn<T: Send + 'static>(
     let inside = watched.clone();
     let run = move || {
         inside.iter().for_each(|thread| thread.enter());
-        let result = catch_unwind(AssertUnwindSafe(|| body(Arc::clone(&backend))));
+        // A back end that watches the thread must be able to tell whether its handles outlive it.
+        let unwatched = inside.is_none().then(|| Arc::clone(&backend));
+        let result = catch_unwind(AssertUnwindSafe(|| body(backend)));
         let ending = match &result {
             Ok(Ok(_)) => ThreadEnding::Returned,
             Ok(Err(error)) => ThreadEnding::Failed(error),
             Err(panic) => ThreadEnding::Panicked(panic_message(&**panic)),
         };
-        match (&inside, ending) {
-            (Some(thread), _) => thread.exit(ending),
-            (_, ThreadEnding::Panicked(it)) => {
-                backend.abort(&format!("its thread panicked: {it}"), site)
-            }
-            _ => {}
+        inside.iter().for_each(|thread| thread.exit(ending));
+        if let (Some(backend), ThreadEnding::Panicked(message)) = (unwatched, ending) {
+            backend.abort(&format!("its thread panicked: {message}"), site);
         }
         Ended { result: Some(result), is_watched: inside.is_some() }
     };
@@ -67,6 +66,10 @@ pub(super) fn spawn<T: Send + 'static>(
 }
 
 impl<T> JoinHandle<T> {
+    pub(super) fn is_started(&self) -> bool {
+        self.thread.is_ok()
+    }
+
     /// Waits for the thread, and returns what its closure returned. A panic of the thread resumes
     /// here. It also fails if the thread could not be started, or if the handle that started it has
     /// a time limit and that passes.

@@ -30,6 +30,27 @@ fn to_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
 }
 
+/// `counts` as they travel, if there is one for each of `ranks`. An error calls them `what`.
+fn one_for_each(
+    what: &str,
+    counts: impl ExactSizeIterator<Item = usize>,
+    ranks: usize,
+) -> Result<Vec<u64>> {
+    if counts.len() != ranks {
+        let problem = format!("there are {} {what} for {ranks} ranks", counts.len());
+        return Err(Error::new(ErrorKind::InvalidLength, problem));
+    }
+    Ok(counts.map(|count| count as u64).collect())
+}
+
+/// Like `concat`, but a lack of memory is an error.
+fn joined<T: Element>(parts: &[Vec<T>]) -> Result<Vec<T>> {
+    let mut whole = zeroed_vec(parts.iter().map(Vec::len).sum())?;
+    whole.clear();
+    parts.iter().for_each(|part| whole.extend_from_slice(part));
+    Ok(whole)
+}
+
 /// The buffers into which shares of different lengths are gathered. They are allocated before the call,
 /// so that a rank without the memory refuses it for all.
 struct Gathered<T> {
@@ -96,14 +117,30 @@ impl Phases<'_> {
         is_root.then(|| output.into_parts()).transpose()
     }
 
+    pub(super) fn scatter_vec<T: Element>(
+        &mut self,
+        parts: &[Vec<T>],
+        root: usize,
+    ) -> Result<Vec<T>> {
+        let (ranks, is_root) = (self.ranks(), self.rank() == root);
+        let parts = if is_root { parts } else { &[] };
+        let mut lens = Fresh(if is_root {
+            one_for_each("parts", parts.iter().map(Vec::len), ranks)
+        } else {
+            Ok(vec![0; ranks])
+        });
+        // An uneven call has the same counts on every rank.
+        self.on_host().in_place(self.next(Collective::Broadcast { root }), &mut lens)?;
+        let counts: Vec<usize> = lens.0?.into_iter().map(to_usize).collect();
+        let (input, mut output) = (Fresh(joined(parts)), Fresh(zeroed_vec(counts[self.rank()])));
+        let form = self.next(Collective::Scatter { root }).counts(&counts);
+        self.on_host().out_of_place(form, &input, &mut output)?;
+        output.0
+    }
+
     pub(super) fn exchange_counts(&mut self, counts: &[usize]) -> Result<Vec<usize>> {
         let ranks = self.ranks();
-        let sent = Fresh(if counts.len() == ranks {
-            Ok(counts.iter().map(|&count| count as u64).collect())
-        } else {
-            let problem = format!("there are {} counts for {ranks} ranks", counts.len());
-            Err(Error::new(ErrorKind::InvalidLength, problem))
-        });
+        let sent = Fresh(one_for_each("counts", counts.iter().copied(), ranks));
         let mut received = vec![0; ranks];
         self.on_host().out_of_place(self.next(Collective::AllToAll), &sent, &mut received)?;
         Ok(received.into_iter().map(to_usize).collect())
@@ -118,11 +155,10 @@ pub(super) fn recv<T: Element, D: InProcessDevice>(
     peer: Option<usize>,
     tag: u32,
 ) -> Result<(usize, Vec<T>)> {
-    let probe =
-        link.probe::<T>(peer, tag).map(|it| method.into_iter().fold(it, Message::of_method));
-    let offer = link.exchange([probe])?;
+    let probe = link.probe::<T>(peer, tag).map(Message::claiming);
+    let offer = link.exchange([probe.map(|it| method.into_iter().fold(it, Message::of_method))])?;
     let mut output = Fresh(zeroed_vec(offer.declared_len()));
-    let recv = link.recv(&mut output, Some(offer.sender), tag);
+    let recv = link.recv(&mut output, Some(offer.sender), tag).map(|it| it.taking(offer.claim));
     link.exchange([recv.map(|it| it.of_method(method.unwrap_or("recv_vec")))])?;
     Ok((offer.sender, output.0?))
 }

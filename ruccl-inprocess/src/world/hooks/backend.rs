@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending, Site,
-    SpawnedThread, ThreadEnding, poll_any,
+    Backend, Backlog, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending,
+    Site, SpawnedThread, ThreadEnding, poll_any,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
@@ -180,13 +180,15 @@ impl Backend for Hooked {
         let (method, part) = match message.direction {
             Direction::Send => ("send", Part::Send(place, pattern)),
             Direction::Recv => ("recv", Part::Recv(place, pattern)),
+            // To the explorer it is the receive, since it takes its send.
+            Direction::Probe if message.claims => ("probe", Part::Recv(place, pattern)),
             Direction::Probe => ("probe", Part::Probe(place, pattern)),
         };
         let mut begun =
             self.begin(method, ((&message).into(), &message), |it| Entry::of_message(it, &message));
         let thread = self.endpoint.thread();
-        begun.request =
-            self.hooks.explorer().map(|explorer| explorer.post(self.hooks.rank, thread, part));
+        let explorer = self.hooks.explorer().filter(|_| message.claimed.is_none());
+        begun.request = explorer.map(|explorer| explorer.post(self.hooks.rank, thread, part));
         begun.channel = Some(Channel::Messages(group, message.peer));
         self.hooks.with_thread_order(|order| order.post(thread, group, self.rank()));
         let sender = begun.request.map_or_else(|| self.pick_sender(pattern), |_| Sender::Undecided);
@@ -297,6 +299,10 @@ impl Backend for Hooked {
         if !self.hooks.hooks.shared.monitor.is_gone(self.hooks.rank) {
             self.endpoint.abort(reason, site);
         }
+    }
+
+    fn backlog(&self) -> Option<Arc<Backlog>> {
+        self.endpoint.backlog()
     }
 
     fn divergence(&self) -> Option<String> {

@@ -110,6 +110,20 @@ impl Pending for HookedTicket {
         self.is_cancelled
     }
 
+    /// To the explorer, finishing it early would be an order between events that the program lacks.
+    fn has_succeeded(&mut self) -> bool {
+        self.hooks.explorer().is_none() && self.ticket.has_succeeded()
+    }
+
+    fn give_back(&mut self) -> bool {
+        self.is_cancelled = self.ticket.give_back();
+        self.is_cancelled
+    }
+
+    fn detach(&mut self) {
+        self.ticket.detach();
+    }
+
     fn wait(self: Box<Self>) -> Result<Outcome> {
         self.end(Pending::wait)
     }

@@ -16,7 +16,7 @@ use super::thread::RankThread;
 use super::wait::{Target, Wait};
 use crate::executor::exit_engine;
 use crate::sync::{self, Mutex, Ordering};
-use crate::world::waiting::{Topics, Waiter};
+use crate::world::waiting::{Event, Topics, Waiter};
 
 pub(super) struct Caller {
     pub(super) shared: Arc<Shared>,
@@ -105,6 +105,13 @@ impl Caller {
     #[cold]
     pub(super) fn blame(&self, error: Error, call: &dyn Display) -> Error {
         error.context(format!("rank {}, {call}", self.rank)).with_ranks([self.rank])
+    }
+
+    /// Wakes the tasks that await `postings`, which have been resolved. Their ranks have just been woken.
+    #[inline]
+    pub(super) fn wake_tasks<'a>(&self, postings: impl Iterator<Item = &'a Posting>) {
+        let events = postings.map(|it| (self.group.members[it.member], it as &dyn Event));
+        self.shared.waiting.wake_tasks_of(events);
     }
 
     pub(super) fn close_group(&self, cause: &Error) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Call, Form, Message, Outcome, Pending, Site, SpawnedThread, poll_any,
+    Backend, Backlog, Call, Form, Message, Outcome, Pending, Site, SpawnedThread, poll_any,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 use smallvec::SmallVec;
@@ -278,6 +278,10 @@ impl Backend for Endpoint {
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(Self::shrink(self, site)?))
+    }
+
+    fn backlog(&self) -> Option<Arc<Backlog>> {
+        Some(Arc::clone(&self.caller().shared.backlogs[self.caller().rank]))
     }
 
     fn divergence(&self) -> Option<String> {

@@ -102,6 +102,11 @@ impl Group {
         &self.mailboxes[posting.receiver()]
     }
 
+    /// A send that no receive has taken.
+    pub(super) fn oldest_send(&self) -> Option<Arc<Posting>> {
+        self.mailboxes.iter().find_map(Mailbox::oldest_send)
+    }
+
     /// Ends the group, unless it has ended.
     pub(super) fn close(&self, waiting: &Waiting, cause: &Error) {
         if self.gate.close(cause) {
@@ -116,5 +121,6 @@ impl Group {
         let postings = self.mailboxes.iter().flat_map(|mailbox| mailbox.drain());
         postings.chain(self.board.drain()).for_each(|posting| posting.fail(cause.clone()));
         waiting.wake(&self.members);
+        waiting.wake_every_task_of(self.members.iter().copied());
     }
 }

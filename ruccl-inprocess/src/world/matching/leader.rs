@@ -228,11 +228,12 @@ pub(super) unsafe fn lead_posted<'a>(
             // SAFETY: it has been led, and only this thread knows of it.
             Stage::Done => Resolution::Ended(unsafe { meeting.result() }),
         };
-        postings.for_each(|posting| posting.resolve(resolution.clone()));
+        postings.clone().for_each(|posting| posting.resolve(resolution.clone()));
     };
     // SAFETY: nobody else holds the meeting, which is new or has been reset.
     let stage =
         unsafe { lead(caller, (&meeting, Meeting::ONCE), (ranks, parts.topics()), bind, publish) };
+    caller.wake_tasks(postings);
     if stage == Stage::Open && background {
         if caller.shared.settings.is_worth_a_thread(traffic) {
             let work = (sync::Arc::clone(&meeting), Arc::clone(&caller.group.members));

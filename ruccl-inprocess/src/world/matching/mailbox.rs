@@ -1,9 +1,11 @@
 //! Where sends meet receives.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use ruccl_core::Result;
-use ruccl_core::backend::{Direction, Outcome};
+use ruccl_core::backend::{Claim, Direction, Outcome};
+use ruccl_core::{Error, ErrorKind, Result};
 
 use super::channel::{Channels, LARGEST_GROUP};
 use super::gate::Gate;
@@ -24,6 +26,8 @@ struct Queues {
     sends: Queue,
     /// Receives and probes.
     recvs: Queue,
+    /// Sends that probes have claimed, until their receives come.
+    claimed: BTreeMap<Claim, Arc<Posting>>,
     /// In a group with channels, how many halves name each sender, and lastly how many name none.
     counts: Box<[usize]>,
 }
@@ -41,8 +45,8 @@ impl Mailbox {
     /// A mailbox in a group of `size`.
     pub(super) fn new(size: usize) -> Self {
         let counts = vec![0; if size <= LARGEST_GROUP { size + 1 } else { 0 }].into();
-        let queues =
-            Mutex::new(Queues { sends: Queue::new(true), recvs: Queue::new(false), counts });
+        let (sends, recvs) = (Queue::new(true), Queue::new(false));
+        let queues = Mutex::new(Queues { sends, recvs, claimed: BTreeMap::new(), counts });
         Self { channels: Channels::default(), senders: AtomicU64::new(0), queues: Padded(queues) }
     }
 
@@ -71,32 +75,52 @@ impl Mailbox {
         posting: &Arc<Posting>,
         pattern: Pattern,
     ) -> Result<Arrival> {
-        let direction = posting.message().direction;
-        let Queues { sends, recvs, counts } = &mut *self.queues.lock();
+        let Queues { sends, recvs, claimed, counts } = &mut *self.queues.lock();
         gate.check()?;
-        let (own, others) =
-            if direction == Direction::Send { (sends, recvs) } else { (recvs, sends) };
         let mut arrival = Arrival::default();
-        while let Some((serial, other)) = others.find(pattern) {
-            if direction == Direction::Probe {
+        if let Some(claim) = posting.message().claimed {
+            let problem = || Error::new(ErrorKind::InvalidArgument, "no probe made this claim");
+            return Ok(Arrival {
+                other: Some(claimed.remove(&claim).ok_or_else(problem)?),
+                ..arrival
+            });
+        }
+        let is_send = posting.message().direction == Direction::Send;
+        let (own, others) = if is_send { (sends, recvs) } else { (recvs, sends) };
+        let serial = posting.returned_serial().unwrap_or_else(|| own.next_serial());
+        while let Some((found, other)) = others.find(pattern) {
+            if posting.only_looks() {
                 arrival.probes.push((Arc::clone(posting), offer(&other.posting)));
                 return Ok(arrival);
             }
-            let other = others.remove(serial).expect("it was just found");
+            let other = others.remove(found).expect("it was just found");
             self.count(counts, other.pattern, -1);
-            if other.posting.message().direction != Direction::Probe {
+            let (send, recv, place) = if is_send {
+                (posting, &other.posting, serial)
+            } else {
+                (&other.posting, posting, found)
+            };
+            if recv.message().direction == Direction::Recv {
+                recv.serial.store(place, Ordering::Relaxed);
                 return Ok(Arrival { other: Some(other.posting), ..arrival });
             }
-            arrival.probes.push((other.posting, offer(posting)));
+            let claim = NonZeroU64::new(place as u64).filter(|_| recv.message().claims).map(Claim);
+            let mut outcome = offer(send);
+            outcome.claim = claim;
+            arrival.probes.push((Arc::clone(recv), outcome));
+            if let Some(claim) = claim {
+                claimed.insert(claim, Arc::clone(send));
+                return Ok(arrival);
+            }
         }
-        own.push(Half { pattern, posting: Arc::clone(posting) });
+        own.insert(serial, Half { pattern, posting: Arc::clone(posting) });
         self.count(counts, pattern, 1);
         Ok(arrival)
     }
 
     /// Takes `posting` out, unless another thread has. Its owner holds it, so it is not dropped here.
     pub(super) fn withdraw(&self, posting: &Posting) -> bool {
-        let Queues { sends, recvs, counts } = &mut *self.queues.lock();
+        let Queues { sends, recvs, counts, .. } = &mut *self.queues.lock();
         let queue = if posting.message().direction == Direction::Send { sends } else { recvs };
         queue.withdraw(posting).inspect(|half| self.count(counts, half.pattern, -1)).is_some()
     }
@@ -108,10 +132,16 @@ impl Mailbox {
         sends.iter().filter(|send| send.pattern.fits(any)).map(|send| send.posting.member).collect()
     }
 
+    /// The oldest send that no receive has taken.
+    pub(super) fn oldest_send(&self) -> Option<Arc<Posting>> {
+        self.queues.lock().sends.iter().next().map(|send| Arc::clone(&send.posting))
+    }
+
     /// Takes every posting out, once the gate is closed. The counts are of no more use then.
     pub(super) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
-        let Queues { sends, recvs, .. } = &mut *self.queues.lock();
-        sends.drain().chain(recvs.drain()).map(|half| half.posting)
+        let Queues { sends, recvs, claimed, .. } = &mut *self.queues.lock();
+        let queued = sends.drain().chain(recvs.drain()).map(|half| half.posting);
+        queued.chain(std::mem::take(claimed).into_values())
     }
 }
 

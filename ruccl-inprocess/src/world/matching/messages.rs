@@ -1,13 +1,15 @@
 //! Posting one half of a message.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use ruccl_core::backend::Direction;
+use ruccl_core::Result;
+use ruccl_core::backend::{Direction, Returned};
 
 use super::caller::Caller;
 use super::leader::{Parts, lead_posted};
 use super::mailbox::{Arrival, offer};
-use super::posting::Posting;
+use super::posting::{Part, Posting};
 use super::queue::Pattern;
 use crate::executor::copy_bytes;
 use crate::executor::direct::stats_of;
@@ -36,7 +38,7 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
     }
     let is_send = message.direction == Direction::Send;
     let (sender, is_held) = match sender {
-        _ if is_send => (Some(caller.member), false),
+        _ if is_send => (Some(posting.member), false),
         Sender::Oldest => (message.peer, false),
         Sender::Only(member) => (Some(member), false),
         Sender::Undecided => (None, true),
@@ -56,7 +58,8 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
         let ranks = [send, recv].map(|half| group.members[half.member]);
         // SAFETY: this thread took the other half out of the mailbox, and never put its own in.
         if unsafe { copy_at_once(caller, send, recv) } {
-            return caller.shared.waiting.wake_some(&ranks, send.topics(), usize::MAX);
+            caller.shared.waiting.wake_some(&ranks, send.topics(), usize::MAX);
+            return caller.wake_tasks([send, recv].into_iter());
         }
         let background = send.message().background || recv.message().background;
         // SAFETY: this thread took the other half out of the mailbox, and never put its own in.
@@ -69,7 +72,29 @@ pub(super) unsafe fn post(caller: &Caller, posting: &Arc<Posting>, sender: Sende
                 background,
             )
         };
+        // A send that was given back owns its data, and is about to be dropped.
+        if send.returned_serial().is_some() {
+            let _ = caller.complete(send);
+        }
     }
+}
+
+/// Puts the message that `recv` has received back where it was in the mailbox.
+///
+/// # Safety
+///
+/// The receive has been matched, and stays lent until this returns.
+pub(super) unsafe fn give_back(caller: &Caller, recv: &Posting) -> Result<()> {
+    let (bytes, entered) = recv.load();
+    caller.wait_for_work(bytes, || recv.resolution().is_some());
+    let outcome = caller.leave(caller.complete(recv)?, entered)?;
+    // SAFETY: it has succeeded, and is still lent.
+    let returned = unsafe { Returned::new(recv.message(), recv.member, &outcome) }?;
+    let part = Part::Returned(Box::new(returned), recv.serial.load(Ordering::Relaxed));
+    // SAFETY: the posting owns the data, and whoever leads it holds it until it has ended.
+    unsafe { post(caller, &Arc::new(Posting::new(outcome.sender, part, None)), Sender::Oldest) };
+    caller.shared.keep_while_unreceived(&caller.group);
+    Ok(())
 }
 
 /// Copies and resolves a pair that plainly agrees and is not worth sharing, and so needs no meeting.

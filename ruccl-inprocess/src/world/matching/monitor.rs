@@ -282,7 +282,7 @@ impl Monitor {
         }
         self.waiting.wake(&shrinking);
         if is_gone {
-            self.waiting.wake_every_task();
+            self.waiting.wake_every_task_of(0..self.gone.len());
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use ruccl_core::backend::{Brief, Call, Direction, Entered, Message, catch_panic};
+use ruccl_core::backend::{Brief, Call, Direction, Entered, Message, Returned, catch_panic};
 use ruccl_core::{Error, Result};
 
 use super::meeting::{Meeting, Success};
@@ -17,7 +17,7 @@ pub(super) struct Posting {
     resolution: SetOnce<Resolution>,
     /// The rank in the group that posted it.
     pub(super) member: usize,
-    /// Its place in a mailbox, which is used only under that one's lock.
+    /// Its place in a mailbox. Once a receive has been matched, this is the place that its send had.
     pub(super) serial: AtomicUsize,
     pub(super) part: Part,
     /// If its rank is to fail inside it, why. It then meets its peers, and half of its work is done.
@@ -31,6 +31,8 @@ pub(super) enum Part {
     Nothing,
     Call(Call<'static>),
     Message(Message),
+    /// A send that a receive has given back, and the place that it had. It has no owner.
+    Returned(Box<Returned>, usize),
 }
 
 #[derive(Clone)]
@@ -74,6 +76,14 @@ impl Posting {
         })
     }
 
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.resolution().is_some_and(|resolution| match resolution {
+            Resolution::Ended(result) => result.is_ok(),
+            // Only work that has been checked is shared out, and that cannot fail.
+            Resolution::Open(meeting) => meeting.is_done(Meeting::ONCE),
+        })
+    }
+
     pub(super) fn call(&self) -> &Call<'static> {
         let Part::Call(call) = &self.part else { unreachable!("a board holds only calls") };
         call
@@ -81,8 +91,23 @@ impl Posting {
 
     #[inline]
     pub(super) fn message(&self) -> &Message {
-        let Part::Message(message) = &self.part else { unreachable!("it is not in a mailbox") };
-        message
+        match &self.part {
+            Part::Message(message) => message,
+            Part::Returned(returned, _) => returned.send(),
+            _ => unreachable!("it is not in a mailbox"),
+        }
+    }
+
+    /// If it is a send that has been given back, the place that it had in its mailbox.
+    #[inline]
+    pub(super) fn returned_serial(&self) -> Option<usize> {
+        if let Part::Returned(_, serial) = self.part { Some(serial) } else { None }
+    }
+
+    /// Whether it is a probe that leaves its send in the mailbox.
+    #[inline]
+    pub(super) fn only_looks(&self) -> bool {
+        self.message().direction == Direction::Probe && !self.message().claims
     }
 
     /// The member that receives its message.
@@ -111,7 +136,7 @@ impl Posting {
     #[inline]
     pub(super) fn topics(&self) -> Topics {
         match self.part {
-            Part::Message(_) => self.tag().map_or(Topics::ALL, Topics::of_tag),
+            Part::Message(_) | Part::Returned(..) => self.tag().map_or(Topics::ALL, Topics::of_tag),
             _ => Topics::ALL,
         }
     }
@@ -125,7 +150,7 @@ impl Posting {
     #[inline]
     pub(super) fn load(&self) -> (usize, Option<&Entered>) {
         match &self.part {
-            Part::Nothing => (0, None),
+            Part::Nothing | Part::Returned(..) => (0, None),
             Part::Call(call) => (bytes_of(call), call.entered.as_ref()),
             Part::Message(it) => (it.region.len() * it.element.size(), it.entered.as_ref()),
         }
@@ -138,6 +163,10 @@ pub(super) fn bytes_of(call: &Call<'_>) -> usize {
 }
 
 impl Event for Posting {
+    fn has_begun(&self) -> bool {
+        self.resolution().is_some()
+    }
+
     fn has_happened(&self) -> bool {
         self.is_done()
     }

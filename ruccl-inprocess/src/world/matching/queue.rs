@@ -45,7 +45,9 @@ pub(super) struct Half {
 
 pub(super) struct Queue {
     holds_sends: bool,
-    /// By serial number, which rises.
+    /// How many serial numbers have been given out.
+    serials: usize,
+    /// By serial number.
     halves: BTreeMap<usize, Half>,
     /// Each half's keys and serial number, or nothing.
     index: BTreeSet<(u64, usize)>,
@@ -53,16 +55,23 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(holds_sends: bool) -> Self {
-        Self { holds_sends, halves: BTreeMap::new(), index: BTreeSet::new() }
+        Self { holds_sends, serials: 0, halves: BTreeMap::new(), index: BTreeSet::new() }
     }
 
-    pub(super) fn push(&mut self, half: Half) {
-        let serial = self.halves.last_key_value().map_or(0, |(last, _)| last + 1);
+    /// A serial number above all earlier ones. None is 0.
+    #[inline]
+    pub(super) fn next_serial(&mut self) -> usize {
+        self.serials += 1;
+        self.serials
+    }
+
+    /// Adds `half` at the place that its `serial` number gives it.
+    pub(super) fn insert(&mut self, serial: usize, half: Half) {
         half.posting.serial.store(serial, Ordering::Relaxed);
         self.halves.insert(serial, half);
         if self.halves.len() > SHORT || !self.index.is_empty() {
-            let unindexed = if self.index.is_empty() { 0 } else { serial };
-            for (&serial, half) in self.halves.range(unindexed..) {
+            let unindexed = if self.index.is_empty() { 0..=usize::MAX } else { serial..=serial };
+            for (&serial, half) in self.halves.range(unindexed) {
                 self.index.extend(half.pattern.keys(self.holds_sends).map(|key| (key, serial)));
             }
         }

@@ -1,8 +1,10 @@
 //! What all the groups of one running world share.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use ruccl_core::Error;
+use ruccl_core::backend::Backlog;
+use ruccl_core::{Error, ErrorKind};
 
 use super::group::{Group, Lineage};
 use super::monitor::Monitor;
@@ -21,6 +23,8 @@ pub(crate) struct Shared {
     pub(crate) monitor: Monitor,
     pub(crate) unseen: Unseen,
     pub(super) progress: Progress,
+    /// One for each rank.
+    pub(super) backlogs: Box<[Arc<Backlog>]>,
     pub(super) is_strict: bool,
     /// The world's own, from which those of its groups are made.
     planner: Planner,
@@ -41,6 +45,8 @@ pub(crate) struct Mode {
 struct Registry {
     groups: Vec<Weak<Group>>,
     groups_made: usize,
+    /// The groups to which a message has been given back, by number. Nothing else might keep them.
+    kept: BTreeMap<usize, Arc<Group>>,
     aborts: usize,
     last_abort: Option<Error>,
 }
@@ -65,6 +71,7 @@ impl Shared {
                 mode.holds_receives,
             ),
             unseen: Unseen::new(ranks),
+            backlogs: (0..ranks).map(|_| Arc::default()).collect(),
             is_strict: mode.is_strict,
             progress: Progress::new(Arc::clone(&waiting)),
             waiting,
@@ -101,6 +108,28 @@ impl Shared {
         group
     }
 
+    /// Keeps `group`, so that [`unreceived`](Self::unreceived) finds its messages after its handles are gone.
+    pub(super) fn keep_while_unreceived(&self, group: &Arc<Group>) {
+        let kept = &mut self.registry.lock().kept;
+        if !kept.contains_key(&group.name.id) {
+            kept.retain(|_, group| group.oldest_send().is_some());
+            kept.insert(group.name.id, Arc::clone(group));
+        }
+    }
+
+    /// The error for a message that nobody has received, once all ranks have ended, and the rank that lost it.
+    pub(crate) fn unreceived(&self) -> Option<(usize, Error)> {
+        let groups = Vec::from_iter(self.registry.lock().groups.iter().filter_map(Weak::upgrade));
+        let (group, send) = groups.iter().find_map(|it| Some((it, it.oldest_send()?)))?;
+        let [from, to] = [send.member, send.receiver()].map(|member| group.members[member]);
+        let rank = if send.returned_serial().is_some() { to } else { from };
+        let report = format!(
+            "rank {to} never received a message from rank {from}\n  rank {rank}: {}",
+            send.brief()
+        );
+        Some((rank, Error::new(ErrorKind::Mismatch, report).with_ranks([from, to])))
+    }
+
     /// Ends every wait in every group.
     pub(crate) fn abort(&self, error: &Error) {
         let mut registry = self.registry.lock();
@@ -116,6 +145,17 @@ impl Shared {
             }
         }
         closed.into_iter().for_each(|group| group.drain(&self.waiting));
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // There is no run that could fail.
+        if !self.monitor.is_supervised
+            && let Some((_, error)) = self.unreceived()
+        {
+            eprintln!("ruccl: {error}");
+        }
     }
 }
 

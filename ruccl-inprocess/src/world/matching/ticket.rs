@@ -268,18 +268,25 @@ impl Ticket {
         }
     }
 
+    /// Takes back what testing and awaiting it have left with the world.
+    fn stop_polling(&mut self) {
+        let (deadline, polled) = (self.deadline(), self.polled.take());
+        let (is_awaited, caller) = (std::mem::take(&mut self.is_awaited), self.caller());
+        if let Some((serial, _)) = polled {
+            let polled = caller.shared.monitor.roster().polled.remove(&serial);
+            drop(polled);
+        }
+        if is_awaited {
+            caller.shared.waiting.unwatch(caller.rank, &*self.posting, deadline);
+        }
+    }
+
     fn end(mut self: Box<Self>, dropped: Option<Dropped>) -> Result<Outcome> {
         // A spawned thread keeps the rank present, and must not leave the first counted as running.
         let _presence =
             self.presence.take().filter(|_| self.caller().thread().origin != Origin::Spawned);
+        self.stop_polling();
         let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
-        if let Some((serial, _)) = self.polled {
-            let polled = caller.shared.monitor.roster().polled.remove(&serial);
-            drop(polled);
-        }
-        if self.is_awaited {
-            caller.shared.waiting.unwatch(caller.rank, &*self.posting, self.deadline());
-        }
         if self.posting.resolution().is_none() && thread::panicking() {
             self.report_panic();
         } else if !is_dropped {
@@ -343,6 +350,24 @@ impl Pending for Ticket {
             posting.resolve(Outcome::default().into());
         }
         is_withdrawn
+    }
+
+    fn has_succeeded(&mut self) -> bool {
+        self.posting.has_succeeded()
+    }
+
+    fn give_back(&mut self) -> bool {
+        let is_receive =
+            matches!(&self.posting.part, Part::Message(it) if it.direction == Direction::Recv);
+        // SAFETY: one that cannot be withdrawn has been matched, and it is lent until it is waited for.
+        is_receive
+            && (self.cancel()
+                || unsafe { messages::give_back(self.caller(), &self.posting) }.is_ok())
+    }
+
+    fn detach(&mut self) {
+        self.stop_polling();
+        self.presence = None;
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {

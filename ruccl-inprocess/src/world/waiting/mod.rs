@@ -172,7 +172,7 @@ impl Waiting {
         }
     }
 
-    /// Wakes `waker` when `rank` is woken after `event` has happened, or at `deadline`. The caller must
+    /// Wakes `waker` when `event`, which is one of `rank`, has happened, or at `deadline`. The caller must
     /// look at the event again afterwards.
     pub(super) fn watch(
         &self,
@@ -186,8 +186,13 @@ impl Waiting {
             self.timer.insert(deadline, Arc::clone(&event), &waker);
         }
         self.has_tasks.store(true, Ordering::Relaxed);
-        self.signals[rank].tasks.insert(event, &waker);
+        let tasks = &self.signals[rank].tasks;
+        tasks.insert(Arc::clone(&event), &waker);
         fence(Ordering::SeqCst);
+        // Whoever began it may have looked for its task too early.
+        if event.has_begun() {
+            tasks.note_begun(&*event);
+        }
     }
 
     pub(super) fn unwatch(&self, rank: usize, event: &dyn Event, deadline: Option<Duration>) {
@@ -197,11 +202,20 @@ impl Waiting {
         self.signals[rank].tasks.remove(event);
     }
 
-    /// Makes every task look again, whatever it waits for.
-    pub(super) fn wake_every_task(&self) {
+    /// Makes every task of `ranks` look again, whatever it waits for.
+    pub(super) fn wake_every_task_of(&self, ranks: impl Iterator<Item = usize>) {
         fence(Ordering::SeqCst);
         if self.has_tasks.load(Ordering::Relaxed) {
-            self.signals.iter().for_each(|signal| signal.tasks.wake(true));
+            ranks.for_each(|rank| self.signals[rank].tasks.wake_all());
+        }
+    }
+
+    /// Tells the tasks that wait for `events`, each of some rank, that those have begun. It follows a
+    /// [`wake`](Self::wake), whose fence it relies on.
+    #[inline]
+    pub(super) fn wake_tasks_of<'a>(&self, events: impl Iterator<Item = (usize, &'a dyn Event)>) {
+        if self.has_tasks.load(Ordering::Relaxed) {
+            events.for_each(|(rank, event)| self.signals[rank].tasks.note_begun(event));
         }
     }
 
@@ -221,7 +235,7 @@ impl Waiting {
         });
         claimed.take(count).for_each(|&rank| self.notify(rank));
         if self.has_tasks.load(Ordering::Relaxed) {
-            ranks.iter().for_each(|&rank| self.signals[rank].tasks.wake(false));
+            ranks.iter().for_each(|&rank| self.signals[rank].tasks.wake_finished());
         }
     }
 

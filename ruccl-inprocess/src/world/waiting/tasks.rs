@@ -12,6 +12,11 @@ use crate::sync::plain::Mutex;
 
 /// Something that a task can wait for. Its address names the wait.
 pub(crate) trait Event: Send + Sync {
+    /// Whether only work that is under way is left. Whoever makes this true names the event to
+    /// [`Tasks::note_begun`].
+    fn has_begun(&self) -> bool;
+
+    /// Whoever makes this true after the event has begun wakes the rank.
     fn has_happened(&self) -> bool;
 }
 
@@ -34,11 +39,18 @@ impl Drop for Task {
     }
 }
 
-/// The waiting tasks of one rank.
+/// The waiting tasks of one rank. A wake looks only at those whose events have begun, which are few.
 #[derive(Default)]
 pub(super) struct Tasks {
     any: AtomicBool,
-    by_event: Mutex<BTreeMap<usize, Task>>,
+    lists: Mutex<Lists>,
+}
+
+/// Tasks by the address of their event.
+#[derive(Default)]
+struct Lists {
+    unbegun: BTreeMap<usize, Task>,
+    begun: BTreeMap<usize, Task>,
 }
 
 fn key_of(event: &dyn Event) -> usize {
@@ -46,34 +58,50 @@ fn key_of(event: &dyn Event) -> usize {
 }
 
 impl Tasks {
+    /// Returns what `change` takes out of the lists, after unlocking them.
+    fn edit<R>(&self, change: impl FnOnce(&mut Lists) -> R) -> R {
+        let lists = &mut *self.lists.lock();
+        let taken = change(lists);
+        self.any.store(!(lists.unbegun.is_empty() && lists.begun.is_empty()), Ordering::Relaxed);
+        taken
+    }
+
     pub(super) fn insert(&self, event: Arc<dyn Event>, waker: &Arc<Waker>) {
         let (key, task) = (key_of(&*event), Task { event, waker: Some(Arc::clone(waker)) });
-        let mut tasks = self.by_event.lock();
-        let replaced = tasks.insert(key, task);
-        self.any.store(true, Ordering::Relaxed);
-        drop((tasks, replaced));
+        self.edit(|lists| [lists.begun.remove(&key), lists.unbegun.insert(key, task)]);
     }
 
     pub(super) fn remove(&self, event: &dyn Event) {
-        let removed = self.by_event.lock().remove(&key_of(event));
-        drop(removed);
+        let key = key_of(event);
+        self.edit(|lists| [lists.begun.remove(&key), lists.unbegun.remove(&key)]);
     }
 
-    /// Wakes those whose events have happened, or `all`.
+    /// Wakes the task of `event`, now or when that has happened.
+    pub(super) fn note_begun(&self, event: &dyn Event) {
+        let key = key_of(event);
+        let due = self.edit(|lists| {
+            let task = lists.unbegun.remove(&key)?;
+            if event.has_happened() { Some(task) } else { lists.begun.insert(key, task) }
+        });
+        due.into_iter().for_each(Task::wake);
+    }
+
+    /// Wakes those whose events had begun, and have happened.
     #[inline]
-    pub(super) fn wake(&self, all: bool) {
+    pub(super) fn wake_finished(&self) {
         if self.any.load(Ordering::Relaxed) {
-            self.take_due(all).into_iter().for_each(Task::wake);
+            let due = self.edit(|Lists { begun, .. }| {
+                let due = begun.iter().filter(|(_, task)| task.event.has_happened());
+                let due = Vec::from_iter(due.map(|(&key, _)| key));
+                Vec::from_iter(due.iter().filter_map(|key| begun.remove(key)))
+            });
+            due.into_iter().for_each(Task::wake);
         }
     }
 
-    fn take_due(&self, all: bool) -> Vec<Task> {
-        let mut tasks = self.by_event.lock();
-        let due = tasks.iter().filter(|(_, task)| all || task.event.has_happened());
-        let due: Vec<usize> = due.map(|(&key, _)| key).collect();
-        let due = due.iter().filter_map(|key| tasks.remove(key)).collect();
-        self.any.store(!tasks.is_empty(), Ordering::Relaxed);
-        due
+    pub(super) fn wake_all(&self) {
+        let Lists { unbegun, begun } = self.edit(std::mem::take);
+        unbegun.into_values().chain(begun.into_values()).for_each(Task::wake);
     }
 }
 
