@@ -154,11 +154,11 @@ impl Error {
         self.edit(|facts| facts.message = format!("{context}: {}", facts.message))
     }
 
-    /// Sets the lines that follow the message, such as each rank's last calls.
+    /// Adds to the lines that follow the message, such as each rank's last calls.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_notes(self, notes: String) -> Self {
-        self.edit(|facts| facts.notes = notes)
+    pub fn with_notes(self, notes: &str) -> Self {
+        self.edit(|facts| facts.notes.push_str(notes))
     }
 
     /// The same error without its notes, and without its source, whose destructor is a user's.
@@ -172,7 +172,7 @@ impl Error {
     #[doc(hidden)]
     #[must_use]
     pub fn without_source(&self) -> Self {
-        self.bare().with_notes(self.0.notes.clone())
+        self.bare().with_notes(&self.0.notes)
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Facts)) -> Self {

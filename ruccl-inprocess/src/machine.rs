@@ -56,9 +56,15 @@ pub(crate) fn current_cpu() -> Option<usize> {
 }
 
 /// Moves this thread to one of the cores that it may use, counting round them. It is not bound there.
+///
+/// A thread under a seccomp filter stays where it is, since the filter may kill the process for asking.
 #[cfg(all(target_os = "linux", not(ruccl_loom)))]
 #[cold]
 pub(crate) fn move_to_core(index: usize) {
+    // SAFETY: this option takes no arguments, and only reads.
+    if unsafe { libc::prctl(libc::PR_GET_SECCOMP) } != 0 {
+        return;
+    }
     let size = size_of::<libc::cpu_set_t>();
     // SAFETY: zeros are an empty set. Each call is given a set of the size that it is told, and only
     // processors that a set has room for.

@@ -895,14 +895,16 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         self.with_backend(self.backend().fork())
     }
 
-    /// A handle whose calls fail, naming the absent ranks, once they have waited for `limit`. Only
-    /// waits that ruccl cannot see, such as for a mutex, need one. Its subgroups inherit it.
+    /// A handle whose calls fail, naming the absent ranks, once they have waited for `limit` while no rank
+    /// of the world has ended a call. Only waits that ruccl cannot see, such as for a mutex, need one. Its
+    /// subgroups inherit it.
     #[must_use]
     fn with_time_limit(&self, limit: Duration) -> Self {
         self.with_backend(self.backend().with_time_limit(limit))
     }
 
-    /// Ends every wait in the world, in all groups, with an error that gives `reason`.
+    /// Ends every wait in the world, in all groups, with an error that gives `reason`. The run then fails,
+    /// unless a [`shrink`](Self::shrink) follows.
     #[track_caller]
     fn abort(&self, reason: &str) {
         self.backend().abort(reason, Location::caller());

@@ -141,6 +141,17 @@ impl Injector {
         (number, self.faults.iter().copied().filter(is_due))
     }
 
+    /// The error for the first fault whose event has not come.
+    pub(crate) fn unstruck(&self) -> Option<Error> {
+        self.faults.iter().find_map(|fault| {
+            let (rank, event, number) = fault.moment();
+            let count = self.counts[rank][event as usize].load(Ordering::Relaxed);
+            let problem =
+                || format!("the fault \"{fault}\" never struck: that rank made only {count}");
+            (count < number).then(|| invalid(problem()).with_ranks([rank]))
+        })
+    }
+
     /// Every failure that could have struck at the events counted so far.
     pub(super) fn possible_failures(&self) -> impl Iterator<Item = Fault> {
         self.counts.iter().enumerate().flat_map(|(rank, counts)| {

@@ -1,6 +1,6 @@
 //! The interface with a thread for each rank.
 //!
-//! Below this file, `run.rs` and `watchdog.rs` are four layers, each of which uses only those after it: [`hooks`],
+//! Below the files of this folder are four layers, each of which uses only those after it: [`hooks`],
 //! [`matching`], [`diagnosis`] and [`waiting`]. `PROTOCOL.md`, beside this file, explains how ranks
 //! meet.
 
@@ -8,6 +8,7 @@ mod diagnosis;
 mod hooks;
 mod matching;
 mod run;
+mod verdict;
 mod waiting;
 mod watchdog;
 
@@ -20,8 +21,10 @@ use ruccl_core::{
 };
 
 use self::hooks::{Hooks, Tools};
-use self::matching::{Endpoint, Mode, Shared};
+use self::matching::{Checks, Endpoint, Mode, Shared};
+use self::verdict::{Cause, Ended, Origin};
 use self::waiting::Scheduler;
+use self::watchdog::Watchdog;
 use crate::settings::{Settings, setters};
 use crate::testing::{Choices, FallibleDevice, Fault, Injector, Recorder};
 
@@ -41,10 +44,30 @@ use crate::testing::{Choices, FallibleDevice, Fault, Injector, Recorder};
 /// ```
 ///
 /// Every call is checked against its peers'. Once every member has arrived, blocked or gone, a
-/// mismatch, a deadlock or a lost rank is an error that names ranks, values and `file:line`. No
-/// clock decides this, so a slow rank is never blamed. Waits that ruccl cannot see, such as for a
-/// mutex, are caught only by a [time limit](Self::with_time_limit). Tests should ask for
-/// [strict checks](Self::with_strict_checks).
+/// mismatch, a deadlock or a lost rank is an error that names ranks, values and `file:line`. A wait that
+/// ruccl cannot see, such as for a mutex, fails only at a [time limit](Self::with_time_limit). Without
+/// one, a world in which no call has ended for 60 seconds prints who waits for whom.
+///
+/// By default a world also fails three things that are usually mistakes, and that
+/// [relaxed checks](Self::with_relaxed_checks) allow:
+///
+/// - A collective that carries data comes from different lines, and has no
+///   [label](crate::Communicator::with_label). A root may use another line.
+/// - A result is dropped with the request that owns its buffer.
+/// - Two threads of a rank use one group, and nothing that ruccl can see fixes their order.
+///
+/// ```
+/// use ruccl_inprocess::{Communicator, ErrorKind, ReduceOp::Sum, World};
+///
+/// let error = World::cpu(2).run(|comm| {
+///     let (mut loss, mut accuracy) = ([0.5f32], [0.9f32]);
+///     if comm.rank() == 0 {
+///         comm.all_reduce(&mut loss, Sum)?; // rank 1 leaves this out
+///     }
+///     comm.all_reduce(&mut accuracy, Sum)
+/// });
+/// assert_eq!(error.unwrap_err().kind(), ErrorKind::Mismatch);
+/// ```
 ///
 /// A `World` is only a description. Each run starts afresh, and shares nothing with any other.
 #[derive(Clone)]
@@ -54,13 +77,35 @@ pub struct World<D = CpuDevice> {
     ranks: usize,
     settings: Settings,
     tools: Tools,
+    checks: Checks,
     time_limit: Option<Duration>,
+    patience: Duration,
     /// Makes the device that one rank uses in one run, if faults can strike devices.
     fallible: Option<WithInjector<D>>,
 }
 
-/// The time limit of a world with strict checks, unless it is given another.
-const STRICT_TIME_LIMIT: Duration = Duration::from_secs(60);
+/// How long no call may end before a world says so. It is also the time limit of strict checks.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A world that has started, with each rank's handle and the counters of its faults.
+type Started<D> = (Arc<Shared>, Vec<Comm<D>>, Option<Arc<Injector>>);
+
+/// A run whose ranks have ended.
+struct Finished<T, E> {
+    ranks: Vec<Ended<T, E>>,
+    shared: Arc<Shared>,
+    injector: Option<Arc<Injector>>,
+}
+
+impl<T, E> Finished<T, E> {
+    /// What fails the run although every rank has returned `Ok`.
+    fn oversight(&self) -> Option<Error> {
+        let succeeded = self.ranks.iter().all(|rank| rank.failure.is_none());
+        (succeeded.then(|| self.shared.monitor.unrecovered())?)
+            .or_else(|| Some(self.shared.unreceived()?.1))
+            .or_else(|| self.injector.as_ref()?.unstruck())
+    }
+}
 
 type WithInjector<D> = fn(&D, &Arc<Injector>, usize) -> D;
 
@@ -76,8 +121,16 @@ impl<D: InProcessDevice> World<D> {
     /// may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Self {
         let devices: Vec<D> = devices.into_iter().collect();
-        let (settings, tools) = (Settings::new(), Tools::default());
-        Self { ranks: devices.len(), devices, settings, tools, time_limit: None, fallible: None }
+        Self {
+            ranks: devices.len(),
+            devices,
+            settings: Settings::new(),
+            tools: Tools::default(),
+            checks: Checks::Default,
+            time_limit: None,
+            patience: PATIENCE,
+            fallible: None,
+        }
     }
 
     fn configure(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -87,31 +140,22 @@ impl<D: InProcessDevice> World<D> {
 
     setters!();
 
-    /// Fails programs that are suspect as well as those that are wrong. It is meant for tests.
+    /// Fails more programs than the [default checks](World) do. It is meant for tests.
     ///
-    /// - A collective without a [label](crate::Communicator::with_label) must come from one line on all
-    ///   ranks, though a root may use another.
-    /// - A result must not be dropped with a request that owns its buffer.
-    /// - Two threads of a rank must use a group in an order that ruccl can see to be fixed.
+    /// - A barrier without a [label](crate::Communicator::with_label) must come from one line too.
+    /// - Ranks must start the collectives of different groups in one order, as NCCL requires.
     /// - There is a [time limit](Self::with_time_limit) of 60 seconds, unless another is given.
-    ///
-    /// ```
-    /// use ruccl_inprocess::{Communicator, ErrorKind, ReduceOp::Sum, World};
-    ///
-    /// let error = World::cpu(2).with_strict_checks().run(|comm| {
-    ///     let (mut loss, mut accuracy) = ([0.5f32], [0.9f32]);
-    ///     if comm.rank() == 0 {
-    ///         comm.all_reduce(&mut loss, Sum)?; // rank 1 leaves this out
-    ///     }
-    ///     comm.all_reduce(&mut accuracy, Sum)
-    /// });
-    /// assert_eq!(error.unwrap_err().kind(), ErrorKind::Mismatch);
-    /// ```
     #[must_use]
-    pub fn with_strict_checks(mut self) -> Self {
-        self.tools.is_strict = true;
-        self.time_limit.get_or_insert(STRICT_TIME_LIMIT);
-        self
+    pub fn with_strict_checks(self) -> Self {
+        Self { checks: Checks::Strict, ..self }
+    }
+
+    /// Allows what only the [default checks](World) fail: collectives from different lines, results that
+    /// nobody takes, and threads in no fixed order. Mismatches, deadlocks, lost ranks, lost messages and
+    /// errors that nobody saw still fail.
+    #[must_use]
+    pub fn with_relaxed_checks(self) -> Self {
+        Self { checks: Checks::Relaxed, ..self }
     }
 
     /// Gives every rank's handle this [time limit](crate::Communicator::with_time_limit), which catches
@@ -122,7 +166,14 @@ impl<D: InProcessDevice> World<D> {
         Self { time_limit: Some(limit), ..self }
     }
 
-    /// Adds a fault to every run. One whose number the rank never reaches does nothing.
+    /// Replaces the 60 seconds after which a stall is reported, so that ruccl's own tests need not wait.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Adds a fault to every run. [`run`](Self::run) fails if the rank never reaches its number.
     #[must_use]
     pub fn with_fault(mut self, fault: Fault) -> Self {
         self.tools.faults.push(fault);
@@ -136,7 +187,9 @@ impl<D: InProcessDevice> World<D> {
             ranks: self.ranks,
             settings: self.settings,
             tools: self.tools,
+            checks: self.checks,
             time_limit: self.time_limit,
+            patience: self.patience,
             fallible: Some(FallibleDevice::with_injector),
         }
     }
@@ -197,14 +250,28 @@ impl<D: InProcessDevice> World<D> {
 
     /// Runs `program` on a thread for each rank, and returns their values in rank order.
     ///
-    /// If ranks fail, the error is the first cause, and not what the others were told about it. A
-    /// rank that returns `Ok` fails all the same if it never looked at an error, as of a request that it
-    /// dropped. A rank's panic resumes here, with its own message, once all ranks have ended.
+    /// If ranks fail, the error is the first cause, and not what the others were told about it. The
+    /// program's own error gets its rank, and the report lists other ranks' own errors too. A rank's
+    /// panic resumes here, with its own message, once all ranks have ended.
+    ///
+    /// A run in which every rank returns `Ok` fails all the same after
+    /// - an error that nobody looked at, as of a request that was dropped;
+    /// - a fatal error or an `abort`, with no `shrink` after it;
+    /// - a message that nobody received;
+    /// - a [fault](Self::with_fault) that never struck.
     pub fn run<T: Send>(&self, program: impl Fn(Comm<D>) -> Result<T> + Sync) -> Result<Vec<T>> {
-        run::first_cause(self.run_threads(program, Error::eq)?)
+        let run = self.run_threads(program, |error| Some(error))?;
+        run.oversight().map_or(Ok(()), Err)?;
+        verdict::first_cause(run.ranks).map_err(|Cause { error, rank, origin, others, .. }| {
+            let is_own = origin != Origin::Echo && error.ranks().is_empty();
+            let name =
+                |error: Error| error.context(format!("rank {rank} failed")).with_ranks([rank]);
+            if is_own { name(error) } else { error }.with_notes(&others)
+        })
     }
 
-    /// Like [`run`](Self::run), with the caller's own error type.
+    /// Like [`run`](Self::run), with the caller's own error type. That cannot be added to, so its rank and
+    /// the other ranks' own errors go to standard error.
     pub fn run_with<T, E>(
         &self,
         program: impl Fn(Comm<D>) -> Result<T, E> + Sync,
@@ -213,16 +280,30 @@ impl<D: InProcessDevice> World<D> {
         T: Send,
         E: From<Error> + Display + Send,
     {
-        run::first_cause(self.run_threads(program, |_, _| false)?)
+        let run = self.run_threads(program, |_| None)?;
+        run.oversight().map_or(Ok(()), Err)?;
+        verdict::first_cause(run.ranks).map_err(|Cause { error, rank, origin, text, others }| {
+            if matches!(origin, Origin::Own | Origin::Unclear) || !others.is_empty() {
+                eprintln!("ruccl: rank {rank} {text}{others}");
+            }
+            error
+        })
     }
 
-    /// Like [`run`](Self::run), but returns every rank's own result, for programs that outlive a
-    /// failure. The outer error is for a world that cannot start.
+    /// Like [`run`](Self::run), but returns every rank's own result, for programs that expect a fatal
+    /// error. The outer error is for a world that cannot start.
     pub fn run_each<T: Send>(
         &self,
         program: impl Fn(Comm<D>) -> Result<T> + Sync,
     ) -> Result<Vec<Result<T>>> {
-        Ok(run::each_result(self.run_threads(program, Error::eq)?))
+        let Finished { ranks, shared, .. } = self.run_threads(program, |error| Some(error))?;
+        let mut results = verdict::each_result(ranks);
+        if let Some((rank, error)) =
+            shared.unreceived().filter(|_| results.iter().all(Result::is_ok))
+        {
+            results[rank] = Err(error);
+        }
+        Ok(results)
     }
 
     /// Each rank's handle, for callers who own their threads. A rank is gone once all of its
@@ -239,15 +320,21 @@ impl<D: InProcessDevice> World<D> {
     /// # Ok::<(), ruccl_inprocess::Error>(())
     /// ```
     pub fn handles(&self) -> Result<Vec<Comm<D>>> {
-        Ok(self.start(false)?.1)
+        let (shared, handles, _) = self.start(false)?;
+        Watchdog::new(self.time_limit(), self.patience).spawn(&shared)?;
+        Ok(handles)
+    }
+
+    fn time_limit(&self) -> Option<Duration> {
+        self.time_limit.or((self.checks == Checks::Strict).then_some(self.patience))
     }
 
     fn run_threads<T: Send, E: From<Error> + Display + Send>(
         &self,
         program: impl Fn(Comm<D>) -> Result<T, E> + Sync,
-        is_same: fn(&E, &Error) -> bool,
-    ) -> Result<Vec<run::Ended<T, E>>> {
-        let (shared, handles) = self.start(true)?;
+        as_error: run::AsError<E>,
+    ) -> Result<Finished<T, E>> {
+        let (shared, handles, injector) = self.start(true)?;
         let engine_of = |comm: &Comm<D>| comm.device().access().engine().cloned();
         handles.iter().filter_map(engine_of).try_for_each(|engine| engine.order_threads())?;
         let program = |comm| {
@@ -256,11 +343,13 @@ impl<D: InProcessDevice> World<D> {
             engine.map_or(Ok(()), |engine| engine.order_threads())?;
             Ok(value)
         };
-        run::threads(&shared, handles, self.time_limit, program, is_same)
+        let watchdog = Watchdog::new(self.time_limit(), self.patience);
+        let ranks = run::threads(&shared, handles, watchdog, program, as_error)?;
+        Ok(Finished { ranks, shared, injector })
     }
 
     /// `is_supervised` promises that the monitor will be told how each rank ends.
-    fn start(&self, is_supervised: bool) -> Result<(Arc<Shared>, Vec<Comm<D>>)> {
+    fn start(&self, is_supervised: bool) -> Result<Started<D>> {
         let Self { ranks, settings, tools, .. } = self;
         settings.check(*ranks)?;
         let seed = tools.seed.or(tools.choices.as_ref().map(|_| 0));
@@ -271,11 +360,8 @@ impl<D: InProcessDevice> World<D> {
         }
         tools.faults.iter().try_for_each(|fault| fault.check(*ranks, self.fallible.is_some()))?;
         let scheduler = seed.map(|seed| Scheduler::new(seed, *ranks));
-        let mode = Mode {
-            is_supervised,
-            is_strict: tools.is_strict,
-            holds_receives: tools.choices.is_some(),
-        };
+        let mode =
+            Mode { is_supervised, checks: self.checks, holds_receives: tools.choices.is_some() };
         let shared = Arc::new(Shared::new(settings.clone(), *ranks, scheduler, mode));
         let hooks = Hooks::new(tools, &shared, settings, *ranks)?;
         let handle = |(rank, (device, endpoint)): (usize, (&D, Endpoint))| {
@@ -288,11 +374,11 @@ impl<D: InProcessDevice> World<D> {
         let handles = self
             .devices
             .iter()
-            .zip(Endpoint::of_world(&shared, self.time_limit))
+            .zip(Endpoint::of_world(&shared, self.time_limit()))
             .enumerate()
             .map(handle)
             .collect();
-        Ok((shared, handles))
+        Ok((shared, handles, hooks.map(|hooks| Arc::clone(&hooks.injector))))
     }
 }
 

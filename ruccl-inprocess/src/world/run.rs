@@ -1,48 +1,29 @@
-//! Running the ranks' threads, and deciding whose failure to report.
+//! Running the ranks' threads, and noting how each ends.
 
-use std::any::Any;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
 
 use ruccl_core::backend::{catch_panic, panic_message};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::diagnosis::Fate;
+use super::diagnosis::{Fate, quotes};
 use super::matching::{Shared, await_threads, enter_rank};
+use super::verdict::{Ended, Failure, Origin, Panic};
 use super::waiting::ThreadId;
-use super::watchdog;
+use super::watchdog::Watchdog;
 
-type Panic = Box<dyn Any + Send>;
+/// Gives the program's error as ruccl's own, if it has that type.
+pub(super) type AsError<E> = fn(&E) -> Option<&Error>;
 
-/// How one rank's program ended.
-pub(super) struct Ended<T, E> {
-    result: Result<Result<T, E>, Panic>,
-    origin: Origin,
-    /// Lower for a rank that ended earlier.
-    order: usize,
-}
-
-/// Whether a failure is news, from the most telling to the least.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Origin {
-    Own,
-    /// The rank had been given an error, which its own may wrap.
-    Unclear,
-    /// It only passes on the error that it was given.
-    Echo,
-}
-
-/// Runs `program` on a thread for each of `handles`. `is_same` tells whether the program's error is
-/// the one that its rank was given.
+/// Runs `program` on a thread for each of `handles`, while this thread is the `watchdog`.
 pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     handles: Vec<C>,
-    time_limit: Option<Duration>,
+    watchdog: Watchdog,
     program: impl Fn(C) -> Result<T, E> + Sync,
-    is_same: fn(&E, &Error) -> bool,
+    as_error: AsError<E>,
 ) -> Result<Vec<Ended<T, E>>> {
     let (ranks, (running, watched)) = (handles.len(), mpsc::channel());
     let exit = |rank| shared.waiting.scheduler.as_ref().map(|it| it.exit(rank, ThreadId(rank)));
@@ -53,7 +34,7 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
             let running = running.clone();
             let run = move || {
                 enter_rank(shared, rank);
-                let ended = run_rank(shared, rank, || program(comm), is_same);
+                let ended = run_rank(shared, rank, || program(comm), as_error);
                 exit(rank);
                 drop(running);
                 ended
@@ -74,7 +55,7 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
             }
         }
         drop(running);
-        time_limit.inspect(|&limit| watchdog::watch(shared, ranks, limit, &watched));
+        watchdog.watch(&Arc::downgrade(shared), &watched);
         let join = |thread: thread::ScopedJoinHandle<'_, _>| {
             thread.join().unwrap_or_else(|it| resume_unwind(it))
         };
@@ -82,7 +63,7 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
     })?;
     // ruccl's own reports say this. A failed assertion, or the program's own error, cannot.
     let is_own =
-        |rank: &Ended<T, E>| rank.origin == Origin::Own && !matches!(rank.result, Ok(Ok(_)));
+        |rank: &Ended<T, E>| rank.failure.as_ref().is_some_and(|it| it.origin == Origin::Own);
     if let Some(notes) =
         ended.iter().any(is_own).then(|| shared.monitor.history.if_diverged()).flatten()
     {
@@ -96,83 +77,85 @@ fn run_rank<T, E: From<Error> + Display>(
     shared: &Shared,
     rank: usize,
     program: impl FnOnce() -> Result<T, E>,
-    is_same: fn(&E, &Error) -> bool,
+    as_error: AsError<E>,
 ) -> Ended<T, E> {
     let monitor = &shared.monitor;
-    let of_panic = |panic: &Panic| match monitor.fate_of_panic(rank, panic_message(&**panic)) {
-        fate @ Fate::Echoed(_) => (Origin::Echo, fate),
-        fate => (Origin::Own, fate),
-    };
-    let mut failure = None;
+    let fail = |(origin, text, fate)| Failure { origin, text, order: monitor.end(rank, fate) };
+    let mut of_error = None;
     // The error's `Display` is the user's code too, and may panic.
     let mut result = catch_unwind(AssertUnwindSafe(|| {
-        program().inspect_err(|error| {
-            failure = Some(match monitor.told(rank) {
-                Some((told, _)) if is_same(error, &told) => (Origin::Echo, Fate::Echoed(told)),
-                Some((told, true)) => (Origin::Unclear, Fate::Echoed(told)),
-                _ => (Origin::Own, Fate::crashed(rank, &format!("failed: {error}"))),
-            });
-        })
+        program().inspect_err(|it| of_error = Some(classify_error(shared, rank, it, as_error(it))))
     }));
     // Its peers hear of a failure at once, since its threads may be waiting for them.
-    let failure = result.as_ref().err().map(of_panic).or(failure);
-    let mut ending = failure.map(|(origin, fate)| (origin, monitor.end(rank, fate)));
+    let of_panic = result.as_ref().err().map(|panic| classify_panic(shared, rank, panic));
+    let mut failure = of_panic.or(of_error).map(fail);
     await_threads(shared, rank);
 
     if let Some(message) = shared.unseen.panic(rank).filter(|_| result.is_ok()) {
         let panic: Panic = Box::new(message);
-        let (origin, fate) = of_panic(&panic);
-        ending = Some((origin, monitor.end(rank, fate)));
+        let mut of_thread = fail(classify_panic(shared, rank, &panic));
+        if let Some(own) = failure.filter(|own| own.origin == Origin::Own) {
+            eprintln!("ruccl: rank {rank} {}", own.text);
+            of_thread.origin = Origin::Own;
+        }
+        failure = Some(of_thread);
         let replaced = std::mem::replace(&mut result, Err(panic));
         let _ = catch_panic(|| drop(replaced));
     } else if let Some(error) =
-        ending.is_none().then(|| shared.unseen.error(monitor, rank)).flatten()
+        failure.is_none().then(|| shared.unseen.error(monitor, rank)).flatten()
     {
         // Peers that still need the rank must get an error that ends their group.
-        let lost = || Fate::crashed(rank, &format!("failed: {}", error.bare()));
-        let fate = if error.kind().is_fatal() { Fate::Echoed(error.clone()) } else { lost() };
-        ending = Some((Origin::Unclear, monitor.end(rank, fate)));
+        let text = format!("failed: {}", error.bare());
+        let is_fatal = error.kind().is_fatal();
+        let fate = if is_fatal { Fate::Echoed(error.clone()) } else { Fate::crashed(rank, &text) };
+        failure = Some(fail((Origin::Unclear, text, fate)));
         // Dropping its value and converting the error are the user's code.
         result = catch_unwind(AssertUnwindSafe(|| result.map(drop).map(|()| Err(error.into()))))
             .and_then(|it| it);
     }
-    let (origin, order) =
-        ending.unwrap_or_else(|| (Origin::Own, monitor.end(rank, Fate::Returned)));
-    Ended { result, origin, order }
+    if failure.is_none() {
+        monitor.end(rank, Fate::Returned);
+    }
+    Ended { result, failure }
 }
 
-/// Every value, or else the most telling failure: a cause before an echo, a panic before an error,
-/// and then the earliest.
-pub(super) fn first_cause<T, E>(ranks: Vec<Ended<T, E>>) -> Result<Vec<T>, E> {
-    let mut values = Vec::new();
-    let mut failures = Vec::new();
-    for Ended { result, origin, order } in ranks {
-        let priority = (origin, result.is_ok(), order);
-        match result {
-            Ok(Ok(value)) => values.push(value),
-            Ok(Err(error)) => failures.push((priority, Ok(error))),
-            Err(panic) => failures.push((priority, Err(panic))),
+/// Where a failure came from, its text, and the fate that its rank's peers hear of.
+type Classified = (Origin, String, Fate);
+
+/// Classifies the `error` that `rank` returned. It is `typed` too if it has ruccl's own type.
+fn classify_error(
+    shared: &Shared,
+    rank: usize,
+    error: &dyn Display,
+    typed: Option<&Error>,
+) -> Classified {
+    let text =
+        format!("failed: {}", typed.map_or_else(|| error.to_string(), |it| it.bare().to_string()));
+    let is_echo = |told: &Error| typed.map_or_else(|| quotes(&text, told), |it| it == told);
+    // ruccl's reports name the ranks at fault, and a program's own errors do not.
+    let is_report = typed.is_some_and(|it| !it.ranks().is_empty() && it.kind() != ErrorKind::Other);
+    let (origin, fate) = match shared.monitor.told(rank) {
+        Some((told, _)) if is_echo(&told) => (Origin::Echo, Fate::Echoed(told)),
+        Some((told, true)) => (Origin::Unclear, Fate::Echoed(told)),
+        _ if is_report || quotes_refusal(shared, rank, &text) => {
+            (Origin::Refusal, Fate::crashed(rank, &text))
         }
-    }
-    match failures.into_iter().min_by_key(|(priority, _)| *priority) {
-        None => Ok(values),
-        Some((_, Ok(error))) => Err(error),
-        Some((_, Err(panic))) => resume_unwind(panic),
-    }
+        _ => (Origin::Own, Fate::crashed(rank, &text)),
+    };
+    (origin, text, fate)
 }
 
-/// Every result, unless a rank panicked.
-pub(super) fn each_result<T, E>(ranks: Vec<Ended<T, E>>) -> Vec<Result<T, E>> {
-    let mut results = Vec::new();
-    let mut panics = Vec::new();
-    for Ended { result, origin, order } in ranks {
-        match result {
-            Ok(result) => results.push(result),
-            Err(panic) => panics.push(((origin, order), panic)),
-        }
-    }
-    match panics.into_iter().min_by_key(|(priority, _)| *priority) {
-        None => results,
-        Some((_, panic)) => resume_unwind(panic),
-    }
+fn classify_panic(shared: &Shared, rank: usize, panic: &Panic) -> Classified {
+    let message = panic_message(&**panic);
+    let fate = shared.monitor.fate_of_panic(rank, message);
+    let origin = match fate {
+        Fate::Echoed(_) => Origin::Echo,
+        _ if quotes_refusal(shared, rank, message) => Origin::Refusal,
+        _ => Origin::Own,
+    };
+    (origin, format!("panicked: {message}"), fate)
+}
+
+fn quotes_refusal(shared: &Shared, rank: usize, text: &str) -> bool {
+    shared.unseen.last_refusal(rank).is_some_and(|refusal| quotes(text, &refusal))
 }

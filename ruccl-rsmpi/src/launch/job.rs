@@ -55,9 +55,9 @@ pub(super) fn run(ranks: usize, must_finalize: bool, program: Program<'_>) -> ! 
 fn configure(mut world: World, options: &Options) -> World {
     // Strict checks would bring a limit of their own.
     world = world.with_time_limit(options.time_limit.unwrap_or(std::time::Duration::MAX));
-    if options.is_strict {
-        world = world.with_strict_checks();
-    }
+    // MPI allows what the default checks fail.
+    world =
+        if options.is_strict { world.with_strict_checks() } else { world.with_relaxed_checks() };
     if let Some(seed) = options.seed {
         world = world.with_seed(seed);
     }

@@ -17,7 +17,7 @@ use ruccl_core::Error;
 
 use self::graph::Graph;
 pub(super) use self::hint::advice;
-pub(super) use self::report::{Occasion, time_out};
+pub(super) use self::report::{Occasion, quotes, stall, time_out};
 pub(super) use self::snapshot::{Envelope, Fate, GroupRef, Kind, OpenCall, Snapshot, Status};
 
 #[derive(Debug, PartialEq)]
@@ -55,6 +55,7 @@ pub(super) fn diagnose(snapshot: &Snapshot) -> Verdict {
         .or_else(|| crashes(snapshot, others.iter().copied()))
         .or_else(|| failed_threads(snapshot, &others))
         .or_else(|| deadlock(snapshot, &graph, &stuck))
+        .or_else(|| overdue(snapshot))
         .unwrap_or(Verdict::Healthy)
 }
 
@@ -101,6 +102,16 @@ fn lost(snapshot: &Snapshot, stuck: &[usize]) -> Option<Verdict> {
     let crash = |&call: &usize| snapshot.fate(snapshot.calls[call].waiters[0])?.error();
     let crashes: Option<Vec<_>> = lost.iter().map(crash).collect();
     fail_alike(&lost, || crashes.map_or_else(|| report::lost(snapshot, &lost), |it| it[0].clone()))
+}
+
+/// Fails the calls that need a rank that has long been gone, although they also lack one that is running.
+fn overdue(snapshot: &Snapshot) -> Option<Verdict> {
+    let is_overdue = |call: &OpenCall| {
+        !(call.needs_any() || call.has_stragglers)
+            && call.absent.iter().any(|rank| snapshot.long_gone.binary_search(rank).is_ok())
+    };
+    let calls = (0..snapshot.calls.len()).filter(|&call| is_overdue(&snapshot.calls[call]));
+    lost(snapshot, &Vec::from_iter(calls))
 }
 
 /// Fails the stuck calls that lack a rank with a failed thread, which might have made them.

@@ -14,6 +14,9 @@ use super::{Fate, GroupRef, Kind, OpenCall, Snapshot, Status};
 /// A longer cycle is shown by its two ends.
 const STEPS_SHOWN: usize = 12;
 
+/// What is said of a rank that is in no call.
+const OUTSIDE: &str = "running, or waiting outside ruccl";
+
 /// `call` lacks a rank that ended with `cause`.
 pub(super) fn crash(cause: &Error, call: &OpenCall) -> Error {
     let report = format!("{cause}\n  {}", awaited_in(call));
@@ -31,10 +34,31 @@ pub(crate) fn time_out(snapshot: &Snapshot, index: usize, limit: Duration) -> Er
     let mut report = format!("gave up on {} after {limit:?}\n  {}", peers(call), awaited_in(call));
     if chain.len() > 1 {
         report += &who_waits(snapshot, &chain);
-        report += &table(outside.iter().map(|&rank| (rank, "running, or waiting outside ruccl")));
+        report += &table(outside.iter().map(|&rank| (rank, OUTSIDE)));
     }
     let at_fault = if outside.is_empty() { call.awaited() } else { outside };
     Error::new(ErrorKind::TimedOut, report).with_ranks(at_fault)
+}
+
+/// A table of every rank of a world in which nothing moves, unless no rank waits and none has failed.
+/// `probes` are those that ranks are trying in a loop.
+pub(crate) fn stall(snapshot: &Snapshot, probes: &[(usize, Brief)]) -> Option<String> {
+    let ranks = 0..snapshot.ranks.len();
+    let mut lines = waits(snapshot, &Vec::from_iter(0..snapshot.calls.len()));
+    lines.extend(probes.iter().map(|(rank, probe)| (*rank, format!("polling with {probe}"))));
+    let has_failed = |rank| snapshot.fate(rank).and_then(Fate::error).is_some();
+    if lines.is_empty() && !ranks.clone().any(has_failed) {
+        return None;
+    }
+    let waiting = BTreeSet::from_iter(lines.iter().map(|(rank, _)| *rank));
+    let others = ranks.filter(|rank| !waiting.contains(rank));
+    lines.extend(others.map(|rank| (rank, snapshot.fate(rank).map_or(OUTSIDE.to_owned(), ending))));
+    Some(table(lines))
+}
+
+/// Whether `text` passes on `error`. `unwrap` and the program's own error types keep only its text.
+pub(crate) fn quotes(text: &str, error: &Error) -> bool {
+    text.contains(&error.bare().to_string())
 }
 
 /// The error for `calls` that wait for each other, if they all make a group from a list.
@@ -110,6 +134,11 @@ fn awaited_in(call: &OpenCall) -> String {
 
 /// A table of the ranks that are in `calls`, and of those that they wait for in vain.
 fn who_waits(snapshot: &Snapshot, calls: &[usize]) -> String {
+    table(waits(snapshot, calls).into_iter().chain(fates(snapshot, calls)))
+}
+
+/// What each rank that is in `calls` waits for.
+fn waits(snapshot: &Snapshot, calls: &[usize]) -> BTreeSet<(usize, String)> {
     let lines = calls.iter().map(|&call| &snapshot.calls[call]).flat_map(|call| {
         let peers = peers(call);
         call.present.iter().map(move |(rank, part)| {
@@ -117,20 +146,23 @@ fn who_waits(snapshot: &Snapshot, calls: &[usize]) -> String {
             (*rank, format!("waiting for {peers} in {why}{}", describe(call, part)))
         })
     });
-    table(BTreeSet::from_iter(lines).into_iter().chain(fates(snapshot, calls)))
+    lines.collect()
 }
 
 /// How each rank ended that `calls` wait for, in rank order.
 fn fates(snapshot: &Snapshot, calls: &[usize]) -> impl Iterator<Item = (usize, String)> {
     let awaited = BTreeSet::from_iter(calls.iter().flat_map(|&it| snapshot.calls[it].awaited()));
-    let words = |fate: &Fate| match fate {
+    awaited.into_iter().filter_map(move |rank| Some((rank, ending(snapshot.fate(rank)?))))
+}
+
+fn ending(fate: &Fate) -> String {
+    match fate {
         Fate::Leaving | Fate::DroppedItsHandle => "dropped its handle".to_owned(),
         Fate::Returned => "returned".to_owned(),
         Fate::Crashed(error) | Fate::Echoed(error) => {
             format!("ended ({})", error.to_string().lines().next().unwrap_or_default())
         }
-    };
-    awaited.into_iter().filter_map(move |rank| Some((rank, words(snapshot.fate(rank)?))))
+    }
 }
 
 /// Ranks in their own order.

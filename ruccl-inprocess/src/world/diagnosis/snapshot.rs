@@ -9,6 +9,8 @@ use ruccl_core::{Error, ErrorKind};
 pub(crate) struct Snapshot {
     pub(crate) ranks: Vec<Status>,
     pub(crate) calls: Vec<OpenCall>,
+    /// The ranks that have been gone for so long that no report should wait for more, ascending.
+    pub(crate) long_gone: Vec<usize>,
     /// The ranks that have used one handle on two threads.
     pub(crate) sharing_handles: Vec<usize>,
     /// The ranks with a thread that ended with an error and has not been joined.

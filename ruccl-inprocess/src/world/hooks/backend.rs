@@ -1,4 +1,4 @@
-//! An endpoint whose calls are counted, recorded, scheduled, checked and made to fail.
+//! An endpoint whose calls are counted, recorded, scheduled and made to fail.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,46 +14,25 @@ use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 use super::Hooks;
 use super::explorer::{Part, Pattern, Question};
 use super::rank::{Begun, RankHooks};
-use super::thread_order::{Channel, Use};
 use super::ticket::HookedTicket;
 use crate::testing::{Entry, RecordedCall};
 use crate::world::matching::{Endpoint, Sender, Spawned};
-use crate::world::waiting::ThreadId;
 
 pub(crate) fn wrap(hooks: &Arc<Hooks>, endpoint: Endpoint) -> Arc<dyn Backend> {
     let hooks = RankHooks { hooks: Arc::clone(hooks), rank: endpoint.members()[endpoint.rank()] };
-    Arc::new(Hooked { endpoint, hooks, fork: None, failed_probes: AtomicUsize::new(0) })
+    Arc::new(Hooked { endpoint, hooks, failed_probes: AtomicUsize::new(0) })
 }
 
 struct Hooked {
     endpoint: Endpoint,
     hooks: RankHooks,
-    /// Shared by the handles of a fork.
-    fork: Option<Arc<Fork>>,
     /// How many probes in a row have found nothing.
     failed_probes: AtomicUsize,
 }
 
-struct Fork(RankHooks, ThreadId);
-
-impl Drop for Fork {
-    fn drop(&mut self) {
-        self.0.with_thread_order(|order| order.drop_fork(self.0.rank, self.1));
-    }
-}
-
 impl Hooked {
-    fn wrap(&self, endpoint: Endpoint, fork: Option<Arc<Fork>>) -> Arc<dyn Backend> {
-        Arc::new(Self {
-            endpoint,
-            hooks: self.hooks.clone(),
-            fork,
-            failed_probes: AtomicUsize::new(0),
-        })
-    }
-
     fn sibling(&self, endpoint: Endpoint) -> Arc<dyn Backend> {
-        self.wrap(endpoint, self.fork.clone())
+        Arc::new(Self { endpoint, hooks: self.hooks.clone(), failed_probes: AtomicUsize::new(0) })
     }
 
     /// Begins a call, whose record `entry` completes.
@@ -76,26 +55,20 @@ impl Hooked {
         })
     }
 
-    /// Gives a call that has begun its place in its group's order. The error is a strict check's.
-    fn enter_collective(&self, begun: &mut Begun, form: &Form<'_>) -> Option<Error> {
+    /// Gives a call that has begun its place in its group's order.
+    fn enter_collective(&self, begun: &mut Begun) {
         let (group, members, _) = self.endpoint.group_facts();
-        let (rank, thread, member, size) =
-            (self.hooks.rank, self.endpoint.thread(), self.rank(), members.len());
-        let part = Part::Collective { place: (group, member), size };
+        let part = Part::Collective { place: (group, self.rank()), size: members.len() };
+        let (rank, thread) = (self.hooks.rank, self.endpoint.thread());
         begun.request = self.hooks.explorer().map(|explorer| explorer.post(rank, thread, part));
-        let has_label = form.names.label().is_some();
-        let mut order = self.hooks.hooks.thread_order.as_ref()?.lock();
-        let (channel, refusal) = order.call(&Use { rank, thread, group, member, size, has_label });
-        begun.channel = Some(channel);
-        refusal
     }
 
-    fn begin_collective(&self, call: &Call<'_>) -> (Begun, Option<Error>) {
+    fn begin_collective(&self, call: &Call<'_>) -> Begun {
         let (group, _, planner) = self.endpoint.group_facts();
         let entry = |entry| Entry::of_collective(entry, call, group, planner);
         let mut begun = self.begin(call.form.method, (call.into(), call), entry);
-        let refusal = self.enter_collective(&mut begun, &call.form);
-        (begun, refusal)
+        self.enter_collective(&mut begun);
+        begun
     }
 
     /// Makes a call that has no data, and so no inside to fail in.
@@ -150,10 +123,9 @@ impl Backend for Hooked {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        let (begun, refusal) = self.begin_collective(call);
-        if begun.doom.is_some() || refusal.is_some() {
-            let mut call = call.clone().into_owned();
-            call.refusal = call.refusal.or(refusal);
+        let begun = self.begin_collective(call);
+        if begun.doom.is_some() {
+            let call = call.clone().into_owned();
             // SAFETY: the call is lent until this returns, and it is waited for here.
             let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
             return Ok(HookedTicket::new(&self.hooks, begun, ticket).wait()?.stats);
@@ -167,16 +139,15 @@ impl Backend for Hooked {
         })
     }
 
-    unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
-        let (begun, refusal) = self.begin_collective(&call);
-        call.refusal = call.refusal.or(refusal);
+    unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
+        let begun = self.begin_collective(&call);
         // SAFETY: waiting for the result waits for the ticket.
         let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
         HookedTicket::new(&self.hooks, begun, ticket)
     }
 
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
-        let (place @ (group, _), pattern) = self.envelope(&message);
+        let (place, pattern) = self.envelope(&message);
         let (method, part) = match message.direction {
             Direction::Send => ("send", Part::Send(place, pattern)),
             Direction::Recv => ("recv", Part::Recv(place, pattern)),
@@ -189,8 +160,6 @@ impl Backend for Hooked {
         let thread = self.endpoint.thread();
         let explorer = self.hooks.explorer().filter(|_| message.claimed.is_none());
         begun.request = explorer.map(|explorer| explorer.post(self.hooks.rank, thread, part));
-        begun.channel = Some(Channel::Messages(group, message.peer));
-        self.hooks.with_thread_order(|order| order.post(thread, group, self.rank()));
         let sender = begun.request.map_or_else(|| self.pick_sender(pattern), |_| Sender::Undecided);
         // SAFETY: waiting for the result waits for the ticket.
         let ticket = unsafe { self.endpoint.post_with(message, begun.doom.clone(), sender) };
@@ -218,8 +187,7 @@ impl Backend for Hooked {
                 None => self.pick_sender(pattern),
             };
         let result = self.endpoint.try_probe_with(probe, sender);
-        let begun = Begun::hearing(place.0);
-        self.hooks.end(thread, begun, result, Option::clone)
+        self.hooks.end(thread, Begun::default(), result, Option::clone)
     }
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
@@ -245,8 +213,8 @@ impl Backend for Hooked {
         key: usize,
     ) -> Result<Option<Arc<dyn Backend>>> {
         let joined = self.regroup(&form, |begun| {
-            let refusal = self.enter_collective(begun, &form);
-            self.endpoint.split(form.clone(), refusal, color, key)
+            self.enter_collective(begun);
+            self.endpoint.split(form.clone(), color, key)
         })?;
         Ok(joined.map(|endpoint| self.sibling(endpoint)))
     }
@@ -267,25 +235,20 @@ impl Backend for Hooked {
             );
             self.hooks.crash(&Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
         }
-        let fork = self.endpoint.fork();
-        self.hooks
-            .with_thread_order(|order| order.begin_thread(self.endpoint.thread(), fork.owner()));
-        let handles = Arc::new(Fork(self.hooks.clone(), fork.owner()));
-        self.wrap(fork, Some(handles))
+        self.sibling(self.endpoint.fork())
     }
 
     fn begin_thread(&self, _: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
         let (endpoint, spawned) = self.endpoint.begin_thread();
         let (parent, child) = (self.endpoint.thread(), endpoint.owner());
-        self.hooks.with_thread_order(|order| order.begin_thread(parent, child));
         self.hooks
             .explorer()
             .inspect(|it| it.with_model(|model| model.spawn(self.hooks.rank, parent, child)));
-        (self.wrap(endpoint, None), Some(Arc::new(HookedThread(spawned, self.hooks.clone()))))
+        (self.sibling(endpoint), Some(Arc::new(HookedThread(spawned, self.hooks.clone()))))
     }
 
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
-        Some(self.wrap(self.endpoint.for_requests(), None))
+        Some(self.sibling(self.endpoint.for_requests()))
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
@@ -335,7 +298,6 @@ impl SpawnedThread for HookedThread {
         let (Self(spawned, hooks), (child, joiner)) = (self, self.0.ids());
         hooks.yield_now(joiner);
         spawned.join(site)?;
-        hooks.with_thread_order(|order| order.join(joiner, child));
         hooks.explorer().inspect(|it| it.with_model(|model| model.join(hooks.rank, joiner, child)));
         Ok(())
     }

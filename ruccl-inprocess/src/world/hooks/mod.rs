@@ -1,12 +1,11 @@
 //! Where the [test tools](crate::testing) attach to a world.
 //!
-//! With any tool on, each endpoint is wrapped in a back end that counts, records, schedules,
-//! checks and fails its calls. With none there is no wrapper, so the tools cost nothing.
+//! With any tool on, each endpoint is wrapped in a back end that counts, records, schedules
+//! and fails its calls. With none there is no wrapper, so the tools cost nothing.
 
 mod backend;
 mod explorer;
 mod rank;
-mod thread_order;
 mod ticket;
 
 use std::sync::Arc;
@@ -15,10 +14,8 @@ use ruccl_core::Result;
 
 pub(super) use self::backend::wrap;
 use self::explorer::Explorer;
-use self::thread_order::ThreadOrder;
 use super::matching::Shared;
 use crate::settings::Settings;
-use crate::sync::plain::Mutex;
 use crate::testing::{Choices, Fault, Injector, Log, Recorder};
 
 /// The tools that a world has been asked for.
@@ -28,7 +25,6 @@ pub(super) struct Tools {
     pub(super) seed: Option<u64>,
     /// What decides the schedule, in place of a seed.
     pub(super) choices: Option<Choices>,
-    pub(super) is_strict: bool,
     pub(super) recorder: Option<Recorder>,
     /// Counters that someone will read after the run. Otherwise each run makes its own.
     pub(super) injector: Option<Arc<Injector>>,
@@ -40,7 +36,6 @@ pub(super) struct Hooks {
     pub(super) injector: Arc<Injector>,
     log: Option<Arc<Log>>,
     explorer: Option<Arc<Explorer>>,
-    thread_order: Option<Mutex<ThreadOrder>>,
 }
 
 impl Hooks {
@@ -51,14 +46,9 @@ impl Hooks {
         settings: &Settings,
         ranks: usize,
     ) -> Result<Option<Arc<Self>>> {
-        let Tools { faults, seed, choices, is_strict, recorder, injector } = tools;
+        let Tools { faults, seed, choices, recorder, injector } = tools;
         let is_scheduled = seed.is_some() || choices.is_some();
-        if faults.is_empty()
-            && !is_scheduled
-            && !is_strict
-            && recorder.is_none()
-            && injector.is_none()
-        {
+        if faults.is_empty() && !is_scheduled && recorder.is_none() && injector.is_none() {
             return Ok(None);
         }
         Ok(Some(Arc::new(Self {
@@ -72,7 +62,6 @@ impl Hooks {
                 .map(Choices::begin_run)
                 .transpose()?
                 .map(|it| Explorer::new(shared, it)),
-            thread_order: is_strict.then(Mutex::default),
         })))
     }
 }

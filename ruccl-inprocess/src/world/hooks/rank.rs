@@ -8,7 +8,6 @@ use ruccl_core::{Error, Result};
 
 use super::Hooks;
 use super::explorer::{Explorer, RequestId};
-use super::thread_order::{Channel, ThreadOrder};
 use crate::testing::{Entry, Event, Fault};
 use crate::world::diagnosis::Fate;
 use crate::world::waiting::{Scheduler, ThreadId};
@@ -28,14 +27,6 @@ pub(super) struct Begun {
     pub(super) doom: Option<Error>,
     /// Its number in the explorer's model.
     pub(super) request: Option<RequestId>,
-    pub(super) channel: Option<Channel>,
-}
-
-impl Begun {
-    /// A probe in `group` that is neither counted nor recorded.
-    pub(super) fn hearing(group: usize) -> Self {
-        Self { channel: Some(Channel::Messages(group, None)), ..Self::default() }
-    }
 }
 
 impl RankHooks {
@@ -46,12 +37,6 @@ impl RankHooks {
     /// The scheduler, if a seed makes its choices.
     pub(super) fn seeded(&self) -> Option<&Scheduler> {
         self.hooks.shared.waiting.scheduler.as_ref().filter(|_| self.explorer().is_none())
-    }
-
-    pub(super) fn with_thread_order(&self, work: impl FnOnce(&mut ThreadOrder)) {
-        if let Some(order) = &self.hooks.thread_order {
-            work(&mut order.lock());
-        }
     }
 
     pub(super) fn yield_now(&self, thread: ThreadId) {
@@ -114,10 +99,6 @@ impl RankHooks {
         let result = begun.doom.map_or(result, Err);
         if let (Some(log), Some(place)) = (&self.hooks.log, begun.place) {
             log.end(self.rank, place, result.as_ref().map(&outcome).map_err(Error::clone));
-        }
-        if let Some(channel) = begun.channel {
-            let sender = || Some(outcome(result.as_ref().ok()?)?.sender);
-            self.with_thread_order(|order| order.hear(thread, channel, sender()));
         }
         self.explorer().inspect(|explorer| {
             explorer.with_model(|model| {

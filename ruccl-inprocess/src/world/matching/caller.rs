@@ -96,9 +96,15 @@ impl Caller {
         result.inspect_err(|error| {
             self.shared.unseen.note_seen(self.rank, error);
             if error.kind().is_fatal() {
-                self.shared.monitor.tell(self.rank, Some(error));
+                self.shared.monitor.tell(self.rank, error);
             }
         })
+    }
+
+    /// [`deliver`](Self::deliver), for a call whose success restarts the world's time limits.
+    #[inline]
+    pub(super) fn conclude<T>(&self, result: Result<T>) -> Result<T> {
+        self.deliver(result).inspect(|_| self.shared.note_activity())
     }
 
     /// Names this rank and its call in an error that concerns it alone.

@@ -10,10 +10,10 @@ use super::board::Arrival;
 use super::caller::Caller;
 use super::inline::{Packed, Prepared, run_pairwise};
 use super::leader::{Parts, lead_posted, lead_seated};
-use super::lines;
 use super::posting::{Part, Posting, bytes_of};
 use super::seats::Turn;
 use super::wait::Target;
+use super::{lines, order};
 use crate::world::waiting::Topics;
 
 /// Gives `work` this member's turn in its group, for the collective `call`, which it must record.
@@ -38,6 +38,44 @@ pub(super) unsafe fn run(
     turn: &mut Turn,
     call: &Call<'_>,
 ) -> Result<CollectiveStats> {
+    // SAFETY: this function's contract is theirs.
+    let result = unsafe {
+        match order::is_checked(caller) {
+            false => sit(caller, turn, call),
+            true => sit_in_order(caller, turn, call),
+        }
+    };
+    order::end(caller, turn.number(), true);
+    result
+}
+
+/// [`sit`], after the checks on the order of calls.
+///
+/// # Safety
+///
+/// As for [`run`].
+#[inline(never)]
+unsafe fn sit_in_order(
+    caller: &Caller,
+    turn: &mut Turn,
+    call: &Call<'_>,
+) -> Result<CollectiveStats> {
+    let refused = order::begin(caller, turn.upcoming_number(call), call).map(|refusal| {
+        let mut call = call.clone();
+        call.refusal.get_or_insert(refusal);
+        call
+    });
+    // SAFETY: a clone has the regions of the call, and outlives the meeting.
+    unsafe { sit(caller, turn, refused.as_ref().unwrap_or(call)) }
+}
+
+/// Takes this member's seat for `call`, and sees the meeting to its end.
+///
+/// # Safety
+///
+/// As for [`run`].
+#[inline(always)]
+unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<CollectiveStats> {
     let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
     let (number, side, is_small) = (turn.next_number(call), turn.side % 2, seats.is_small());
     let signature =
@@ -80,8 +118,9 @@ pub(super) unsafe fn run(
         let (own, peers) = (slots(member), || (0..group.members.len()).map(slots));
         // Calls from different lines need a leader, unless there is nothing more to say about that.
         let is_one_line = || {
-            lines::are_one(peers().map(|it| it.line.map(Line::Site)))
-                || group.has_diverged_before(number)
+            let lines = || peers().map(|it| it.line.map(Line::Site));
+            lines::are_one(lines())
+                || lines::are_known((&caller.shared, group), (number, call), lines())
         };
         let is_twin = |peer: &Packed| {
             peer.matches(own, signature) && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)

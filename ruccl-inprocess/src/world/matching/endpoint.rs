@@ -16,7 +16,7 @@ use super::shared::{Presence, Shared};
 use super::spawned::Spawned;
 use super::thread::Origin;
 use super::ticket::{Issuer, Ticket};
-use super::{collectives, exchange, regroup};
+use super::{collectives, exchange, order, regroup};
 use crate::planner::Planner;
 use crate::sync::Mutex;
 use crate::world::waiting::ThreadId;
@@ -24,7 +24,7 @@ use crate::world::waiting::ThreadId;
 /// What a handle holds.
 pub(crate) struct Endpoint {
     issuer: Arc<Issuer>,
-    /// None where the thread ends by other means than its handles.
+    /// None in what a request keeps.
     presence: Option<Arc<Presence>>,
     for_requests: OnceLock<Arc<Self>>,
 }
@@ -37,7 +37,7 @@ impl Endpoint {
     ) -> impl Iterator<Item = Self> {
         let group = shared.new_group((0..shared.ranks).collect(), None, 0);
         (0..shared.ranks).map(move |rank| {
-            let owner = Arc::clone(&shared.monitor.roster().ranks[rank].threads[&ThreadId(rank)]);
+            let owner = Arc::clone(&shared.monitor.roster().ranks[rank].first);
             let (shared, group, meetings) =
                 (Arc::clone(shared), Arc::clone(&group), Mutex::default());
             Self::first_of_thread(Caller {
@@ -57,8 +57,8 @@ impl Endpoint {
     }
 
     fn first_of_thread(caller: Caller) -> Self {
-        let presence = Presence(Arc::clone(&caller.shared), caller.rank, caller.owner.id);
-        Self::new(Issuer::new(caller), Some(Arc::new(presence)))
+        let presence = Presence::new(&caller.shared, caller.rank, &caller.owner);
+        Self::new(Issuer::new(caller), Some(presence))
     }
 
     #[inline]
@@ -133,38 +133,35 @@ impl Endpoint {
         self.issuer.try_probe(probe, sender)
     }
 
-    /// A split with a `refusal` meets its peers, and fails on all.
     pub(crate) fn split(
         &self,
         form: Form<'static>,
-        refusal: Option<Error>,
         color: Option<usize>,
         key: usize,
     ) -> Result<Option<Self>> {
-        let joined =
-            self.caller().deliver(regroup::split(self.caller(), (form, refusal), color, key))?;
+        let joined = self.caller().conclude(regroup::split(self.caller(), form, color, key))?;
         Ok(joined.map(|caller| self.sibling(caller)))
     }
 
     pub(crate) fn group(&self, form: Form<'static>, members: &[usize]) -> Result<Self> {
-        Ok(self.sibling(self.caller().deliver(regroup::list(self.caller(), form, members))?))
+        Ok(self.sibling(self.caller().conclude(regroup::list(self.caller(), form, members))?))
     }
 
     pub(crate) fn shrink(&self, site: Site) -> Result<Self> {
-        Ok(self.sibling(self.caller().deliver(regroup::shrink(self.caller(), site))?))
+        Ok(self.sibling(self.caller().conclude(regroup::shrink(self.caller(), site))?))
     }
 
     pub(crate) fn fork(&self) -> Self {
         let caller = self.caller();
         caller.thread();
-        Self::first_of_thread(
-            caller.on_thread(caller.shared.monitor.begin_thread(caller.rank, Origin::Fork)),
-        )
+        let fork = caller.shared.monitor.begin_thread(caller.rank, Origin::Fork);
+        order::begin_thread(caller, &fork);
+        Self::first_of_thread(caller.on_thread(fork))
     }
 
     pub(crate) fn begin_thread(&self) -> (Self, Spawned) {
-        let (spawned, caller) = Spawned::new(self.caller());
-        (Self::new(Issuer::new(caller), None), spawned)
+        let (spawned, caller, presence) = Spawned::new(self.caller());
+        (Self::new(Issuer::new(caller), Some(presence)), spawned)
     }
 
     /// A request can make no further call, so it must not keep a thread counted as running.
@@ -192,7 +189,7 @@ impl Backend for Endpoint {
         let caller = self.caller();
         // SAFETY: the loans that made the call last until this returns, and the turn is the caller's.
         let run = |turn: &mut _| unsafe { collectives::run(caller, turn, call) };
-        caller.deliver(collectives::with_turn(caller, call, run))
+        caller.conclude(collectives::with_turn(caller, call, run))
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
@@ -225,7 +222,7 @@ impl Backend for Endpoint {
         color: Option<usize>,
         key: usize,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        Ok(Self::split(self, form, None, color, key)?.map(|endpoint| Arc::new(endpoint) as _))
+        Ok(Self::split(self, form, color, key)?.map(|endpoint| Arc::new(endpoint) as _))
     }
 
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
@@ -273,7 +270,9 @@ impl Backend for Endpoint {
     fn abort(&self, reason: &str, site: Site) {
         let Caller { shared, rank, .. } = self.caller();
         let report = format!("rank {rank} aborted at {}:{}: {reason}", site.file(), site.line());
-        shared.abort(&Error::new(ErrorKind::Aborted, report).with_ranks([*rank]));
+        let error = Error::new(ErrorKind::Aborted, report).with_ranks([*rank]);
+        shared.monitor.roster().ranks[*rank].abort.get_or_insert_with(|| error.clone());
+        shared.abort(&error);
     }
 
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
@@ -289,6 +288,7 @@ impl Backend for Endpoint {
     }
 
     fn device_failed(&self, error: &Error) {
+        self.caller().shared.monitor.tell(self.caller().rank, error);
         self.caller().close_group(error);
     }
 }

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::caller::Caller;
 use super::channel::{Claim, LARGEST_GROUP, LARGEST_MESSAGE, Met, Transfer};
 use super::mailbox::Mailbox;
+use super::order;
 use super::ticket::{Issuer, Ticket};
 use crate::executor::direct::stats_of;
 use crate::sync::{Ordering, fence};
@@ -53,6 +54,7 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
         halves.push(Half::claim(caller, message)?);
     }
     let halves = &mut halves[..];
+    order::post(caller);
     shared.monitor.history.record_all(*rank, messages.iter().copied(), || {
         for half in &mut *halves {
             match &half.state {
@@ -84,7 +86,10 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
     for (half, transfer) in transfers(halves) {
         caller.wait_for_work(half.bytes(), || transfer.stripes().are_done());
     }
-    Some(finish(caller, halves))
+    Some(finish(caller, halves).inspect(|_| {
+        messages.iter().filter_map(|it| it.peer).for_each(|peer| order::meet(caller, peer));
+        shared.note_activity();
+    }))
 }
 
 /// Takes the meetings that have come about, and posts the halves that must move, or all if it `gives_up`.
@@ -160,9 +165,8 @@ fn finish(caller: &Caller, halves: &mut [Half<'_>]) -> Result<Outcome> {
             if result.is_ok() {
                 result = ticket.wait().map(drop);
             } else {
-                let mut dropped = Dropped::default();
-                dropped.loses_error = true;
-                let _ = ticket.wait_dropped(dropped);
+                // The first error stands for them all.
+                let _ = ticket.wait_dropped(Dropped::default());
             }
         }
     }

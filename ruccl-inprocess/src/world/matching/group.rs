@@ -12,8 +12,9 @@ use super::mailbox::Mailbox;
 use super::meeting::Meeting;
 use super::posting::Posting;
 use super::seats::Seats;
+use super::thread_order::Uses;
 use crate::planner::Planner;
-use crate::sync::{AtomicU64, Mutex, Ordering, Padded};
+use crate::sync::{Mutex, Padded, plain};
 use crate::world::diagnosis::GroupRef;
 use crate::world::waiting::Waiting;
 
@@ -33,10 +34,13 @@ pub(super) struct Group {
     /// The groups that are being made from lists.
     pub(super) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
     pub(super) lineage: Arc<Lineage>,
-    /// The number of its first call that came from different lines, or `u64::MAX`. That call's leader
-    /// sets it while members may still be reading it, so they ask only about earlier calls.
-    pub(super) first_divergence: AtomicU64,
+    pub(super) uses: plain::Mutex<Uses>,
+    /// For each digest of members' lines that differed, the number of the first such call.
+    divergences: plain::Mutex<HashMap<u64, u64>>,
 }
+
+/// A group remembers this many ways in which lines differed. Calls that differ in others need a leader.
+const DIVERGENCES_KNOWN: usize = 256;
 
 /// A list of ranks of the world, and the label of the call.
 pub(super) type Listing = (Arc<[usize]>, Option<String>);
@@ -60,11 +64,18 @@ pub(super) struct Lineage {
 }
 
 impl Group {
-    /// Whether a call before `number` came from different lines. Each such call has been checked by the
-    /// time that all members have arrived for `number`, so they all get one answer.
-    #[inline]
-    pub(super) fn has_diverged_before(&self, number: u64) -> bool {
-        self.first_divergence.load(Ordering::Relaxed) < number
+    /// Whether a call before `number` came from the lines with this `digest`. Each such call has been
+    /// checked by the time that all members have arrived for `number`, so they all get one answer.
+    pub(super) fn has_diverged_before(&self, digest: u64, number: u64) -> bool {
+        self.divergences.lock().get(&digest).is_some_and(|&first| first < number)
+    }
+
+    /// Notes that call `number` came from the lines with this `digest`.
+    pub(super) fn note_divergence(&self, digest: u64, number: u64) {
+        let mut divergences = self.divergences.lock();
+        if divergences.len() < DIVERGENCES_KNOWN {
+            divergences.entry(digest).or_insert(number);
+        }
     }
 
     /// A group that continues `lineage`, or else begins one.
@@ -88,7 +99,8 @@ impl Group {
             mailboxes: members.iter().map(|_| Mailbox::new(members.len())).collect(),
             splits: Mutex::default(),
             listings: Mutex::default(),
-            first_divergence: AtomicU64::new(u64::MAX),
+            uses: plain::Mutex::default(),
+            divergences: plain::Mutex::default(),
             lineage,
             members,
         });

@@ -15,8 +15,8 @@ const CALLS_KEPT: usize = 4;
 /// The next call is built in a place of its own, and a power of two is cheap to count round.
 const PLACES: usize = (CALLS_KEPT + 1).next_power_of_two();
 
-/// For how many groups the first call from different lines is kept.
-const DIVERGENCES_KEPT: usize = 4;
+/// How many different ways in which lines differed are kept: half of them the first, and half the latest.
+const DIVERGENCES_KEPT: usize = 8;
 
 pub(crate) struct History {
     ranks: Box<[Padded<Mutex<Recent>>]>,
@@ -37,6 +37,8 @@ struct Recent {
 pub(super) struct Divergence {
     pub(super) group: GroupRef,
     pub(super) number: u64,
+    /// Stands for the members' lines.
+    pub(super) digest: u64,
     /// One for each member.
     pub(super) calls: Vec<Brief>,
 }
@@ -97,9 +99,13 @@ impl History {
 
     pub(super) fn record_divergence(&self, divergence: Divergence) {
         let mut divergences = self.divergences.lock();
-        if divergences.len() < DIVERGENCES_KEPT {
-            divergences.push(divergence);
+        if divergences.iter().any(|known| known.digest == divergence.digest) {
+            return;
         }
+        if divergences.len() == DIVERGENCES_KEPT {
+            divergences.remove(DIVERGENCES_KEPT / 2);
+        }
+        divergences.push(divergence);
     }
 
     /// Lines for a report on a run that has failed, if ranks came from different lines in it.
@@ -111,7 +117,7 @@ impl History {
     /// Ends the report of `error` with the past of `ranks`.
     #[cold]
     pub(super) fn annotate(&self, error: Error, ranks: impl Iterator<Item = usize>) -> Error {
-        error.with_notes(self.notes(ranks))
+        error.with_notes(&self.notes(ranks))
     }
 
     fn notes(&self, ranks: impl Iterator<Item = usize>) -> String {

@@ -1,14 +1,14 @@
 //! Whether the ranks' calls, which agree, also come from one line of the program.
 
-use std::sync::atomic::Ordering;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use ruccl_core::backend::{Call, Line, Mistake, Operation, Original, Site};
-use ruccl_core::{Collective, Error, ErrorKind, Result};
+use ruccl_core::{Error, ErrorKind, Result};
 
 use super::group::Group;
 use super::history::Divergence;
 use super::seats::shown_number;
-use super::shared::Shared;
+use super::shared::{Checks, Shared};
 use crate::world::diagnosis::advice;
 
 /// The line that `member` must share with its peers. A label says what a call is for, a root has its
@@ -20,7 +20,7 @@ pub(super) fn line_of(call: &Call<'_>, member: usize) -> Option<Site> {
         || matches!(form.operation, Operation::Split)
         || matches!(form.phase, Some(1..))
         || form.names.original().is_some_and(Original::is_root)
-        || form.collective().and_then(Collective::root) == Some(member);
+        || form.is_root(member);
     (!is_exempt).then_some(form.site)
 }
 
@@ -30,7 +30,43 @@ pub(super) fn are_one<'a>(lines: impl Iterator<Item = Option<Line<'a>>>) -> bool
     lines.next().is_none_or(|first| lines.all(|line| line == first))
 }
 
-/// Under strict checks, fails calls from different lines. Otherwise it records a group's first such.
+/// Whether the method that `call` belongs to moves the program's data.
+#[inline]
+pub(super) fn carries_data(call: &Call<'_>) -> bool {
+    match call.form.operation {
+        Operation::Barrier => call.form.phase.is_some(),
+        Operation::Split => false,
+        _ => true,
+    }
+}
+
+/// Whether the world lets calls like `call` meet from different lines.
+fn may_differ(shared: &Shared, call: &Call<'_>) -> bool {
+    match shared.checks {
+        Checks::Relaxed => true,
+        Checks::Default => !carries_data(call),
+        Checks::Strict => false,
+    }
+}
+
+fn digest<'a>(lines: impl Iterator<Item = Option<Line<'a>>>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    lines.for_each(|line| line.map(Line::place).hash(&mut hasher));
+    hasher.finish()
+}
+
+/// Whether calls like `call` may come from these different `lines`, and have done so before `number`.
+/// There is then nothing for a leader to say about them.
+#[cold]
+pub(super) fn are_known<'a>(
+    (shared, group): (&Shared, &Group),
+    (number, call): (u64, &Call<'_>),
+    lines: impl Iterator<Item = Option<Line<'a>>>,
+) -> bool {
+    may_differ(shared, call) && group.has_diverged_before(digest(lines), number)
+}
+
+/// Fails calls from different lines, or records them if the world allows that.
 #[inline]
 pub(super) fn check<'a>(
     shared: &Shared,
@@ -40,14 +76,17 @@ pub(super) fn check<'a>(
 ) -> Result<()> {
     let line = |member| Some(Line::of(line_of(calls(member), member)?, &calls(member).form.names));
     let lines = || (0..group.members.len()).map(line);
-    if group.has_diverged_before(number) || are_one(lines()) {
+    if are_one(lines()) || are_known((shared, group), (number, calls(0)), lines()) {
         return Ok(());
     }
-    let briefs = (0..group.members.len()).map(|member| calls(member).into()).collect();
-    let divergence =
-        Divergence { group: group.name.clone(), number: shown_number(number), calls: briefs };
-    if !shared.is_strict {
-        group.first_divergence.store(number, Ordering::Relaxed);
+    let divergence = Divergence {
+        group: group.name.clone(),
+        number: shown_number(number),
+        digest: digest(lines()),
+        calls: (0..group.members.len()).map(|member| calls(member).into()).collect(),
+    };
+    if may_differ(shared, calls(0)) {
+        group.note_divergence(divergence.digest, number);
         shared.monitor.history.record_divergence(divergence);
         return Ok(());
     }
@@ -56,7 +95,7 @@ pub(super) fn check<'a>(
     let support = |line| lines.iter().filter(|other| other.1 == line).count();
     let usual =
         lines.iter().rev().map(|it| it.1).max_by_key(|&line| support(line)).expect("they differ");
-    let own = "if these are meant to meet, give them one label with `with_label`";
+    let own = "if these are meant to meet, give them one label with `with_label`, or make the world `with_relaxed_checks`";
     let hint = advice(&calls(0).form.names, Mistake::DifferentLines, own);
     let hint = hint.map(|hint| format!("\n  hint: {hint}")).unwrap_or_default();
     let report = format!("ranks come from different lines in {}{hint}", divergence.describe());

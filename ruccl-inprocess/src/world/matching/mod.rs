@@ -16,13 +16,16 @@ mod queue;
 mod seats;
 mod signature;
 mod stripes;
+mod thread_order;
 
 // What the groups of a world share.
+mod activity;
 mod history;
 mod monitor;
 mod progress;
 mod roster;
 mod shared;
+mod start_order;
 mod thread;
 mod unseen;
 mod wait;
@@ -35,12 +38,14 @@ mod exchange;
 mod leader;
 mod lines;
 mod messages;
+mod order;
 mod regroup;
 mod spawned;
 mod ticket;
 
+pub(super) use self::activity::Sighting;
 pub(super) use self::endpoint::Endpoint;
 pub(super) use self::messages::Sender;
-pub(super) use self::shared::{Mode, Shared};
+pub(super) use self::shared::{Checks, Mode, Shared};
 pub(super) use self::spawned::{Spawned, await_threads, enter_rank};
 pub(super) use self::ticket::{Observer, Ticket};

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use ruccl_core::{Error, ErrorKind};
 
+use super::activity::Activity;
 use super::history::History;
 use super::roster::{Freed, GRACE, Rank, Roster, Sleeper};
 use super::thread::{Origin, RankThread};
@@ -22,6 +23,7 @@ use crate::world::waiting::{ThreadId, Waiting};
 
 pub(crate) struct Monitor {
     pub(crate) history: History,
+    pub(crate) activity: Activity,
     waiting: Arc<Waiting>,
     roster: Padded<Mutex<Roster>>,
     gone: Box<[AtomicBool]>,
@@ -32,6 +34,17 @@ pub(crate) struct Monitor {
     pub(super) is_supervised: bool,
     /// Whether matches are being held back, so that only [`review`](Self::review) may diagnose.
     is_deferred: bool,
+}
+
+/// Why the monitor looks at the waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Prompt {
+    /// The caller is falling asleep, and will look again after the grace period if it must.
+    Sleep,
+    /// A rank or a thread has ended, or a request is being tested.
+    Change,
+    /// A wait lacks a rank that has been gone for the grace period.
+    Overdue,
 }
 
 /// What the monitor has yet to do when it unlocks the roster.
@@ -51,6 +64,7 @@ impl Monitor {
     ) -> Self {
         Self {
             history: History::new(ranks),
+            activity: Activity::default(),
             waiting,
             roster: Padded(Mutex::new(Roster::new(ranks))),
             gone: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
@@ -83,26 +97,62 @@ impl Monitor {
     pub(super) fn examine_tested(&self, wait: &Wait) {
         let mut roster = self.roster.lock();
         if !self.is_deferred && !roster.is_hopeful(wait) {
-            self.diagnose(roster, std::slice::from_ref(wait), false);
+            self.diagnose(roster, std::slice::from_ref(wait), Prompt::Change);
         }
     }
 
     /// Fails every sleeper's wait that can never end, and those of the `tested` ones.
     pub(super) fn review(&self, tested: &[Wait]) {
-        self.diagnose(self.roster.lock(), tested, false);
+        self.diagnose(self.roster.lock(), tested, Prompt::Change);
+    }
+
+    /// Fails the waits that lack a rank that has long been gone. A report usually waits for the other
+    /// members to arrive, but those may be polling or outside ruccl, and never come.
+    pub(crate) fn fail_overdue(&self) {
+        if self.is_deferred || !self.has_departures() {
+            return;
+        }
+        let roster = self.roster.lock();
+        let gone = roster.long_gone(self.waiting.now());
+        let lacks_gone = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
+            (0..peers.len()).any(|at| gone.binary_search(&peers[at]).is_ok() && is_absent(at))
+        };
+        let is_overdue = |wait: &&Wait| wait.with_absent(lacks_gone) == Some(true);
+        // A message that is only being tested may yet be cancelled.
+        let tested = roster.polled.values().filter(|wait| wait.is_collective()).filter(is_overdue);
+        let tested = Vec::from_iter(tested.cloned());
+        if !tested.is_empty() || roster.waits().any(|wait| is_overdue(&wait)) {
+            self.diagnose(roster, &tested, Prompt::Overdue);
+        }
+    }
+
+    /// A table of who waits for whom, unless no rank waits and none has failed.
+    pub(crate) fn describe_stall(&self) -> Option<String> {
+        let roster = self.roster.lock();
+        let (snapshot, _) = roster.snapshot(self.waiting.now(), roster.polled.values());
+        let threads = roster.ranks.iter().enumerate().filter(|(_, state)| state.fate.is_none());
+        let threads = threads.flat_map(|(rank, it)| it.threads.values().map(move |it| (rank, it)));
+        let probes = threads.filter_map(|(rank, thread)| {
+            let probing = thread.probing.lock().clone()?;
+            (probing.calls == self.history.count(rank)).then_some((rank, probing.latest))
+        });
+        diagnosis::stall(&snapshot, &Vec::from_iter(probes))
     }
 
     /// Acts on the verdict until there is nothing more to fail. Returns whether a sleeper should look
-    /// again after the grace period, which the caller will if it `is_sleeper`.
+    /// again after the grace period.
     fn diagnose(
         &self,
         mut roster: MutexGuard<'_, Roster>,
         tested: &[Wait],
-        is_sleeper: bool,
+        prompt: Prompt,
     ) -> bool {
-        let mut actions = Actions::default();
+        let (mut actions, is_sleeper) = (Actions::default(), prompt == Prompt::Sleep);
         let is_too_early = loop {
-            let (snapshot, waits) = roster.snapshot(self.waiting.now(), tested.iter());
+            let (mut snapshot, waits) = roster.snapshot(self.waiting.now(), tested.iter());
+            if prompt == Prompt::Overdue {
+                snapshot.long_gone = roster.long_gone(self.waiting.now());
+            }
             let waits =
                 Vec::from_iter(waits.into_iter().map(|it| Vec::from_iter(it.into_iter().cloned())));
             match diagnosis::diagnose(&snapshot) {
@@ -229,9 +279,31 @@ impl Monitor {
         Arc::clone(known.unwrap_or(own))
     }
 
+    /// Keeps the first thread of `rank` on the roster until [`release_first`](Self::release_first), and
+    /// puts it back there if it has dropped its own handles.
+    pub(super) fn hold_first(&self, rank: usize) {
+        let state = &mut self.roster.lock().ranks[rank];
+        state.first_holders += 1;
+        if !state.has_returned && state.fate.is_none() {
+            state.first.revive();
+            state.threads.insert(state.first.id, Arc::clone(&state.first));
+        }
+    }
+
+    pub(super) fn release_first(&self, rank: usize) {
+        let mut roster = self.roster.lock();
+        roster.ranks[rank].first_holders -= 1;
+        if roster.ranks[rank].first_holders == 0 {
+            self.remove_thread(roster, rank, ThreadId(rank));
+        }
+    }
+
     /// Takes a thread off the roster.
     pub(super) fn end_thread(&self, rank: usize, thread: ThreadId) {
-        let mut roster = self.roster.lock();
+        self.remove_thread(self.roster.lock(), rank, thread);
+    }
+
+    fn remove_thread(&self, mut roster: MutexGuard<'_, Roster>, rank: usize, thread: ThreadId) {
         let state = &mut roster.ranks[rank];
         let Some(thread) = state.threads.remove(&thread) else { return };
         state.spawned.remove(&thread.id);
@@ -278,7 +350,7 @@ impl Monitor {
         if self.is_deferred || !roster.may_strand_others(rank) {
             drop(roster);
         } else {
-            self.diagnose(roster, &[], false);
+            self.diagnose(roster, &[], Prompt::Change);
         }
         self.waiting.wake(&shrinking);
         if is_gone {
@@ -311,18 +383,37 @@ impl Monitor {
         told.map(|(error, calls)| (error, calls == self.history.count(rank)))
     }
 
-    /// Notes the fatal error that a rank is being given, or that it has recovered.
+    /// Notes the fatal error that a rank is being given.
     #[cold]
-    pub(super) fn tell(&self, rank: usize, error: Option<&Error>) {
-        let told = error.map(|error| (error.without_source(), self.history.count(rank)));
-        self.roster.lock().ranks[rank].told = told;
+    pub(super) fn tell(&self, rank: usize, error: &Error) {
+        let told = (error.without_source(), self.history.count(rank));
+        self.roster.lock().ranks[rank].told = Some(told);
+    }
+
+    /// Notes that `rank` has shrunk a group, which had ended with `cause`.
+    pub(super) fn note_recovery(&self, rank: usize, cause: &Error) {
+        let state = &mut self.roster.lock().ranks[rank];
+        let told = state.told.take().map(|(error, _)| error);
+        state.recovered =
+            [told, state.abort.take(), Some(cause.bare())].into_iter().flatten().collect();
+    }
+
+    /// The error for a run in which every rank returned `Ok`, if the world had failed and did not recover.
+    pub(crate) fn unrecovered(&self) -> Option<Error> {
+        let roster = self.roster.lock();
+        let (rank, error) = roster.unrecovered()?;
+        Some(match roster.ranks[rank].abort {
+            Some(_) => error.clone(),
+            None => error.clone().context(format!(
+                "rank {rank} returned `Ok` after a fatal error, with no `shrink` (if that is expected, use `run_each`)"
+            )),
+        })
     }
 
     /// The fate of a rank that panics. An assertion that fails after an error is news, where
-    /// unwrapping the error is not. `unwrap` keeps nothing of an error but its text, so here alone a
-    /// cause is recognised by that.
+    /// unwrapping the error is not.
     pub(crate) fn fate_of_panic(&self, rank: usize, message: &str) -> Fate {
-        match self.told(rank).filter(|(told, _)| message.contains(&told.bare().to_string())) {
+        match self.told(rank).filter(|(told, _)| diagnosis::quotes(message, told)) {
             Some((told, _)) => Fate::Echoed(told),
             None => Fate::crashed(rank, &format!("panicked: {message}")),
         }
@@ -354,18 +445,18 @@ impl<W: AsRef<[Wait]>> Registration<'_, W> {
             drop(roster);
             false
         } else {
-            monitor.diagnose(roster, &[], true)
+            monitor.diagnose(roster, &[], Prompt::Sleep)
         };
         if has_freed {
             monitor.uphold(|_, freed| now.saturating_sub(freed.since) >= GRACE);
         }
         let grace = (is_too_early || has_freed).then_some(GRACE);
-        let left = limit.map(|limit| limit.saturating_sub(now - self.since));
-        if let Some(limit) = limit.filter(|_| left == Some(Duration::ZERO)) {
+        let Some(limit) = limit else { return grace };
+        let next_look = monitor.activity.next_look(&monitor.waiting, self.since, limit);
+        if next_look.is_none() {
             monitor.time_out(&waits[0], limit, None);
-            return grace;
         }
-        left.into_iter().chain(grace).min()
+        next_look.into_iter().chain(grace).min()
     }
 }
 

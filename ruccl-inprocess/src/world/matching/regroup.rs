@@ -1,6 +1,7 @@
 //! Making new groups from an old one: splitting it, listing some of its members, and shrinking it
 //! after a failure.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ruccl_core::backend::{Brief, Call, Form, Operation, Shares, Site};
@@ -25,12 +26,11 @@ fn call_of(mut form: Form<'static>) -> Call<'static> {
 
 pub(super) fn split(
     caller: &Caller,
-    (form, refusal): (Form<'static>, Option<Error>),
+    form: Form<'static>,
     color: Option<usize>,
     key: usize,
 ) -> Result<Option<Caller>> {
-    let (mut call, group, aborts) = (call_of(form), &caller.group, caller.shared.aborts());
-    call.refusal = refusal;
+    let (call, group, aborts) = (call_of(form), &caller.group, caller.shared.aborts());
     let number = collectives::with_turn(caller, &call, |turn| {
         let number = turn.upcoming_number(&call);
         if let Some(color) = color {
@@ -139,7 +139,13 @@ pub(super) fn shrink(caller: &Caller, site: Site) -> Result<Caller> {
         shared.waiting.wake(&shrink.ranks);
     }
     let survivors = survivors?;
-    shared.monitor.tell(*rank, None);
+    if is_first {
+        let (kept, mut roster) =
+            (BTreeSet::from_iter(&*survivors.members), shared.monitor.roster());
+        let left_out = lineage.ranks.iter().filter(|rank| !kept.contains(rank));
+        left_out.for_each(|&rank| roster.ranks[rank].is_left_out = true);
+    }
+    shared.monitor.note_recovery(*rank, &group.gate.cause());
     let member = survivors.members.iter().position(|it| it == rank).expect("it joined in time");
     Ok(caller.in_group(survivors, member))
 }

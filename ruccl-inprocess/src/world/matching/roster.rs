@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ruccl_core::Error;
+use ruccl_core::{Error, ErrorKind};
 
 use super::thread::{Origin, RankThread};
 use super::wait::{CallKey, Wait};
@@ -18,7 +18,7 @@ pub(super) const GRACE: Duration = Duration::from_secs(1);
 pub(super) struct Roster {
     pub(super) ranks: Vec<Rank>,
     pub(super) has_crashes: bool,
-    /// The waits with a time limit that are only being tested, by serial number.
+    /// The requests that are being tested or awaited, by serial number.
     pub(super) polled: BTreeMap<usize, Wait>,
     /// The ranks that were let out of a deadlock, to see how they end.
     pub(super) freed: BTreeMap<usize, Freed>,
@@ -31,8 +31,13 @@ pub(super) struct Roster {
     reached: Vec<usize>,
 }
 
-#[derive(Default)]
 pub(super) struct Rank {
+    /// The thread that it started with, which is among `threads` while it has handles.
+    pub(super) first: Arc<RankThread>,
+    /// How many sets of handles keep that thread there: its own, and those that spawned threads left.
+    pub(super) first_holders: usize,
+    /// Whether its program has ended, so that it only waits for its spawned threads.
+    pub(super) has_returned: bool,
     pub(super) threads: BTreeMap<ThreadId, Arc<RankThread>>,
     /// Those of them that were spawned, which are few however many forks it holds.
     pub(super) spawned: BTreeSet<ThreadId>,
@@ -43,6 +48,12 @@ pub(super) struct Rank {
     pub(super) told: Option<(Error, usize)>,
     /// The errors of its threads that have ended and have not been joined.
     pub(super) thread_errors: BTreeMap<ThreadId, Error>,
+    /// Its own `abort`, until it has shrunk a group.
+    pub(super) abort: Option<Error>,
+    /// The errors that its last `shrink` recovered from. Old requests and groups may still repeat them.
+    pub(super) recovered: Vec<Error>,
+    /// Whether the others have shrunk a group without it.
+    pub(super) is_left_out: bool,
 }
 
 /// A thread that waits for any of several things has one for each, with one serial number.
@@ -60,6 +71,24 @@ pub(super) struct Freed {
 }
 
 impl Rank {
+    fn new(rank: usize) -> Self {
+        let first = RankThread::new(ThreadId(rank), Origin::First);
+        Self {
+            threads: [(first.id, Arc::clone(&first))].into(),
+            first,
+            first_holders: 1,
+            has_returned: false,
+            spawned: BTreeSet::new(),
+            sleepers: Vec::new(),
+            fate: None,
+            told: None,
+            thread_errors: BTreeMap::new(),
+            abort: None,
+            recovered: Vec::new(),
+            is_left_out: false,
+        }
+    }
+
     fn is_asleep(&self) -> bool {
         let sleeps = |&thread| self.sleepers.iter().any(|sleeper| sleeper.thread == thread);
         self.threads.keys().all(sleeps)
@@ -72,11 +101,8 @@ impl Rank {
 
 impl Roster {
     pub(super) fn new(ranks: usize) -> Self {
-        let first = |rank| [(ThreadId(rank), RankThread::new(ThreadId(rank), Origin::First))];
         Self {
-            ranks: (0..ranks)
-                .map(|rank| Rank { threads: first(rank).into(), ..Rank::default() })
-                .collect(),
+            ranks: (0..ranks).map(Rank::new).collect(),
             has_crashes: false,
             polled: BTreeMap::new(),
             freed: BTreeMap::new(),
@@ -95,6 +121,32 @@ impl Roster {
 
     pub(super) fn waits(&self) -> impl Iterator<Item = &Wait> {
         self.ranks.iter().flat_map(|rank| &rank.sleepers).map(|sleeper| &sleeper.wait)
+    }
+
+    /// The ranks that have been gone for the grace period.
+    pub(super) fn long_gone(&self, now: Duration) -> Vec<usize> {
+        let since = |rank: &Rank| rank.fate.as_ref().map(|(_, since)| *since);
+        let is_long_gone = |&rank: &usize| {
+            since(&self.ranks[rank]).is_some_and(|it| now.saturating_sub(it) >= GRACE)
+        };
+        (0..self.ranks.len()).filter(is_long_gone).collect()
+    }
+
+    /// A fatal error or an abort from which the world has not recovered, with its rank.
+    pub(super) fn unrecovered(&self) -> Option<(usize, &Error)> {
+        let ranks = || self.ranks.iter().enumerate().filter(|(_, state)| !state.is_left_out);
+        let is_of_left_out = |error: &Error| {
+            let is_left_out = |&rank: &usize| self.ranks.get(rank).is_some_and(|it| it.is_left_out);
+            error.kind() == ErrorKind::RankLost && error.ranks().iter().all(is_left_out)
+        };
+        let abort = ranks().find_map(|(rank, state)| Some((rank, state.abort.as_ref()?)));
+        abort.or_else(|| {
+            ranks().find_map(|(rank, state)| {
+                let (error, _) = state.told.as_ref()?;
+                (!state.recovered.contains(error) && !is_of_left_out(error))
+                    .then_some((rank, error))
+            })
+        })
     }
 
     /// Whether a wait may have become hopeless because `rank` has lost a thread, or gone. None has if the
@@ -206,6 +258,7 @@ impl Roster {
         let snapshot = Snapshot {
             ranks: self.ranks.iter().map(status).collect(),
             calls,
+            long_gone: Vec::new(),
             sharing_handles: ranks()
                 .filter(|it| it.1.threads.values().any(|it| it.is_shared()))
                 .map(|it| it.0)

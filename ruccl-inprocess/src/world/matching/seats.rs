@@ -60,6 +60,11 @@ pub(super) struct Turn {
 }
 
 impl Turn {
+    #[inline]
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
     /// The number that `call` will have. Numbers rise, and the phases of a method share their upper bits.
     #[inline]
     pub(super) fn upcoming_number(&self, call: &Call<'_>) -> u64 {

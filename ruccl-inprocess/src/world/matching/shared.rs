@@ -1,7 +1,9 @@
 //! What all the groups of one running world share.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, OnceLock, Weak};
 
 use ruccl_core::backend::Backlog;
 use ruccl_core::{Error, ErrorKind};
@@ -9,12 +11,15 @@ use ruccl_core::{Error, ErrorKind};
 use super::group::{Group, Lineage};
 use super::monitor::Monitor;
 use super::progress::Progress;
+use super::start_order::StartOrder;
+use super::thread::{Origin, RankThread};
+use super::thread_order::Clock;
 use super::unseen::Unseen;
 use crate::planner::Planner;
 use crate::settings::Settings;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, plain};
 use crate::world::diagnosis::GroupRef;
-use crate::world::waiting::{Scheduler, ThreadId, Waiting};
+use crate::world::waiting::{Scheduler, Waiting};
 
 pub(crate) struct Shared {
     pub(super) settings: Arc<Settings>,
@@ -25,10 +30,26 @@ pub(crate) struct Shared {
     pub(super) progress: Progress,
     /// One for each rank.
     pub(super) backlogs: Box<[Arc<Backlog>]>,
-    pub(super) is_strict: bool,
+    pub(super) checks: Checks,
+    /// Whether calls must pass the checks on their order.
+    checks_order: AtomicBool,
+    /// For each rank, what all of its threads know of the order of calls.
+    pub(super) rank_clocks: Box<[plain::Mutex<Clock>]>,
+    pub(super) start_order: plain::Mutex<StartOrder>,
+    /// Dropping it ends the thread that watches a world of `handles`.
+    pub(crate) watchdog: OnceLock<Sender<()>>,
     /// The world's own, from which those of its groups are made.
     planner: Planner,
     registry: Mutex<Registry>,
+}
+
+/// Which suspect programs a world fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Checks {
+    Relaxed,
+    #[default]
+    Default,
+    Strict,
 }
 
 /// How a world is run.
@@ -36,7 +57,7 @@ pub(crate) struct Shared {
 pub(crate) struct Mode {
     /// Whether the monitor will be told how each rank ends.
     pub(crate) is_supervised: bool,
-    pub(crate) is_strict: bool,
+    pub(crate) checks: Checks,
     /// Whether receives are held back, so that a wait is diagnosed only on request.
     pub(crate) holds_receives: bool,
 }
@@ -72,11 +93,33 @@ impl Shared {
             ),
             unseen: Unseen::new(ranks),
             backlogs: (0..ranks).map(|_| Arc::default()).collect(),
-            is_strict: mode.is_strict,
+            checks: mode.checks,
+            checks_order: false.into(),
+            rank_clocks: (0..ranks).map(|_| plain::Mutex::default()).collect(),
+            start_order: plain::Mutex::default(),
+            watchdog: OnceLock::new(),
             progress: Progress::new(Arc::clone(&waiting)),
             waiting,
             registry: Mutex::default(),
         }
+    }
+
+    #[inline]
+    pub(super) fn checks_order(&self) -> bool {
+        self.checks_order.load(Ordering::Relaxed)
+    }
+
+    /// A rank that meets the caller after this is sure to see it.
+    pub(super) fn check_order_from_now(&self) {
+        if !self.checks_order() {
+            self.checks_order.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Notes that a call has succeeded.
+    #[inline]
+    pub(super) fn note_activity(&self) {
+        self.monitor.activity.note(&self.waiting);
     }
 
     /// How many aborts there have been.
@@ -159,11 +202,38 @@ impl Drop for Shared {
     }
 }
 
-/// Keeps a thread of a rank on the roster.
-pub(super) struct Presence(pub(super) Arc<Shared>, pub(super) usize, pub(super) ThreadId);
+/// What the handles of one thread share. That of a first thread or a fork keeps it on the roster.
+pub(super) struct Presence {
+    shared: Arc<Shared>,
+    rank: usize,
+    thread: Arc<RankThread>,
+    /// Whether it keeps the first thread of its rank on the roster.
+    holds_first: AtomicBool,
+}
+
+impl Presence {
+    pub(super) fn new(shared: &Arc<Shared>, rank: usize, thread: &Arc<RankThread>) -> Arc<Self> {
+        let holds_first = (thread.origin == Origin::First).into();
+        Arc::new(Self { shared: Arc::clone(shared), rank, thread: Arc::clone(thread), holds_first })
+    }
+
+    /// Makes the handles of a spawned thread, which is ending, count as those of the first thread.
+    pub(super) fn hand_to_first(&self) {
+        self.shared.monitor.hold_first(self.rank);
+        self.holds_first.store(true, Ordering::Relaxed);
+    }
+}
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        self.0.monitor.end_thread(self.1, self.2);
+        let Self { shared, rank, thread, holds_first } = self;
+        if *holds_first.get_mut() {
+            shared.monitor.release_first(*rank);
+        } else if thread.origin == Origin::Fork {
+            // A fork is joined by means that ruccl cannot see, so its drop stands for that.
+            let known = thread.clock.lock().clone();
+            shared.rank_clocks[*rank].lock().include(&known);
+            shared.monitor.end_thread(*rank, thread.id);
+        }
     }
 }

@@ -1,13 +1,14 @@
 //! A thread from `spawn`: its start, its end, and waiting for that.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ruccl_core::Result;
 use ruccl_core::backend::{Brief, Site, SpawnedThread, ThreadEnding};
 
 use super::caller::Caller;
+use super::order;
 use super::regroup::call_at;
-use super::shared::Shared;
+use super::shared::{Presence, Shared};
 use super::thread::{Origin, RankThread};
 use super::wait::Target;
 use crate::sync::SetOnce;
@@ -17,11 +18,13 @@ pub(crate) struct Spawned {
     /// It belongs to no thread, so that a join is a wait of whichever thread makes it.
     joiner: Caller,
     thread: Arc<RankThread>,
+    /// What the thread's handles share.
+    handles: Weak<Presence>,
 }
 
 impl Spawned {
-    /// Adds a thread to the rank of `spawner`, and returns it with a caller of its own.
-    pub(super) fn new(spawner: &Caller) -> (Self, Caller) {
+    /// Adds a thread to the rank of `spawner`, and returns it with what its first handle needs.
+    pub(super) fn new(spawner: &Caller) -> (Self, Caller, Arc<Presence>) {
         let Caller { shared, rank, .. } = spawner;
         spawner.thread();
         let thread = shared.monitor.begin_thread(*rank, Origin::Spawned);
@@ -30,10 +33,11 @@ impl Spawned {
         let id = if shared.waiting.scheduler.is_some() { *rank } else { usize::MAX };
         let nobody = RankThread::new(ThreadId(id), Origin::Fork);
         nobody.end();
-        (
-            Self { joiner: spawner.on_thread(nobody), thread: Arc::clone(&thread) },
-            spawner.on_thread(thread),
-        )
+        order::begin_thread(spawner, &thread);
+        let (caller, presence) =
+            (spawner.on_thread(Arc::clone(&thread)), Presence::new(shared, *rank, &thread));
+        let handles = Arc::downgrade(&presence);
+        (Self { joiner: spawner.on_thread(nobody), thread, handles }, caller, presence)
     }
 
     /// The thread, and the one that is calling.
@@ -62,13 +66,15 @@ impl SpawnedThread for Spawned {
             }
             _ => {}
         }
+        // Handles that outlive it, such as a group that it returns, keep the rank from being gone.
+        self.handles.upgrade().inspect(|presence| presence.hand_to_first());
         shared.monitor.end_thread(rank, id);
         shared.waiting.wake(&[rank]);
         shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.exit(rank, id));
     }
 
     fn join(&self, site: Site) -> Result<()> {
-        let Self { joiner, thread } = self;
+        let Self { joiner, thread, .. } = self;
         let failure = Arc::new(SetOnce::default());
         let target = Target::Join(Arc::clone(thread), Arc::clone(&failure));
         let ready = || thread.has_ended() || failure.get().is_some();
@@ -81,6 +87,7 @@ impl SpawnedThread for Spawned {
         );
         joiner.deliver(failure.get().cloned().map_or(Ok(()), Err))?;
         joiner.shared.monitor.roster().ranks[joiner.rank].thread_errors.remove(&thread.id);
+        order::join(joiner, thread);
         joiner.shared.unseen.note_joined(joiner.rank, thread.id);
         Ok(())
     }
@@ -96,6 +103,7 @@ pub(crate) fn enter_rank(shared: &Shared, rank: usize) {
 pub(crate) fn await_threads(shared: &Shared, rank: usize) {
     let are_done = || shared.monitor.roster().ranks[rank].spawned.is_empty();
     if !are_done() {
+        shared.monitor.roster().ranks[rank].has_returned = true;
         shared.monitor.end_thread(rank, ThreadId(rank));
         let waiter =
             Waiter { rank, thread: ThreadId(rank), peers: &[], bytes: 0, topics: Topics::ALL };

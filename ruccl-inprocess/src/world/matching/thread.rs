@@ -4,6 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use ruccl_core::backend::Brief;
+
+use super::start_order::CallId;
+use super::thread_order::Clock;
 use crate::sync::plain::Mutex;
 use crate::world::waiting::ThreadId;
 
@@ -28,8 +32,19 @@ pub(super) struct RankThread {
     has_ended: AtomicBool,
     /// Whether it is waiting for a peer. This only explains a mistake, so it need not be exact.
     pub(super) is_busy: AtomicBool,
-    /// While it does nothing but try probes in vain: how many calls its rank had made, and since when.
-    pub(super) probing: Mutex<Option<(usize, Duration)>>,
+    pub(super) probing: Mutex<Option<Probing>>,
+    pub(super) clock: Mutex<Clock>,
+    /// The last collective that it started, while their order is checked.
+    pub(super) last_start: Mutex<Option<CallId>>,
+}
+
+/// A run of `try_probe`s. It lasts until its rank makes another call.
+#[derive(Clone)]
+pub(super) struct Probing {
+    /// How many calls the rank had made.
+    pub(super) calls: usize,
+    pub(super) since: Duration,
+    pub(super) latest: Brief,
 }
 
 /// A number that no other live thread of the system has.
@@ -41,8 +56,18 @@ fn system_thread() -> usize {
 
 impl RankThread {
     pub(super) fn new(id: ThreadId, origin: Origin) -> Arc<Self> {
-        let (user, handovers, has_ended, is_busy, probing) = Default::default();
-        Arc::new(Self { id, origin, user, handovers, has_ended, is_busy, probing })
+        let (user, handovers, has_ended, is_busy, probing, clock, last_start) = Default::default();
+        Arc::new(Self {
+            id,
+            origin,
+            user,
+            handovers,
+            has_ended,
+            is_busy,
+            probing,
+            clock,
+            last_start,
+        })
     }
 
     /// Whether the calling thread is the one that last acted as this.
@@ -64,8 +89,15 @@ impl RankThread {
     }
 
     pub(super) fn end(&self) {
-        self.user.store(0, Ordering::Relaxed);
+        // Only the first thread can be revived, and its user is still the same then.
+        if self.origin != Origin::First {
+            self.user.store(0, Ordering::Relaxed);
+        }
         self.has_ended.store(true, Ordering::Release);
+    }
+
+    pub(super) fn revive(&self) {
+        self.has_ended.store(false, Ordering::Release);
     }
 
     pub(super) fn has_ended(&self) -> bool {

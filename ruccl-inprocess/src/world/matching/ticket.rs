@@ -12,11 +12,11 @@ use ruccl_core::{Error, ErrorKind, Result};
 use super::caller::Caller;
 use super::messages::Sender;
 use super::posting::{Part, Posting};
-use super::seats::shown_number;
-use super::shared::{Presence, Shared};
-use super::thread::Origin;
+use super::seats::{Turn, shown_number};
+use super::shared::{Checks, Presence, Shared};
+use super::thread::{Origin, Probing};
 use super::wait::{Target, Wait};
-use super::{collectives, messages};
+use super::{collectives, messages, order};
 use crate::sync::{plain::Mutex, thread};
 use crate::world::diagnosis::Occasion;
 use crate::world::waiting::ThreadId;
@@ -39,12 +39,21 @@ pub(crate) struct Ticket {
     pub(super) presence: Option<Arc<Presence>>,
     /// The number of its call, if it is a collective.
     number: Option<u64>,
-    /// How many errors its rank had been given when it was issued.
-    failures_seen: usize,
-    is_tested: bool,
+    /// How many fatal errors its rank had been given when it was issued.
+    fatal_errors_seen: usize,
+    polling: Polling,
+    /// Whether its end says nothing about its peers, as that of a cancelled message or a poll does not.
+    is_idle: bool,
+}
+
+/// What testing and awaiting a ticket have left with the world.
+#[derive(Default)]
+struct Polling {
+    /// Its serial number among the roster's polled waits, and when it was first tested.
+    listed: Option<(usize, Duration)>,
     is_awaited: bool,
-    /// If it has a time limit and has been tested: its serial number on the roster, and when that was.
-    polled: Option<(usize, Duration)>,
+    /// When its task is to be woken, to look at its time limit.
+    alarm: Option<Duration>,
 }
 
 impl Issuer {
@@ -61,9 +70,8 @@ impl Issuer {
         let mut ticket = spare.unwrap_or_default();
         Posting::new(self.caller.member, part, doom).replace(&mut ticket.posting);
         ticket.issuer = Some(Arc::clone(self));
-        ticket.failures_seen = self.caller.shared.unseen.failures_seen(self.caller.rank);
-        (ticket.number, ticket.is_tested, ticket.is_awaited, ticket.polled) =
-            (None, false, false, None);
+        ticket.fatal_errors_seen = self.caller.shared.unseen.fatal_errors_seen(self.caller.rank);
+        (ticket.number, ticket.is_idle) = (None, false);
         ticket
     }
 
@@ -72,9 +80,19 @@ impl Issuer {
     /// The call was lent for this member, and stays so until the ticket has been waited for.
     pub(super) unsafe fn start(
         self: &Arc<Self>,
-        call: Call<'static>,
+        mut call: Call<'static>,
         doom: Option<Error>,
     ) -> Box<Ticket> {
+        if self.caller.shared.checks == Checks::Strict {
+            self.caller.shared.check_order_from_now();
+        }
+        if order::is_checked(&self.caller) {
+            let begin = |turn: &mut Turn| {
+                Ok(order::begin(&self.caller, turn.upcoming_number(&call), &call))
+            };
+            let refusal = collectives::with_turn(&self.caller, &call, begin).unwrap_or_else(Some);
+            call.refusal = call.refusal.or(refusal);
+        }
         let mut ticket = self.issue(Part::Call(call), doom);
         let (caller, posting) = (&self.caller, &ticket.posting);
         let number = collectives::with_turn(caller, posting.call(), |turn| {
@@ -98,6 +116,7 @@ impl Issuer {
         sender: Sender,
     ) -> Box<Ticket> {
         let ticket = self.issue(Part::Message(message), doom);
+        order::post(&self.caller);
         match self.caller.admit(ticket.posting.brief()) {
             // SAFETY: waiting for the ticket is waiting for the posting.
             Ok(()) => unsafe { messages::post(&self.caller, &ticket.posting, sender) },
@@ -124,7 +143,7 @@ impl Issuer {
         probe: Message,
         sender: Sender,
     ) -> Result<Option<Outcome>> {
-        let Caller { shared, rank, time_limit, .. } = &self.caller;
+        let Caller { shared, rank, .. } = &self.caller;
         if probe.direction != Direction::Probe {
             return Err(Error::new(ErrorKind::InvalidArgument, format!("{probe} is not a probe")));
         }
@@ -140,18 +159,20 @@ impl Issuer {
         }) {
             shared.monitor.review(&[ticket.to_wait(false)]);
         }
-        let thread = self.caller.thread();
-        if let Some(limit) = *time_limit {
-            let (calls, now) = (shared.monitor.history.count(*rank), shared.waiting.now());
-            let since = thread.probing.lock().filter(|it| it.0 == calls).map_or(now, |it| it.1);
-            *thread.probing.lock() = Some((calls, since));
-            if now - since > limit {
-                let wait = ticket.to_wait(false);
-                shared.monitor.time_out(&wait, limit, Some(&wait));
-            }
+        if ticket.posting.resolution().is_none() {
+            let (calls, thread) = (shared.monitor.history.count(*rank), self.caller.thread());
+            let earlier = thread.probing.lock().take().filter(|it| it.calls == calls);
+            let since = earlier.map_or_else(|| shared.waiting.now(), |it| it.since);
+            *thread.probing.lock() = Some(Probing { calls, since, latest: ticket.posting.brief() });
+            ticket.check_time(since, false);
         }
         let is_withdrawn = ticket.cancel();
-        ticket.wait().map(|outcome| (!is_withdrawn).then_some(outcome))
+        ticket.is_idle = true;
+        let found = ticket.wait().map(|outcome| (!is_withdrawn).then_some(outcome));
+        if let Ok(Some(outcome)) = &found {
+            order::meet(&self.caller, outcome.sender);
+        }
+        found
     }
 }
 
@@ -204,9 +225,39 @@ impl Ticket {
         if is_open { self.number.is_none() && is_forsaken() } else { self.posting.is_done() }
     }
 
-    /// When its time limit, which counts from its first test, passes.
-    fn deadline(&self) -> Option<Duration> {
-        self.polled?.1.checked_add(self.caller().time_limit?)
+    /// For a wait that has been polled `since` then: fails what time has settled, and returns how soon its
+    /// time limit needs another look. `is_listed` says whether it is among the roster's polled waits.
+    fn check_time(&self, since: Duration, is_listed: bool) -> Option<Duration> {
+        let Caller { shared, time_limit, .. } = self.caller();
+        // The watchdog does this for a world that runs in real time.
+        if shared.waiting.scheduler.is_some() {
+            shared.monitor.fail_overdue();
+        }
+        let limit = (*time_limit)?;
+        let next_look = shared.monitor.activity.next_look(&shared.waiting, since, limit);
+        if next_look.is_none() {
+            let wait = self.to_wait(false);
+            shared.monitor.time_out(&wait, limit, (!is_listed).then_some(&wait));
+        }
+        next_look
+    }
+
+    /// Notes a test of a posting that is still open. Returns how soon its time limit needs another look.
+    fn note_test(&mut self) -> Option<Duration> {
+        let (Caller { shared, rank, .. }, listed) = (self.caller(), self.polling.listed);
+        shared.monitor.resume(*rank);
+        // Its own arrival may have been the last that a deadlock among the others was lacking.
+        if self.number.is_some() && (listed.is_none() || shared.monitor.has_departures()) {
+            shared.monitor.examine_tested(&self.to_wait(false));
+        }
+        let (serial, since) = listed.unwrap_or_else(|| {
+            let (wait, mut roster) = (self.to_wait(false), shared.monitor.roster());
+            let serial = roster.next_serial();
+            roster.polled.insert(serial, wait);
+            (serial, shared.waiting.now())
+        });
+        self.polling.listed = Some((serial, since));
+        self.check_time(since, true)
     }
 
     /// Waits until one of `tickets`, which are one rank's, has ended, and returns its index.
@@ -249,14 +300,14 @@ impl Ticket {
     #[cold]
     fn report_loss(&self, dropped: Dropped, result: &Result<Outcome>) {
         let Caller { shared, rank, .. } = self.caller();
-        if thread::panicking() || shared.unseen.failures_seen(*rank) != self.failures_seen {
+        if thread::panicking() || shared.unseen.fatal_errors_seen(*rank) != self.fatal_errors_seen {
             return;
         }
         match result {
             Err(error) if dropped.loses_error => {
                 shared.unseen.note(&shared.monitor, *rank, error, "dropped a request that failed");
             }
-            Ok(_) if dropped.loses_result && shared.is_strict => {
+            Ok(_) if dropped.loses_result && shared.checks != Checks::Relaxed => {
                 let call = self.posting.brief();
                 let problem = format!(
                     "{call} owns its buffer; lend it with `&mut` in a scope, or take it back with `wait`"
@@ -270,14 +321,14 @@ impl Ticket {
 
     /// Takes back what testing and awaiting it have left with the world.
     fn stop_polling(&mut self) {
-        let (deadline, polled) = (self.deadline(), self.polled.take());
-        let (is_awaited, caller) = (std::mem::take(&mut self.is_awaited), self.caller());
-        if let Some((serial, _)) = polled {
+        let (Polling { listed, is_awaited, alarm }, caller) =
+            (std::mem::take(&mut self.polling), self.caller());
+        if let Some((serial, _)) = listed {
             let polled = caller.shared.monitor.roster().polled.remove(&serial);
             drop(polled);
         }
         if is_awaited {
-            caller.shared.waiting.unwatch(caller.rank, &*self.posting, deadline);
+            caller.shared.waiting.unwatch(caller.rank, &*self.posting, alarm);
         }
     }
 
@@ -293,6 +344,16 @@ impl Ticket {
             caller.shared.monitor.resume(caller.rank);
         }
         let result = caller.finish(&self.posting, || self.to_wait(is_dropped));
+        match (self.number, &self.posting.part, &result) {
+            (Some(number), ..) => order::end(caller, number, false),
+            (_, Part::Message(message), Ok(outcome)) if !self.is_idle => {
+                order::meet(caller, message.peer.unwrap_or(outcome.sender));
+            }
+            _ => {}
+        }
+        if result.is_ok() && !self.is_idle {
+            caller.shared.note_activity();
+        }
         dropped.inspect(|&dropped| self.report_loss(dropped, &result));
         let result = if is_dropped { result } else { caller.deliver(result) };
 
@@ -311,35 +372,26 @@ impl Ticket {
 impl Pending for Ticket {
     fn test(&mut self) -> bool {
         if self.posting.resolution().is_none() {
-            let is_first = !std::mem::replace(&mut self.is_tested, true);
-            let Caller { shared, rank, time_limit, .. } = self.caller();
-            let (shared, time_limit) = (Arc::clone(shared), *time_limit);
-            shared.monitor.resume(*rank);
-            // Its own arrival may have been the last that a deadlock among the others was lacking.
-            if self.number.is_some() && (is_first || shared.monitor.has_departures()) {
-                shared.monitor.examine_tested(&self.to_wait(false));
-            }
-            if is_first && time_limit.is_some() {
-                let mut roster = shared.monitor.roster();
-                let serial = roster.next_serial();
-                roster.polled.insert(serial, self.to_wait(false));
-                self.polled = Some((serial, shared.waiting.now()));
-            } else if let Some(limit) =
-                time_limit.filter(|_| self.deadline().is_some_and(|it| it <= shared.waiting.now()))
-            {
-                shared.monitor.time_out(&self.to_wait(false), limit, None);
-            }
+            self.note_test();
         }
         self.would_end()
     }
 
     fn poll(&mut self, waker: &Waker) -> bool {
-        self.test() || {
-            let Caller { shared, rank, .. } = self.caller();
-            shared.waiting.watch(*rank, Arc::clone(&self.posting) as _, waker, self.deadline());
-            self.is_awaited = true;
-            self.test()
+        let next_look = self.posting.resolution().is_none().then(|| self.note_test()).flatten();
+        if self.would_end() {
+            return true;
         }
+        let Caller { shared, rank, .. } = self.caller();
+        let alarm = next_look.and_then(|pause| shared.waiting.now().checked_add(pause));
+        shared.waiting.watch(
+            *rank,
+            Arc::clone(&self.posting) as _,
+            waker,
+            [self.polling.alarm, alarm],
+        );
+        (self.polling.is_awaited, self.polling.alarm) = (true, alarm);
+        self.test()
     }
 
     fn cancel(&mut self) -> bool {
@@ -348,6 +400,7 @@ impl Pending for Ticket {
         let is_withdrawn = is_open && group.mailbox_of(posting).withdraw(posting);
         if is_withdrawn {
             posting.resolve(Outcome::default().into());
+            self.is_idle = true;
         }
         is_withdrawn
     }

@@ -16,7 +16,9 @@ pub(crate) struct Unseen(Box<[Padded<Rank>]>);
 
 #[derive(Default)]
 struct Rank {
-    failures_seen: AtomicUsize,
+    fatal_errors_seen: AtomicUsize,
+    /// The last error that it was given that was not fatal.
+    last_refusal: Mutex<Option<Error>>,
     /// Each with what the rank did in place of looking.
     errors: Mutex<Vec<(Error, String)>>,
     /// The messages of its threads' panics, until those are joined.
@@ -28,16 +30,25 @@ impl Unseen {
         Self((0..ranks).map(|_| Padded::default()).collect())
     }
 
-    /// How many errors `rank` has been given. A request that is dropped after this has changed is
+    /// How many fatal errors `rank` has been given. A request that is dropped after this has changed is
     /// dropped because of a failure that the rank knows of.
     #[inline]
-    pub(super) fn failures_seen(&self, rank: usize) -> usize {
-        self.0[rank].failures_seen.load(Ordering::Relaxed)
+    pub(super) fn fatal_errors_seen(&self, rank: usize) -> usize {
+        self.0[rank].fatal_errors_seen.load(Ordering::Relaxed)
+    }
+
+    /// The last error that `rank` was given that was not fatal.
+    pub(crate) fn last_refusal(&self, rank: usize) -> Option<Error> {
+        self.0[rank].last_refusal.lock().clone()
     }
 
     #[cold]
     pub(super) fn note_seen(&self, rank: usize, error: &Error) {
-        self.0[rank].failures_seen.fetch_add(1, Ordering::Relaxed);
+        if error.kind().is_fatal() {
+            self.0[rank].fatal_errors_seen.fetch_add(1, Ordering::Relaxed);
+        } else {
+            *self.0[rank].last_refusal.lock() = Some(error.bare());
+        }
         self.0[rank].errors.lock().retain(|(unseen, _)| unseen != error);
     }
 

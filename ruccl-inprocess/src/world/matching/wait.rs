@@ -88,6 +88,10 @@ impl Wait {
         self.with_absent(|_, _| ()).is_none()
     }
 
+    pub(super) fn is_collective(&self) -> bool {
+        matches!(self.target, Target::Seats(_) | Target::Board(..))
+    }
+
     pub(super) fn is_shrink(&self) -> bool {
         matches!(self.target, Target::Shrink(_))
     }

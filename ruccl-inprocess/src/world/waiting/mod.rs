@@ -172,19 +172,19 @@ impl Waiting {
         }
     }
 
-    /// Wakes `waker` when `event`, which is one of `rank`, has happened, or at `deadline`. The caller must
-    /// look at the event again afterwards.
+    /// Wakes `waker` when `event`, which is one of `rank`, has happened, or at the second of `alarms`,
+    /// which replaces the first. The caller must look at the event again afterwards.
     pub(super) fn watch(
         &self,
         rank: usize,
         event: Arc<dyn Event>,
         waker: &Waker,
-        deadline: Option<Duration>,
+        alarms: [Option<Duration>; 2],
     ) {
         let waker = Arc::new(waker.clone());
-        if let Some(deadline) = deadline.and_then(|it| self.start.checked_add(it)) {
-            self.timer.insert(deadline, Arc::clone(&event), &waker);
-        }
+        let [old, new] = alarms.map(|alarm| self.start.checked_add(alarm?));
+        old.inspect(|&old| self.timer.remove(old, &*event));
+        new.inspect(|&new| self.timer.insert(new, Arc::clone(&event), &waker));
         self.has_tasks.store(true, Ordering::Relaxed);
         let tasks = &self.signals[rank].tasks;
         tasks.insert(Arc::clone(&event), &waker);
