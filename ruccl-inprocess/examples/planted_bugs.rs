@@ -115,7 +115,7 @@ fn train(comm: &Comm, bug: Option<Bug>) -> Result<Vec<f32>> {
 }
 
 fn main() -> Result<()> {
-    let world = World::cpu(8).with_strict_checks();
+    let world = World::cpu(8);
     let losses = world.run(|comm| train(&comm, None))?.swap_remove(FAULTY);
     let (first, last) = (losses[0], losses[losses.len() - 1]);
     println!("== no bug\nthe loss falls from {first:.3} to {last:.3}");

@@ -1,6 +1,8 @@
 //! How time and memory grow with ranks, messages and groups. Each case has a process of its own.
 
+use std::pin::Pin;
 use std::process::Command;
+use std::task::{Context, Waker};
 
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::{Collective, Comm, Communicator, Mesh, Result, Strategy, World};
@@ -88,6 +90,83 @@ fn chain(comm: &Comm) -> Result<()> {
     Ok(())
 }
 
+/// Rank 0 drops the futures of all its all-reduces before rank 1 makes any.
+fn dropped_futures(comm: &Comm, count: usize) -> Result<()> {
+    let (sums, peer) = (comm.with_label("sum"), 1 - comm.rank());
+    if comm.rank() == 0 {
+        (0..count)
+            .for_each(|_| drop(sums.nonblocking().all_reduce([1.5f32; 2], Sum).into_future()));
+        return comm.send(&[0u8], peer, 0).map(drop);
+    }
+    comm.recv(&mut [0u8], peer, 0)?;
+    all_reduces(&sums, count)
+}
+
+/// Rank 0 has a task waiting for each message before rank 1 sends any.
+fn awaited_receives(comm: &Comm, count: usize) -> Result<()> {
+    let own = 0..if comm.rank() == 0 { count } else { 0 };
+    let mut futures =
+        Vec::from_iter(own.map(|_| comm.nonblocking().recv([0u8], 1, 0).into_future()));
+    let mut context = Context::from_waker(Waker::noop());
+    let mut poll_all = || futures.retain_mut(|it| Pin::new(it).poll(&mut context).is_pending());
+    poll_all();
+    comm.barrier()?;
+    (0..comm.rank() * count).try_for_each(|_| comm.send(&[0u8], 0, 0).map(drop))?;
+    comm.barrier()?;
+    poll_all();
+    Ok(())
+}
+
+fn splits_with_threads(comm: &Comm, count: usize) -> Result<()> {
+    (0..count).try_for_each(|_| comm.split(0, 0)?.spawn(|group| all_reduces(&group, 1)).join())
+}
+
+/// Each send has ended before the next starts.
+fn sends_in_a_scope(comm: &Comm, count: usize) -> Result<()> {
+    let mut output = vec![0u8; 100_000];
+    comm.scope(|scope| {
+        (0..count).try_for_each(|_| {
+            scope.send(vec![1u8; output.len()], 0, 0);
+            comm.recv(&mut output, 0, 0).map(drop)
+        })
+    })
+}
+
+/// Work that must grow linearly, each at two sizes of which the second is ten times the first.
+fn linear_cases() -> impl Iterator<Item = Case> {
+    type Repeated = fn(&Comm, usize) -> Result<()>;
+    let strict = || World::cpu(2).with_strict_checks();
+    let splits: Repeated =
+        |comm, count| (0..count).try_for_each(|_| all_reduces(&comm.split(0, 0)?, 1));
+    let works: [([&str; 2], usize, World, Repeated); 5] = [
+        (
+            ["2,000 dropped futures of collectives", "20,000 of those"],
+            2000,
+            World::cpu(2),
+            dropped_futures,
+        ),
+        (["40,000 awaited receives", "400,000 of those"], 40_000, World::cpu(2), awaited_receives),
+        (["10,000 splits under strict checks", "100,000 of those"], 10_000, strict(), splits),
+        (
+            ["4,000 splits with a thread each", "40,000 of those"],
+            4000,
+            strict(),
+            splits_with_threads,
+        ),
+        (
+            ["2,000 sends of 100 KB in one scope", "20,000 of those"],
+            2000,
+            World::cpu(1),
+            sends_in_a_scope,
+        ),
+    ];
+    works.into_iter().flat_map(|([small, large], count, world, work)| {
+        [(small, count), (large, 10 * count)].map(|(row, count)| {
+            case(row, &format!("{count} of {small}"), on(world.clone(), move |it| work(it, count)))
+        })
+    })
+}
+
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     let large = |row, name: &str, program: Program| {
@@ -170,6 +249,7 @@ fn cases() -> Vec<Case> {
             on(World::cpu(512).with_seed(1), chain),
         ),
     ]);
+    cases.extend(linear_cases());
     cases
 }
 

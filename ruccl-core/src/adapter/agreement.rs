@@ -94,8 +94,8 @@ pub(super) fn agree<C: Communicator, T>(
     Ok((prepared?, id.unwrap_or_default()))
 }
 
-/// Checks `root`, and returns the handle on which to compare the rest of a rooted call. Strict checks
-/// let a root come from its own line, but only in a rooted or a labelled call.
+/// Checks `root`, and returns the handle on which to compare the rest of a rooted call. A root
+/// may come from its own line, but only in a rooted or a labelled call.
 pub fn agree_on_root<C: Communicator>(attributed: &C, root: usize) -> Result<C> {
     attributed.broadcast(&mut [0u8; 0], root)?;
     Ok(attributed.with_label("shapes"))

@@ -63,7 +63,7 @@ pub trait BufferMut<D: InProcessDevice>: Buffer<D> {
     /// Lends the elements, in logical order, to a call on `device` that may change them.
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, Self::Element>>;
 
-    /// Whether the elements are dropped with this value. Strict checks then know that a request
+    /// Whether the elements are dropped with this value. ruccl then knows that a request
     /// that is dropped with it loses its result.
     fn owns_elements(&self) -> bool {
         false

@@ -78,7 +78,7 @@ impl<'a> Phases<'a> {
 
     /// Compares what a back end cannot see of the method's arguments. Reports print them as `arguments`.
     pub(super) fn agree(&mut self, mut summary: Summary, arguments: &str) -> Result<()> {
-        // Every call has the method's root, which strict checks allow to come from another line.
+        // Every call has the method's root, which may come from another line.
         let root = self.root.unwrap_or(0);
         // The summaries themselves travel only if their digests differ.
         let mut hasher = DefaultHasher::new();

@@ -21,7 +21,7 @@ use crate::{CollectiveStats, Comm, Communicator, Error, ErrorKind, InProcessDevi
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
 ///
 /// It can be waited for, tested, or awaited as a [future](crate::RequestFuture). Outside a scope,
-/// dropping it waits for the call, and an error that is lost in that way fails the run. Inside one,
+/// dropping it waits for the call, and an error or a result that is lost in that way fails the run. Inside one,
 /// dropping it leaves the waiting to the scope.
 pub struct Request<'a, B> {
     call: Arc<dyn Holding<'a, B> + 'a>,

@@ -2,7 +2,7 @@
 //!
 //! | To | Give the world | Or search with |
 //! |---|---|---|
-//! | fail what is suspect | [`with_strict_checks`](crate::World::with_strict_checks) | |
+//! | fail more of what is suspect | [`with_strict_checks`](crate::World::with_strict_checks) | |
 //! | lose a rank, delay it, or break its device | [`with_fault`](crate::World::with_fault) | [`try_every_fault`] |
 //! | fix the order in which ranks run | [`with_seed`](crate::World::with_seed) | [`explore`] |
 //! | try every way in which timing can matter | [`with_schedule`](crate::World::with_schedule) | [`explore_all`] |

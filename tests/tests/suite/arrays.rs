@@ -145,6 +145,7 @@ fn shapes_that_differ_are_a_mismatch_and_change_nothing() {
 fn a_flat_buffer_matches_any_shape_of_its_length() {
     on_two_ranks(|comm| {
         let (mut shaped, mut flat) = (Array2::<u8>::ones((2, 3)), [1u8; 6]);
+        let comm = comm.with_label("ones");
         match comm.rank() {
             0 => comm.all_reduce(&mut shaped, ReduceOp::Sum)?,
             _ => comm.all_reduce(&mut flat, ReduceOp::Sum)?,

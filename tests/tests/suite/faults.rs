@@ -15,13 +15,13 @@ fn names(error: &Error, fault: Fault) -> bool {
 #[test]
 fn a_rank_lost_before_a_call_fails_that_call_everywhere_and_changes_no_buffer() {
     let fault = Fault::BeforeCall { rank: 1, number: 2 };
-    let results = World::cpu(3).with_fault(fault).run(|comm| {
+    let results = World::cpu(3).with_fault(fault).run_each(|comm| {
         let mut values = [1u32; 8];
         comm.all_reduce(&mut values, ReduceOp::Sum)?;
         let error = comm.all_reduce(&mut values, ReduceOp::Sum).unwrap_err();
         Ok((error, values))
     });
-    for (error, values) in results.unwrap() {
+    for (error, values) in results.unwrap().into_iter().map(Result::unwrap) {
         assert!(names(&error, fault) && error.kind() == ErrorKind::RankLost, "{error:?}");
         assert_eq!(values, [3; 8]);
     }
@@ -31,12 +31,12 @@ fn a_rank_lost_before_a_call_fails_that_call_everywhere_and_changes_no_buffer() 
 fn a_rank_lost_inside_a_collective_leaves_outputs_half_written() {
     let fault = Fault::InsideCall { rank: 2, number: 1 };
     for (&strategy, len) in Strategy::ALL.iter().flat_map(|it| [(it, 16), (it, 100_000)]) {
-        let results = World::cpu(4).with_strategy(strategy).with_fault(fault).run(|comm| {
+        let results = World::cpu(4).with_strategy(strategy).with_fault(fault).run_each(|comm| {
             let mut values = vec![1u32; len];
             let error = comm.all_reduce(&mut values, ReduceOp::Sum).unwrap_err();
             Ok((error, values.iter().filter(|&&value| value == 4).count()))
         });
-        for (error, summed) in results.unwrap() {
+        for (error, summed) in results.unwrap().into_iter().map(Result::unwrap) {
             assert!(names(&error, fault), "{error:?}");
             assert!((len * 2 / 5..=len * 3 / 5).contains(&summed), "{summed} of {len}, {strategy}");
         }
@@ -46,13 +46,13 @@ fn a_rank_lost_inside_a_collective_leaves_outputs_half_written() {
 #[test]
 fn a_sender_lost_inside_a_message_delivers_half_of_it() {
     let fault = Fault::InsideCall { rank: 0, number: 1 };
-    let results = World::cpu(2).with_fault(fault).run(|comm| {
+    let results = World::cpu(2).with_fault(fault).run_each(|comm| {
         let mut values = [1 - comm.rank() as u8; 4];
         let result =
             if comm.rank() == 0 { comm.send(&values, 1, 0) } else { comm.recv(&mut values, 0, 0) };
         Ok((names(&result.unwrap_err(), fault), values))
     });
-    assert_eq!(results.unwrap(), [(true, [1; 4]), (true, [1, 1, 0, 0])]);
+    assert_eq!(results.unwrap(), [Ok((true, [1; 4])), Ok((true, [1, 1, 0, 0]))]);
 }
 
 #[test]
@@ -66,12 +66,12 @@ fn a_buffer_that_refuses_like_a_lost_rank_is_never_read() {
     }
     let world = World::cpu(2).with_fault(Fault::InsideCall { rank: 0, number: 1 });
     let injected = world.run(|comm| comm.barrier()).unwrap_err();
-    let outputs = World::cpu(2).with_seed(0).run(|comm| {
+    let outputs = World::cpu(2).with_seed(0).run_each(|comm| {
         let mut output = [7u8; 8];
         comm.all_gather_v(&Impostor(injected.clone()), &mut output, &[4, 4]).unwrap_err();
         Ok(output)
     });
-    assert_eq!(outputs.unwrap(), [[7; 8]; 2]);
+    assert_eq!(outputs.unwrap(), [Ok([7; 8]), Ok([7; 8])]);
 }
 
 #[test]

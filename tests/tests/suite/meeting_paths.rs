@@ -20,7 +20,7 @@ fn blocking_and_non_blocking_ranks_meet_in_groups_of_every_size() {
                 (0..len).map(|i| ranks * (ranks - 1) / 2 * 7 + ranks * i).eq(expected[0].clone())
             );
 
-            let world = World::cpu(inputs.len()).with_strategy(strategy);
+            let world = World::cpu(inputs.len()).with_strategy(strategy).with_relaxed_checks();
             let outcome = world.run(|comm| {
                 for round in 0..12 {
                     let mut values = inputs[comm.rank()].clone();

@@ -149,7 +149,7 @@ fn a_call_that_differs_changes_nothing_and_says_how() -> Result<()> {
 
 #[test]
 fn a_panic_in_an_operator_unwinds_its_rank_and_changes_no_buffer() -> Result<()> {
-    World::cpu(3).run(|comm| {
+    let results = World::cpu(3).run_each(|comm| {
         let mut buffer = [1u32; 3];
         let sum = |a, b| if comm.rank() == 1 { resume_unwind(Box::new("no sum")) } else { a + b };
         match catch_unwind(AssertUnwindSafe(|| comm.all_reduce_with(&mut buffer, sum))) {
@@ -159,5 +159,5 @@ fn a_panic_in_an_operator_unwinds_its_rank_and_changes_no_buffer() -> Result<()>
         assert_eq!(buffer, [1; 3]);
         Ok(())
     })?;
-    Ok(())
+    results.into_iter().collect()
 }

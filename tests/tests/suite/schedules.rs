@@ -101,7 +101,7 @@ fn the_seed_decides_when_a_test_first_succeeds_and_it_then_stays_true() {
                 let request = comm.nonblocking().all_reduce(vec![1u8; 1 << 18], ReduceOp::Sum);
                 let polls = (0..).take_while(|_| !request.test()).count();
                 assert!((0..8).all(|_| request.test()));
-                Ok(polls)
+                request.finish().map(|_| polls)
             })
             .unwrap()
     });

@@ -51,6 +51,7 @@ fn grid<D: InProcessDevice>(comm: &Comm<D>) -> Result<()> {
 fn vectors<D: InProcessDevice>(comm: &Comm<D>) -> Result<()> {
     let all = Vec::from_iter((0..comm.world_size()).map(|rank| values(rank, 3 * rank % 5)));
     let (own, root) = (&all[comm.rank()], comm.world_size() - 1);
+    expect(&comm.scatter_vec(&all, root)?, own)?;
     let found =
         (comm.broadcast_vec(own, root)?, comm.gather_vec(own, root)?, comm.all_gather_vec(own)?);
     expect(found, (all[root].clone(), (comm.rank() == root).then(|| all.clone()), all))

@@ -38,35 +38,20 @@ pub(super) unsafe fn run(
     turn: &mut Turn,
     call: &Call<'_>,
 ) -> Result<CollectiveStats> {
-    // SAFETY: this function's contract is theirs.
-    let result = unsafe {
-        match order::is_checked(caller) {
-            false => sit(caller, turn, call),
-            true => sit_in_order(caller, turn, call),
-        }
-    };
+    let refused = if order::is_checked(caller) { check_order(caller, turn, call) } else { None };
+    // SAFETY: a clone has the regions of the call, and outlives the meeting.
+    let result = unsafe { sit(caller, turn, refused.as_deref().unwrap_or(call)) };
     order::end(caller, turn.number(), true);
     result
 }
 
-/// [`sit`], after the checks on the order of calls.
-///
-/// # Safety
-///
-/// As for [`run`].
-#[inline(never)]
-unsafe fn sit_in_order(
-    caller: &Caller,
-    turn: &mut Turn,
-    call: &Call<'_>,
-) -> Result<CollectiveStats> {
-    let refused = order::begin(caller, turn.upcoming_number(call), call).map(|refusal| {
-        let mut call = call.clone();
-        call.refusal.get_or_insert(refusal);
-        call
-    });
-    // SAFETY: a clone has the regions of the call, and outlives the meeting.
-    unsafe { sit(caller, turn, refused.as_ref().unwrap_or(call)) }
+/// A clone of `call` with a refusal, if it is out of order.
+#[cold]
+fn check_order<'a>(caller: &Caller, turn: &Turn, call: &Call<'a>) -> Option<Box<Call<'a>>> {
+    let refusal = order::begin(caller, turn.upcoming_number(call), call)?;
+    let mut refused = Box::new(call.clone());
+    refused.refusal.get_or_insert(refusal);
+    Some(refused)
 }
 
 /// Takes this member's seat for `call`, and sees the meeting to its end.
@@ -74,7 +59,7 @@ unsafe fn sit_in_order(
 /// # Safety
 ///
 /// As for [`run`].
-#[inline(always)]
+#[inline]
 unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<CollectiveStats> {
     let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
     let (number, side, is_small) = (turn.next_number(call), turn.side % 2, seats.is_small());

@@ -88,7 +88,9 @@ impl Unseen {
         let of_threads = std::mem::take(&mut monitor.roster().ranks[rank].thread_errors);
         let what = format!("rank {rank} never joined a thread that failed");
         let news = of_threads.into_values().filter(|error| !is_on_record(monitor, error));
-        let news = Vec::from_iter(news.map(|error| (error, what.clone())));
+        let blame =
+            |error: Error| if error.ranks().is_empty() { error.with_ranks([rank]) } else { error };
+        let news = Vec::from_iter(news.map(|error| (blame(error), what.clone())));
         self.0[rank].errors.lock().extend(news);
         self.0[rank].errors.lock().first().map(|(error, what)| error.clone().context(what))
     }

@@ -132,6 +132,9 @@ fn check(number: u64, schedule: Schedule) -> Vec<Story> {
         .with_ranks_per_node(program.ranks_per_node)
         .with_fallible_devices();
     world = program.faults.iter().copied().fold(world, World::with_fault);
+    if program.is_relaxed {
+        world = world.with_relaxed_checks();
+    }
     if let Some(bytes) = program.window_bytes {
         world = world.with_window_bytes(bytes);
     }

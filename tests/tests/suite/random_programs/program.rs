@@ -20,6 +20,8 @@ pub(super) struct Program {
     pub(super) exit: Option<Exit>,
     /// Whether ranks that hear of a failure shrink the world.
     pub(super) recovers: bool,
+    /// Whether its world has relaxed checks, so that calls meet from different lines without labels.
+    pub(super) is_relaxed: bool,
 }
 
 #[derive(Debug)]
@@ -75,7 +77,8 @@ pub(super) enum Manner {
     Polled,
     /// Blocking, on a spawned thread that is joined at once.
     Spawned,
-    /// Non-blocking, and dropped without a look at its result.
+    /// Non-blocking, and dropped without a look at its result. Under default checks it is dropped as a
+    /// future, and a receive is then made again.
     Dropped,
     /// Blocking, after a receive that nobody serves has been posted, which is then cancelled. A receive
     /// probes first and takes a longer buffer, or else waits for either of the two.
@@ -122,6 +125,7 @@ impl Program {
             faults: Vec::new(),
             exit: None,
             recovers: rng.bool(),
+            is_relaxed: one_in(rng, 4),
         };
         let steps = rng.usize(1..=16);
         let standoff = one_in(rng, 8).then(|| rng.usize(..steps));

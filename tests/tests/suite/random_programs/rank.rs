@@ -31,11 +31,16 @@ type Ended = (Result<()>, Vec<u32>);
 trait Started {
     fn test(&self) -> bool;
     fn finish(self: Box<Self>) -> Ended;
+    fn drop_as_future(self: Box<Self>);
 }
 
 impl<B: Send + 'static> Started for (Request<'static, B>, fn(B) -> Vec<u32>) {
     fn test(&self) -> bool {
         self.0.test()
+    }
+
+    fn drop_as_future(self: Box<Self>) {
+        drop(self.0.into_future());
     }
 
     fn finish(self: Box<Self>) -> Ended {
@@ -48,6 +53,10 @@ impl<B: Send + 'static> Started for (Request<'static, B>, fn(B) -> Vec<u32>) {
 
 impl Started for JoinHandle<Vec<u32>> {
     fn test(&self) -> bool {
+        unreachable!("a thread is only joined")
+    }
+
+    fn drop_as_future(self: Box<Self>) {
         unreachable!("a thread is only joined")
     }
 
@@ -202,8 +211,12 @@ impl<'a> Rank<'a> {
         let (next, last) = ((me + 1) % size, (me + size - 1) % size);
         let blunders = step.blunderer == Some(me);
         let len = step.len + usize::from(blunders && !step.is_labelled);
-        let comm = &if step.is_labelled {
-            comm.with_label(index + usize::from(blunders))
+        // Each manner makes its call from a line of its own.
+        let needs_label = !self.program.is_relaxed
+            && matches!(step.action, Action::Collective(_) | Action::UnevenAllToAll)
+            && step.manners.iter().any(|&manner| manner != step.manners[0]);
+        let comm = &if step.is_labelled || needs_label {
+            comm.with_label(index + usize::from(blunders && step.is_labelled))
         } else {
             comm.clone()
         };
@@ -287,8 +300,20 @@ impl<'a> Rank<'a> {
                 comm.spawn(move |comm| Ok((block(&comm, &op, &input, &mut output), output)))
                     .join()?
             }
+            (op @ Op::Recv(..), Manner::Dropped)
+                if !(self.program.is_relaxed || expected.is_refused) =>
+            {
+                let call = start(comm, op, Vec::new(), output.clone());
+                // It may or may not have its message by the time that it is dropped.
+                (0..3).take_while(|_| !call.test()).for_each(|_| std::thread::yield_now());
+                call.drop_as_future();
+                (block(comm, op, &input, &mut output), output)
+            }
             (op, Manner::Dropped) => {
-                drop(start(comm, op, input, output));
+                let call = start(comm, op, input, output);
+                if !(self.program.is_relaxed || matches!(op, Op::Send(..) | Op::Recv(..))) {
+                    call.drop_as_future();
+                }
                 return Ok(());
             }
             (op, Manner::BesideADecoy) => {

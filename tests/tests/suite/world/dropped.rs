@@ -1,6 +1,6 @@
 //! Requests that are dropped: no error goes unseen, and a rank on its way out is no deadlock.
 
-use std::sync::{Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 
 use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
@@ -52,18 +52,57 @@ fn a_send_that_is_dropped_and_never_received_fails_the_run() {
 }
 
 #[test]
-fn requests_dropped_after_a_failure_that_the_rank_has_seen_fail_nothing() {
+fn requests_dropped_after_a_fatal_error_that_the_rank_has_seen_fail_nothing() {
     always_passes(World::cpu(2), |comm| {
-        let uneven = || comm.nonblocking().all_reduce(vec![0u8; comm.rank()], Sum);
-        let (first, _second) = (uneven(), uneven());
-        first.wait().unwrap_err();
-
         let twin = comm.split(0, 0)?;
-        let _never_sent = twin.nonblocking().recv([0u8], 1 - comm.rank(), 0);
+        let never_sent = twin.nonblocking().recv([0u8], 1 - comm.rank(), 0);
         comm.recv(&mut [0u8], 1 - comm.rank(), 0).unwrap_err();
         comm.nonblocking().barrier();
+        drop(never_sent);
+        comm.shrink().map(drop)
+    });
+}
+
+#[test]
+fn a_refusal_that_was_handled_does_not_excuse_a_dropped_request() {
+    let result = World::cpu(2).run(|comm| {
+        let _uneven = comm.nonblocking().all_reduce(vec![0u8; comm.rank()], Sum);
+        comm.broadcast(&mut [0u8], 7).unwrap_err();
         Ok(())
     });
+    assert!(
+        result.unwrap_err().to_string().contains("dropped a request that failed: ranks disagree")
+    );
+}
+
+#[test]
+fn the_error_of_a_batch_stands_for_all_of_its_messages() {
+    for label in [None, Some("through the mailbox")] {
+        always_passes(World::cpu(2), |comm| {
+            let (comm, peer) =
+                (label.map_or(comm.clone(), |it| comm.with_label(it)), 1 - comm.rank());
+            let error = comm.send_recv(&[0u8], &mut [0u8; 2], peer, peer, 0).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_scope_frees_the_buffers_of_dropped_requests_as_they_end() {
+    World::cpu(1)
+        .run(|comm| {
+            let data: Arc<[u8]> = Arc::from([7; 16]);
+            comm.scope(|scope| {
+                for _ in 0..1000 {
+                    scope.send(Arc::clone(&data), 0, 0);
+                    comm.recv(&mut [0u8; 16], 0, 0)?;
+                    assert!(Arc::strong_count(&data) <= 10);
+                }
+                Ok(())
+            })
+        })
+        .unwrap();
 }
 
 #[test]
@@ -95,7 +134,7 @@ fn a_rank_that_fails_with_calls_outstanding_is_a_lost_rank() {
                     .inspect_err(|error| told.lock().unwrap().push(report(error)))
             }
         });
-        assert_eq!(error, Error::other("no disk"));
+        assert_eq!(report(&error), "Other [0]\nrank 0 failed: no disk");
         for told in told.into_inner().unwrap() {
             assert!(told.starts_with("RankLost [0]\nrank 0 failed: no disk\n"), "{told}");
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, World};
 
-use super::{always_passes, dawdle};
+use super::{always_passes, dawdle, two_handles};
 
 struct Unpark(Thread, AtomicUsize);
 
@@ -22,7 +22,7 @@ impl Wake for Unpark {
 }
 
 /// The output of `future`, and how often it was woken.
-fn block_on<F: IntoFuture>(future: F) -> (F::Output, usize) {
+pub(super) fn block_on<F: IntoFuture>(future: F) -> (F::Output, usize) {
     let wakes = Arc::new(Unpark(thread::current(), AtomicUsize::new(0)));
     let (waker, mut future) = (Waker::from(Arc::clone(&wakes)), pin!(future.into_future()));
     loop {
@@ -34,10 +34,6 @@ fn block_on<F: IntoFuture>(future: F) -> (F::Output, usize) {
             thread::park();
         }
     }
-}
-
-fn two_handles() -> [Comm; 2] {
-    World::cpu(2).handles().unwrap().try_into().unwrap()
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn a_form_made_of_several_calls_matches_only_itself_and_counts_once() {
 fn a_report_names_the_first_call_that_came_from_different_lines() {
     for (ranks, len) in [(2, 1), (2, 5000), (20, 1)] {
         let skipped = line!() + 3;
-        let error = certain_error(World::cpu(ranks), |comm| {
+        let error = certain_error(World::cpu(ranks).with_relaxed_checks(), |comm| {
             if comm.rank() != 1 {
                 comm.all_reduce(&mut vec![1u8; len], Sum)?;
             }

@@ -6,7 +6,7 @@ use std::thread;
 use insta::assert_snapshot;
 use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, Result, World};
 
-use super::{panic_message, report, the_same};
+use super::{own_error, panic_message, report, the_same};
 
 /// What `ranks` were told by a barrier that `absent` ended before, and what `run` made of it.
 fn told_when<T>(
@@ -52,7 +52,7 @@ fn peers_hear_of_an_error_and_the_caller_gets_the_original() {
 rank {rank} failed: no disk
   awaited in barrier() at SITE, call 1 of the world"
         );
-        assert_eq!((told, result), (expected, Err(Error::other("no disk"))));
+        assert_eq!((told, result), (expected, Err(own_error(rank, "no disk"))));
     }
 }
 

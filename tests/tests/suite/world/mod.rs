@@ -1,6 +1,8 @@
 //! The interface with a thread for each rank.
 
 mod axes;
+mod cancel_safety;
+mod checks;
 mod deadlock;
 mod dropped;
 mod futures;
@@ -11,11 +13,12 @@ mod lost_ranks;
 mod messages;
 mod mismatch;
 mod nonblocking;
+mod outcomes;
 mod recovery;
 mod replicas;
 mod running;
 mod soundness;
-mod strict;
+mod stalls;
 mod tasks;
 mod threads;
 mod values;
@@ -33,15 +36,23 @@ fn report(error: &Error) -> String {
 
 /// An error as it prints, after its kind and ranks, with each `file:line` in these tests as `SITE`.
 fn full_report(error: &Error) -> String {
-    let text = error.to_string().replace('\\', "/");
+    format!("{:?} {:?}\n{}", error.kind(), error.ranks(), without_sites(&error.to_string()))
+}
+
+fn without_sites(text: &str) -> String {
+    let text = text.replace('\\', "/");
     let mut pieces = text.split("tests/tests/suite/world/");
-    let mut report = format!("{:?} {:?}\n", error.kind(), error.ranks());
-    report.extend(pieces.next());
+    let mut report = String::from_iter(pieces.next());
     for piece in pieces {
         let (_, line) = piece.split_once(".rs:").expect("a site has a line");
         report.extend(["SITE", line.trim_start_matches(|c: char| c.is_ascii_digit())]);
     }
     report
+}
+
+/// What `run` makes of the `Error::other(text)` that `rank` returns.
+fn own_error(rank: usize, text: &str) -> Error {
+    Error::other(format!("rank {rank} failed: {text}")).with_ranks([rank])
 }
 
 /// The error that `program` gives every one of `ranks` alike.
@@ -77,6 +88,11 @@ fn certain_error<T: Debug + Send>(
 fn always_passes(world: World, program: impl Fn(Comm) -> Result<()> + Sync) {
     let seeded = (0..20).map(|seed| world.clone().with_seed(seed));
     seeded.chain([world.clone()]).for_each(|world| drop(world.run(&program).unwrap()));
+}
+
+/// The ranks of a world of two, whose calls a test makes from lines of their own.
+fn two_handles() -> [Comm; 2] {
+    World::cpu(2).with_relaxed_checks().handles().unwrap().try_into().unwrap()
 }
 
 /// The message with which `body` panics.

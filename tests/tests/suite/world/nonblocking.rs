@@ -7,7 +7,7 @@ use insta::assert_snapshot;
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::{Communicator, Error, ErrorKind, Request, World};
 
-use super::{panic_message, report};
+use super::{own_error, panic_message, report, two_handles};
 
 /// Too much work for the rank that starts a call to do at once.
 const LARGE: usize = 1 << 18;
@@ -36,7 +36,7 @@ fn calls_end_although_no_rank_waits() {
 
 #[test]
 fn a_call_is_unfinished_until_its_peers_have_made_it() {
-    let [first, second] = World::cpu(2).handles().unwrap().try_into().unwrap();
+    let [first, second] = two_handles();
     let request = first.nonblocking().all_gather([1u8], [0; 2]);
     assert!(!request.test());
     second.all_gather(&[2u8], &mut [0; 2]).unwrap();
@@ -75,7 +75,7 @@ fn a_failed_call_gives_its_buffers_back_unchanged() {
 
 #[test]
 fn a_forgotten_request_keeps_its_buffers_and_still_serves_its_peers() {
-    let [first, second] = World::cpu(2).handles().unwrap().try_into().unwrap();
+    let [first, second] = two_handles();
     let input = Arc::new(vec![1u32; LARGE]);
     forget(first.nonblocking().all_reduce_into(Arc::clone(&input), vec![0; LARGE], Sum));
     drop(first);
@@ -157,7 +157,7 @@ fn a_scope_can_return_the_callers_own_error() {
 #[test]
 fn a_panic_in_a_scope_withdraws_the_borrowed_buffers() {
     let unwound = Barrier::new(2);
-    let told = World::cpu(2).run(|comm| {
+    let told = World::cpu(2).run_each(|comm| {
         let mut values = [1u8; 4];
         if comm.rank() == 0 {
             let message = panic_message(|| {
@@ -173,7 +173,7 @@ fn a_panic_in_a_scope_withdraws_the_borrowed_buffers() {
         assert_eq!(values, [1; 4]);
         Ok(error)
     });
-    assert_snapshot!(report(&told.unwrap()[1]), @"
+    assert_snapshot!(report(told.unwrap()[1].as_ref().unwrap()), @"
     RankLost [0]
     rank 0 panicked
       it left unfinished all_reduce(4 x u8, sum) at SITE, call 1 of the world
@@ -189,7 +189,7 @@ fn an_error_with_a_call_unfinished_is_still_the_first_cause() {
         let _unfinished = comm.nonblocking().recv([0u8], 1, 0);
         Err(Error::other("no disk"))
     });
-    assert_eq!(result, Err(Error::other("no disk")));
+    assert_eq!(result, Err(own_error(0, "no disk")));
 }
 
 #[test]

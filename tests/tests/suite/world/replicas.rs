@@ -84,8 +84,8 @@ fn an_element_of_an_array_is_named_by_its_indices_and_a_slice_matches_any_shape(
     let error = shared_error(3, |comm| {
         let mut own = Array2::<i32>::zeros((2, 3));
         match comm.rank() {
-            0 => comm.check_replicated(&own),
-            _ => comm.check_replicated(&[0; 6]),
+            0 => comm.with_label("zeros").check_replicated(&own),
+            _ => comm.with_label("zeros").check_replicated(&[0; 6]),
         }?;
         own[[1, 2]] = i32::from(comm.rank() == 0);
         comm.check_replicated(&own.t())

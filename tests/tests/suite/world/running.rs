@@ -58,7 +58,7 @@ fn peers_that_unwrap_an_echo_do_not_hide_its_cause() {
             _ => Ok(comm.barrier().expect("an echo").steps),
         })
     };
-    assert_eq!(unwrap_unless(|| Err(Error::other("no disk"))), Err(Error::other("no disk")));
+    assert_eq!(unwrap_unless(|| Err(super::own_error(1, "no disk"))), Err(Error::other("no disk")));
     assert_eq!(panic_message(|| unwrap_unless(|| panic!("out of data"))), "out of data");
 }
 
@@ -102,7 +102,7 @@ fn the_test_harness_captures_what_ranks_print() {
 fn worlds_in_one_process_never_meet() {
     let all_running = Barrier::new(32 * 2);
     let sums = |world: u32| {
-        World::cpu(2).run(|comm| {
+        World::cpu(2).run_each(|comm| {
             all_running.wait();
             let mut sum = [world];
             (0..20).try_for_each(|_| comm.all_reduce(&mut sum, Sum).map(drop))?;
@@ -112,7 +112,7 @@ fn worlds_in_one_process_never_meet() {
     };
     thread::scope(|scope| {
         for world in 0..32 {
-            scope.spawn(move || assert_eq!(sums(world).unwrap(), [world << 20; 2]));
+            scope.spawn(move || assert_eq!(sums(world).unwrap(), vec![Ok(world << 20); 2]));
         }
     });
 }
@@ -142,7 +142,7 @@ fn mixed_call(comm: &Comm, number: u64, script: &mut fastrand::Rng, blocking: bo
 #[test]
 fn thousands_of_mixed_calls_with_skew_each_get_their_own_result() {
     for (ranks, calls) in [(3, 10_000), (18, 500)] {
-        let result = World::cpu(ranks).run(|comm| {
+        let result = World::cpu(ranks).with_relaxed_checks().run(|comm| {
             let mut script = fastrand::Rng::with_seed(1);
             let mut skew = fastrand::Rng::with_seed(comm.rank() as u64 + 2);
             (0..calls).try_for_each(|number| {
@@ -223,4 +223,35 @@ fn a_world_that_cannot_exist_is_refused_before_it_runs() {
     4 ranks do not divide into nodes of 3
     ");
     assert_eq!(World::cpu(usize::MAX).handles().unwrap_err().kind(), ErrorKind::TooLarge);
+}
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[test]
+fn more_ranks_than_cores_run_where_setting_affinity_would_kill_the_process() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_sched_setaffinity as u32),
+        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // The filter holds for this thread and for the ranks that it starts, and not for other tests.
+    let filtered = thread::spawn(move || {
+        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the filter points to as many steps as it says.
+        let is_installed = unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
+                && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) == 0
+        };
+        assert!(
+            is_installed,
+            "this system cannot run the test: {}",
+            std::io::Error::last_os_error()
+        );
+        let ranks = 4 * thread::available_parallelism().unwrap().get();
+        World::cpu(ranks).run(|comm| (0..600).try_for_each(|_| comm.barrier().map(drop)))
+    });
+    filtered.join().unwrap().unwrap();
 }

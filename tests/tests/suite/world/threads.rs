@@ -254,3 +254,21 @@ fn a_request_that_one_thread_waits_for_does_not_block_another() {
     };
     World::cpu(2).run(program).unwrap();
 }
+
+#[test]
+fn a_group_that_a_spawned_thread_made_outlives_the_first_handle() {
+    for drops_first in [true, false] {
+        let make = |comm: Comm| {
+            let thread = comm.spawn(|comm| comm.split(0, 0).inspect(|it| drop(it.barrier())));
+            let kept = (!drops_first).then_some(comm);
+            thread.join().inspect(|_| drop(kept))
+        };
+        always_passes(World::cpu(2), |comm| make(comm)?.barrier().map(drop));
+        // The rank is still one thread, so its deadlocks are found.
+        let error = certain_error(World::cpu(2), |comm| {
+            let group = make(comm)?;
+            group.recv(&mut [0u8], 1 - group.rank(), 0)
+        });
+        assert_eq!(error.kind(), ErrorKind::Deadlock);
+    }
+}

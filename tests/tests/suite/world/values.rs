@@ -166,3 +166,16 @@ fn a_method_matches_no_other_that_begins_with_the_same_call() {
       rank 1: barrier() at SITE
     ");
 }
+
+#[test]
+fn scatter_vec_needs_counts_only_on_the_root() {
+    let parts = vec![vec![1usize, 2, 3], Vec::new(), vec![4]];
+    let scatter = |given: usize| {
+        World::cpu(3)
+            .run(|comm| comm.scatter_vec(&parts[..if comm.rank() == 1 { given } else { 0 }], 1))
+    };
+    assert_eq!(scatter(3).as_ref(), Ok(&parts));
+    let error = scatter(2).unwrap_err();
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::InvalidLength, &[1][..]));
+    assert!(error.to_string().ends_with("there are 2 parts for 3 ranks"), "{error}");
+}
