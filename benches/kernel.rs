@@ -3,9 +3,9 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
+use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_inprocess::ElementType::{Bf16, F16, F32, F64, I8, I32};
 use ruccl_inprocess::ReduceOp::{BitXor, Max, Mean, Sum};
-use ruccl_inprocess::kernel::{Kernel, Operands};
 
 const BYTES: usize = 4096;
 const SOURCES: usize = 4;

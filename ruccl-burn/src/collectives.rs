@@ -2,8 +2,8 @@
 
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{AsIndex, Tensor};
-use ruccl_core::adapter::{Loss, Operation};
 use ruccl_core::{Communicator, ReduceOp, Result};
+use ruccl_tensor::{Loss, Operation};
 
 use crate::operation::apply;
 

@@ -8,8 +8,8 @@ use burn_core::backend::ops::FloatTensorOps;
 use burn_core::module::{Module, ModuleVisitor, Param, ParamId};
 use burn_core::tensor::{DType, Device, Tensor};
 use burn_optim::GradientsParams;
-use ruccl_core::adapter::{Caller, Loss, Operation, Parameter, TensorType, gradient_buckets};
 use ruccl_core::{Communicator, ReduceOp, Result};
+use ruccl_tensor::{Caller, Loss, Operation, Parameter, TensorType, gradient_buckets};
 
 use crate::host::{from_host, to_host, type_of};
 use crate::operation::apply_on_host;

@@ -10,7 +10,7 @@ use burn_core::backend::{
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{Device, Tensor};
 use ruccl_core::Result;
-use ruccl_core::adapter::TensorType;
+use ruccl_tensor::TensorType;
 
 use crate::storage::tensor_type;
 

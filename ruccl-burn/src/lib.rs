@@ -50,5 +50,5 @@ pub use collectives::{
 pub use gradients::average_gradients;
 pub use messages::{recv, send};
 #[doc(inline)]
-pub use ruccl_core::adapter::Loss;
+pub use ruccl_tensor::Loss;
 pub use weights::broadcast_module;

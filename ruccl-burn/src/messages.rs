@@ -3,8 +3,8 @@
 use burn_core::backend::flex::FlexTensor;
 use burn_core::tensor::kind::{Basic, Kind};
 use burn_core::tensor::{Device, Tensor};
-use ruccl_core::adapter::{Caller, Step, Storage, recv_header, send_header};
 use ruccl_core::{Communicator, Error, ErrorKind, Result};
+use ruccl_tensor::{Caller, Step, Storage, recv_header, send_header};
 
 use crate::host::{from_host, to_host, type_of};
 use crate::storage::{DTYPES, contiguous, zeros};

@@ -12,9 +12,9 @@ use burn_core::backend::flex::FlexTensor;
 use burn_core::backend::ops::FloatTensorOps;
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{Shape, Tensor};
-use ruccl_core::adapter::{Gradient, GradientSource, Operation, TensorCall};
 use ruccl_core::backend::Site;
 use ruccl_core::{Communicator, Result};
+use ruccl_tensor::{Gradient, GradientSource, Operation, TensorCall};
 
 use crate::backward::fallible_step;
 use crate::host::{from_graph, from_host, to_host, type_of};

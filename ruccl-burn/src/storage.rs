@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use burn_core::backend::flex::FlexTensor;
 use burn_core::tensor::{BoolStore, DType, Shape, bf16, f16};
-use ruccl_core::adapter::{Runs, Step, Storage, TensorType};
 use ruccl_core::{Communicator, ElementType, Result};
+use ruccl_tensor::{Runs, Step, Storage, TensorType};
 
 /// Names this adapter's impl of [`Storage`].
 pub(crate) enum Burn {}

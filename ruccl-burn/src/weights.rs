@@ -10,10 +10,8 @@ use burn_core::backend::flex::FlexTensor;
 use burn_core::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{Bool, Int, Tensor};
-use ruccl_core::adapter::{
-    Caller, Operation, Parameter, TensorType, agree_on_parameters, agree_on_root,
-};
 use ruccl_core::{Communicator, Result};
+use ruccl_tensor::{Caller, Operation, Parameter, TensorType, agree_on_parameters, agree_on_root};
 
 use crate::host::{from_host, to_host, type_of};
 use crate::operation::apply_on_host;

@@ -2,8 +2,8 @@
 
 use candle_core::shape::Dim;
 use candle_core::{Error, Result, Tensor};
-use ruccl_core::adapter::{self, Operation};
 use ruccl_core::{Communicator, ReduceOp};
+use ruccl_tensor::{self, Operation};
 
 use crate::operation::apply;
 

@@ -2,8 +2,8 @@
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
-use ruccl_core::adapter::{Caller, Parameter, gradient_buckets};
 use ruccl_core::{Communicator, ReduceOp};
+use ruccl_tensor::{Caller, Parameter, gradient_buckets};
 
 use crate::storage::type_of;
 use crate::{Loss, all_reduce, to_candle_error};

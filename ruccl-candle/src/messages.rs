@@ -1,8 +1,8 @@
 //! Sending a tensor to a rank that does not know its shape: a header goes first, then the elements.
 
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage as AnyStorage, Tensor};
-use ruccl_core::adapter::{Caller, Step, Storage, recv_header, send_header};
 use ruccl_core::{Communicator, Result};
+use ruccl_tensor::{Caller, Step, Storage, recv_header, send_header};
 
 use crate::storage::{
     Candle, DTYPES, make_lendable, order_with_other_threads, start_of, type_of, working_device,

@@ -7,8 +7,8 @@ use std::panic::Location;
 
 use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor};
 use ruccl_core::Communicator;
-use ruccl_core::adapter::{Gradient, GradientSource, Operation, Storage, TensorCall};
 use ruccl_core::backend::Site;
+use ruccl_tensor::{Gradient, GradientSource, Operation, Storage, TensorCall};
 
 use crate::storage::{Candle, make_lendable, order_with_other_threads, start_of, type_of};
 use crate::to_candle_error;

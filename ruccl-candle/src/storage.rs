@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{CpuStorage, DType, Device, Layout, Shape, Tensor};
-use ruccl_core::adapter::{Runs, Step, Storage, TensorType};
 use ruccl_core::{Communicator, ElementType, InProcessDevice, Result};
+use ruccl_tensor::{Runs, Step, Storage, TensorType};
 
 use crate::to_ruccl_error;
 
@@ -116,7 +116,7 @@ mod cuda {
     /// The same communicator, if its device is a GPU.
     pub(super) fn on_gpu(comm: &impl Communicator) -> Option<Comm<CudaDevice>> {
         let device = (comm.device() as &dyn Any).downcast_ref::<CudaDevice>()?;
-        Some(Comm::new(device.clone(), comm.backend().clone()))
+        Some(comm.as_comm().on_device(device.clone()))
     }
 
     impl Storage<Candle> for CudaStorage {

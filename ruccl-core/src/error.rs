@@ -218,6 +218,35 @@ impl StdError for Error {
     }
 }
 
+/// The error of a call that took its buffers, such as a non-blocking one, with those buffers. `?` turns it into the [`Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// Why it failed.
+    pub error: Error,
+    /// The buffers that it was given.
+    pub buffers: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,11 +1,9 @@
 //! The words and traits that every ruccl crate shares.
 //!
-//! Programs usually depend on `ruccl-inprocess`, which re-exports this crate. Depend on this one
+//! Programs usually depend on `ruccl-inprocess`, which re-exports what they need. Depend on this one
 //! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a
 //! [`backend`].
 
-#[doc(hidden)]
-pub mod adapter;
 pub mod backend;
 mod buffer;
 mod collective;
@@ -25,13 +23,12 @@ pub use buffer::{
 };
 pub use collective::Collective;
 pub use communicator::{
-    Batch, Comm, Communicator, Failed, Grid, JoinHandle, Mesh, Nonblocking, Request, RequestFuture,
-    Status,
+    Batch, Comm, Communicator, Grid, JoinHandle, Mesh, Nonblocking, Request, RequestFuture, Status,
 };
 pub use cpu::{CpuDevice, HostMemory};
 pub use device::InProcessDevice;
 pub use element::{Element, ElementType, Plain};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Failed, Result};
 pub use half::{bf16, f16};
 pub use reduce_op::ReduceOp;
 pub use stats::{CollectiveAlgorithm, CollectiveStats};

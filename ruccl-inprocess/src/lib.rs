@@ -48,6 +48,11 @@ pub mod testing;
 mod world;
 
 pub use one_caller::{DistributedBuffer, InProcessCollective, PointToPointTransfer, RootedBuffer};
-pub use ruccl_core::*;
+pub use ruccl_core::{
+    Batch, Buffer, BufferMut, Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator,
+    CpuDevice, DeviceBuffer, DeviceChunk, DeviceView, DeviceViewMut, Element, ElementType, Error,
+    ErrorKind, Failed, Grid, HostMemory, InProcessDevice, JoinHandle, Loan, LoanMut, MAX_RANKS,
+    Mesh, Nonblocking, Plain, ReduceOp, Request, RequestFuture, Result, Status, bf16, engine, f16,
+};
 pub use ruccl_plan::{Plan, Registry, Strategy};
 pub use world::World;

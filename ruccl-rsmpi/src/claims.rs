@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::Original;
+use ruccl_core::backend::Original;
 
 use crate::description::Description;
 use crate::launch::Options;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::Backend;
+use ruccl_core::backend::Backend;
 
 use crate::argument::Arg;
 use crate::attribute::Attributes;

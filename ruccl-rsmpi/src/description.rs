@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ruccl_inprocess::backend::{Conflict, Form, Mistake, Names, Operation, Original};
+use ruccl_core::backend::{Conflict, Form, Mistake, Names, Operation, Original};
 
 use crate::communicator::Communicator;
 use crate::datatype::Items;

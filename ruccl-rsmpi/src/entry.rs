@@ -64,7 +64,6 @@ macro_rules! calls {
         /// # Safety
         ///
         /// The arguments are as the MPI standard requires.
-        #[cfg_attr(feature = "c-abi", unsafe(no_mangle))]
         pub unsafe extern "C" fn $name($($arg: $type),*) -> std::ffi::c_int {
             $(
                 #[allow(unused_variables)]

@@ -28,7 +28,7 @@ mod transfer;
 
 pub use launch::on_ranks;
 #[doc(hidden)]
-pub use launch::{run_here, run_main};
+pub use launch::run_main;
 use ruccl_inprocess::{Error, ErrorKind, Result};
 
 /// The error for an argument that the standard forbids.

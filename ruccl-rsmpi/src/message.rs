@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
-use ruccl_inprocess::backend::{Direction, Message, Outcome};
+use ruccl_core::backend::{Direction, Message, Outcome};
 
 use crate::argument::Arg;
 use crate::communicator::Communicator;

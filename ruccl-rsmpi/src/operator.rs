@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::fmt;
 use std::sync::Mutex;
 
-use ruccl_inprocess::kernel::{Kernel, Operands};
+use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_inprocess::{ElementType, ReduceOp};
 
 use crate::argument::Arg;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ruccl_inprocess::backend::Backend;
+use ruccl_core::backend::Backend;
 
 use crate::claims::Claims;
 use crate::communicator::Communicator;

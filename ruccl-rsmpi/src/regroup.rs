@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::{Backend, Operation};
+use ruccl_core::backend::{Backend, Operation};
 
 use crate::argument::Arg;
 use crate::collective::Exchange;

@@ -2,10 +2,10 @@
 
 use std::mem::ManuallyDrop;
 
-use ruccl_inprocess::ElementType;
-use ruccl_inprocess::backend::{
+use ruccl_core::backend::{
     Backend, Call, Direction, Form, Message, Outcome, Pending, Region, Shares,
 };
+use ruccl_inprocess::ElementType;
 
 use crate::Result;
 use crate::memory::Bytes;

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
-use ruccl_inprocess::kernel::{Kernel, Operands};
+use ruccl_core::kernel::{Kernel, Operands};
 use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
 use crate::cell::Work;

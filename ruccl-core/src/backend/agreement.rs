@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::mem::discriminant;
 
 use super::summary::Aspect;
-use super::{Call, DeclaredType, Operation, RankList, Shares, Summary, original};
+use super::{Call, Conflict, DeclaredType, Message, Operation, RankList, Shares, Summary};
 use crate::{Error, ErrorKind, Result};
 
 /// Reports list this many lines, and count the rest.
@@ -22,7 +22,7 @@ pub fn agree<'a>(
     let ranks = 0..members.len();
     let first = calls(0);
     if first.form.names.original().is_some() {
-        original::agree(&calls, members, &occasion)?;
+        agree_on_originals(&calls, members, &occasion)?;
     }
     let (mut shape, mut group_name, label) = (None, None, first.form.names.label());
     let alike = ranks.clone().all(|rank| {
@@ -101,7 +101,7 @@ pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -
 }
 
 /// Fails unless the ranks' `values` of `aspect` are all the same. The report ends with `table`.
-pub(super) fn dissent<T: AsRef<str>>(
+fn dissent<T: AsRef<str>>(
     aspect: &str,
     values: impl IntoIterator<Item = (usize, T)>,
     occasion: &dyn Display,
@@ -179,4 +179,106 @@ fn indent(lines: Vec<String>) -> String {
         let _ = write!(text, "\n  and {} more lines", lines.len() - LINES_SHOWN);
     }
     text
+}
+
+impl Message {
+    /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
+    pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
+        let originals = send.names.original().zip(recv.names.original());
+        if let Some((sent, due)) = originals {
+            due.meet(sent).map_err(|conflict| conflict.of_message(sent, due, ranks))?;
+        }
+        let alike = send.refusal.is_none()
+            && recv.refusal.is_none()
+            && send.element == recv.element
+            && DeclaredType::are_same(send.declared, recv.declared)
+            && (originals.is_some() || send.names == recv.names)
+            && match recv.may_be_shorter {
+                true => send.region.len() <= recv.region.len(),
+                false => send.region.len() == recv.region.len() && send.shape == recv.shape,
+            };
+        if alike {
+            return Ok(());
+        }
+        Self::judge_pair(&send.summary(), &recv.summary(), ranks)?;
+        let Some(declared) = send.declared.filter(|_| send.declared != recv.declared) else {
+            return Ok(());
+        };
+        let halves = ranks.into_iter().zip([send, recv].map(Self::to_string));
+        Err(declared.namesakes(table(halves)).with_ranks(ranks))
+    }
+
+    /// Like [`check_pair`](Self::check_pair), for halves that have been summarised.
+    pub fn judge_pair(send: &Summary, recv: &Summary, ranks: [usize; 2]) -> Result<()> {
+        for (half, rank) in [send, recv].into_iter().zip(ranks) {
+            if let Some(refusal) = &half.refusal {
+                let context = format!("rank {rank}, {}", half.text);
+                return Err(refusal.clone().context(context).with_ranks([rank]));
+            }
+        }
+        let overflows = send.len.zip(recv.capacity).is_some_and(|(len, capacity)| len > capacity);
+        let differs = |&aspect: &Aspect| {
+            let [sent, due] = [send, recv].map(|half| half.value(aspect, Aspect::OF_MESSAGES));
+            sent.zip(due).is_some_and(|(sent, due)| sent != due)
+                || aspect == Aspect::Len && overflows
+        };
+        let Some(aspect) = Aspect::by_priority(Aspect::OF_MESSAGES).find(differs) else {
+            return Ok(());
+        };
+        Err(disagreement_of_pair(aspect.name(), &send.text, &recv.text, ranks))
+    }
+}
+
+fn disagreement_of_pair(
+    aspect: &str,
+    send: &dyn Display,
+    recv: &dyn Display,
+    ranks @ [from, to]: [usize; 2],
+) -> Error {
+    let report = format!(
+        "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
+    );
+    Error::new(ErrorKind::Mismatch, report).with_ranks(ranks)
+}
+
+impl Conflict {
+    /// The report on a send and its receive, which `ranks` of the world made.
+    pub fn of_message(&self, send: &dyn Display, recv: &dyn Display, ranks: [usize; 2]) -> Error {
+        disagreement_of_pair(self.aspect, send, recv, ranks)
+    }
+}
+
+/// Checks the originals of `calls`, one for each of `members`, if they all have one.
+#[cold]
+fn agree_on_originals<'a>(
+    calls: &dyn Fn(usize) -> &'a Call<'a>,
+    members: &[usize],
+    occasion: &dyn Display,
+) -> Result<()> {
+    let originals = (0..members.len()).map(|member| calls(member).form.names.original());
+    let Some(originals) = originals.collect::<Option<Vec<_>>>() else { return Ok(()) };
+    let parts = || members.iter().copied().zip(originals.iter().copied());
+    let texts = |shown: &dyn Fn(usize) -> bool| {
+        table(parts().filter(|it| shown(it.0)).map(|(rank, call)| (rank, call.to_string())))
+    };
+
+    let methods = parts().map(|(rank, call)| (rank, call.method()));
+    dissent("operation", methods, occasion, || texts(&|_| true))?;
+    let terms = originals.iter().map(|call| call.terms()).max_by_key(|terms| terms.len());
+    for (index, (aspect, _)) in terms.unwrap_or_default().iter().enumerate() {
+        let values = parts().filter_map(|(rank, call)| Some((rank, &call.terms().get(index)?.1)));
+        dissent(aspect, values, occasion, || texts(&|_| true))?;
+    }
+
+    for (from, sender) in parts() {
+        for (to, receiver) in parts() {
+            let Err(Conflict { aspect, given, expected }) = receiver.meet(sender) else { continue };
+            let detail =
+                format!("rank {from} sends {given} to rank {to}, which expects {expected}");
+            let texts = texts(&|rank| rank == from || rank == to);
+            let report = format!("ranks disagree on the {aspect} in {occasion}\n  {detail}{texts}");
+            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks([from, to]));
+        }
+    }
+    Ok(())
 }

@@ -3,8 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::fmt;
 
-use super::{Call, Operation, Shares};
-use crate::{Element, ElementType, Error, ErrorKind, ReduceOp};
+use crate::{Element, ElementType, Error, ErrorKind};
 
 /// The type of the program's own elements, which ranks compare and reports name.
 ///
@@ -90,63 +89,5 @@ impl fmt::Display for DeclaredType {
 impl fmt::Debug for DeclaredType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-impl Call<'_> {
-    /// How many of [`element`](Self::element) make up one of the program's own elements.
-    #[inline]
-    pub fn width(&self) -> usize {
-        DeclaredType::width(self.declared, self.element)
-    }
-
-    /// Restates a call on `declared`, whose lengths have been checked, in a basic type. It keeps the
-    /// declared type only for a fold that no basic type gives.
-    pub(super) fn lower(&mut self, declared: DeclaredType) {
-        let element = declared.element();
-        let needs_own_fold = self.form.op.is_some_and(|op| match element {
-            ElementType::F8E4M3 | ElementType::F8E5M2 => true,
-            // A plan that is called by name could cut a pair of floats in two.
-            ElementType::Complex32 | ElementType::Complex64 => {
-                op == ReduceOp::Product || matches!(self.form.operation, Operation::Custom(_))
-            }
-            _ => false,
-        });
-        self.declared = Some(declared);
-        self.element =
-            if needs_own_fold && self.refusal.is_none() { element } else { element.basic() };
-        let width = self.width();
-        if width == 1 || self.refusal.is_some() {
-            return;
-        }
-        self.len *= width;
-        self.input.len *= width;
-        self.output.len *= width;
-        let lists = match &mut self.form.shares {
-            Shares::Even => [None, None],
-            Shares::Counts(counts) => [Some(counts), None],
-            Shares::Pairwise { send, recv } => [Some(send), Some(recv)],
-        };
-        // Other ranks' counts have not been checked against any buffer here.
-        for count in lists.into_iter().flatten().flat_map(|list| list.to_mut()) {
-            *count = count.saturating_mul(width);
-        }
-    }
-}
-
-impl Call<'_> {
-    /// Refuses a fold that its back end lacks, and hides the type from it.
-    #[cold]
-    pub(crate) fn refuse_element(&mut self) {
-        self.refusal = Some(self.lacks_element());
-        self.element = self.element.basic();
-    }
-
-    pub(super) fn lacks_element(&self) -> Error {
-        let problem = format!(
-            "this back end reduces {} in this way only in a standard collective that blocks",
-            self.element
-        );
-        Error::new(ErrorKind::Unsupported, problem)
     }
 }

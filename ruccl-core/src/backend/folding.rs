@@ -5,20 +5,12 @@
 
 use std::borrow::Cow;
 
-use super::lending::enter;
+use super::call::Reduction;
+use super::entered::enter;
 use super::{Call, Form, Operation, Region, Shares};
 use crate::element::zeroed_vec;
 use crate::kernel::{Kernel, Operands};
 use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, ReduceOp, Result};
-
-/// The reduction that a call is a phase of.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Reduction {
-    /// None for the program's own operator.
-    pub(crate) op: Option<ReduceOp>,
-    /// Whether this rank is its root.
-    pub(crate) is_root: bool,
-}
 
 /// Replaces each element of the second slice with the fold of the first's and its own.
 type Combine<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]);

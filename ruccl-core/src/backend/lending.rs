@@ -1,12 +1,12 @@
 //! Making a [`Call`] from buffers, with every check that one rank can make alone.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::entered::enter;
 use super::{Call, DeclaredType, Loans, RankList, Region, Shares};
 use crate::buffer::{Lender, Shape};
-use crate::engine::{Engine, Fence};
+use crate::engine::Engine;
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
 
 /// A rank's place in its group.
@@ -18,30 +18,6 @@ pub struct Seat<'a, D> {
     pub ranks: usize,
     /// Its device.
     pub device: &'a D,
-}
-
-/// A device's engine, which a call has entered. Whoever launches a job for it must `exit` too.
-#[derive(Clone)]
-pub struct Entered {
-    /// The engine, which alone can reach the call's regions that are on the device.
-    pub engine: Arc<dyn Engine>,
-    /// What its `enter` returned.
-    pub fence: Fence,
-}
-
-impl fmt::Debug for Entered {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entered").finish_non_exhaustive()
-    }
-}
-
-/// Enters the device's engine, if it has one. The buffers must have been lent already.
-#[inline]
-pub(super) fn enter(engine: Option<&Arc<dyn Engine>>) -> Result<Option<Entered>> {
-    let enter = |engine: &Arc<dyn Engine>| {
-        Ok(Entered { fence: engine.enter()?, engine: Arc::clone(engine) })
-    };
-    engine.map(enter).transpose()
 }
 
 // These fill in a call where it lies, and are always inlined: for plain slices and a known

@@ -1,15 +1,12 @@
 //! One rank's half of a point-to-point transfer, with its types erased.
 
-use std::fmt::Display;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 
-use super::lending::{enter, outside, outside_group};
-use super::summary::Aspect;
-use super::{
-    Call, DeclaredType, Entered, Form, Loans, Names, Operation, Region, Seat, Site, Summary, table,
-};
+use super::entered::enter;
+use super::lending::{outside, outside_group};
+use super::{Call, DeclaredType, Entered, Form, Loans, Names, Operation, Region, Seat, Site};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -209,70 +206,6 @@ impl Message {
         self
     }
 
-    /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
-    pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
-        let originals = send.names.original().zip(recv.names.original());
-        if let Some((sent, due)) = originals {
-            due.meet(sent).map_err(|conflict| conflict.of_message(sent, due, ranks))?;
-        }
-        let alike = send.refusal.is_none()
-            && recv.refusal.is_none()
-            && send.element == recv.element
-            && DeclaredType::are_same(send.declared, recv.declared)
-            && (originals.is_some() || send.names == recv.names)
-            && match recv.may_be_shorter {
-                true => send.region.len() <= recv.region.len(),
-                false => send.region.len() == recv.region.len() && send.shape == recv.shape,
-            };
-        if alike {
-            return Ok(());
-        }
-        Self::judge_pair(&send.summary(), &recv.summary(), ranks)?;
-        let Some(declared) = send.declared.filter(|_| send.declared != recv.declared) else {
-            return Ok(());
-        };
-        let halves = ranks.into_iter().zip([send, recv].map(Self::to_string));
-        Err(declared.namesakes(table(halves)).with_ranks(ranks))
-    }
-
-    /// This half as plain values, which can be sent to another process and judged there.
-    pub fn summary(&self) -> Summary {
-        let summary = Summary {
-            text: self.to_string(),
-            element: Some(self.element.to_string()),
-            declared: self.declared.map(DeclaredType::summary),
-            width: self.width(),
-            len: (!self.may_be_shorter).then_some(self.region.len()),
-            capacity: self.may_be_shorter.then_some(self.region.len()),
-            label: self.names.label().map(str::to_owned),
-            group_name: self.names.group().map(str::to_owned),
-            shape: (!self.shape.is_empty()).then(|| self.shape.to_vec()),
-            refusal: self.refusal.clone(),
-            ..Summary::default()
-        };
-        summary.listing(Aspect::OF_MESSAGES)
-    }
-
-    /// Like [`check_pair`](Self::check_pair), for halves that have been summarised.
-    pub fn judge_pair(send: &Summary, recv: &Summary, ranks: [usize; 2]) -> Result<()> {
-        for (half, rank) in [send, recv].into_iter().zip(ranks) {
-            if let Some(refusal) = &half.refusal {
-                let context = format!("rank {rank}, {}", half.text);
-                return Err(refusal.clone().context(context).with_ranks([rank]));
-            }
-        }
-        let overflows = send.len.zip(recv.capacity).is_some_and(|(len, capacity)| len > capacity);
-        let differs = |&aspect: &Aspect| {
-            let [sent, due] = [send, recv].map(|half| half.value(aspect, Aspect::OF_MESSAGES));
-            sent.zip(due).is_some_and(|(sent, due)| sent != due)
-                || aspect == Aspect::Len && overflows
-        };
-        let Some(aspect) = Aspect::by_priority(Aspect::OF_MESSAGES).find(differs) else {
-            return Ok(());
-        };
-        Err(disagreement(aspect.name(), &send.text, &recv.text, ranks))
-    }
-
     /// This half as a call in a collective of two: the sender has only an input, and the receiver
     /// only an output.
     pub fn to_call(&self) -> Call<'static> {
@@ -284,18 +217,6 @@ impl Message {
         let (element, len, entered) = (self.element, self.region.len(), self.entered.clone());
         Call { element, declared: self.declared, len, input, output, entered, ..Call::new(form) }
     }
-}
-
-pub(super) fn disagreement(
-    aspect: &str,
-    send: &dyn Display,
-    recv: &dyn Display,
-    ranks @ [from, to]: [usize; 2],
-) -> Error {
-    let report = format!(
-        "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
-    );
-    Error::new(ErrorKind::Mismatch, report).with_ranks(ranks)
 }
 
 impl<'a> Loans<'a> {

@@ -13,8 +13,10 @@ mod brief;
 mod call;
 mod declared;
 mod encoding;
+mod entered;
 mod folding;
 mod lending;
+mod line;
 mod message;
 mod names;
 mod original;
@@ -26,7 +28,6 @@ mod summary;
 mod unwind;
 
 use std::fmt::Debug;
-use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,13 +38,14 @@ pub use brief::Brief;
 pub use call::{Call, Form, Operation, Shares};
 pub use declared::DeclaredType;
 pub use encoding::Encode;
+pub use entered::Entered;
 pub use folding::{Folding, Operator};
+pub use lending::Seat;
 pub(crate) use lending::outside_group;
-pub use lending::{Entered, Seat};
+pub use line::{Line, Site};
 pub use message::{Claim, Direction, Message};
-pub(crate) use names::Named;
 pub use names::Names;
-pub use original::{Conflict, Line, Mistake, Original};
+pub use original::{Conflict, Mistake, Original};
 pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
 pub use ranks::RankList;
 pub use returned::Returned;
@@ -54,9 +56,6 @@ pub use unwind::{catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
 use crate::{CollectiveStats, ElementType, Error, ErrorKind, Result};
-
-/// The `file:line` of a call in the user's program.
-pub type Site = &'static Location<'static>;
 
 /// One rank's connection to one group.
 ///
@@ -214,12 +213,6 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// If ranks have come from different lines, what a report should add about that.
     #[doc(hidden)]
     fn divergence(&self) -> Option<String> {
-        None
-    }
-
-    /// If it only adds names to another back end, that one and the names.
-    #[doc(hidden)]
-    fn without_names(&self) -> Option<(Arc<dyn Backend>, Names)> {
         None
     }
 }

@@ -1,14 +1,9 @@
-//! What a program has said about a call, and a back end that adds it to every call.
+//! What a program has said about a call: its label, and the name of its group.
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{
-    Backend, Backlog, Call, Form, Message, Operation, Original, Outcome, Pending, Site,
-    SpawnedThread,
-};
-use crate::{CollectiveStats, ElementType, Error, Result};
+use super::Original;
 
 /// The label of a call and the name of its group, which ranks compare. Copying it allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,6 +34,14 @@ impl Names {
 
     pub(crate) fn of_label(label: &dyn fmt::Display) -> Self {
         Self::new(Some(text_of(label)), None)
+    }
+
+    pub(crate) fn of_group(name: &dyn fmt::Display) -> Self {
+        Self::new(None, Some(text_of(name)))
+    }
+
+    pub(crate) fn without_label(&self) -> Self {
+        Self::new(None, self.parts().group)
     }
 
     fn parts(&self) -> Parts {
@@ -81,7 +84,7 @@ impl Names {
 
     /// These, with whatever they lack taken from `inner`.
     #[inline]
-    fn or(self, inner: &Self) -> Self {
+    pub(crate) fn or(self, inner: &Self) -> Self {
         if self.is_empty() {
             return inner.clone();
         }
@@ -91,169 +94,9 @@ impl Names {
     }
 }
 
-/// A back end whose calls carry `names`.
-pub(crate) struct Named {
-    inner: Arc<dyn Backend>,
-    names: Names,
-}
-
-impl Named {
-    pub(crate) fn with_label(
-        inner: &Arc<dyn Backend>,
-        label: &dyn fmt::Display,
-    ) -> Arc<dyn Backend> {
-        Self::wrap(inner, Names::of_label(label))
-    }
-
-    pub(crate) fn with_name(inner: &Arc<dyn Backend>, name: &dyn fmt::Display) -> Arc<dyn Backend> {
-        Self::wrap(inner, Names::new(None, Some(text_of(name))))
-    }
-
-    /// Replaces a wrapper that is there, so that relabelling in a loop builds no chain.
-    fn wrap(inner: &Arc<dyn Backend>, names: Names) -> Arc<dyn Backend> {
-        let (inner, older) =
-            inner.without_names().unwrap_or_else(|| (Arc::clone(inner), Names::default()));
-        Arc::new(Self { inner, names: names.or(&older) })
-    }
-
-    fn around(&self, inner: Arc<dyn Backend>) -> Arc<dyn Backend> {
-        Arc::new(Self { inner, names: self.names.clone() })
-    }
-
-    #[inline]
-    fn name(&self, names: &mut Names) {
-        *names = std::mem::take(names).or(&self.names);
-    }
-}
-
 /// Unlike `to_string`, this does not panic if `value` fails half-way.
 fn text_of(value: &dyn fmt::Display) -> Arc<str> {
     let mut text = String::new();
     let _ = fmt::write(&mut text, format_args!("{value}"));
     text.into()
-}
-
-impl Backend for Named {
-    fn rank(&self) -> usize {
-        self.inner.rank()
-    }
-
-    fn members(&self) -> &[usize] {
-        self.inner.members()
-    }
-
-    unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
-        let mut call = call.clone();
-        self.name(&mut call.form.names);
-        // SAFETY: the inner back end has this rank and group, and the regions are unchanged.
-        unsafe { self.inner.run(&call) }
-    }
-
-    unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
-        self.name(&mut call.form.names);
-        // SAFETY: the inner back end has this rank and group, and the regions are unchanged.
-        unsafe { self.inner.start(call) }
-    }
-
-    unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
-        self.name(&mut message.names);
-        // SAFETY: the inner back end has this rank and group, and the region is unchanged.
-        unsafe { self.inner.post(message) }
-    }
-
-    fn split(
-        &self,
-        color: Option<usize>,
-        key: usize,
-        site: Site,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        self.split_as(Form { site, ..Form::new("split", Operation::Split) }, color, key)
-    }
-
-    fn split_as(
-        &self,
-        mut form: Form<'static>,
-        color: Option<usize>,
-        key: usize,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        self.name(&mut form.names);
-        self.inner.split_as(form, color, key)
-    }
-
-    fn group(&self, mut form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
-        self.name(&mut form.names);
-        self.inner.group(form, ranks)
-    }
-
-    fn fork(&self) -> Arc<dyn Backend> {
-        self.around(self.inner.fork())
-    }
-
-    fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
-        let (inner, thread) = self.inner.begin_thread(site);
-        (self.around(inner), thread)
-    }
-
-    fn for_requests(&self) -> Option<Arc<dyn Backend>> {
-        self.inner.for_requests()
-    }
-
-    fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
-        self.around(self.inner.with_time_limit(limit))
-    }
-
-    fn abort(&self, reason: &str, site: Site) {
-        self.inner.abort(reason, site);
-    }
-
-    /// The survivors are still the group of this name, but their calls are not the labelled ones.
-    fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
-        let (inner, group) = (self.inner.shrink(site)?, self.names.parts().group);
-        Ok(if group.is_some() {
-            Arc::new(Self { inner, names: Names::new(None, group) })
-        } else {
-            inner
-        })
-    }
-
-    fn device_failed(&self, error: &Error) {
-        self.inner.device_failed(error);
-    }
-
-    fn has_element(&self, element: ElementType) -> bool {
-        self.inner.has_element(element)
-    }
-
-    fn has_wildcards(&self) -> bool {
-        self.inner.has_wildcards()
-    }
-
-    fn try_probe(&self, mut probe: Message) -> Result<Option<Outcome>> {
-        self.name(&mut probe.names);
-        self.inner.try_probe(probe)
-    }
-
-    fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
-        self.inner.wait_any(pending)
-    }
-
-    fn backlog(&self) -> Option<Arc<Backlog>> {
-        self.inner.backlog()
-    }
-
-    fn divergence(&self) -> Option<String> {
-        self.inner.divergence()
-    }
-
-    fn without_names(&self) -> Option<(Arc<dyn Backend>, Names)> {
-        Some((Arc::clone(&self.inner), self.names.clone()))
-    }
-}
-
-impl fmt::Debug for Named {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)?;
-        self.names.group().map_or(Ok(()), |name| write!(f, " named {name:?}"))?;
-        self.names.label().map_or(Ok(()), |label| write!(f, " labelled {label:?}"))
-    }
 }

@@ -6,9 +6,7 @@ use std::any::Any;
 use std::fmt::{Debug, Display};
 use std::panic::RefUnwindSafe;
 
-use super::agreement::{dissent, table};
-use super::{Call, Names, Site};
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
 
 /// A call as the program made it. It prints with its arguments and its line.
 #[doc(hidden)]
@@ -58,85 +56,4 @@ pub struct Conflict {
     pub aspect: &'static str,
     pub given: String,
     pub expected: String,
-}
-
-impl Conflict {
-    /// The report on a send and its receive, which `ranks` of the world made.
-    pub fn of_message(&self, send: &dyn Display, recv: &dyn Display, ranks: [usize; 2]) -> Error {
-        super::message::disagreement(self.aspect, send, recv, ranks)
-    }
-}
-
-/// Where a call was made. Two are equal if they are on one line.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub enum Line<'a> {
-    Site(Site),
-    Original(&'a dyn Original),
-}
-
-impl<'a> Line<'a> {
-    /// The line of a call that reached ruccl from `site`.
-    #[inline]
-    pub fn of(site: Site, names: &'a Names) -> Self {
-        names.original().map_or(Self::Site(site), Self::Original)
-    }
-
-    /// A number that only calls from one place in the program share.
-    #[inline]
-    pub fn place(self) -> usize {
-        match self {
-            Self::Site(site) => std::ptr::from_ref(site).addr(),
-            Self::Original(original) => original.place(),
-        }
-    }
-
-    fn find(self) -> Option<(&'a str, u32)> {
-        match self {
-            Self::Site(site) => Some((site.file(), site.line())),
-            Self::Original(original) => original.line(),
-        }
-    }
-}
-
-impl PartialEq for Line<'_> {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.place() == other.place() || self.find() == other.find()
-    }
-}
-
-/// Checks the originals of `calls`, one for each of `members`, if they all have one.
-#[cold]
-pub(super) fn agree<'a>(
-    calls: &dyn Fn(usize) -> &'a Call<'a>,
-    members: &[usize],
-    occasion: &dyn Display,
-) -> Result<()> {
-    let originals = (0..members.len()).map(|member| calls(member).form.names.original());
-    let Some(originals) = originals.collect::<Option<Vec<_>>>() else { return Ok(()) };
-    let parts = || members.iter().copied().zip(originals.iter().copied());
-    let texts = |shown: &dyn Fn(usize) -> bool| {
-        table(parts().filter(|it| shown(it.0)).map(|(rank, call)| (rank, call.to_string())))
-    };
-
-    let methods = parts().map(|(rank, call)| (rank, call.method()));
-    dissent("operation", methods, occasion, || texts(&|_| true))?;
-    let terms = originals.iter().map(|call| call.terms()).max_by_key(|terms| terms.len());
-    for (index, (aspect, _)) in terms.unwrap_or_default().iter().enumerate() {
-        let values = parts().filter_map(|(rank, call)| Some((rank, &call.terms().get(index)?.1)));
-        dissent(aspect, values, occasion, || texts(&|_| true))?;
-    }
-
-    for (from, sender) in parts() {
-        for (to, receiver) in parts() {
-            let Err(Conflict { aspect, given, expected }) = receiver.meet(sender) else { continue };
-            let detail =
-                format!("rank {from} sends {given} to rank {to}, which expects {expected}");
-            let texts = texts(&|rank| rank == from || rank == to);
-            let report = format!("ranks disagree on the {aspect} in {occasion}\n  {detail}{texts}");
-            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks([from, to]));
-        }
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! A message that goes back to its queue, because the future that received it was dropped.
 
-use super::lending::enter;
+use super::entered::enter;
 use super::{Direction, Message, Outcome, Region, Staging};
 use crate::Result;
 use crate::element::zeroed_vec;

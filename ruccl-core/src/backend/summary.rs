@@ -1,6 +1,6 @@
 //! A call as plain values.
 
-use super::{Call, DeclaredType, Operation, Shares};
+use super::{Call, DeclaredType, Message, Operation, Shares};
 use crate::{Collective, Error, ReduceOp};
 
 /// A call or message reduced to plain values, which can be [encoded](super::Encode), sent to another
@@ -192,5 +192,25 @@ impl From<&Call<'_>> for Summary {
             aspects: Vec::new(),
         };
         summary.listing(Aspect::OF_CALLS)
+    }
+}
+
+impl Message {
+    /// This half as plain values, which can be sent to another process and judged there.
+    pub fn summary(&self) -> Summary {
+        let summary = Summary {
+            text: self.to_string(),
+            element: Some(self.element.to_string()),
+            declared: self.declared.map(DeclaredType::summary),
+            width: self.width(),
+            len: (!self.may_be_shorter).then_some(self.region.len()),
+            capacity: self.may_be_shorter.then_some(self.region.len()),
+            label: self.names.label().map(str::to_owned),
+            group_name: self.names.group().map(str::to_owned),
+            shape: (!self.shape.is_empty()).then(|| self.shape.to_vec()),
+            refusal: self.refusal.clone(),
+            ..Summary::default()
+        };
+        summary.listing(Aspect::OF_MESSAGES)
     }
 }

@@ -16,10 +16,7 @@ pub(super) fn run<T: Element, I: Dimension>(
     output: &mut ArrayRef<T, I>,
     Axis(axis): Axis,
 ) -> Result<CollectiveStats> {
-    let mut phases = phases.of(T::TYPE);
-    if let Some(root) = collective.root() {
-        phases = phases.with_root(root);
-    }
+    let phases = phases.with_root(collective.root());
     let (part, whole) = match collective {
         Collective::Scatter { .. } => (output.shape(), input.shape()),
         _ => (input.shape(), output.shape()),
@@ -43,7 +40,7 @@ pub(super) fn run<T: Element, I: Dimension>(
     if axis < output.ndim() {
         output.swap_axes(0, axis);
     }
-    phases.on_host().out_of_place(phases.next(collective), &input, &mut output)
+    phases.on_host().out_of_place(phases.form(collective), &input, &mut output)
 }
 
 fn check_shapes(part: &[usize], whole: Option<&[usize]>, axis: usize, ranks: usize) -> Result<()> {

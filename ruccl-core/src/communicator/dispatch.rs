@@ -1,31 +1,29 @@
 //! Handing borrowed buffers to a back end, for exactly as long as it uses them.
 
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::context::Context;
 use super::span::Span;
 use crate::backend::{
-    Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operator, Outcome, Pending,
-    Seat, Site, abort_on_unwind,
+    Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operation, Operator, Outcome,
+    Pending, Seat, Site, abort_on_unwind,
 };
 use crate::{
-    Buffer, BufferMut, Collective, CollectiveStats, Communicator, Element, Error, ErrorKind,
-    InProcessDevice, Result,
+    Buffer, BufferMut, Collective, CollectiveStats, Element, Error, ErrorKind, InProcessDevice,
+    Result,
 };
 
 /// What a call needs of its communicator.
 pub(super) struct Link<'a, D> {
     pub(super) backend: &'a dyn Backend,
     pub(super) device: &'a D,
+    pub(super) context: &'a Context,
 }
 
 impl<'a, D: InProcessDevice> Link<'a, D> {
-    #[inline]
-    pub(super) fn of(comm: &'a impl Communicator<Device = D>) -> Self {
-        Self { backend: &**comm.backend(), device: comm.device() }
-    }
-
     #[inline]
     pub(super) fn seat(&self) -> Seat<'a, D> {
         Seat { rank: self.backend.rank(), ranks: self.backend.members().len(), device: self.device }
@@ -33,7 +31,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
 
     #[inline]
     pub(super) fn meet(self, form: Form<'_>) -> Result<CollectiveStats> {
-        self.run::<u8>(&Call::new(form), Loans::default())
+        self.lend_and_run::<u8>(form, |_, _, _| ())
     }
 
     pub(super) fn meet_or_refuse(
@@ -41,7 +39,26 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         form: Form<'_>,
         refusal: Option<Error>,
     ) -> Result<CollectiveStats> {
-        self.run::<u8>(&Call { refusal, ..Call::new(form) }, Loans::default())
+        self.lend_and_run::<u8>(form, |_, call, _| call.refusal = refusal)
+    }
+
+    /// Makes the call `method`, in which the back end's `regroup` makes a new group.
+    #[track_caller]
+    pub(super) fn regroup<T>(
+        &self,
+        method: &'static str,
+        regroup: impl FnOnce(Form<'static>) -> Result<T>,
+    ) -> Result<T> {
+        let mut call = Call::new(Form::new(method, Operation::Split));
+        self.context.stamp(&mut call.form);
+        Span::of_call(self.backend, &call).around(|| regroup(call.form))
+    }
+
+    /// [`Communicator::split`](crate::Communicator::split).
+    #[track_caller]
+    pub(super) fn split(&self, color: usize, key: usize) -> Result<Arc<dyn Backend>> {
+        let group = self.regroup("split", |form| self.backend.split_as(form, Some(color), key))?;
+        group.ok_or_else(|| Error::new(ErrorKind::Unsupported, "the back end made no group"))
     }
 
     #[inline(always)]
@@ -80,7 +97,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
         loans.in_place(&mut call, self.seat(), buffer);
-        fold_between_calls(self.backend, call, loans, operator)
+        fold_between_calls((self.backend, self.context), call, loans, operator)
     }
 
     /// [`out_of_place`](Self::out_of_place), for a reduction that this thread folds.
@@ -93,7 +110,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
         loans.out_of_place(&mut call, self.seat(), input, output);
-        fold_between_calls(self.backend, call, loans, operator)
+        fold_between_calls((self.backend, self.context), call, loans, operator)
     }
 
     #[inline]
@@ -141,7 +158,12 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         &self,
         messages: impl AsRef<[Lent<'a>]> + IntoIterator<Item = Lent<'a>>,
     ) -> Result<Outcome> {
-        match exchange_plain(self.backend, messages.as_ref()) {
+        match self
+            .context
+            .is_empty()
+            .then(|| exchange_plain(self.backend, messages.as_ref()))
+            .flatten()
+        {
             Some(result) => result,
             None => self.post_and_wait(messages),
         }
@@ -151,7 +173,14 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     fn post_and_wait(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
         let post = |Lent(message, loans)| {
             // SAFETY: the loans made the message, and it is finished or dropped in this function.
-            unsafe { InFlight::new(self.backend, Start::Message(message), loans, self.backend) }
+            unsafe {
+                InFlight::new(
+                    (self.backend, self.context),
+                    Start::Message(message),
+                    loans,
+                    self.backend,
+                )
+            }
         };
         let mut in_flight: SmallVec<[_; 8]> = messages.into_iter().map(post).collect();
         // They stay in the vector, whose destructor reaches them all even if one of theirs panics.
@@ -168,12 +197,9 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         total
     }
 
-    /// `call` must have been made by `loans`, of elements `T`.
+    /// `call` must have been made by `loans`.
     #[inline(always)]
-    fn run<T: Element>(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
-        if const { !T::TYPE.is_basic() } && lacks_element(self.backend, call) {
-            return fold_between_calls(self.backend, call.clone(), loans, Operator::default());
-        }
+    fn run(self, call: &Call<'_>, loans: Loans<'a>) -> Result<CollectiveStats> {
         Span::of_call(self.backend, call).around(
             #[inline(always)]
             || {
@@ -198,15 +224,32 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         let (seat, mut loans) = (self.seat(), Loans::default());
         let mut call = Call::new(ManuallyDrop::into_inner(form));
         lend(&mut loans, &mut call, seat);
-        if call.refusal.is_some() {
-            call.explain_root(self.backend.members());
+        if const { !T::TYPE.is_basic() } && lacks_element(self.backend, &call) {
+            return fold_between_calls(
+                (self.backend, self.context),
+                call,
+                loans,
+                Operator::default(),
+            );
         }
-        let is_bare = call.is_bare();
-        let result = self.run::<T>(&call, loans);
+        let is_bare = call.is_bare() && self.context.is_empty();
+        if !is_bare {
+            complete((self.backend, self.context), &mut call);
+        }
+        let result = self.run(&call, loans);
         if is_bare {
             std::mem::forget(call);
         }
         result
+    }
+}
+
+/// Adds to `call` what only its handle knows.
+#[inline(never)]
+fn complete((backend, context): (&dyn Backend, &Context), call: &mut Call<'_>) {
+    context.stamp(&mut call.form);
+    if call.refusal.is_some() {
+        call.explain_root(backend.members());
     }
 }
 
@@ -231,13 +274,14 @@ fn lacks_element(backend: &dyn Backend, call: &Call<'_>) -> bool {
 
 /// Runs the reduction `whole`, which `loans` made, with the fold on this thread.
 fn fold_between_calls(
-    backend: &dyn Backend,
+    (backend, context): (&dyn Backend, &Context),
     mut whole: Call<'_>,
     loans: Loans<'_>,
     mut operator: Operator<'_>,
 ) -> Result<CollectiveStats> {
     whole.explain_root(backend.members());
-    let run = |call: Call<'_>| {
+    let run = |mut call: Call<'_>| {
+        context.stamp(&mut call.form);
         // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
         let run = || abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
         Span::of_call(backend, &call).around(run)
@@ -319,7 +363,7 @@ impl<'a> InFlight<'a> {
     /// `loans` made `start` for `backend`. The result is finished or dropped within `'a`, or else all
     /// that it borrows is leaked with it.
     pub(super) unsafe fn new(
-        backend: &dyn Backend,
+        (backend, context): (&dyn Backend, &Context),
         mut start: Start<'_>,
         loans: Loans<'a>,
         kept: &'a dyn Backend,
@@ -327,12 +371,13 @@ impl<'a> InFlight<'a> {
         let (mut width, mut receive) = (None, None);
         match &mut start {
             Start::Collective(call) => {
-                call.explain_root(backend.members());
+                complete((backend, context), call);
                 if lacks_element(backend, call) {
                     call.refuse_element();
                 }
             }
             Start::Message(message) => {
+                context.stamp_message(message);
                 message.explain_peer(backend.members());
                 width = message.declared.map(|_| message.width());
                 receive = (message.direction == Direction::Recv).then_some(message.site);

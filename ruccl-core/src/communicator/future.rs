@@ -4,8 +4,8 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use super::{Failed, Request};
-use crate::CollectiveStats;
+use super::Request;
+use crate::{CollectiveStats, Failed};
 
 /// What `request.await` waits on. It works under any executor, which it wakes when the call ends.
 ///

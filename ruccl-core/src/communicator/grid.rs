@@ -58,7 +58,7 @@ impl<C: Communicator> Grid<C> {
     /// rank of `comm` must call this, with the same axes.
     #[track_caller]
     pub fn new(comm: &C, axes: &[(&str, usize)]) -> Result<Self> {
-        let mut phases = Phases::new(comm, "Grid::new");
+        let phases = Phases::new(comm.as_comm(), "Grid::new", None);
         let (names, sizes): (Vec<&str>, Vec<usize>) = axes.iter().copied().unzip();
         let text = format!("{axes:?}");
         phases.all_or_none(Ok(()))?;
@@ -76,14 +76,14 @@ impl<C: Communicator> Grid<C> {
     pub(super) fn from_checked(
         comm: &C,
         axes: &[(&str, usize)],
-        mut phases: Phases<'_>,
+        phases: Phases<'_>,
     ) -> Result<Self> {
         let mut stride = comm.world_size();
         let axes = Vec::from_iter(axes.iter().map(|&(name, size)| {
             stride /= size;
             Axis { name: name.to_owned(), size, stride }
         }));
-        let groups = axes.iter().map(|axis| split(comm, &[axis], &mut phases));
+        let groups = axes.iter().map(|axis| split(comm, &[axis], &phases));
         Ok(Self { comm: comm.clone(), groups: groups.collect::<Result<_>>()?, axes })
     }
 
@@ -98,14 +98,14 @@ impl<C: Communicator> Grid<C> {
     /// It is a [`split`](Communicator::split): every rank of the grid must call it, with the same list.
     #[track_caller]
     pub fn split_along(&self, names: &[&str]) -> Result<C> {
-        let mut phases = Phases::new(&self.comm, "split_along");
+        let phases = Phases::new(self.comm.as_comm(), "split_along", None);
         let axes = check_distinct(names)
             .and_then(|()| names.iter().map(|name| Ok(&self.axes[self.position(name)?])).collect());
         let axes: Vec<&Axis> = phases.all_or_none(axes)?;
         // Ranks may have called this on different grids of one group.
         let layout = axes.iter().flat_map(|axis| [axis.size, axis.stride]).collect();
         phases.agree(summary(names, layout), &format!("{names:?}"))?;
-        split(&self.comm, &axes, &mut phases)
+        split(&self.comm, &axes, &phases)
     }
 
     /// This rank's coordinate on each axis.
@@ -147,12 +147,12 @@ impl<C: Communicator> Grid<C> {
     }
 }
 
-fn split<C: Communicator>(comm: &C, axes: &[&Axis], phases: &mut Phases<'_>) -> Result<C> {
+fn split<C: Communicator>(comm: &C, axes: &[&Axis], phases: &Phases<'_>) -> Result<C> {
     let rank = comm.rank();
     let color = axes.iter().fold(rank, |rank, axis| axis.moved(rank, 0));
     let key = axes.iter().fold(0, |key, axis| key * axis.size + axis.coordinate(rank));
     let names: Vec<&str> = axes.iter().map(|axis| &*axis.name).collect();
-    Ok(comm.with_backend(phases.split(color, key)?).with_name(names.join("+")))
+    Ok(comm.with_backend(phases.on_host().split(color, key)?).with_name(names.join("+")))
 }
 
 fn summary(names: &[&str], shape: Vec<usize>) -> Summary {

@@ -34,11 +34,11 @@ impl<C: Communicator> Mesh<C> {
     /// `comm` must call this, with the same sizes.
     #[track_caller]
     pub fn new(comm: &C, data: usize, tensor: usize, pipeline: usize) -> Result<Self> {
-        let (mut phases, ranks) = (Phases::new(comm, "Mesh::new"), comm.world_size());
+        let (phases, ranks) = (Phases::new(comm.as_comm(), "Mesh::new", None), comm.world_size());
         let sizes = [data, tensor, pipeline].map(|size| size as u64);
         // Every rank learns of any rank's mistake, so that none is left waiting in a split.
         let mut all = vec![0; 3 * ranks];
-        phases.on_host().out_of_place(phases.next(Collective::AllGather), &sizes, &mut all)?;
+        phases.on_host().out_of_place(phases.form(Collective::AllGather), &sizes, &mut all)?;
         let describe = |sizes: &[u64]| format!("{} x {} x {}", sizes[0], sizes[1], sizes[2]);
         if let Some(other) = all.chunks(3).position(|sizes| *sizes != all[..3]) {
             let [first, odd] = [0, other].map(|rank| comm.members()[rank]);

@@ -2,9 +2,12 @@
 
 #[cfg(feature = "ndarray")]
 mod along_axis;
+mod arguments;
 mod batch;
 mod comm;
+mod context;
 mod dispatch;
+mod fresh;
 mod future;
 mod grid;
 mod mesh;
@@ -27,7 +30,7 @@ use std::time::Duration;
 
 pub use batch::Batch;
 pub use comm::Comm;
-use dispatch::Link;
+use context::Context;
 pub use future::RequestFuture;
 pub use grid::Grid;
 pub use mesh::Mesh;
@@ -35,14 +38,13 @@ pub use mesh::Mesh;
 use ndarray::{ArrayRef, Axis, Dimension};
 pub use nonblocking::Nonblocking;
 use phases::Phases;
-pub use request::{Failed, Request};
+pub use request::Request;
 #[cfg(feature = "serde")]
 use serde::{Serialize, de::DeserializeOwned};
-use span::Span;
 pub use status::Status;
 pub use thread::JoinHandle;
 
-use crate::backend::{Backend, Form, Message, Named, Operation, Operator, outside_group};
+use crate::backend::{Backend, Form, Message, Names, Operation, Operator, Site, outside_group};
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
     InProcessDevice, ReduceOp, Result,
@@ -75,15 +77,28 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Where this rank's resident buffers live. Host memory is accepted as well.
     type Device: InProcessDevice;
 
+    /// The handle that the other methods use. A type that wraps a [`Comm`] returns that.
+    fn as_comm(&self) -> &Comm<Self::Device>;
+
+    /// A communicator like this one, around a handle that was derived from its own.
+    #[must_use]
+    fn with_comm(&self, comm: Comm<Self::Device>) -> Self;
+
     /// This rank's device.
-    fn device(&self) -> &Self::Device;
+    fn device(&self) -> &Self::Device {
+        &self.as_comm().device
+    }
 
     /// The type-erased calls that the other methods are made of.
-    fn backend(&self) -> &Arc<dyn Backend>;
+    fn backend(&self) -> &Arc<dyn Backend> {
+        &self.as_comm().backend
+    }
 
-    /// A communicator like this one, on a back end that this one's has returned.
+    /// A communicator on this one's device and another `backend`. It has no label and no name.
     #[must_use]
-    fn with_backend(&self, backend: Arc<dyn Backend>) -> Self;
+    fn with_backend(&self, backend: Arc<dyn Backend>) -> Self {
+        self.with_comm(self.as_comm().sibling(backend, Context::default()))
+    }
 
     /// This rank's number in the group, from 0.
     fn rank(&self) -> usize {
@@ -102,7 +117,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
 
     /// The same rank and group as the one concrete type.
     fn to_comm(&self) -> Comm<Self::Device> {
-        Comm::new(self.device().clone(), Arc::clone(self.backend()))
+        self.as_comm().clone()
     }
 
     /// A handle whose calls and messages say what they are for. Ranks whose labels differ, or of which
@@ -116,14 +131,39 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[must_use]
     fn with_label(&self, label: impl Display) -> Self {
-        self.with_backend(Named::with_label(self.backend(), &label))
+        with_context(self, self.as_comm().context.with_label(&label))
     }
 
     /// A handle on this group that reports call `name`. Ranks that give one group different names
     /// get a [`Mismatch`](ErrorKind::Mismatch), and a rank that gives none matches any.
     #[must_use]
     fn with_name(&self, name: impl Display) -> Self {
-        self.with_backend(Named::with_name(self.backend(), &name))
+        with_context(self, self.as_comm().context.with_name(&name))
+    }
+
+    /// Its [label](Self::with_label), and the [name](Self::with_name) of its group.
+    fn names(&self) -> &Names {
+        &self.as_comm().context.names
+    }
+
+    /// A handle for one use of a library's `method`, which the program called at `site`. Its collectives
+    /// match only those of the same method, and reports show them as one call from that line.
+    ///
+    /// ```
+    /// # use std::panic::Location;
+    /// # use ruccl_core::{Communicator, ReduceOp, Result};
+    /// #[track_caller]
+    /// fn range(comm: &impl Communicator, own: f32) -> Result<[f32; 2]> {
+    ///     let comm = comm.in_method("range", Location::caller());
+    ///     let (mut least, mut greatest) = (own, own);
+    ///     comm.all_reduce(&mut least, ReduceOp::Min)?;
+    ///     comm.all_reduce(&mut greatest, ReduceOp::Max)?;
+    ///     Ok([least, greatest])
+    /// }
+    /// ```
+    #[must_use]
+    fn in_method(&self, method: &'static str, site: Site) -> Self {
+        with_context(self, self.as_comm().context.in_method(method, site, None))
     }
 
     /// Copies `values` to this rank's device. [`DeviceBuffer::download`] brings them back.
@@ -139,7 +179,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Waits until every rank has called it.
     #[track_caller]
     fn barrier(&self) -> Result<CollectiveStats> {
-        Link::of(self).meet(Form::new("barrier", Operation::Barrier))
+        self.as_comm().link().meet(Form::new("barrier", Operation::Barrier))
     }
 
     /// Copies the root's `buffer` to every rank's.
@@ -148,7 +188,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
+        self.as_comm()
+            .link()
+            .in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
     }
 
     /// Replaces the root's `buffer` with the reduction of all. The others' are unchanged.
@@ -162,7 +204,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self)
+        self.as_comm()
+            .link()
             .in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffer)
     }
 
@@ -172,7 +215,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
+        self.as_comm()
+            .link()
+            .in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
     }
 
     /// Replaces the `buffer` of rank `r` with the reduction of those of ranks 0 to `r`.
@@ -181,7 +226,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(Form::new("scan", Collective::Scan).op(op), buffer)
+        self.as_comm().link().in_place(Form::new("scan", Collective::Scan).op(op), buffer)
     }
 
     /// Copies share `r` of the `buffer` of rank `r` to the same place on every rank.
@@ -190,7 +235,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
+        self.as_comm()
+            .link()
+            .in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
     }
 
     /// Replaces share `r` of the `buffer` of rank `r` with the reduction of that share over all
@@ -200,7 +247,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        Link::of(self).in_place(
+        self.as_comm().link().in_place(
             Form::new("reduce_scatter_in_place", Collective::ReduceScatter).op(op),
             buffer,
         )
@@ -216,7 +263,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce", Collective::Reduce { root }).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes the reduction of all inputs to every `output`.
@@ -228,7 +275,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_reduce_into", Collective::AllReduce).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes the reduction of the inputs of ranks 0 to `r` to the `output` of rank `r`.
@@ -240,7 +287,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scan_into", Collective::Scan).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Replaces the `buffer` of rank `r` with the reduction of those of the ranks below `r`. Rank 0
@@ -259,7 +306,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         B: BufferMut<Self::Device> + ?Sized,
     {
         let form = Form::new("exclusive_scan", Collective::Scan).op(op);
-        Link::of(self).fold_in_place(form, buffer, Operator::exclusive())
+        self.as_comm().link().fold_in_place(form, buffer, Operator::exclusive())
     }
 
     /// [`all_reduce`](Self::all_reduce) with an operator of your own, which every rank gives.
@@ -292,7 +339,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_reduce_with", Collective::AllReduce);
-        Operator::with(op, None, |op| Link::of(self).fold_in_place(form, buffer, op))
+        Operator::with(op, None, |op| self.as_comm().link().fold_in_place(form, buffer, op))
     }
 
     /// [`reduce`](Self::reduce) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
@@ -305,7 +352,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_with", Collective::Reduce { root });
-        Operator::with(op, None, |op| Link::of(self).fold_out_of_place(form, input, output, op))
+        Operator::with(op, None, |op| {
+            self.as_comm().link().fold_out_of_place(form, input, output, op)
+        })
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with an operator like that of
@@ -318,7 +367,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(I::Element, I::Element) -> I::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter_with", Collective::ReduceScatter);
-        Operator::with(op, None, |op| Link::of(self).fold_out_of_place(form, input, output, op))
+        Operator::with(op, None, |op| {
+            self.as_comm().link().fold_out_of_place(form, input, output, op)
+        })
     }
 
     /// [`scan`](Self::scan) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
@@ -329,7 +380,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scan_with", Collective::Scan);
-        Operator::with(op, None, |op| Link::of(self).fold_in_place(form, buffer, op))
+        Operator::with(op, None, |op| self.as_comm().link().fold_in_place(form, buffer, op))
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan) with an operator like that of
@@ -343,7 +394,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("exclusive_scan_with", Collective::Scan);
-        Operator::with(op, Some(identity), |op| Link::of(self).fold_in_place(form, buffer, op))
+        Operator::with(op, Some(identity), |op| {
+            self.as_comm().link().fold_in_place(form, buffer, op)
+        })
     }
 
     /// Writes all inputs, in rank order, to the root's `output`. The others' are ignored.
@@ -355,7 +408,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("gather", Collective::Gather { root });
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes share `r` of the root's `input` to the `output` of rank `r`. The others' inputs are
@@ -368,7 +421,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scatter", Collective::Scatter { root });
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes all inputs, in rank order, to every `output`.
@@ -379,7 +432,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_gather", Collective::AllGather);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes the reduction of share `r` of all inputs to the `output` of rank `r`.
@@ -391,7 +444,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter", Collective::ReduceScatter).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Writes share `r` of every input, in rank order, to the `output` of rank `r`.
@@ -402,7 +455,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_to_all", Collective::AllToAll);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// [`gather`](Self::gather) where rank `r` has `counts[r]` elements.
@@ -415,7 +468,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("gather_v", Collective::Gather { root }).counts(counts);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// [`scatter`](Self::scatter) where rank `r` gets `counts[r]` elements.
@@ -428,7 +481,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scatter_v", Collective::Scatter { root }).counts(counts);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// [`all_gather`](Self::all_gather) where rank `r` has `counts[r]` elements.
@@ -440,7 +493,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         counts: &[usize],
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_gather_v", Collective::AllGather).counts(counts);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where rank `r` gets `counts[r]` elements.
@@ -453,7 +506,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter_v", Collective::ReduceScatter).counts(counts).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[r]` elements to rank
@@ -468,7 +521,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     ) -> Result<CollectiveStats> {
         let form =
             Form::new("all_to_all_v", Collective::AllToAll).pairwise(send_counts, recv_counts);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Runs the plan called `plan`, which the back end was given, such as one for a custom
@@ -482,31 +535,31 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("custom", Operation::Custom(plan.into())).op(op);
-        Link::of(self).out_of_place(form, input, output)
+        self.as_comm().link().out_of_place(form, input, output)
     }
 
     /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
     #[track_caller]
     fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
-        Phases::new(self, "broadcast_vec").of(T::TYPE).broadcast_vec(input, root)
+        Phases::new(self.as_comm(), "broadcast_vec", T::TYPE).broadcast_vec(input, root)
     }
 
     /// Returns every rank's `input`, whatever their lengths.
     #[track_caller]
     fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
-        Phases::new(self, "all_gather_vec").of(T::TYPE).all_gather_vec(input)
+        Phases::new(self.as_comm(), "all_gather_vec", T::TYPE).all_gather_vec(input)
     }
 
     /// Turns the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) into its `recv_counts`.
     #[track_caller]
     fn exchange_counts(&self, send_counts: &[usize]) -> Result<Vec<usize>> {
-        Phases::new(self, "exchange_counts").exchange_counts(send_counts)
+        Phases::new(self.as_comm(), "exchange_counts", None).exchange_counts(send_counts)
     }
 
     /// Returns every rank's `input` on the root, whatever their lengths, and `None` on the others.
     #[track_caller]
     fn gather_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
-        Phases::new(self, "gather_vec").of(T::TYPE).gather_vec(input, root)
+        Phases::new(self.as_comm(), "gather_vec", T::TYPE).gather_vec(input, root)
     }
 
     /// Returns `parts[r]` of the root on rank `r`, whatever its length. The root gives one part for each
@@ -521,7 +574,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn scatter_vec<T: Element>(&self, parts: &[Vec<T>], root: usize) -> Result<Vec<T>> {
-        Phases::new(self, "scatter_vec").of(T::TYPE).scatter_vec(parts, root)
+        Phases::new(self.as_comm(), "scatter_vec", T::TYPE).scatter_vec(parts, root)
     }
 
     /// Checks that `buffer` holds the same bits on every rank, so that a NaN equals itself and the two
@@ -538,7 +591,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn check_replicated<B: Buffer<Self::Device> + ?Sized>(&self, buffer: &B) -> Result<()> {
-        let phases = Phases::new(self, "check_replicated").of(B::Element::TYPE);
+        let phases = Phases::new(self.as_comm(), "check_replicated", B::Element::TYPE);
         replicated::check(phases, self.device(), buffer.lend(self.device()))
     }
 
@@ -562,7 +615,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         T: Serialize + DeserializeOwned,
     {
-        values::broadcast(Phases::new(self, "broadcast_value"), value, root)
+        values::broadcast(Phases::new(self.as_comm(), "broadcast_value", None), value, root)
     }
 
     /// Returns every rank's `value` on the root, and `None` on the others. See
@@ -573,14 +626,14 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         T: Serialize + DeserializeOwned,
     {
-        values::gather(Phases::new(self, "gather_value"), value, root)
+        values::gather(Phases::new(self.as_comm(), "gather_value", None), value, root)
     }
 
     /// Returns every rank's `value`. See [`broadcast_value`](Self::broadcast_value) for what it may be.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        values::all_gather(Phases::new(self, "all_gather_value"), value)
+        values::all_gather(Phases::new(self.as_comm(), "all_gather_value", None), value)
     }
 
     /// [`send`](Self::send) for a [value](Self::broadcast_value). Its type is added to the label, so it
@@ -591,7 +644,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         T: Serialize + DeserializeOwned,
     {
-        values::send(self.backend(), value, peer, tag)
+        values::send(self.as_comm(), value, peer, tag)
     }
 
     /// Returns what `peer` gave to [`send_value`](Self::send_value). If that cannot be read back, only
@@ -599,7 +652,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     #[cfg(feature = "serde")]
     #[track_caller]
     fn recv_value<T: Serialize + DeserializeOwned>(&self, peer: usize, tag: u32) -> Result<T> {
-        values::recv(self.backend(), peer, tag)
+        values::recv(self.as_comm(), peer, tag)
     }
 
     /// [`all_gather`](Self::all_gather) for arrays of one shape, which are joined along `axis`.
@@ -620,7 +673,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut ArrayRef<T, I>,
         axis: Axis,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self, "all_gather_along");
+        let phases = Phases::new(self.as_comm(), "all_gather_along", T::TYPE);
         along_axis::run(phases, Collective::AllGather, input, output, axis)
     }
 
@@ -634,7 +687,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         axis: Axis,
         root: usize,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self, "gather_along");
+        let phases = Phases::new(self.as_comm(), "gather_along", T::TYPE);
         along_axis::run(phases, Collective::Gather { root }, input, output, axis)
     }
 
@@ -648,7 +701,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         axis: Axis,
         root: usize,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self, "scatter_along");
+        let phases = Phases::new(self.as_comm(), "scatter_along", T::TYPE);
         along_axis::run(phases, Collective::Scatter { root }, input, output, axis)
     }
 
@@ -659,7 +712,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         I: Buffer<Self::Device> + ?Sized,
     {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         Ok(link.exchange([link.send(input, peer, tag)])?.stats)
     }
 
@@ -669,7 +722,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         Ok(link.exchange([link.recv(output, Some(peer), tag)])?.stats)
     }
 
@@ -679,7 +732,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         let outcome = link.exchange([link.recv(output, None, tag)])?;
         Ok((outcome.sender, outcome.stats))
     }
@@ -688,13 +741,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// [`probe`](Self::probe) and a receive, it cannot lose the message to another thread or to `cancel`.
     #[track_caller]
     fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
-        Ok(unsized_forms::recv(Link::of(self), None, Some(peer), tag)?.1)
+        Ok(unsized_forms::recv(self.as_comm().link(), None, Some(peer), tag)?.1)
     }
 
     /// Returns the sender and the contents of the next message with this tag from any rank.
     #[track_caller]
     fn recv_any_vec<T: Element>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
-        unsized_forms::recv(Link::of(self), None, None, tag)
+        unsized_forms::recv(self.as_comm().link(), None, None, tag)
     }
 
     /// Fills the start of `output` with the next message from `peer` with this tag, where `None` is
@@ -704,7 +757,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         link.check_wildcards()?;
         Ok(Status::new(&link.exchange([link.recv(output, peer, 0).map(|it| it.up_to(tag))])?, tag))
     }
@@ -722,7 +775,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Status> {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
         let probe = link.probe::<u8>(peer, 0).map(|it| it.with_tag(tag).of_method("probe"));
         Ok(Status::new(&link.exchange([probe])?, tag))
@@ -732,10 +785,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// has been sent is sure to be found only by a later try.
     #[track_caller]
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
         let mut probe =
             Message::probe::<u8>(peer, 0, link.seat().ranks).with_tag(tag).of_method("try_probe");
+        link.context.stamp_message(&mut probe);
         probe.explain_peer(self.members());
         Ok(link.backend.try_probe(probe)?.map(|outcome| Status::new(&outcome, tag)))
     }
@@ -751,7 +805,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         from: usize,
         tag: u32,
     ) -> Result<CollectiveStats> {
-        let link = Link::of(self);
+        let link = self.as_comm().link();
         Ok(link.exchange([link.send(input, to, tag), link.recv(output, Some(from), tag)])?.stats)
     }
 
@@ -770,7 +824,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// # Ok(()) }
     /// ```
     fn batch(&self) -> Batch<'_, Self::Device> {
-        Batch::new(Link::of(self))
+        Batch::new(self.as_comm().link())
     }
 
     /// The non-blocking forms of the calls, for buffers that they take and give back.
@@ -813,17 +867,14 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// rank. Every rank calls this or [`skip_split`](Self::skip_split). Ranks keep their nodes.
     #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let (backend, site) = (&**self.backend(), Location::caller());
-        let group =
-            Span::of_method(backend, "split").around(|| backend.split(Some(color), key, site))?;
-        Ok(self.with_backend(group.ok_or_else(no_group)?))
+        Ok(self.with_backend(self.as_comm().link().split(color, key)?))
     }
 
     /// Takes part in the other ranks' [`split`](Self::split) without joining a group.
     #[track_caller]
     fn skip_split(&self) -> Result<()> {
-        let (backend, site) = (&**self.backend(), Location::caller());
-        Span::of_method(backend, "skip_split").around(|| backend.split(None, 0, site)).map(drop)
+        let link = self.as_comm().link();
+        link.regroup("skip_split", |form| link.backend.split_as(form, None, 0)).map(drop)
     }
 
     /// Joins `ranks` of this group in a new one, in that order. Only they call this, all with the same
@@ -847,9 +898,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
                 "rank {own} is not in {ranks:?}, and only its members make a group"
             ));
         }
-        let form = Form::new("group", Operation::Split);
-        Ok(self
-            .with_backend(Span::of_form(&**backend, &form).around(|| backend.group(form, ranks))?))
+        Ok(self.with_backend(
+            self.as_comm().link().regroup("group", |form| backend.group(form, ranks))?,
+        ))
     }
 
     /// Runs `body` on a new thread of this rank, which ruccl can see: joining it is a wait like any
@@ -877,7 +928,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         let order_threads = move || engine.as_ref().map_or(Ok(()), |it| it.order_threads());
         let ordered = order_threads();
         thread::spawn(&**self.backend(), move |backend| {
-            let own = parent.with_backend(backend);
+            let own = reconnect(&parent, backend);
             // Its handle would keep the spawning thread counted as running.
             drop(parent);
             ordered?;
@@ -892,7 +943,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// not itself waiting. Two threads must still not call collectives on one group at once.
     #[must_use]
     fn fork(&self) -> Self {
-        self.with_backend(self.backend().fork())
+        reconnect(self, self.backend().fork())
     }
 
     /// A handle whose calls fail, naming the absent ranks, once they have waited for `limit` while no rank
@@ -900,7 +951,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// subgroups inherit it.
     #[must_use]
     fn with_time_limit(&self, limit: Duration) -> Self {
-        self.with_backend(self.backend().with_time_limit(limit))
+        reconnect(self, self.backend().with_time_limit(limit))
     }
 
     /// Ends every wait in the world, in all groups, with an error that gives `reason`. The run then fails,
@@ -917,11 +968,31 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// handle or on the result, and then ends the latest group of survivors too.
     #[track_caller]
     fn shrink(&self) -> Result<Self> {
-        let (backend, site) = (&**self.backend(), Location::caller());
-        Ok(self.with_backend(Span::of_method(backend, "shrink").around(|| backend.shrink(site))?))
+        let comm = self.as_comm();
+        let survivors = comm.link().regroup("shrink", |form| comm.backend.shrink(form.site))?;
+        Ok(self.with_comm(comm.sibling(survivors, comm.context.only_name())))
     }
 }
 
-fn no_group() -> Error {
-    Error::new(ErrorKind::Unsupported, "the back end made no group")
+impl<D: InProcessDevice> Communicator for Comm<D> {
+    type Device = D;
+
+    #[inline(always)]
+    fn as_comm(&self) -> &Self {
+        self
+    }
+
+    fn with_comm(&self, comm: Self) -> Self {
+        comm
+    }
+}
+
+/// `comm` with another `context`.
+fn with_context<C: Communicator>(comm: &C, context: Context) -> C {
+    comm.with_comm(comm.as_comm().sibling(Arc::clone(comm.backend()), context))
+}
+
+/// `comm` on another connection to the same group.
+fn reconnect<C: Communicator>(comm: &C, backend: Arc<dyn Backend>) -> C {
+    comm.with_comm(comm.as_comm().sibling(backend, comm.as_comm().context.clone()))
 }

@@ -1,7 +1,7 @@
 //! What stands in for `span.rs` without the `tracing` feature. It compiles to nothing.
 
 use crate::Result;
-use crate::backend::{Backend, Call, Form, Message};
+use crate::backend::{Backend, Call, Message};
 
 #[derive(Default)]
 pub(super) struct Span {}
@@ -19,16 +19,6 @@ impl Span {
 
     #[inline(always)]
     pub(super) fn of_message(_: &dyn Backend, _: &Message) -> Self {
-        Self {}
-    }
-
-    #[inline(always)]
-    pub(super) fn of_form(_: &dyn Backend, _: &Form<'_>) -> Self {
-        Self {}
-    }
-
-    #[inline(always)]
-    pub(super) fn of_method(_: &dyn Backend, _: &'static str) -> Self {
         Self {}
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::dispatch::{Link, Start};
+use super::dispatch::Start;
 use super::request::{Detach, StartedCall, finish_in_background};
 #[cfg(doc)]
 use crate::Communicator;
@@ -178,7 +178,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         let complete =
             |(_, status): &mut (O, Status), outcome: &Outcome| *status = Status::new(outcome, None);
         self.start_with(((output, Status::default()), complete), |loans, seat, (output, _)| {
-            if let Err(error) = Link::of(&self.comm).check_wildcards() {
+            if let Err(error) = self.comm.link().check_wildcards() {
                 return (Start::Refused(error), false);
             }
             let is_owned = O::owns_elements(output);

@@ -9,8 +9,8 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use super::dispatch::Link;
+use super::fresh::Fresh;
 use super::phases::Phases;
-use super::unsized_forms::Fresh;
 use crate::backend::{DeclaredType, RankList, Summary, table};
 use crate::element::zeroed_vec;
 use crate::{
@@ -29,7 +29,7 @@ impl<D: InProcessDevice, T: Element> Buffer<D> for EarlyLoan<'_, T> {
 }
 
 pub(super) fn check<D: InProcessDevice, T: Element>(
-    mut phases: Phases<'_>,
+    phases: Phases<'_>,
     device: &D,
     loan: Result<Loan<'_, T>>,
 ) -> Result<()> {
@@ -51,8 +51,12 @@ pub(super) fn check<D: InProcessDevice, T: Element>(
     let recv = vec![send[rank]; ranks];
     let (input, mut output) =
         (EarlyLoan(Cell::new(Some(loan))), Fresh(zeroed_vec(recv[0] * ranks)));
-    let form = phases.next(Collective::AllToAll).pairwise(&send, &recv);
-    Link { backend: phases.backend, device }.out_of_place(form, &input, &mut output)?;
+    let form = phases.form(Collective::AllToAll).pairwise(&send, &recv);
+    Link { backend: phases.backend, device, context: &phases.context }.out_of_place(
+        form,
+        &input,
+        &mut output,
+    )?;
 
     let (values, len): (Vec<T>, _) = (output.0?, send[rank]);
     let share = |rank: usize| bytemuck::cast_slice(&values[rank * len..][..len]);
@@ -78,11 +82,11 @@ struct Shares<'a> {
 }
 
 impl Shares<'_> {
-    fn compare(&self, mut phases: Phases<'_>) -> Result<()> {
+    fn compare(&self, phases: Phases<'_>) -> Result<()> {
         let (rank, ranks, members) = (phases.rank(), phases.ranks(), phases.backend.members());
         let is_same = self.bytes.iter().all(|share| *share == self.bytes[0]);
         let mut first = [if is_same { ranks } else { rank } as u64];
-        let form = phases.next(Collective::AllReduce).op(ReduceOp::Min);
+        let form = phases.form(Collective::AllReduce).op(ReduceOp::Min);
         phases.on_host().in_place(form, &mut first)?;
         let root = first[0] as usize;
         if root == ranks {

@@ -13,10 +13,10 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
-use super::dispatch::{InFlight, Link, Start};
+use super::dispatch::{InFlight, Start};
 use super::thread::spawn;
 use crate::backend::{Backend, Detached, Dropped, Line, Loans, Outcome, Seat};
-use crate::{CollectiveStats, Comm, Communicator, Error, ErrorKind, InProcessDevice, Result};
+use crate::{CollectiveStats, Comm, Error, ErrorKind, Failed, InProcessDevice, Result};
 
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
 ///
@@ -32,15 +32,6 @@ pub struct Request<'a, B> {
 }
 
 pub(super) type Detach<'a> = fn(Arc<dyn StartedCall<'a> + 'a>);
-
-/// The error of a call that took its buffers, such as a non-blocking one, with those buffers. `?` turns it into the [`Error`].
-#[non_exhaustive]
-pub struct Failed<B> {
-    /// Why it failed.
-    pub error: Error,
-    /// The buffers that it was given.
-    pub buffers: B,
-}
 
 /// A call, whatever its buffers and device.
 pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
@@ -106,25 +97,28 @@ impl<'a, B: Send + 'a> Request<'a, B> {
         (buffers, complete): (B, fn(&mut B, &Outcome)),
         lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
     ) -> (Self, Arc<dyn StartedCall<'a> + 'a>) {
-        let backend = comm.backend();
+        let (backend, link) = (&comm.backend, comm.link());
         let call = Arc::new(Started {
             state: Mutex::new(State::Taken),
             buffers: UnsafeCell::new(Some(buffers)),
             complete,
-            comm: comm.with_backend(backend.for_requests().unwrap_or_else(|| Arc::clone(backend))),
+            comm: Comm::new(
+                comm.device.clone(),
+                backend.for_requests().unwrap_or_else(|| Arc::clone(backend)),
+            ),
         });
         // SAFETY: the allocation outlives the state that borrows from it, because the request or its
         // scope ends the call before letting go. Nothing else uses the buffers until then.
-        let (kept, lent) =
-            unsafe { (Link::of(&(*Arc::as_ptr(&call)).comm), &mut *call.buffers.get()) };
-        let Seat { rank, ranks, .. } = Link::of(comm).seat();
+        let (kept, lent) = unsafe { ((*Arc::as_ptr(&call)).comm.link(), &mut *call.buffers.get()) };
+        let Seat { rank, ranks, .. } = link.seat();
         let (seat, mut loans) = (Seat { rank, ranks, device: kept.device }, Loans::default());
         let (start, is_owned) =
             lend(&mut loans, seat, lent.as_mut().expect("they were just stored"));
         let loses_result = is_owned && start.has_result(rank);
         // SAFETY: `loans` made `start` for `backend`. A scope finishes it within `'a`, and without
         // one it borrows only what would leak with it.
-        let in_flight = unsafe { InFlight::new(&**backend, start, loans, kept.backend) };
+        let in_flight =
+            unsafe { InFlight::new((link.backend, link.context), start, loans, kept.backend) };
         *call.lock() = State::InFlight(in_flight, loses_result);
         (Self { call: Arc::clone(&call) as _, detach, is_awaited: false.into() }, call)
     }
@@ -157,7 +151,7 @@ impl<B> Request<'_, B> {
     /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
     ///
     /// A rank that polls counts as running, so a loop on this is never reported as a deadlock. A
-    /// [time limit](Communicator::with_time_limit) applies from the first test on.
+    /// [time limit](crate::Communicator::with_time_limit) applies from the first test on.
     #[track_caller]
     pub fn test(&self) -> bool {
         let place = Line::Site(Location::caller()).place();
@@ -335,7 +329,7 @@ impl<'a, B: Send, D: InProcessDevice> StartedCall<'a> for Started<'a, B, D> {
     }
 
     fn backend(&self) -> &Arc<dyn Backend> {
-        self.comm.backend()
+        &self.comm.backend
     }
 }
 
@@ -361,23 +355,3 @@ impl<B> fmt::Debug for Request<'_, B> {
         f.debug_struct("Request").finish_non_exhaustive()
     }
 }
-
-impl<B> From<Failed<B>> for Error {
-    fn from(failed: Failed<B>) -> Self {
-        failed.error
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<B> std::error::Error for Failed<B> {}

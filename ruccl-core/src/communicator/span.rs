@@ -3,7 +3,7 @@
 use tracing::field::{Empty, display};
 
 use crate::Result;
-use crate::backend::{Backend, Brief, Call, Form, Message, Operation, RankList};
+use crate::backend::{Backend, Brief, Call, Message, RankList};
 
 /// It is open from the start of a call until the call has been waited for.
 pub(super) struct Span(tracing::Span);
@@ -38,17 +38,6 @@ impl Span {
             span.record("tag", (!message.any_tag).then_some(message.tag));
             message.into()
         })
-    }
-
-    /// For a call that makes a group.
-    pub(super) fn of_form(backend: &dyn Backend, form: &Form<'_>) -> Self {
-        Self::of_call(backend, &Call::new(form.clone()))
-    }
-
-    /// Like [`of_form`](Self::of_form), for a call that is given no form.
-    #[track_caller]
-    pub(super) fn of_method(backend: &dyn Backend, method: &'static str) -> Self {
-        Self::of_form(backend, &Form::new(method, Operation::Split))
     }
 
     /// Nothing is described unless a subscriber wants the span.
@@ -89,7 +78,7 @@ fn open(backend: &dyn Backend) -> tracing::Span {
 }
 
 fn record(span: &tracing::Span, backend: &dyn Backend, brief: &Brief) {
-    let names = backend.without_names().map(|(_, names)| names).unwrap_or_default();
+    let names = &brief.names;
     span.record("method", brief.method);
     match names.group() {
         Some(name) => span.record("group", name),

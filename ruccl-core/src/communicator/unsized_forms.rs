@@ -1,30 +1,11 @@
 //! Calls for receivers who do not know how much is coming: the sizes go first, then the data.
 
 use super::dispatch::Link;
+use super::fresh::Fresh;
 use super::phases::Phases;
 use crate::backend::Message;
 use crate::element::zeroed_vec;
-use crate::{
-    Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, LoanMut,
-    Result,
-};
-
-/// A new buffer. If it could not be made, the call still meets its peers, and fails on all.
-pub(super) struct Fresh<T>(pub(super) Result<Vec<T>>);
-
-impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {
-    type Element = T;
-
-    fn lend<'a>(&'a self, _: &'a D) -> Result<Loan<'a, T>> {
-        Ok(Loan::host(self.0.as_ref().map_err(Clone::clone)?))
-    }
-}
-
-impl<D: InProcessDevice, T: Element> BufferMut<D> for Fresh<T> {
-    fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
-        Ok(LoanMut::host(self.0.as_mut().map_err(|error| error.clone())?))
-    }
-}
+use crate::{Collective, Element, Error, ErrorKind, InProcessDevice, Result};
 
 fn to_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
@@ -78,50 +59,46 @@ impl<T: Element> Gathered<T> {
 }
 
 impl Phases<'_> {
-    pub(super) fn broadcast_vec<T: Element>(&mut self, input: &[T], root: usize) -> Result<Vec<T>> {
+    pub(super) fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
         let broadcast = Collective::Broadcast { root };
         let mut len = [input.len() as u64];
-        self.on_host().in_place(self.next(broadcast), &mut len)?;
+        self.on_host().in_place(self.form(broadcast), &mut len)?;
         let mut output = Fresh(zeroed_vec(to_usize(len[0])));
-        self.on_host().out_of_place(self.next(broadcast), input, &mut output)?;
+        self.on_host().out_of_place(self.form(broadcast), input, &mut output)?;
         output.0
     }
 
-    pub(super) fn all_gather_vec<T: Element>(&mut self, input: &[T]) -> Result<Vec<Vec<T>>> {
+    pub(super) fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
         let (len, mut lens) = ([input.len() as u64], vec![0; self.ranks()]);
-        self.on_host().out_of_place(self.next(Collective::AllGather), &len, &mut lens)?;
+        self.on_host().out_of_place(self.form(Collective::AllGather), &len, &mut lens)?;
         let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
         let mut output = Gathered::new(&counts);
-        let form = self.next(Collective::AllGather).counts(&counts);
+        let form = self.form(Collective::AllGather).counts(&counts);
         self.on_host().out_of_place(form, input, &mut output.joined)?;
         output.into_parts()
     }
 
     pub(super) fn gather_vec<T: Element>(
-        &mut self,
+        &self,
         input: &[T],
         root: usize,
     ) -> Result<Option<Vec<Vec<T>>>> {
         let (gather, is_root) = (Collective::Gather { root }, self.rank() == root);
         let (len, mut lens) = ([input.len() as u64], vec![0; self.ranks()]);
-        self.on_host().out_of_place(self.next(gather), &len, &mut lens)?;
+        self.on_host().out_of_place(self.form(gather), &len, &mut lens)?;
         // An uneven call has the same counts on every rank.
-        self.on_host().in_place(self.next(Collective::Broadcast { root }), &mut lens)?;
+        self.on_host().in_place(self.form(Collective::Broadcast { root }), &mut lens)?;
         let counts: Vec<usize> = lens.into_iter().map(to_usize).collect();
         let mut output = Gathered::new(if is_root { &counts } else { &[] });
         self.on_host().out_of_place(
-            self.next(gather).counts(&counts),
+            self.form(gather).counts(&counts),
             input,
             &mut output.joined,
         )?;
         is_root.then(|| output.into_parts()).transpose()
     }
 
-    pub(super) fn scatter_vec<T: Element>(
-        &mut self,
-        parts: &[Vec<T>],
-        root: usize,
-    ) -> Result<Vec<T>> {
+    pub(super) fn scatter_vec<T: Element>(&self, parts: &[Vec<T>], root: usize) -> Result<Vec<T>> {
         let (ranks, is_root) = (self.ranks(), self.rank() == root);
         let parts = if is_root { parts } else { &[] };
         let mut lens = Fresh(if is_root {
@@ -130,19 +107,19 @@ impl Phases<'_> {
             Ok(vec![0; ranks])
         });
         // An uneven call has the same counts on every rank.
-        self.on_host().in_place(self.next(Collective::Broadcast { root }), &mut lens)?;
+        self.on_host().in_place(self.form(Collective::Broadcast { root }), &mut lens)?;
         let counts: Vec<usize> = lens.0?.into_iter().map(to_usize).collect();
         let (input, mut output) = (Fresh(joined(parts)), Fresh(zeroed_vec(counts[self.rank()])));
-        let form = self.next(Collective::Scatter { root }).counts(&counts);
+        let form = self.form(Collective::Scatter { root }).counts(&counts);
         self.on_host().out_of_place(form, &input, &mut output)?;
         output.0
     }
 
-    pub(super) fn exchange_counts(&mut self, counts: &[usize]) -> Result<Vec<usize>> {
+    pub(super) fn exchange_counts(&self, counts: &[usize]) -> Result<Vec<usize>> {
         let ranks = self.ranks();
         let sent = Fresh(one_for_each("counts", counts.iter().copied(), ranks));
         let mut received = vec![0; ranks];
-        self.on_host().out_of_place(self.next(Collective::AllToAll), &sent, &mut received)?;
+        self.on_host().out_of_place(self.form(Collective::AllToAll), &sent, &mut received)?;
         Ok(received.into_iter().map(to_usize).collect())
     }
 }

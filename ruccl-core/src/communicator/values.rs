@@ -2,16 +2,15 @@
 
 use std::any::type_name;
 use std::panic::Location;
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::dispatch::Link;
+use super::fresh::Fresh;
 use super::phases::Phases;
-use super::unsized_forms::{self, Fresh};
-use crate::backend::{Backend, Named, Summary};
-use crate::{CpuDevice, Error, ErrorKind, Result};
+use super::unsized_forms;
+use crate::backend::Summary;
+use crate::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, Result};
 
 fn invalid(problem: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, problem)
@@ -45,7 +44,7 @@ fn deserialize_each<T: DeserializeOwned>(all: Vec<Vec<u8>>) -> Result<Vec<T>> {
 }
 
 /// Returns `bytes` once every rank is known to have its own, for the same type.
-fn begin(phases: &mut Phases<'_>, type_name: &str, bytes: Result<Vec<u8>>) -> Result<Vec<u8>> {
+fn begin(phases: &Phases<'_>, type_name: &str, bytes: Result<Vec<u8>>) -> Result<Vec<u8>> {
     let bytes = phases.all_or_none(bytes)?;
     phases.agree(Summary { element: Some(type_name.into()), ..Summary::default() }, type_name)?;
     Ok(bytes)
@@ -56,7 +55,7 @@ pub(super) fn broadcast<T: Serialize + DeserializeOwned>(
     value: Option<&T>,
     root: usize,
 ) -> Result<T> {
-    let phases = &mut phases.with_root(root);
+    let phases = &phases.with_root(root);
     let bytes = match value {
         _ if phases.rank() != root => Ok(Vec::new()),
         Some(value) => serialize(value),
@@ -72,51 +71,50 @@ pub(super) fn gather<T: Serialize + DeserializeOwned>(
     value: &T,
     root: usize,
 ) -> Result<Option<Vec<T>>> {
-    let phases = &mut phases.with_root(root);
+    let phases = &phases.with_root(root);
     let bytes = begin(phases, type_name::<T>(), serialize(value))?;
     let values = phases.gather_vec(&bytes, root)?.map(deserialize_each).transpose();
     phases.all_or_none(values)
 }
 
 pub(super) fn all_gather<T: Serialize + DeserializeOwned>(
-    mut phases: Phases<'_>,
+    phases: Phases<'_>,
     value: &T,
 ) -> Result<Vec<T>> {
-    let bytes = begin(&mut phases, type_name::<T>(), serialize(value))?;
+    let bytes = begin(&phases, type_name::<T>(), serialize(value))?;
     let values = deserialize_each(phases.all_gather_vec(&bytes)?);
     phases.all_or_none(values)
 }
 
 /// A message has no phases in which to compare types. Every back end compares labels, and fails both
 /// halves if they differ, so the type goes there.
-fn labelled_with_type(backend: &Arc<dyn Backend>, type_name: &str) -> Arc<dyn Backend> {
-    let names = backend.without_names().map(|(_, names)| names).unwrap_or_default();
-    let label = names.label().map(|label| format!("{label}, ")).unwrap_or_default();
-    Named::with_label(backend, &format_args!("{label}a value of type {type_name}"))
+fn labelled_with_type<D: InProcessDevice>(comm: &Comm<D>, type_name: &str) -> Comm {
+    let label = comm.context.names.label().map(|label| format!("{label}, ")).unwrap_or_default();
+    let context = comm.context.with_label(&format_args!("{label}a value of type {type_name}"));
+    Comm { context, ..comm.on_device(CpuDevice {}) }
 }
 
 #[track_caller]
-pub(super) fn send<T: Serialize>(
-    backend: &Arc<dyn Backend>,
+pub(super) fn send<T: Serialize, D: InProcessDevice>(
+    comm: &Comm<D>,
     value: &T,
     peer: usize,
     tag: u32,
 ) -> Result<()> {
-    let (backend, bytes) = (labelled_with_type(backend, type_name::<T>()), Fresh(serialize(value)));
-    let link = Link { backend: &*backend, device: &CpuDevice {} };
+    let (comm, bytes) = (labelled_with_type(comm, type_name::<T>()), Fresh(serialize(value)));
+    let link = comm.link();
     link.exchange([link.send(&bytes, peer, tag).map(|it| it.of_method("send_value"))]).map(drop)
 }
 
 #[track_caller]
-pub(super) fn recv<T: DeserializeOwned>(
-    backend: &Arc<dyn Backend>,
+pub(super) fn recv<T: DeserializeOwned, D: InProcessDevice>(
+    comm: &Comm<D>,
     peer: usize,
     tag: u32,
 ) -> Result<T> {
-    let (site, rank) = (Location::caller(), backend.members()[backend.rank()]);
-    let backend = labelled_with_type(backend, type_name::<T>());
-    let link = Link { backend: &*backend, device: &CpuDevice {} };
-    let (_, bytes) = unsized_forms::recv(link, Some("recv_value"), Some(peer), tag)?;
+    let (site, rank) = (Location::caller(), comm.backend.members()[comm.backend.rank()]);
+    let comm = labelled_with_type(comm, type_name::<T>());
+    let (_, bytes) = unsized_forms::recv(comm.link(), Some("recv_value"), Some(peer), tag)?;
     deserialize(&bytes).map_err(|error| {
         let call = format!("rank {rank}, recv_value at {}:{}", site.file(), site.line());
         error.context(call).with_ranks([rank])

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::{Form, Operation, Shares};
+use ruccl_core::backend::{Form, Operation, Shares};
 use ruccl_inprocess::{Collective, ElementType, ReduceOp};
 
 use super::{Exchange, Fold};

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
-use ruccl_inprocess::backend::Conflict;
+use ruccl_core::backend::Conflict;
 
 use super::build::narrow;
 use super::{Basic, Class, Datatype, basic};

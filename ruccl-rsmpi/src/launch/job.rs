@@ -9,7 +9,7 @@ use std::process::{self, ExitCode};
 use std::sync::{LazyLock, Mutex};
 use std::{fs, io};
 
-use ruccl_inprocess::backend::{RankList, panic_message};
+use ruccl_core::backend::{RankList, panic_message};
 use ruccl_inprocess::testing::{Recorder, explore_all};
 use ruccl_inprocess::{Comm, Communicator, World};
 

@@ -80,14 +80,8 @@ fn run_test(ranks: usize, body: job::Program<'_>) {
 #[doc(hidden)]
 pub fn run_main(main: fn() -> ExitCode) -> i32 {
     if verdict_file().is_some() {
-        run_here(&main);
+        job::run(Options::get().ranks, true, &main);
     }
     let ended = supervise(|command| command.args(env::args_os().skip(1)).status());
     ended.inspect_err(|report| eprintln!("error: {report}")).is_err().into()
-}
-
-/// Runs a whole program on threads of this process, and exits.
-#[doc(hidden)]
-pub fn run_here(main: &(dyn Fn() -> ExitCode + Sync)) -> ! {
-    job::run(Options::get().ranks, true, main)
 }

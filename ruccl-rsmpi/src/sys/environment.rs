@@ -86,7 +86,6 @@ fn no_spawning() -> Error {
 /// # Safety
 ///
 /// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
-#[cfg_attr(feature = "c-abi", unsafe(no_mangle))]
 pub unsafe extern "C" fn MPI_Wtime() -> c_double {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     START.elapsed().as_secs_f64()
@@ -97,7 +96,6 @@ pub unsafe extern "C" fn MPI_Wtime() -> c_double {
 /// # Safety
 ///
 /// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
-#[cfg_attr(feature = "c-abi", unsafe(no_mangle))]
 pub unsafe extern "C" fn MPI_Wtick() -> c_double {
     1e-9
 }

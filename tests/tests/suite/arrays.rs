@@ -3,7 +3,7 @@
 use ndarray::{
     Array, Array2, Array3, ArrayD, ArrayRef2, Axis, IxDyn, ShapeBuilder, arr0, array, s,
 };
-use ruccl_inprocess::backend::{Call, Form, Loans, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Seat};
 use ruccl_inprocess::{
     Collective, Comm, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Result,
     World,

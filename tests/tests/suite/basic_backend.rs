@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use float8::F8E4M3;
+use ruccl_core::backend::{Backend, Call, Message, Pending, Site};
 use ruccl_inprocess::ElementType::{self, Complex32, Complex64, F8E5M2, Isize, Plain};
-use ruccl_inprocess::backend::{Backend, Call, Message, Pending, Site};
 use ruccl_inprocess::conformance::Suite;
 use ruccl_inprocess::{CollectiveStats, Comm, Communicator, ErrorKind, ReduceOp, Result, World};
 

@@ -1,4 +1,4 @@
-//! The files of `World` import each other one way only.
+//! The files of `World` and of `ruccl-core` import each other one way only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -42,13 +42,65 @@ fn the_files_of_matching_form_no_cycle() {
             imports.flat_map(|it| it.split("::").next().unwrap().split(['{', '}', ',', ' ', ';']));
         BTreeSet::from_iter(paths.map(str::to_owned))
     };
-    let mut imports: BTreeMap<_, _> =
+    let imports: BTreeMap<_, _> =
         layer("matching").iter().map(|(path, text)| (stem(path), words(text))).collect();
     assert!(imports["endpoint"].contains("caller"));
+    assert_no_cycle(imports);
+}
+
+/// `imports` has the files that each file uses.
+fn assert_no_cycle(mut imports: BTreeMap<String, BTreeSet<String>>) {
     while let Some(leaf) =
         imports.iter().find(|(_, used)| used.iter().all(|it| !imports.contains_key(it)))
     {
         imports.remove(&leaf.0.clone());
     }
-    assert!(imports.is_empty(), "{:?}", imports.keys());
+    assert!(imports.is_empty(), "these files are in a cycle, or use one: {:?}", imports.keys());
+}
+
+fn identifiers(code: &str) -> impl Iterator<Item = &str> {
+    code.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|word| !word.is_empty())
+}
+
+/// The name of the item that `line` makes visible outside its file, if it does.
+fn exported(line: &str) -> Option<&str> {
+    let mut words = identifiers(line.strip_prefix("pub")?).take(5);
+    words.find(|word| ["struct", "enum", "trait", "type", "fn"].contains(word))?;
+    words.next()
+}
+
+/// The names that `text` takes from other files of its crate, and uses outside comments and tests.
+fn imported(text: &str) -> BTreeSet<String> {
+    let lines = text.lines().take_while(|line| *line != "mod tests {");
+    let code = Vec::from_iter(lines.filter(|line| !line.trim_start().starts_with("//"))).join("\n");
+    let is_import = |statement: &&str| {
+        statement.lines().any(|line| line.starts_with("use ") || line.starts_with("pub use "))
+    };
+    let (imports, rest): (Vec<&str>, Vec<&str>) = code.split(';').partition(is_import);
+    let used = BTreeSet::from_iter(rest.into_iter().flat_map(identifiers));
+    let own = imports.into_iter().filter(|it| !it.contains("use std::")).flat_map(identifiers);
+    own.filter(|name| used.contains(name)).map(str::to_owned).collect()
+}
+
+#[test]
+fn the_files_of_core_form_no_cycle() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ruccl-core/src");
+    let name = |path: &Path| {
+        Vec::from_iter(path.strip_prefix(&root).unwrap().iter().map(|it| it.to_str().unwrap()))
+            .join("/")
+    };
+    let files = Vec::from_iter(sources(&root).into_iter().map(|(path, text)| (name(&path), text)));
+    let uses = |own: &String, text: &str| {
+        let names = imported(text);
+        let is_used = |text: &str| text.lines().filter_map(exported).any(|it| names.contains(it));
+        files
+            .iter()
+            .filter(|(file, text)| file != own && is_used(text))
+            .map(|it| it.0.clone())
+            .collect()
+    };
+    let imports: BTreeMap<_, BTreeSet<_>> =
+        files.iter().map(|(file, text)| (file.clone(), uses(file, text))).collect();
+    assert!(imports["communicator/dispatch.rs"].contains("backend/call.rs"));
+    assert_no_cycle(imports);
 }

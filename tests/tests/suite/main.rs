@@ -24,5 +24,6 @@ mod records;
 mod schedules;
 mod shapes;
 mod statistics;
+mod stored;
 mod synthesis;
 mod world;

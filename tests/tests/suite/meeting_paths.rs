@@ -1,6 +1,6 @@
 //! Every way in which ranks can meet gives the same result.
 
-use ruccl_inprocess::backend::{Call, Form, Loans, Operation, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Operation, Seat};
 use ruccl_inprocess::{
     Collective, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Strategy, World,
 };

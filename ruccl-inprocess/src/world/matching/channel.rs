@@ -44,7 +44,8 @@ struct Channel {
 }
 
 struct End {
-    slots: [Slot; 2],
+    /// Boxed one by one, since a debug build would copy the whole channel several times on the stack.
+    slots: [Box<Slot>; 2],
     owner: Padded<Owner>,
 }
 
@@ -106,7 +107,8 @@ impl Channel {
     #[cold]
     fn new() -> Box<Self> {
         let contents = || Contents { envelope: 0, payload: [MaybeUninit::uninit(); CAPACITY] };
-        let slot = || Slot { stamp: AtomicU64::new(0), contents: UnsafeCell::new(contents()) };
+        let slot =
+            || Box::new(Slot { stamp: AtomicU64::new(0), contents: UnsafeCell::new(contents()) });
         let owner = || Owner { in_use: AtomicBool::new(false), number: UnsafeCell::new(1) };
         let end = || End { slots: [slot(), slot()], owner: Padded(owner()) };
         Box::new(Self { sender: end(), receiver: end(), stripes: Default::default() })

@@ -2,11 +2,11 @@
 
 use std::fmt::Debug;
 
+use ruccl_core::backend::{Call, Form, Loans, Seat};
 use ruccl_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use ruccl_cuda::cudarc::driver::{CudaContext, DriverError};
 use ruccl_cuda::{CudaDevice, Inventory};
 use ruccl_cuda_sim::{Setup, Simulator};
-use ruccl_inprocess::backend::{Call, Form, Loans, Seat};
 use ruccl_inprocess::engine::{Area, Job, Member, Place, Region, Transfer};
 use ruccl_inprocess::{
     Collective, Communicator, DeviceBuffer, ElementType, ErrorKind, InProcessCollective,

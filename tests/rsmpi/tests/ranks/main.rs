@@ -1,5 +1,6 @@
 //! Programs on the stock `mpi` crate: right ones pass, and wrong ones get their reports.
 
+mod arguments;
 mod correct;
 mod mistakes;
 mod raw;

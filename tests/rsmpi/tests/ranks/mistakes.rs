@@ -378,3 +378,12 @@ fn a_buffered_send_needs_room_for_its_overhead() {
         &["104 bytes", "the attached buffer of 8"],
     );
 }
+
+#[test]
+fn tags_must_agree() {
+    let program = |world: &mut World, rank: i32| match rank {
+        0 => world.process_at_rank(1).send_with_tag(&1u8, 7),
+        _ => _ = world.process_at_rank(0).receive_with_tag::<u8>(8),
+    };
+    assert_reports(|| on_world(2, program), &["deadlock", "sends tag 7, but rank 1 expects tag 8"]);
+}

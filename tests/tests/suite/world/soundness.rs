@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use ruccl_core::backend::{Backend, Call, Message, Pending, Site};
 use ruccl_inprocess::ReduceOp::Sum;
-use ruccl_inprocess::backend::{Backend, Call, Message, Pending, Site};
 use ruccl_inprocess::engine::{Access, Engine, EngineMemory, Fence, Job, Resident};
 use ruccl_inprocess::{
     Buffer, BufferMut, CollectiveStats, Comm, Communicator, CpuDevice, Error, ErrorKind,

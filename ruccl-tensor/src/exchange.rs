@@ -7,14 +7,15 @@
 
 use std::ops::Range;
 
-use super::{Runs, Step, Storage};
-use crate::{Communicator, ElementType, ReduceOp, Result};
+use ruccl_core::{Communicator, ElementType, ReduceOp, Result};
+
+use crate::{Runs, Step, Storage};
 
 /// The most bytes of short rows that are regrouped for one call.
 const BLOCK: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// The output is this share of the input, and nothing travels.
     Keep(usize),
     Broadcast(usize),
@@ -26,14 +27,14 @@ pub(super) enum Kind {
 
 /// How one row of a tensor is divided: `repeats` times over, a run of each of these lengths.
 #[derive(Debug)]
-pub(super) struct Side {
+pub(crate) struct Side {
     repeats: usize,
     runs: Vec<usize>,
 }
 
 impl Side {
     /// A row, which starts at dimension `first`, is cut along `dim` into parts of these extents.
-    pub(super) fn new(dims: &[usize], first: usize, dim: usize, extents: &[usize]) -> Self {
+    pub(crate) fn new(dims: &[usize], first: usize, dim: usize, extents: &[usize]) -> Self {
         let inner: usize = dims[dim + 1..].iter().product();
         let runs = extents.iter().map(|extent| extent * inner).collect();
         Self { repeats: dims[first..dim].iter().product(), runs }
@@ -90,26 +91,26 @@ impl Share {
 }
 
 #[derive(Debug)]
-pub(super) struct Exchange {
-    pub(super) kind: Kind,
-    pub(super) uneven: bool,
-    pub(super) rows: usize,
-    pub(super) input: Side,
-    pub(super) output: Side,
-    pub(super) element: ElementType,
-    pub(super) output_dims: Vec<usize>,
+pub(crate) struct Exchange {
+    pub(crate) kind: Kind,
+    pub(crate) uneven: bool,
+    pub(crate) rows: usize,
+    pub(crate) input: Side,
+    pub(crate) output: Side,
+    pub(crate) element: ElementType,
+    pub(crate) output_dims: Vec<usize>,
 }
 
 impl Exchange {
     /// A call whose output is shaped like its input.
-    pub(super) fn element_wise(kind: Kind, element: ElementType, dims: &[usize]) -> Self {
+    pub(crate) fn element_wise(kind: Kind, element: ElementType, dims: &[usize]) -> Self {
         let side = || Side::whole(dims.iter().product());
         let (input, output, output_dims) = (side(), side(), dims.to_vec());
         Self { kind, uneven: false, rows: 1, input, output, element, output_dims }
     }
 
     /// The input is contiguous, from `start` on.
-    pub(super) fn run<A, S: Storage<A>>(
+    pub(crate) fn run<A, S: Storage<A>>(
         &self,
         comm: &impl Communicator,
         input: &S,

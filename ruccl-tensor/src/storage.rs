@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Buffer, BufferMut, Communicator, ReduceOp, Result};
+use ruccl_core::{Buffer, BufferMut, Communicator, ReduceOp, Result};
 
 /// A tensor's flat storage, whose elements a communicator can use in place.
 ///

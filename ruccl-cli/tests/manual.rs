@@ -1,7 +1,4 @@
-//! Command lines written against commit 3376fa8. They are frozen: see tests/released/README.md.
-
-// A later lint or deprecation must not force an edit.
-#![allow(warnings, clippy::all)]
+//! Command lines with every option that the manual shows.
 
 use std::path::Path;
 use std::process::Command;

@@ -1,4 +1,5 @@
-//! What the adapters for candle and burn share: all of a collective on tensors but the tensors.
+//! Collectives on the tensors of any framework: agreement, cutting along a dimension, gradients and
+//! buckets. `ruccl-candle` and `ruccl-burn` are adapters on this crate.
 //!
 //! An adapter describes its tensor as a [`TensorType`] and its call as an [`Operation`], and lends
 //! its elements as [`Storage`]. A [`TensorCall`] checks the call against the other ranks', runs it,

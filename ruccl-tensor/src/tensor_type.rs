@@ -1,6 +1,6 @@
 //! A tensor's type and shape, in no framework's terms.
 
-use crate::{ElementType, Error, ErrorKind, Result};
+use ruccl_core::{ElementType, Error, ErrorKind, Result};
 
 /// What ranks compare of a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,13 +21,13 @@ impl TensorType {
         })
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.dims.iter().product::<usize>() * self.element.map_or(0, ElementType::size)
     }
 }
 
 /// Frameworks abort the process if they cannot allocate, so this refuses what no machine could hold.
-pub(super) fn check_size(element: ElementType, dims: &[usize]) -> Result<()> {
+pub(crate) fn check_size(element: ElementType, dims: &[usize]) -> Result<()> {
     const LIMIT: u128 = 1 << 44;
     let size = element.size() as u128;
     if dims.iter().fold(size, |bytes, &dim| bytes.saturating_mul(dim.max(1) as u128)) <= LIMIT {

@@ -1,8 +1,9 @@
 //! The message that goes ahead of a tensor's elements, for a rank that does not know its shape.
 
-use super::TensorType;
-use super::tensor_type::check_size;
-use crate::{Communicator, ElementType, Error, ErrorKind, Result};
+use ruccl_core::{Communicator, ElementType, Error, ErrorKind, Result};
+
+use crate::TensorType;
+use crate::tensor_type::check_size;
 
 /// Starts a header, and is followed by the type and the dimensions. Alone, it is a refusal.
 const MAGIC: u64 = u64::from_le_bytes(*b"a tensor");

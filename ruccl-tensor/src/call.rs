@@ -1,10 +1,11 @@
 //! One call of a collective on a tensor, from the ranks' agreement to its gradient.
 
-use super::agreement::{Terms, agree, agree_on_root};
-use super::exchange::Exchange;
-use super::{Caller, Loss, Operation, Storage, TensorType};
-use crate::backend::Site;
-use crate::{Communicator, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::backend::Site;
+use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
+
+use crate::agreement::{Terms, agree, agree_on_root};
+use crate::exchange::Exchange;
+use crate::{Caller, Loss, Operation, Storage, TensorType};
 
 /// A call that every rank has agreed to.
 #[derive(Debug)]

@@ -5,24 +5,25 @@
 
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 
-use super::{Caller, TensorType};
-use crate::backend::{Encode, Summary, judge};
-use crate::{Communicator, Result};
+use ruccl_core::backend::{Encode, Summary, judge};
+use ruccl_core::{Communicator, Result};
+
+use crate::{Caller, TensorType};
 
 /// Tells a call from every other, even from the same line. It is the same on all of the call's ranks.
-pub(super) type CallId = u64;
+pub(crate) type CallId = u64;
 
 /// What must be the same on every rank, and who asks.
 #[derive(Debug)]
-pub(super) struct Terms {
-    pub(super) caller: Caller,
+pub(crate) struct Terms {
+    pub(crate) caller: Caller,
     /// The arguments apart from the tensor, each after a comma.
-    pub(super) arguments: String,
-    pub(super) dtype: &'static str,
+    pub(crate) arguments: String,
+    pub(crate) dtype: &'static str,
     /// An extent that may differ between ranks is absent.
-    pub(super) shape: Vec<Option<usize>>,
+    pub(crate) shape: Vec<Option<usize>>,
     /// In a backward pass, the call that this is the gradient of.
-    pub(super) forward: Option<CallId>,
+    pub(crate) forward: Option<CallId>,
 }
 
 impl Hash for Terms {
@@ -32,17 +33,17 @@ impl Hash for Terms {
 }
 
 impl Terms {
-    pub(super) fn new(caller: Caller, tensor: &TensorType, arguments: String) -> Self {
+    pub(crate) fn new(caller: Caller, tensor: &TensorType, arguments: String) -> Self {
         let shape = tensor.dims.iter().copied().map(Some).collect();
         Self { caller, arguments, dtype: tensor.dtype, shape, forward: None }
     }
 
     /// The call as reports show it, with the names that `comm` gives it.
-    pub(super) fn text(&self, comm: &impl Communicator) -> String {
+    pub(crate) fn text(&self, comm: &impl Communicator) -> String {
         let Self { caller: Caller { method, site }, arguments, dtype, .. } = self;
         let extent = |extent: &Option<usize>| extent.map_or("_".into(), |it| it.to_string());
         let shape = Vec::from_iter(self.shape.iter().map(extent)).join(", ");
-        let names = comm.backend().without_names().map(|(_, names)| names).unwrap_or_default();
+        let names = comm.names();
         let label = names.label().map(|it| format!(" labelled {it:?}")).unwrap_or_default();
         let group = names.group().map(|it| format!(" on {it:?}")).unwrap_or_default();
         let (file, line) = (site.file(), site.line());
@@ -50,18 +51,18 @@ impl Terms {
     }
 
     fn summary(&self, comm: &impl Communicator) -> Summary {
-        Summary {
-            text: self.text(comm),
-            operation: Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward)),
-            element: Some(self.dtype.into()),
-            shape: Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect()),
-            ..Summary::default()
-        }
+        let mut summary = Summary::default();
+        summary.text = self.text(comm);
+        summary.operation =
+            Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward));
+        summary.element = Some(self.dtype.into());
+        summary.shape = Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect());
+        summary
     }
 }
 
 /// The call's id, if every rank has the same `terms`. A rank with none agrees with nobody.
-pub(super) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<Option<CallId>> {
+pub(crate) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Result<Option<CallId>> {
     let hash = terms.map_or(0, |terms| {
         let mut hasher = DefaultHasher::new();
         terms.hash(&mut hasher);
@@ -76,7 +77,7 @@ pub(super) fn alike(comm: &impl Communicator, terms: Option<impl Hash>) -> Resul
 /// Returns `prepared` and the call's id, unless any rank has failed to prepare or has other `terms`.
 ///
 /// The ranks talk on `attributed`, which [`Caller::on`] made of the user's `comm`.
-pub(super) fn agree<C: Communicator, T>(
+pub(crate) fn agree<C: Communicator, T>(
     (comm, attributed): (&C, &C),
     terms: &Terms,
     prepared: Result<T>,

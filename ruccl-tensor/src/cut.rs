@@ -2,22 +2,23 @@
 
 use std::ops::Range;
 
-use super::exchange::{Exchange, Kind, Side};
-use super::tensor_type::check_size;
-use crate::{ElementType, Error, ErrorKind, Result};
+use ruccl_core::{ElementType, Error, ErrorKind, Result};
+
+use crate::exchange::{Exchange, Kind, Side};
+use crate::tensor_type::check_size;
 
 /// A tensor's dimensions, with one of them chosen.
 #[derive(Clone, Copy)]
-pub(super) struct Cut<'a> {
-    pub(super) element: ElementType,
-    pub(super) dims: &'a [usize],
+pub(crate) struct Cut<'a> {
+    pub(crate) element: ElementType,
+    pub(crate) dims: &'a [usize],
     /// It is out of range if the caller's was.
-    pub(super) dim: usize,
-    pub(super) ranks: usize,
+    pub(crate) dim: usize,
+    pub(crate) ranks: usize,
 }
 
 impl Cut<'_> {
-    pub(super) fn extent(self) -> Result<usize> {
+    pub(crate) fn extent(self) -> Result<usize> {
         self.dims.get(self.dim).copied().ok_or_else(|| {
             let problem = format!("shape {:?} has no dimension {}", self.dims, self.dim as isize);
             Error::new(ErrorKind::OutOfBounds, problem)
@@ -25,7 +26,7 @@ impl Cut<'_> {
     }
 
     /// The extents of equal shares. `instead` is what a caller with unequal ones can use.
-    pub(super) fn evenly(self, instead: &str) -> Result<Vec<usize>> {
+    pub(crate) fn evenly(self, instead: &str) -> Result<Vec<usize>> {
         let (extent, Self { dim, ranks, .. }) = (self.extent()?, self);
         if !extent.is_multiple_of(ranks) {
             return Err(invalid_length(format!(
@@ -37,7 +38,7 @@ impl Cut<'_> {
     }
 
     /// `counts`, if there is one for each rank, and `part` of them makes up the dimension.
-    pub(super) fn checked(self, counts: &[usize], part: Range<usize>) -> Result<Vec<usize>> {
+    pub(crate) fn checked(self, counts: &[usize], part: Range<usize>) -> Result<Vec<usize>> {
         let (extent, dim) = (self.extent()?, self.dim);
         self.check_ranks(counts)?;
         let needed: u128 = counts[part].iter().map(|&count| count as u128).sum();
@@ -49,7 +50,7 @@ impl Cut<'_> {
         Ok(counts.to_vec())
     }
 
-    pub(super) fn check_ranks(self, counts: &[usize]) -> Result<()> {
+    pub(crate) fn check_ranks(self, counts: &[usize]) -> Result<()> {
         if counts.len() == self.ranks {
             return Ok(());
         }
@@ -58,7 +59,7 @@ impl Cut<'_> {
 
     /// Cuts the input into parts of extents `sent`, and joins parts of extents `received` along
     /// `joined`. All but that of an all-to-all have a single part on one side.
-    pub(super) fn exchange(
+    pub(crate) fn exchange(
         self,
         (kind, uneven): (Kind, bool),
         sent: &[usize],

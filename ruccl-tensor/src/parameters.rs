@@ -1,8 +1,9 @@
 //! Matching a model's parameters between ranks by name, and putting their gradients in buckets.
 
-use super::agreement::{Terms, agree, alike};
-use super::{Caller, TensorType};
-use crate::{Communicator, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
+
+use crate::agreement::{Terms, agree, alike};
+use crate::{Caller, TensorType};
 
 /// A parameter of a model, or its gradient.
 #[derive(Debug)]
@@ -87,7 +88,7 @@ fn fill_buckets(all: &[Parameter<'_>], mut indices: Vec<usize>, limit: usize) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ElementType::{F32, F64};
+    use ruccl_core::ElementType::{F32, F64};
 
     #[test]
     fn a_bucket_holds_one_type_and_stays_within_its_limit_unless_it_holds_one_gradient() {

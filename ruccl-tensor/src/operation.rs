@@ -1,12 +1,13 @@
 //! The collectives on tensors: what ranks compare of each, and how it divides its tensor.
 
-use super::TensorType;
-use super::agreement::Terms;
-use super::caller::Caller;
-use super::cut::Cut;
-use super::exchange::{Exchange, Kind};
-use crate::backend::Site;
-use crate::{ReduceOp, Result};
+use ruccl_core::backend::Site;
+use ruccl_core::{ReduceOp, Result};
+
+use crate::TensorType;
+use crate::agreement::Terms;
+use crate::caller::Caller;
+use crate::cut::Cut;
+use crate::exchange::{Exchange, Kind};
 
 /// What the ranks do with a result that they all get, which decides its gradient.
 ///
@@ -42,7 +43,7 @@ pub enum Operation {
 
 impl Operation {
     /// The name of its function, and that of its backward pass.
-    pub(super) fn names(&self) -> [&'static str; 2] {
+    pub(crate) fn names(&self) -> [&'static str; 2] {
         macro_rules! with_backward {
             ($name:literal) => {
                 [$name, concat!("backward of ", $name)]
@@ -62,14 +63,14 @@ impl Operation {
         }
     }
 
-    pub(super) fn op(&self) -> Option<ReduceOp> {
+    pub(crate) fn op(&self) -> Option<ReduceOp> {
         match *self {
             Self::AllReduce { op, .. } | Self::ReduceScatter { op, .. } => Some(op),
             _ => None,
         }
     }
 
-    pub(super) fn terms(&self, tensor: &TensorType, site: Site) -> Terms {
+    pub(crate) fn terms(&self, tensor: &TensorType, site: Site) -> Terms {
         let along = |dim: &usize, counts: &Option<Vec<usize>>| match counts {
             Some(counts) => format!(", dim {}, counts {counts:?}", *dim as isize),
             None => format!(", dim {}", *dim as isize),
@@ -95,7 +96,7 @@ impl Operation {
     }
 
     /// Checks the arguments against `tensor`, and works out what `rank` of `ranks` exchanges.
-    pub(super) fn exchange(
+    pub(crate) fn exchange(
         &self,
         tensor: &TensorType,
         rank: usize,

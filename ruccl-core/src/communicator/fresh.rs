@@ -1,0 +1,20 @@
+//! A buffer that a method allocates for itself.
+
+use crate::{Buffer, BufferMut, Element, InProcessDevice, Loan, LoanMut, Result};
+
+/// A new buffer. If it could not be made, the call still meets its peers, and fails on all.
+pub(super) struct Fresh<T>(pub(super) Result<Vec<T>>);
+
+impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {
+    type Element = T;
+
+    fn lend<'a>(&'a self, _: &'a D) -> Result<Loan<'a, T>> {
+        Ok(Loan::host(self.0.as_ref().map_err(Clone::clone)?))
+    }
+}
+
+impl<D: InProcessDevice, T: Element> BufferMut<D> for Fresh<T> {
+    fn lend_mut<'a>(&'a mut self, _: &'a D) -> Result<LoanMut<'a, T>> {
+        Ok(LoanMut::host(self.0.as_mut().map_err(|error| error.clone())?))
+    }
+}
