@@ -21,12 +21,13 @@ impl Returned {
     ///
     /// `recv` has succeeded, and its region is still lent.
     pub unsafe fn new(recv: &Message, receiver: usize, outcome: &Outcome) -> Result<Self> {
+        let engine = recv.entered.as_ref().map(|entered| &entered.engine);
         let mut send = Message {
             direction: Direction::Send,
             peer: Some(receiver),
             tag: if recv.any_tag { outcome.tag } else { recv.tag },
             background: false,
-            entered: enter(recv.entered.as_ref().map(|entered| &entered.engine))?,
+            entered: enter(engine)?,
             any_tag: false,
             may_be_shorter: false,
             method: Some("message of a dropped recv"),
@@ -44,7 +45,8 @@ impl Returned {
         let copy = Region::host(data.as_mut_ptr().cast(), send.region.len);
         // SAFETY: staging has left the region on the host, and the copy has room for all of it.
         unsafe { copy.address.copy_from_nonoverlapping(send.region.address, bytes) };
-        send.region = copy;
+        // Staging has taken the engine, without which no receive into device memory could be served.
+        (send.region, send.entered) = (copy, enter(engine)?);
         Ok(Self { send, _data: data })
     }
 

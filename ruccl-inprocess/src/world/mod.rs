@@ -102,7 +102,7 @@ impl<T, E> Finished<T, E> {
     fn oversight(&self) -> Option<Error> {
         let succeeded = self.ranks.iter().all(|rank| rank.failure.is_none());
         (succeeded.then(|| self.shared.monitor.unrecovered())?)
-            .or_else(|| Some(self.shared.unreceived()?.1))
+            .or_else(|| Some(self.shared.leftover()?.1))
             .or_else(|| self.injector.as_ref()?.unstruck())
     }
 }
@@ -257,7 +257,7 @@ impl<D: InProcessDevice> World<D> {
     /// A run in which every rank returns `Ok` fails all the same after
     /// - an error that nobody looked at, as of a request that was dropped;
     /// - a fatal error or an `abort`, with no `shrink` after it;
-    /// - a message that nobody received;
+    /// - a message that nobody received, or a forgotten request that has a result;
     /// - a [fault](Self::with_fault) that never struck.
     pub fn run<T: Send>(&self, program: impl Fn(Comm<D>) -> Result<T> + Sync) -> Result<Vec<T>> {
         let run = self.run_threads(program, |error| Some(error))?;
@@ -299,7 +299,7 @@ impl<D: InProcessDevice> World<D> {
         let Finished { ranks, shared, .. } = self.run_threads(program, |error| Some(error))?;
         let mut results = verdict::each_result(ranks);
         if let Some((rank, error)) =
-            shared.unreceived().filter(|_| results.iter().all(Result::is_ok))
+            shared.leftover().filter(|_| results.iter().all(Result::is_ok))
         {
             results[rank] = Err(error);
         }

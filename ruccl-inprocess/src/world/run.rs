@@ -108,7 +108,7 @@ fn run_rank<T, E: From<Error> + Display>(
         let text = format!("failed: {}", error.bare());
         let is_fatal = error.kind().is_fatal();
         let fate = if is_fatal { Fate::Echoed(error.clone()) } else { Fate::crashed(rank, &text) };
-        failure = Some(fail((Origin::Unclear, text, fate)));
+        failure = Some(fail((Origin::Unseen, text, fate)));
         // Dropping its value and converting the error are the user's code.
         result = catch_unwind(AssertUnwindSafe(|| result.map(drop).map(|()| Err(error.into()))))
             .and_then(|it| it);
@@ -136,7 +136,8 @@ fn classify_error(
     let is_report = typed.is_some_and(|it| !it.ranks().is_empty() && it.kind() != ErrorKind::Other);
     let (origin, fate) = match shared.monitor.told(rank) {
         Some((told, _)) if is_echo(&told) => (Origin::Echo, Fate::Echoed(told)),
-        Some((told, true)) => (Origin::Unclear, Fate::Echoed(told)),
+        Some((told, _)) if quotes(&text, &told) => (Origin::Wrapped, Fate::Echoed(told)),
+        Some((told, true)) if !is_report => (Origin::Unclear, Fate::Echoed(told)),
         _ if is_report || quotes_refusal(shared, rank, &text) => {
             (Origin::Refusal, Fate::crashed(rank, &text))
         }

@@ -27,10 +27,14 @@ pub(super) struct Failure {
 pub(super) enum Origin {
     /// The program's own error, or a panic that passes on no error.
     Own,
+    /// The program's own error, just after a fatal one, which it may or may not stand for.
+    Unclear,
     /// It passes on a mismatch or a refusal.
     Refusal,
-    /// The rank had just been given a fatal error, which its own may stand for.
-    Unclear,
+    /// The rank returned `Ok`, and never looked at this error.
+    Unseen,
+    /// It adds something to the fatal error that it was given.
+    Wrapped,
     /// It only passes on the fatal error that it was given.
     Echo,
 }
@@ -82,7 +86,7 @@ fn most_telling<T, E>(
     let (rank, _, first) = failures()
         .filter(|(_, ended, _)| eligible(ended))
         .min_by_key(|(_, ended, failure)| (failure.origin, ended.result.is_ok(), failure.order))?;
-    let others = failures().filter(|(.., it)| it.origin != Origin::Echo && it.text != first.text);
+    let others = failures().filter(|(.., it)| it.origin < Origin::Wrapped && it.text != first.text);
     Some((rank, table(others.map(|(rank, _, it)| (rank, it.text.replace('\n', "\n  "))))))
 }
 

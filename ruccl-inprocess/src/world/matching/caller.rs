@@ -96,7 +96,7 @@ impl Caller {
         result.inspect_err(|error| {
             self.shared.unseen.note_seen(self.rank, error);
             if error.kind().is_fatal() {
-                self.shared.monitor.tell(self.rank, error);
+                self.shared.monitor.tell(self.rank, self.group.name.id, error);
             }
         })
     }

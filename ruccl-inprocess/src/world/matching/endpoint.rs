@@ -288,7 +288,8 @@ impl Backend for Endpoint {
     }
 
     fn device_failed(&self, error: &Error) {
-        self.caller().shared.monitor.tell(self.caller().rank, error);
+        let Caller { shared, group, rank, .. } = self.caller();
+        shared.monitor.tell(*rank, group.name.id, error);
         self.caller().close_group(error);
     }
 }

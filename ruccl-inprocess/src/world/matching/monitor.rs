@@ -112,8 +112,13 @@ impl Monitor {
         if self.is_deferred || !self.has_departures() {
             return;
         }
-        let roster = self.roster.lock();
-        let gone = roster.long_gone(self.waiting.now());
+        let (mut roster, now) = (self.roster.lock(), self.waiting.now());
+        // In a seeded world, every poll comes here.
+        if now < roster.next_overdue {
+            return;
+        }
+        roster.next_overdue = now.saturating_add(GRACE / 8);
+        let gone = roster.long_gone(now);
         let lacks_gone = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
             (0..peers.len()).any(|at| gone.binary_search(&peers[at]).is_ok() && is_absent(at))
         };
@@ -268,9 +273,10 @@ impl Monitor {
     pub(super) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
         let is_loose = own.origin == Origin::Spawned || own.has_ended();
         let roster = self.roster.lock();
-        let Rank { threads, spawned, .. } = &roster.ranks[rank];
+        let Rank { first, threads, spawned, .. } = &roster.ranks[rank];
         let known = match is_loose {
-            true => threads.values().find(|it| it.is_current()),
+            // The first thread is off the roster while it has no handles, and may be put back.
+            true => threads.values().chain([first]).find(|it| it.is_current()),
             false => spawned.iter().map(|id| &threads[id]).find(|it| it.is_current()),
         };
         if known.is_none() && !own.has_ended() {
@@ -383,16 +389,21 @@ impl Monitor {
         told.map(|(error, calls)| (error, calls == self.history.count(rank)))
     }
 
-    /// Notes the fatal error that a rank is being given.
+    /// Notes the fatal error that a rank is being given in the group with this number.
     #[cold]
-    pub(super) fn tell(&self, rank: usize, error: &Error) {
+    pub(super) fn tell(&self, rank: usize, group: usize, error: &Error) {
         let told = (error.without_source(), self.history.count(rank));
-        self.roster.lock().ranks[rank].told = Some(told);
+        let state = &mut self.roster.lock().ranks[rank];
+        state.told = Some(told);
+        if group >= state.survivors {
+            state.recovered.clear();
+        }
     }
 
-    /// Notes that `rank` has shrunk a group, which had ended with `cause`.
-    pub(super) fn note_recovery(&self, rank: usize, cause: &Error) {
+    /// Notes that `rank` has shrunk a group, which had ended with `cause`, to the group `survivors`.
+    pub(super) fn note_recovery(&self, rank: usize, cause: &Error, survivors: usize) {
         let state = &mut self.roster.lock().ranks[rank];
+        state.survivors = survivors;
         let told = state.told.take().map(|(error, _)| error);
         state.recovered =
             [told, state.abort.take(), Some(cause.bare())].into_iter().flatten().collect();

@@ -150,7 +150,8 @@ impl Posting {
     #[inline]
     pub(super) fn load(&self) -> (usize, Option<&Entered>) {
         match &self.part {
-            Part::Nothing | Part::Returned(..) => (0, None),
+            Part::Nothing => (0, None),
+            Part::Returned(returned, _) => (0, returned.send().entered.as_ref()),
             Part::Call(call) => (bytes_of(call), call.entered.as_ref()),
             Part::Message(it) => (it.region.len() * it.element.size(), it.entered.as_ref()),
         }

@@ -145,7 +145,7 @@ pub(super) fn shrink(caller: &Caller, site: Site) -> Result<Caller> {
         let left_out = lineage.ranks.iter().filter(|rank| !kept.contains(rank));
         left_out.for_each(|&rank| roster.ranks[rank].is_left_out = true);
     }
-    shared.monitor.note_recovery(*rank, &group.gate.cause());
+    shared.monitor.note_recovery(*rank, &group.gate.cause(), survivors.name.id);
     let member = survivors.members.iter().position(|it| it == rank).expect("it joined in time");
     Ok(caller.in_group(survivors, member))
 }

@@ -22,6 +22,8 @@ pub(super) struct Roster {
     pub(super) polled: BTreeMap<usize, Wait>,
     /// The ranks that were let out of a deadlock, to see how they end.
     pub(super) freed: BTreeMap<usize, Freed>,
+    /// When to look next for waits that lack a rank that has long been gone.
+    pub(super) next_overdue: Duration,
     serial: usize,
     /// The index at which the last search found a running rank, and the next will most likely too.
     hint: usize,
@@ -52,6 +54,8 @@ pub(super) struct Rank {
     pub(super) abort: Option<Error>,
     /// The errors that its last `shrink` recovered from. Old requests and groups may still repeat them.
     pub(super) recovered: Vec<Error>,
+    /// The number of the group that its last `shrink` made. An error of that or a later group is news.
+    pub(super) survivors: usize,
     /// Whether the others have shrunk a group without it.
     pub(super) is_left_out: bool,
 }
@@ -85,6 +89,7 @@ impl Rank {
             thread_errors: BTreeMap::new(),
             abort: None,
             recovered: Vec::new(),
+            survivors: 0,
             is_left_out: false,
         }
     }
@@ -106,6 +111,7 @@ impl Roster {
             has_crashes: false,
             polled: BTreeMap::new(),
             freed: BTreeMap::new(),
+            next_overdue: Duration::ZERO,
             // Lower numbers name the ranks' first threads.
             serial: ranks,
             hint: 0,

@@ -151,7 +151,7 @@ impl Shared {
         group
     }
 
-    /// Keeps `group`, so that [`unreceived`](Self::unreceived) finds its messages after its handles are gone.
+    /// Keeps `group`, so that [`leftover`](Self::leftover) finds its messages after its handles are gone.
     pub(super) fn keep_while_unreceived(&self, group: &Arc<Group>) {
         let kept = &mut self.registry.lock().kept;
         if !kept.contains_key(&group.name.id) {
@@ -160,8 +160,20 @@ impl Shared {
         }
     }
 
-    /// The error for a message that nobody has received, once all ranks have ended, and the rank that lost it.
-    pub(crate) fn unreceived(&self) -> Option<(usize, Error)> {
+    /// Once all ranks have ended, the error for a message or a request that is left over, with its rank.
+    pub(crate) fn leftover(&self) -> Option<(usize, Error)> {
+        self.unreceived().or_else(|| self.forgotten())
+    }
+
+    fn forgotten(&self) -> Option<(usize, Error)> {
+        let has_open = |&rank: &usize| self.unseen.open_requests(rank).load(Ordering::Relaxed) > 0;
+        let rank = (0..self.ranks).find(has_open).filter(|_| self.checks != Checks::Relaxed)?;
+        let problem = format!("rank {rank} never took a result: it forgot the request of a collective or a receive");
+        let error = Error::new(ErrorKind::InvalidArgument, problem).with_ranks([rank]);
+        Some((rank, self.monitor.history.annotate(error, [rank].into_iter())))
+    }
+
+    fn unreceived(&self) -> Option<(usize, Error)> {
         let groups = Vec::from_iter(self.registry.lock().groups.iter().filter_map(Weak::upgrade));
         let (group, send) = groups.iter().find_map(|it| Some((it, it.oldest_send()?)))?;
         let [from, to] = [send.member, send.receiver()].map(|member| group.members[member]);

@@ -11,7 +11,11 @@ use ruccl_core::{Error, ErrorKind};
 
 /// For each group, the number of the last collective that is known to have been called.
 #[derive(Clone, Default)]
-pub(super) struct Clock(BTreeMap<usize, Known>);
+pub(super) struct Clock {
+    groups: BTreeMap<usize, Known>,
+    /// How many groups it had when it last forgot those that have been dropped.
+    live: usize,
+}
 
 #[derive(Clone)]
 struct Known {
@@ -22,15 +26,19 @@ struct Known {
 
 impl Clock {
     pub(super) fn include(&mut self, other: &Self) {
-        other.0.iter().for_each(|(&group, known)| self.raise(group, known));
+        other.groups.iter().for_each(|(&group, known)| self.raise(group, known));
     }
 
     fn raise(&mut self, group: usize, known: &Known) {
-        if let Some(own) = self.0.get_mut(&group) {
+        if let Some(own) = self.groups.get_mut(&group) {
             own.number = own.number.max(known.number);
         } else if known.group.strong_count() > 0 {
-            self.0.retain(|_, known| known.group.strong_count() > 0);
-            self.0.insert(group, known.clone());
+            self.groups.insert(group, known.clone());
+            // Pruning only when it has doubled keeps this constant on average.
+            if self.groups.len() > 2 * self.live {
+                self.groups.retain(|_, known| known.group.strong_count() > 0);
+                self.live = self.groups.len();
+            }
         }
     }
 }
@@ -75,7 +83,7 @@ impl Uses {
     /// that its peers mean.
     pub(super) fn begin(&mut self, call: &Use, clock: &mut Clock) -> Option<Error> {
         let last = self.last_calls.insert(call.member, call.number).unwrap_or(0);
-        let is_ordered = clock.0.get(&call.group).map_or(0, |known| known.number) >= last;
+        let is_ordered = clock.groups.get(&call.group).map_or(0, |known| known.number) >= last;
         clock.raise(call.group, &Known { number: call.number, group: Arc::downgrade(&self.alive) });
 
         let open = self.open.entry(call.number).or_default();
@@ -87,7 +95,7 @@ impl Uses {
         let problem = if !is_ordered {
             "another thread of this rank has used the group, and nothing that ruccl can see orders the two"
         } else if is_swapped {
-            "the ranks' threads take turns on this group in different orders"
+            "the ranks' threads take turns on this group in different orders, and the calls have no label"
         } else {
             return None;
         };

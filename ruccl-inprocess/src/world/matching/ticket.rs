@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -72,6 +73,7 @@ impl Issuer {
         ticket.issuer = Some(Arc::clone(self));
         ticket.fatal_errors_seen = self.caller.shared.unseen.fatal_errors_seen(self.caller.rank);
         (ticket.number, ticket.is_idle) = (None, false);
+        ticket.open_requests().map(|count| count.fetch_add(1, Ordering::Relaxed));
         ticket
     }
 
@@ -179,6 +181,16 @@ impl Issuer {
 impl Ticket {
     fn caller(&self) -> &Caller {
         &self.issuer.as_ref().expect("a ticket in use has an issuer").caller
+    }
+
+    /// The count that it is part of, if forgetting it could lose a result or an error.
+    #[inline]
+    fn open_requests(&self) -> Option<&AtomicUsize> {
+        let is_counted = match &self.posting.part {
+            Part::Message(message) => message.background && message.direction == Direction::Recv,
+            _ => true,
+        };
+        is_counted.then(|| self.caller().shared.unseen.open_requests(self.caller().rank))
     }
 
     fn to_wait(&self, is_dropped: bool) -> Wait {
@@ -337,6 +349,7 @@ impl Ticket {
         let _presence =
             self.presence.take().filter(|_| self.caller().thread().origin != Origin::Spawned);
         self.stop_polling();
+        self.open_requests().map(|count| count.fetch_sub(1, Ordering::Relaxed));
         let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
         if self.posting.resolution().is_none() && thread::panicking() {
             self.report_panic();

@@ -17,6 +17,8 @@ pub(crate) struct Unseen(Box<[Padded<Rank>]>);
 #[derive(Default)]
 struct Rank {
     fatal_errors_seen: AtomicUsize,
+    /// How many of its non-blocking collectives and receives have yet to be waited for.
+    open_requests: AtomicUsize,
     /// The last error that it was given that was not fatal.
     last_refusal: Mutex<Option<Error>>,
     /// Each with what the rank did in place of looking.
@@ -35,6 +37,11 @@ impl Unseen {
     #[inline]
     pub(super) fn fatal_errors_seen(&self, rank: usize) -> usize {
         self.0[rank].fatal_errors_seen.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn open_requests(&self, rank: usize) -> &AtomicUsize {
+        &self.0[rank].open_requests
     }
 
     /// The last error that `rank` was given that was not fatal.

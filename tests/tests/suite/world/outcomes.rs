@@ -178,3 +178,49 @@ fn a_rank_of_the_world_as_a_groups_root_or_peer_is_explained() {
         );
     }
 }
+
+#[test]
+fn a_forgotten_collective_or_receive_fails_the_run() {
+    let programs: [fn(Comm) -> Result<()>; 3] = [
+        |comm| {
+            std::mem::forget((comm.rank() == 0).then(|| comm.nonblocking().barrier()));
+            Ok(())
+        },
+        |comm| {
+            std::mem::forget(comm.nonblocking().all_reduce(vec![0u8; comm.rank()], Sum));
+            Ok(())
+        },
+        |comm| match comm.rank() {
+            0 => {
+                std::mem::forget(comm.nonblocking().recv([0u8], 1, 0));
+                comm.barrier().map(drop)
+            }
+            _ => comm.send(&[1u8], 0, 0).and_then(|_| comm.barrier()).map(drop),
+        },
+    ];
+    for program in programs {
+        let report = report(&certain_error(World::cpu(2), program));
+        assert!(report.starts_with("InvalidArgument [0]\nrank 0 never took a result"), "{report}");
+    }
+}
+
+#[test]
+fn a_shrink_does_not_excuse_the_same_error_in_the_new_group() {
+    let error = certain_error(World::cpu(2), |mut comm| {
+        for _ in 0..3 {
+            comm = comm.shrink()?;
+            comm.recv(&mut [0u8], 1 - comm.rank(), 0).unwrap_err();
+        }
+        Ok(())
+    });
+    assert_eq!(error.kind(), ErrorKind::Deadlock);
+}
+
+#[test]
+fn a_ranks_own_error_comes_first_even_if_its_guard_then_loses_its_peers() {
+    let error = certain_error(World::cpu(3), |comm| {
+        let _second = (comm.rank() == 1).then(|| Guard(comm.clone()));
+        fails_through_a_guard(comm)
+    });
+    assert_eq!(report(&error), "Other [1]\nrank 1 failed: the shard is corrupt");
+}

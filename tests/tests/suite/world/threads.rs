@@ -272,3 +272,14 @@ fn a_group_that_a_spawned_thread_made_outlives_the_first_handle() {
         assert_eq!(error.kind(), ErrorKind::Deadlock);
     }
 }
+
+#[test]
+fn a_deadlock_is_found_while_the_first_thread_joins_and_another_has_left_it_a_group() {
+    let result = World::cpu(2).run(|comm| {
+        let maker = comm.split(0, 0)?.spawn(|comm| (dawdle(), comm.split(0, 0)).1);
+        let stuck = comm.spawn(|comm| comm.recv(&mut [0u8], 1 - comm.rank(), 0));
+        drop(comm);
+        stuck.join().and(maker.join()).map(drop)
+    });
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Deadlock);
+}
