@@ -539,8 +539,12 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     ///
     /// Ranks whose types differ in [name](std::any::type_name) get a [`Mismatch`](ErrorKind::Mismatch),
-    /// and a value that cannot be written or read back fails the call on all. Values travel as CBOR,
-    /// which has one null: `Some(None)` and `Some(())` arrive as `None`. They may be 256 levels deep.
+    /// and a value that cannot be written or read back fails the call on all. So does one that would
+    /// arrive changed, such as `Some(None)` or `Some(())`, since values travel as CBOR, which has one
+    /// null. They may be 256 levels deep.
+    ///
+    /// A value is what its `Serialize` writes. A field that it skips arrives as its default, and
+    /// untagged variants that it writes alike arrive as the first.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn broadcast_value<T>(&self, value: Option<&T>, root: usize) -> Result<T>

@@ -1,9 +1,13 @@
-//! Calls on any value that serde can write and read. Values travel as CBOR.
+//! Calls on any value that serde can write and read.
+
+mod encoding;
+mod leaves;
 
 use std::any::type_name;
 use std::panic::Location;
 use std::sync::Arc;
 
+use encoding::{deserialize, invalid, serialize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -11,36 +15,9 @@ use super::dispatch::Link;
 use super::phases::Phases;
 use super::unsized_forms::{self, Fresh};
 use crate::backend::{Backend, Named, Summary};
-use crate::{CpuDevice, Error, ErrorKind, Result};
+use crate::{CpuDevice, Result};
 
-fn invalid(problem: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, problem)
-}
-
-fn serialize<T: Serialize>(value: &T) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(value, &mut bytes).map_err(|error| {
-        let cause = match error {
-            ciborium::ser::Error::Value(cause) => cause,
-            ciborium::ser::Error::Io(cause) => cause.to_string(),
-        };
-        invalid(format!("cannot serialize a value of type {}: {cause}", type_name::<T>()))
-    })?;
-    Ok(bytes)
-}
-
-fn deserialize<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    ciborium::from_reader(bytes).map_err(|error| {
-        let cause = match error {
-            ciborium::de::Error::Semantic(_, cause) => cause,
-            ciborium::de::Error::RecursionLimitExceeded => "it has more than 256 levels".into(),
-            _ => "it reads something other than what it wrote".into(),
-        };
-        invalid(format!("cannot deserialize a value of type {}: {cause}", type_name::<T>()))
-    })
-}
-
-fn deserialize_each<T: DeserializeOwned>(all: Vec<Vec<u8>>) -> Result<Vec<T>> {
+fn deserialize_each<T: Serialize + DeserializeOwned>(all: Vec<Vec<u8>>) -> Result<Vec<T>> {
     all.into_iter().map(|bytes| deserialize(&bytes)).collect()
 }
 
@@ -96,7 +73,7 @@ fn labelled_with_type(backend: &Arc<dyn Backend>, type_name: &str) -> Arc<dyn Ba
 }
 
 #[track_caller]
-pub(super) fn send<T: Serialize>(
+pub(super) fn send<T: Serialize + DeserializeOwned>(
     backend: &Arc<dyn Backend>,
     value: &T,
     peer: usize,
@@ -108,7 +85,7 @@ pub(super) fn send<T: Serialize>(
 }
 
 #[track_caller]
-pub(super) fn recv<T: DeserializeOwned>(
+pub(super) fn recv<T: Serialize + DeserializeOwned>(
     backend: &Arc<dyn Backend>,
     peer: usize,
     tag: u32,
