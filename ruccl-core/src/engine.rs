@@ -13,10 +13,12 @@
 //! [handle](Resident::with_handle) and an offset. `docs/devices.md` goes through a whole engine.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 pub use crate::buffer::{Region, Resident};
+pub use crate::kernel::Weighting;
 use crate::{ElementType, ReduceOp, Result};
 
 /// How ruccl reaches a device's memory of type `M`.
@@ -116,6 +118,12 @@ pub unsafe trait Engine: Send + Sync + 'static {
         element.is_basic()
     }
 
+    /// Whether it applies a job's [`weightings`](Job::weightings). A mean has them under an algorithm
+    /// that passes partial sums on, such as the ring. By default it does not, and the host folds that mean.
+    fn applies_weightings(&self) -> bool {
+        false
+    }
+
     /// Orders what this thread has queued on the device before what any thread queues from now on.
     /// Only a device that has a queue for each thread needs it.
     ///
@@ -141,12 +149,16 @@ pub struct Job {
     /// writes what another reads or writes. A transfer's destination may be exactly one of its own
     /// sources.
     pub steps: Vec<Vec<Transfer>>,
+    /// The weighting of each transfer that reads or writes a partial sum of a mean, by its step and its
+    /// index there. It is empty unless the engine [applies them](Engine::applies_weightings).
+    pub weightings: BTreeMap<(usize, usize), Weighting>,
 }
 
 impl Job {
     /// A job with no members and no steps yet.
     pub fn new(element: ElementType, op: ReduceOp, background: bool) -> Self {
-        Self { element, op, background, members: Vec::new(), steps: Vec::new() }
+        let (members, steps, weightings) = Default::default();
+        Self { element, op, background, members, steps, weightings }
     }
 }
 
@@ -166,14 +178,16 @@ pub struct Member {
 /// Folds the sources, element by element and in order, and writes the result to each destination.
 ///
 /// One source is copied bit for bit. With more, narrower floats are folded in `f32` and rounded
-/// once, and the sum for an integer mean is exact.
+/// once, and the sum for an integer mean is exact. Where the sum for a float mean is not finite, the
+/// element is computed again with each source and the divisor first multiplied by 2^-32.
 #[derive(Clone, Debug)]
 pub struct Transfer {
     /// The member that it runs on.
     pub member: usize,
     /// The number of elements, never zero.
     pub len: usize,
-    /// What to divide by before rounding: 1, except where a transfer completes a mean.
+    /// What to divide by before rounding: 1, except where a transfer completes a mean. A
+    /// [weighting](Job::weightings) replaces it.
     pub divisor: usize,
     /// Where it reads.
     pub sources: Vec<Place>,

@@ -29,7 +29,7 @@ pub enum ReduceOp {
     /// The greatest element. NaN wins, and +0 is above -0.
     Max,
     /// The sum divided by the number of ranks in it. For integers the sum is exact and the
-    /// quotient is rounded toward zero.
+    /// quotient is rounded toward zero. A mean of finite floats is finite, even if their sum is not.
     Mean,
     /// Bitwise and.
     BitAnd,

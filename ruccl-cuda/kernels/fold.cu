@@ -38,6 +38,8 @@ template <class W> INLINE W& global(u64 address) {
 }
 
 // ---- The table: four words for each transfer, then the addresses of their operands. ----
+//
+// In a mean of floats, a weight for each of a transfer's sources follows its addresses.
 
 struct Transfer {
     u64 packs;    // 16-byte units, from the first aligned address on
@@ -149,10 +151,18 @@ template <class F> struct Float : F {
 };
 
 template <class F> struct Divided : F {
-    static INLINE typename F::Stored narrow(typename F::Wide sum, u32 divisor) {
-        return Float<F>::narrow(sum / typename F::Wide(divisor), 1);
+    using Wide = typename F::Wide;
+    static INLINE typename F::Stored narrow(Wide sum, u32 divisor, Wide scale = 1) {
+        return Float<F>::narrow(sum / (Wide(divisor) * scale), 1);
     }
 };
+
+template <class Format> constexpr bool IS_WEIGHTED = false;
+template <class F> constexpr bool IS_WEIGHTED<Divided<F>> = true;
+
+// A float holds the sum of any number of halves.
+template <class Format> constexpr bool CAN_OVERFLOW = IS_WEIGHTED<Format>;
+template <> constexpr bool CAN_OVERFLOW<Divided<F16>> = false;
 
 // ---- Operators. ----
 
@@ -175,44 +185,89 @@ OPERATOR(Xor, a ^ b);
 
 // ---- The kernel. ----
 
-// Folds the BYTES bytes at `offset` in each source, and writes them to each destination. It asks
-// for IN_FLIGHT sources before it uses the first, since waiting for memory is all that takes time.
-template <class Format, class Operator, int BYTES, int IN_FLIGHT>
-INLINE void fold_at(const Transfer& transfer, const u64* addresses, u64 offset) {
-    constexpr int N = BYTES / sizeof(typename Format::Stored);
-    using Bits = typename Word<BYTES>::Type;
-    using Values = Lanes<typename Format::Stored, N>;
-    const auto operand = [&](u32 i) -> Bits& { return global<Bits>(addresses[i] + offset); };
+template <class Format, int BYTES> constexpr int LANES = BYTES / sizeof(typename Format::Stored);
+template <class Format, int BYTES> using Totals = typename Format::Wide[LANES<Format, BYTES>];
+template <class Format, int BYTES> using Values = Lanes<typename Format::Stored, LANES<Format, BYTES>>;
+template <int BYTES> using Bits = typename Word<BYTES>::Type;
 
-    Bits result = operand(0);
-    if (transfer.sources > 1) {
-        Values values = bit_cast<Values>(result);
-        typename Format::Wide folded[N];
+// The BYTES bytes at one offset in each operand of a transfer.
+template <int BYTES> struct Operands {
+    const Transfer& transfer;
+    const u64* addresses;
+    u64 offset;
+    INLINE Bits<BYTES>& operator[](u32 i) const { return global<Bits<BYTES>>(addresses[i] + offset); }
+    INLINE u32 weight(u32 i) const { return addresses[transfer.sources + transfer.destinations + i]; }
+};
+
+// Folds the sources, of which the first has been read. It asks for IN_FLIGHT more before it uses
+// one, since waiting for memory is all that takes time. Only a mean of floats uses `scale`.
+template <class Format, class Operator, int BYTES, int IN_FLIGHT>
+INLINE void accumulate(Totals<Format, BYTES>& totals, const Operands<BYTES>& operands,
+                       Bits<BYTES> first_source, float scale) {
+    using Wide = typename Format::Wide;
+    const auto term = [&](Bits<BYTES> bits, u32 source, int i) {
+        const Wide wide = Format::widen(bit_cast<Values<Format, BYTES>>(bits).lane[i]);
+        if constexpr (IS_WEIGHTED<Format>) return wide * Wide(scale) * Wide(operands.weight(source));
+        else return wide;
+    };
+    const u32 sources = operands.transfer.sources;
 #pragma unroll
-        for (int i = 0; i < N; ++i) folded[i] = Format::widen(values.lane[i]);
+    for (int i = 0; i < LANES<Format, BYTES>; ++i) totals[i] = term(first_source, 0, i);
 
 #pragma unroll 1
-        for (u32 first = 1; first < transfer.sources; first += IN_FLIGHT) {
-            Bits loaded[IN_FLIGHT];
+    for (u32 first = 1; first < sources; first += IN_FLIGHT) {
+        Bits<BYTES> loaded[IN_FLIGHT];
 #pragma unroll
-            for (int k = 0; k < IN_FLIGHT; ++k) {
-                if (first + k < transfer.sources) loaded[k] = operand(first + k);
-            }
-#pragma unroll
-            for (int k = 0; k < IN_FLIGHT && first + k < transfer.sources; ++k) {
-                values = bit_cast<Values>(loaded[k]);
-#pragma unroll
-                for (int i = 0; i < N; ++i) {
-                    folded[i] = Operator::apply(folded[i], Format::widen(values.lane[i]));
-                }
-            }
+        for (int k = 0; k < IN_FLIGHT; ++k) {
+            if (first + k < sources) loaded[k] = operands[first + k];
         }
 #pragma unroll
-        for (int i = 0; i < N; ++i) values.lane[i] = Format::narrow(folded[i], transfer.divisor);
-        result = bit_cast<Bits>(values);
+        for (int k = 0; k < IN_FLIGHT && first + k < sources; ++k) {
+#pragma unroll
+            for (int i = 0; i < LANES<Format, BYTES>; ++i) {
+                totals[i] = Operator::apply(totals[i], term(loaded[k], first + k, i));
+            }
+        }
+    }
+}
+
+// Replaces each mean whose total is not finite with that of sources scaled by 2^-32.
+template <class Format, int BYTES>
+INLINE void redo_overflows(Values<Format, BYTES>& means, const Totals<Format, BYTES>& totals,
+                           const Operands<BYTES>& operands) {
+    const auto is_finite = [&](int i) { return totals[i] * 0 == 0; };
+    bool are_finite = true;
+#pragma unroll
+    for (int i = 0; i < LANES<Format, BYTES>; ++i) are_finite &= is_finite(i);
+    if (are_finite) return;
+
+    constexpr float SCALE = 0x1p-32f;
+    Totals<Format, BYTES> scaled;
+    accumulate<Format, Sum, BYTES, 1>(scaled, operands, operands[0], SCALE);
+#pragma unroll
+    for (int i = 0; i < LANES<Format, BYTES>; ++i) {
+        if (!is_finite(i)) means.lane[i] = Format::narrow(scaled[i], operands.transfer.divisor, SCALE);
+    }
+}
+
+// Folds the BYTES bytes at `offset` in each source, and writes them to each destination.
+template <class Format, class Operator, int BYTES, int IN_FLIGHT>
+INLINE void fold_at(const Transfer& transfer, const u64* addresses, u64 offset) {
+    const Operands<BYTES> operands{transfer, addresses, offset};
+    Bits<BYTES> result = operands[0];
+    if (transfer.sources > 1) {
+        Totals<Format, BYTES> totals;
+        accumulate<Format, Operator, BYTES, IN_FLIGHT>(totals, operands, result, 1);
+        Values<Format, BYTES> values;
+#pragma unroll
+        for (int i = 0; i < LANES<Format, BYTES>; ++i) {
+            values.lane[i] = Format::narrow(totals[i], transfer.divisor);
+        }
+        if constexpr (CAN_OVERFLOW<Format>) redo_overflows<Format, BYTES>(values, totals, operands);
+        result = bit_cast<Bits<BYTES>>(values);
     }
 #pragma unroll 1
-    for (u32 to = 0; to < transfer.destinations; ++to) operand(transfer.sources + to) = result;
+    for (u32 to = 0; to < transfer.destinations; ++to) operands[transfer.sources + to] = result;
 }
 
 // The grid's rows share out the transfers, and the threads of a row share out the elements.

@@ -184,7 +184,7 @@ fn pattern_arrives(gpu: &Gpu, owner: &Arc<CudaContext>, tested: Tested) -> Resul
     let mut table = TransferTable::new(1);
     let source = if tested == Tested::Copies { far } else { far + step };
     if tested == Tested::KernelAndCopies {
-        table.push(step, 1, &[far], &[source]);
+        table.push(step, 1, &[], &[far], &[source]);
     }
     let copier = gpu.kernels.get(ElementType::U8, ReduceOp::BitOr)?;
     // SAFETY: every range lies in the two allocations, which are used by this stream alone until it

@@ -140,9 +140,11 @@ impl Channels {
                 let sources =
                     &Vec::from_iter(fold.sources.iter().map(|it| address(it).cast_const()));
                 let destinations = &Vec::from_iter(fold.destinations.iter().map(address));
-                let (bytes, divisor) = (fold.sources[0].range.len() * element.size(), fold.divisor);
+                let bytes = fold.sources[0].range.len() * element.size();
+                let (weights, divisor) = fold.weights_and_divisor();
+                let operands = Operands { sources, destinations, bytes, divisor };
                 // SAFETY: a fold's pieces are equally long, and overlap only as the kernel allows.
-                unsafe { kernel.run(&Operands { sources, destinations, bytes, divisor }) };
+                unsafe { kernel.run_weighted(&operands, weights) };
             }
         }
         Ok(())

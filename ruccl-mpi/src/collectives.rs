@@ -142,7 +142,7 @@ fn fold_inputs(
         // SAFETY: the inputs are only read, and outlive the fold.
         let source = |rank| unsafe { Span::reading(agreed.input(rank)) }.part(bytes.clone());
         let (result, divisor) = (output.part(0..bytes.len()), ranks.len());
-        Span::fold(kernel, ranks.map(source), [result], divisor)?;
+        Span::fold(kernel, ranks.map(source), [result], (&[], divisor))?;
         output = output.part(bytes.len()..usize::MAX);
     }
     Ok(())
@@ -185,7 +185,12 @@ async fn run(
         context.exchange(signature, &spans(&round.sends), spans(&round.receives)).await?;
         for fold in &round.folds {
             let (sources, destinations) = (fold.sources.iter(), fold.destinations.iter());
-            Span::fold(kernel, sources.map(span), destinations.map(span), fold.divisor)?;
+            Span::fold(
+                kernel,
+                sources.map(span),
+                destinations.map(span),
+                fold.weights_and_divisor(),
+            )?;
         }
     }
     *lock(&group.process.scratch) = scratch;

@@ -56,7 +56,13 @@ impl<'a> Native<'a> {
         };
         let peers: Vec<usize> = context.group.peers().collect();
         let mut scratch = Scratch::default();
-        let bytes = if self.call.in_place { output.len().min(PIECE) } else { 0 };
+        // A mean sums inputs that are divided by this power of two, so that the sum cannot overflow.
+        let scale = (self.call.form.op == Some(ReduceOp::Mean)).then(|| ranks.next_power_of_two());
+        let bytes = match scale {
+            Some(_) => input.len().min(PIECE),
+            None if self.call.in_place => output.len().min(PIECE),
+            None => 0,
+        };
         // SAFETY: the scratch lives to the end of the function, and `complete` leaves no request.
         let temporary = unsafe { scratch.span(bytes) }.ok_or_else(|| context.no_room(bytes))?;
 
@@ -64,8 +70,15 @@ impl<'a> Native<'a> {
             for piece in 0..input.len().div_ceil(PIECE) {
                 let (input, output) = (input.window(piece, PIECE), output.window(piece, PIECE));
                 // `MPI_IN_PLACE` must be given by all ranks or none, and ruccl lets them differ.
-                let result =
-                    if self.call.in_place { temporary.part(0..output.len()) } else { output };
+                let (input, result) = match scale {
+                    Some(scale) => {
+                        let scaled = temporary.part(0..input.len());
+                        divide(self.call.element, input, scaled, scale as f64);
+                        (scaled, output)
+                    }
+                    None if self.call.in_place => (input, temporary.part(0..output.len())),
+                    None => (input, output),
+                };
                 // SAFETY: the ranks agree on the call, make it in its turn, and cut the same pieces.
                 let request =
                     unsafe { self.comm.reduce(reduction, self.operator, (input, result)) };
@@ -73,9 +86,9 @@ impl<'a> Native<'a> {
                 output.copy_from(result);
             }
         }
-        if self.call.form.op == Some(ReduceOp::Mean) {
+        if let Some(scale) = scale {
             let terms = if self.collective == Collective::Scan { rank + 1 } else { ranks };
-            divide(output, self.call.element, terms);
+            divide(self.call.element, output, output, terms as f64 / scale as f64);
         }
         let mut stats = CollectiveStats::default();
         stats.algorithm = CollectiveAlgorithm::Native;
@@ -83,16 +96,23 @@ impl<'a> Native<'a> {
     }
 }
 
-/// `sums` holds `f32` or `f64`.
-fn divide(sums: Span, element: ElementType, terms: usize) {
-    fn each<T: std::ops::DivAssign + Copy>(sums: Span, terms: T) {
-        let (address, len) = (sums.address().cast::<T>(), sums.len() / size_of::<T>());
-        // SAFETY: the span is the call's output, so it holds aligned elements and is writable.
-        let sums = unsafe { std::slice::from_raw_parts_mut(address, len) };
-        sums.iter_mut().for_each(|sum| *sum /= terms);
+/// Writes each element of `from`, divided, to `to`. They are the same or apart, and hold `f32` or `f64`.
+fn divide(element: ElementType, from: Span, to: Span, divisor: f64) {
+    fn each<T: std::ops::Div<Output = T> + Copy>(from: Span, to: Span, divisor: T) {
+        let len = from.len().min(to.len()) / size_of::<T>();
+        let (from, to) = (from.address().cast::<T>(), to.address().cast::<T>());
+        // SAFETY: `to` is an output or scratch, so it is writable and holds aligned elements.
+        let quotients = unsafe { std::slice::from_raw_parts_mut(to, len) };
+        if from == to {
+            quotients.iter_mut().for_each(|element| *element = *element / divisor);
+        } else {
+            // SAFETY: `from` is an input, which holds aligned elements, and is apart from `to`.
+            let elements = unsafe { std::slice::from_raw_parts(from, len) };
+            quotients.iter_mut().zip(elements).for_each(|(to, &from)| *to = from / divisor);
+        }
     }
     match element {
-        ElementType::F32 => each(sums, terms as f32),
-        _ => each(sums, terms as f64),
+        ElementType::F32 => each(from, to, divisor as f32),
+        _ => each(from, to, divisor),
     }
 }

@@ -101,7 +101,7 @@ impl Span {
         kernel: Kernel,
         sources: impl IntoIterator<Item = Self>,
         destinations: impl IntoIterator<Item = Self>,
-        divisor: usize,
+        (weights, divisor): (&[usize], usize),
     ) -> Result<()> {
         let (mut shortest, mut bytes) = (usize::MAX, 0);
         let mut address = |span: Self| {
@@ -114,8 +114,9 @@ impl Span {
         if shortest != bytes || from.is_empty() {
             return Err(Error::device("the ranks sent data of different lengths to one fold"));
         }
+        let operands = Operands { sources: &from, destinations: &to, bytes, divisor };
         // SAFETY: the operands are valid and equally long, and overlap only as the kernel allows.
-        unsafe { kernel.run(&Operands { sources: &from, destinations: &to, bytes, divisor }) };
+        unsafe { kernel.run_weighted(&operands, weights) };
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::formats::{Brain, Exact, Format, Half, Plain};
+use super::mean::FiniteMean;
 use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
 use super::{Fold, Fp8, Mode, Operands};
 use crate::{ElementType, ReduceOp};
@@ -16,7 +17,7 @@ pub(super) trait InstructionSet {
     /// As for [`Kernel::run`](super::Kernel::run), on a processor with these features.
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        mode: Mode,
+        mode: Mode<'_>,
     );
 }
 
@@ -47,7 +48,7 @@ impl InstructionSet for Portable {
 
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        mode: Mode,
+        mode: Mode<'_>,
     ) {
         // SAFETY: the operands are valid as `Kernel::run` requires, and this needs no special instructions.
         unsafe { fold::<F, O, Cached, N>(operands, mode) }
@@ -69,7 +70,7 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
                 ReduceOp::Product => instance!($format, Product, $wide),
                 ReduceOp::Min => instance!($format, Min, $wide),
                 ReduceOp::Max => instance!($format, Max, $wide),
-                ReduceOp::Mean => instance!($format, Mean, $wide),
+                ReduceOp::Mean => instance!($format, FiniteMean, $wide),
                 _ => instance!($format, Sum, $wide),
             }
         };
@@ -115,7 +116,7 @@ fn select_other(element: ElementType, op: ReduceOp) -> Fold {
             ReduceOp::Product => Portable::fold::<F, Product, 64>,
             ReduceOp::Min => Portable::fold::<F, Min, 64>,
             ReduceOp::Max => Portable::fold::<F, Max, 64>,
-            ReduceOp::Mean => Portable::fold::<F, Mean, 64>,
+            ReduceOp::Mean => Portable::fold::<F, FiniteMean, 64>,
             _ => Portable::fold::<F, Sum, 64>,
         }
     }
@@ -132,29 +133,6 @@ fn select_other(element: ElementType, op: ReduceOp) -> Fold {
     }
 }
 
-/// Runs `$body` for each index of the `N` totals, and of a block beside them. Floats go eight at a time,
-/// since fixed indices need no check even where nothing is optimised.
-macro_rules! for_total {
-    ($totals:ident $(, $block:ident)?; $i:ident => $body:expr) => {
-        if const { N == 32 || N == 64 } {
-            let $totals = $totals.as_chunks_mut::<8>().0;
-            $(let $block = $block.as_chunks::<8>().0;)?
-            for_index!(eight < N / 8 => {
-                let $totals = &mut $totals[eight];
-                $(let $block = &$block[eight];)?
-                for_total!(@at 0 1 2 3 4 5 6 7, $i => $body);
-            });
-        } else {
-            for_index!($i < N => $body);
-        }
-    };
-    (@at $($index:literal)*, $i:ident => $body:expr) => {$({
-        #[allow(non_upper_case_globals)]
-        const $i: usize = $index;
-        $body;
-    })*};
-}
-
 /// Folds in blocks of `N` elements, and the rest in shorter ones.
 ///
 /// # Safety
@@ -163,7 +141,7 @@ macro_rules! for_total {
 #[inline(always)]
 pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
     operands: &Operands<'_>,
-    Mode { streams, scans }: Mode,
+    Mode { streams, scans, weights }: Mode<'_>,
 ) {
     // Large heap buffers share one misalignment, with which every other vector would straddle two
     // cache lines. So the wide blocks start on a line of the first destination.
@@ -178,13 +156,14 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: us
                 scan_blocks::<F, O, Cached, 1>(operands, rest, false);
             }
         } else {
-            fold_short::<F, O>(operands, 0..head);
+            fold_short::<F, O>(operands, weights, 0..head);
             // Work that stays in the caches is fast enough to notice a test for each store.
+            let rest = head..operands.bytes;
             let done = match streams && S::CAN_STREAM {
-                true => fold_blocks::<F, O, S, N>(operands, head..operands.bytes, true),
-                false => fold_blocks::<F, O, Cached, N>(operands, head..operands.bytes, false),
+                true => fold_blocks::<F, O, S, N>(operands, weights, rest, true),
+                false => fold_blocks::<F, O, Cached, N>(operands, weights, rest, false),
             };
-            fold_short::<F, O>(operands, done..operands.bytes);
+            fold_short::<F, O>(operands, weights, done..operands.bytes);
         }
     }
 }
@@ -197,16 +176,17 @@ pub(super) unsafe fn fold<F: Format, O: Operator<F::Wide>, S: Store, const N: us
 #[inline(always)]
 unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
     operands: &Operands<'_>,
+    weights: &[usize],
     range: Range<usize>,
 ) {
     // SAFETY: the operands are valid, and each call gets a part of `range`, which is within them.
     unsafe {
         let done = match size_of::<F::Stored>() {
-            1 => fold_blocks::<F, O, Cached, 16>(operands, range.clone(), false),
-            2 => fold_blocks::<F, O, Cached, 8>(operands, range.clone(), false),
-            _ => fold_blocks::<F, O, Cached, 4>(operands, range.clone(), false),
+            1 => fold_blocks::<F, O, Cached, 16>(operands, weights, range.clone(), false),
+            2 => fold_blocks::<F, O, Cached, 8>(operands, weights, range.clone(), false),
+            _ => fold_blocks::<F, O, Cached, 4>(operands, weights, range.clone(), false),
         };
-        fold_blocks::<F, O, Cached, 1>(operands, done..range.end, false);
+        fold_blocks::<F, O, Cached, 1>(operands, weights, done..range.end, false);
     }
 }
 
@@ -217,80 +197,37 @@ unsafe fn fold_short<F: Format, O: Operator<F::Wide>>(
 /// As for [`Kernel::run`](super::Kernel::run), with the range within the length.
 #[inline(always)]
 unsafe fn fold_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
-    &Operands { sources, destinations, divisor, .. }: &Operands<'_>,
+    &operands: &Operands<'_>,
+    weights: &[usize],
     Range { start: mut offset, end }: Range<usize>,
     streams: bool,
 ) -> usize {
-    let Some((&first, rest)) = sources.split_first() else { return end };
+    if operands.sources.is_empty() {
+        return end;
+    }
     while end - offset >= size_of::<[F::Stored; N]>() {
-        // SAFETY: the block lies within the source, as the loop's condition shows.
-        let mut totals = F::widen::<N>(unsafe { read(first, offset) });
-        for &source in rest {
-            // SAFETY: every source has the same length, so the block lies within this one too.
-            let block = F::widen::<N>(unsafe { read(source, offset) });
-            for_total!(totals, block; i => totals[i] = O::apply(totals[i], block[i]));
-        }
-        let result = finish::<F, O, N>(totals, divisor);
-        for &destination in destinations {
-            // SAFETY: the block lies within the destination, and every source of it has been read.
-            unsafe { S::store(destination.add(offset).cast(), result, streams) };
-        }
+        // SAFETY: the block lies within every operand, as the loop's condition shows.
+        unsafe { O::fold_block::<F, S, N>(operands, weights, offset, streams) };
         offset += size_of::<[F::Stored; N]>();
     }
     offset
 }
 
-/// Like [`fold_blocks`], but it writes the totals after each source. They go on unrounded, so each
-/// result has the bits of a fold of its own.
+/// Like [`fold_blocks`], for a scan.
 ///
 /// # Safety
 ///
 /// As for [`Kernel::scan`](super::Kernel::scan), with the range within the length.
 #[inline(always)]
 unsafe fn scan_blocks<F: Format, O: Operator<F::Wide>, S: Store, const N: usize>(
-    &Operands { sources, destinations, .. }: &Operands<'_>,
+    &operands: &Operands<'_>,
     Range { start: mut offset, end }: Range<usize>,
     streams: bool,
 ) -> usize {
     while end - offset >= size_of::<[F::Stored; N]>() {
-        // SAFETY: the block lies within every operand, as the loop's condition shows, and is read from
-        // each source before it is written to the destination that may be the same.
-        unsafe {
-            let first = read(sources[0], offset);
-            let mut totals = F::widen::<N>(first);
-            S::store(destinations[0].add(offset).cast(), first, streams);
-            for index in 1..sources.len() {
-                let block = F::widen::<N>(read(sources[index], offset));
-                for_total!(totals, block; i => totals[i] = O::apply(totals[i], block[i]));
-                let result = finish::<F, O, N>(totals, index + 1);
-                S::store(destinations[index].add(offset).cast(), result, streams);
-            }
-        }
+        // SAFETY: the block lies within every operand, as the loop's condition shows.
+        unsafe { O::scan_block::<F, S, N>(operands, offset, streams) };
         offset += size_of::<[F::Stored; N]>();
     }
     offset
-}
-
-#[inline(always)]
-fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
-    mut totals: [F::Wide; N],
-    divisor: usize,
-) -> [F::Stored; N] {
-    if O::FINISHES {
-        for_total!(totals; i => totals[i] = O::finish(totals[i], divisor));
-    }
-    F::narrow(totals)
-}
-
-/// With debug assertions, `read_unaligned` checks addresses, which keeps its block out of registers.
-#[repr(C, packed)]
-struct Unaligned<T>(T);
-
-/// # Safety
-///
-/// There is an initialised `T` at `offset` bytes from `source`.
-#[inline(always)]
-unsafe fn read<T: Copy>(source: *const u8, offset: usize) -> T {
-    // SAFETY: there is an initialised `T` at that offset, and this needs no alignment.
-    unsafe { (*source.wrapping_add(offset).cast::<Unaligned<T>>()).0 }
 }

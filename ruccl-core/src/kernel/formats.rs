@@ -10,6 +10,9 @@ pub(super) trait Format {
     type Stored: Copy;
     type Wide: Copy;
 
+    /// For a float, whether a sum of finite elements can overflow the accumulator.
+    const CAN_OVERFLOW: bool = false;
+
     fn widen<const N: usize>(block: [Self::Stored; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(block: [Self::Wide; N]) -> [Self::Stored; N];
 }
@@ -20,6 +23,8 @@ pub(super) struct Plain<T>(PhantomData<T>);
 impl<T: Copy> Format for Plain<T> {
     type Stored = T;
     type Wide = T;
+
+    const CAN_OVERFLOW: bool = true;
 
     #[inline(always)]
     fn widen<const N: usize>(block: [T; N]) -> [T; N] {
@@ -90,6 +95,8 @@ pub(super) struct Brain;
 impl Format for Brain {
     type Stored = u16;
     type Wide = f32;
+
+    const CAN_OVERFLOW: bool = true;
 
     #[inline(always)]
     fn widen<const N: usize>(block: [u16; N]) -> [f32; N] {

@@ -17,9 +17,34 @@ macro_rules! for_index {
     }};
 }
 
+/// Runs `$body` for each index of the `N` totals, and of a block beside them. Floats go eight at a time,
+/// since fixed indices need no check even where nothing is optimised.
+macro_rules! for_total {
+    ($totals:ident $(, $block:ident)?; $i:ident => $body:expr) => {
+        if const { N == 32 || N == 64 } {
+            let $totals = $totals.as_chunks_mut::<8>().0;
+            $(let $block = $block.as_chunks::<8>().0;)?
+            for_index!(eight < N / 8 => {
+                let $totals = &mut $totals[eight];
+                $(let $block = &$block[eight];)?
+                for_total!(@at 0 1 2 3 4 5 6 7, $i => $body);
+            });
+        } else {
+            for_index!($i < N => $body);
+        }
+    };
+    (@at $($index:literal)*, $i:ident => $body:expr) => {$({
+        #[allow(non_upper_case_globals)]
+        const $i: usize = $index;
+        $body;
+    })*};
+}
+
+mod block;
 mod fold;
 mod formats;
 mod fp8;
+mod mean;
 mod operators;
 #[cfg(test)]
 mod tests;
@@ -43,15 +68,30 @@ pub struct Operands<'a> {
     pub divisor: usize,
 }
 
+/// How one fold of a float mean keeps the partial sums of a plan from overflowing.
+///
+/// The fold multiplies each source by its weight, adds the products, and divides by this divisor in place
+/// of its usual one. A partial sum is then stored divided by a power of two, which is its weight when it is
+/// next read. So whatever runs a plan must apply all of its weightings, or none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Weighting {
+    /// A power of two below 2^32 for each source.
+    pub weights: Vec<usize>,
+    /// What the sum is divided by.
+    pub divisor: usize,
+}
+
 #[derive(Clone, Copy)]
-struct Mode {
+struct Mode<'a> {
     /// Whether to write past the caches, where the processor can.
     streams: bool,
     /// Whether each destination gets the fold of the sources up to its own.
     scans: bool,
+    /// One for each source of a weighted mean, and otherwise none.
+    weights: &'a [usize],
 }
 
-type Fold = unsafe fn(&Operands<'_>, Mode);
+type Fold = unsafe fn(&Operands<'_>, Mode<'_>);
 
 /// Folds elements of one type with one operator.
 #[derive(Clone, Copy, Debug)]
@@ -105,7 +145,7 @@ impl Kernel {
     }
 
     /// Folds the sources and writes the result to each destination. One source is copied bit for
-    /// bit. With more, every NaN in the result is the canonical one.
+    /// bit. With more, every NaN in the result is the canonical one. A mean of finite floats is finite.
     ///
     /// # Safety
     ///
@@ -114,7 +154,19 @@ impl Kernel {
     /// initialised. A destination is either exactly a source or overlaps none.
     #[inline]
     pub unsafe fn run(self, operands: &Operands<'_>) {
-        let mode = Mode { streams: self.streams, scans: false };
+        // SAFETY: the operands are valid.
+        unsafe { self.run_weighted(operands, &[]) }
+    }
+
+    /// [`run`](Self::run) with a weight for each source, or with none. The weights come from a [`Weighting`],
+    /// whose divisor goes in `operands`. Only a mean of floats uses them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    #[inline]
+    pub unsafe fn run_weighted(self, operands: &Operands<'_>, weights: &[usize]) {
+        let mode = Mode { streams: self.streams, scans: false, weights };
         match *operands.sources {
             // SAFETY: the operands are valid.
             [source] if operands.bytes <= self.library_bytes => unsafe {
@@ -136,8 +188,9 @@ impl Kernel {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn scan(self, operands: &Operands<'_>) {
+        let mode = Mode { streams: self.streams, scans: true, weights: &[] };
         // SAFETY: the operands are valid, and the processor was checked when the loop was chosen.
-        unsafe { (self.fold)(operands, Mode { streams: self.streams, scans: true }) }
+        unsafe { (self.fold)(operands, mode) }
     }
 }
 

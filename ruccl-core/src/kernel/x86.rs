@@ -38,7 +38,7 @@ impl InstructionSet for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn fold<F: Format, O: Operator<F::Wide>, const N: usize>(
         operands: &Operands<'_>,
-        mode: Mode,
+        mode: Mode<'_>,
     ) {
         // SAFETY: the operands are valid as `Kernel::run` requires, and the processor has AVX2.
         unsafe {

@@ -86,6 +86,10 @@ unsafe impl Engine for CudaEngine {
     }
 
     /// CUDA orders an event on the default stream with the work of every thread's own stream.
+    fn applies_weightings(&self) -> bool {
+        true
+    }
+
     fn order_threads(&self) -> Result<()> {
         let is_default = self.stream.cu_stream().is_null();
         if is_default { self.enter().map(drop) } else { Ok(()) }

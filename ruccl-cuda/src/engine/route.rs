@@ -3,7 +3,8 @@
 //! An operand that a GPU's kernels cannot reach goes through a bounce buffer on that GPU: a source
 //! is copied in before the launch, and a result is copied out after it.
 
-use ruccl_core::engine::Transfer;
+use ruccl_core::ReduceOp;
+use ruccl_core::engine::{Transfer, Weighting};
 
 use super::layout::{Layout, reserve};
 use crate::kernel::TransferTable;
@@ -32,8 +33,8 @@ pub(super) struct StepWork {
     free: u64,
 }
 
-/// Each part's work in `step`.
-pub(super) fn route(layout: &Layout, step: &[Transfer]) -> Vec<StepWork> {
+/// Each part's work in the job's step with this index.
+pub(super) fn route(layout: &Layout, step: usize) -> Vec<StepWork> {
     let idle = layout.parts.iter().enumerate().map(|(index, part)| StepWork {
         copies_in: Vec::new(),
         table: TransferTable::new(layout.job.element.size()),
@@ -42,8 +43,9 @@ pub(super) fn route(layout: &Layout, step: &[Transfer]) -> Vec<StepWork> {
         free: part.base + part.bounce_offset,
     });
     let mut work: Vec<StepWork> = idle.collect();
-    for transfer in step {
-        work[layout.part_of[transfer.member]].add(layout, transfer);
+    for (index, transfer) in layout.job.steps[step].iter().enumerate() {
+        let weighting = layout.job.weightings.get(&(step, index));
+        work[layout.part_of[transfer.member]].add(layout, transfer, weighting);
     }
     work
 }
@@ -55,7 +57,7 @@ pub(super) fn bounce_bytes(layout: &Layout) -> Vec<u64> {
     if layout.parts.iter().all(|part| !part.reaches.contains(&false)) {
         return most;
     }
-    for step in &layout.job.steps {
+    for step in 0..layout.job.steps.len() {
         for ((work, part), most) in route(layout, step).iter().zip(&layout.parts).zip(&mut most) {
             *most = (work.free - part.base - part.bounce_offset).max(*most);
         }
@@ -64,7 +66,7 @@ pub(super) fn bounce_bytes(layout: &Layout) -> Vec<u64> {
 }
 
 impl StepWork {
-    fn add(&mut self, layout: &Layout, transfer: &Transfer) {
+    fn add(&mut self, layout: &Layout, transfer: &Transfer, weighting: Option<&Weighting>) {
         let reaches = &layout.parts[self.part].reaches;
         let is_reachable = |operand: &PartAddress| reaches[operand.part];
         let bytes = layout.bytes(transfer.len);
@@ -94,9 +96,17 @@ impl StepWork {
             self.copies_out.extend(unreachable.into_iter().map(|to| PeerCopy { from, to, bytes }));
         }
         let addresses = |of: &[PartAddress]| of.iter().map(|at| at.address).collect::<Vec<_>>();
+        let is_weighted = layout.job.op == ReduceOp::Mean && layout.job.element.is_float();
+        let mut weights = vec![1; if is_weighted && !is_copy { sources.len() } else { 0 }];
+        // The kernel reads a weight for every source, whatever a job that was made by hand gives.
+        weights
+            .iter_mut()
+            .zip(weighting.iter().flat_map(|it| &it.weights))
+            .for_each(|(to, &from)| *to = from);
         self.table.push(
             bytes as u64,
-            transfer.divisor,
+            weighting.map_or(transfer.divisor, |it| it.divisor),
+            &weights,
             &addresses(&sources),
             &addresses(&reachable),
         );

@@ -1,7 +1,7 @@
 //! Queueing a job on its parts' streams.
 
 use ruccl_core::Result;
-use ruccl_core::engine::{Job, Transfer};
+use ruccl_core::engine::Job;
 
 use super::layout::{GpuPart, Layout};
 use super::route::{PartAddress, PeerCopy, route};
@@ -42,7 +42,7 @@ impl Layout<'_> {
         // SAFETY: the host buffers stay lent until these streams are idle, which is awaited below.
         staged().try_for_each(|part| unsafe { part.staging.upload(part.stream, part.base) })?;
 
-        for step in &self.job.steps {
+        for step in 0..self.job.steps.len() {
             self.join(|_| true)?;
             // SAFETY: the join has ordered every part after every rank's entry and the step before.
             unsafe { self.queue_step(step) }?;
@@ -76,7 +76,7 @@ impl Layout<'_> {
     /// # Safety
     ///
     /// Each part's stream may use what the transfers name, until the next join.
-    unsafe fn queue_step(&self, step: &[Transfer]) -> Result<()> {
+    unsafe fn queue_step(&self, step: usize) -> Result<()> {
         let with_owner = |at: PartAddress| (&*self.parts[at.part].gpu.context, at.address);
         for (part, work) in self.parts.iter().zip(route(self, step)) {
             // SAFETY: one end is a range that a transfer names, which this stream may use until the

@@ -18,7 +18,8 @@ const BLOCKS_TO_FILL_A_GPU: u64 = 1 << 10;
 pub(crate) struct TransferTable {
     element_size: u64,
     headers: Vec<Header>,
-    addresses: Vec<u64>,
+    /// For each transfer, the addresses of its operands and then any weights.
+    operands: Vec<u64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -28,15 +29,24 @@ struct Header {
     divisor: usize,
     sources: usize,
     destinations: usize,
+    weights: usize,
 }
 
 impl TransferTable {
     pub(crate) fn new(element_size: usize) -> Self {
-        Self { element_size: element_size as u64, headers: Vec::new(), addresses: Vec::new() }
+        Self { element_size: element_size as u64, headers: Vec::new(), operands: Vec::new() }
     }
 
-    /// Adds a transfer of `bytes` bytes, unless it has nothing to read or nowhere to write.
-    pub(crate) fn push(&mut self, bytes: u64, divisor: usize, from: &[u64], to: &[u64]) {
+    /// Adds a transfer of `bytes` bytes, unless it has nothing to read or nowhere to write. A mean of
+    /// floats needs a weight for each source.
+    pub(crate) fn push(
+        &mut self,
+        bytes: u64,
+        divisor: usize,
+        weights: &[usize],
+        from: &[u64],
+        to: &[u64],
+    ) {
         let (Some(first), Some(_)) = (from.first(), to.first()) else { return };
         let operands = || from.iter().chain(to);
         let aligned_alike = operands().all(|address| address % PACK == first % PACK);
@@ -48,8 +58,10 @@ impl TransferTable {
             divisor,
             sources: from.len(),
             destinations: to.len(),
+            weights: weights.len(),
         });
-        self.addresses.extend(operands());
+        self.operands.extend(operands());
+        self.operands.extend(weights.iter().map(|&weight| weight as u64));
     }
 
     /// A row of blocks for each transfer, wide enough for the longest; `None` if there is no work.
@@ -68,13 +80,13 @@ impl TransferTable {
     /// The table's words, and the number of transfers.
     pub(super) fn encode(&self) -> Result<(Vec<u64>, u32)> {
         let mut operands = WORDS_PER_HEADER * self.headers.len();
-        let mut words = Vec::with_capacity(operands + self.addresses.len());
+        let mut words = Vec::with_capacity(operands + self.operands.len());
         for header in &self.headers {
             let counts = pair(header.sources, header.destinations)?;
             words.extend([header.packs, header.singles, pair(operands, header.divisor)?, counts]);
-            operands += header.sources + header.destinations;
+            operands += header.sources + header.destinations + header.weights;
         }
-        words.extend(&self.addresses);
+        words.extend(&self.operands);
         Ok((words, narrow(self.headers.len())?))
     }
 }
@@ -95,7 +107,7 @@ mod tests {
 
     fn packs_and_singles(bytes: u64, from: u64, to: u64) -> (u64, u64) {
         let mut table = TransferTable::new(4);
-        table.push(bytes, 1, &[from], &[to]);
+        table.push(bytes, 1, &[], &[from], &[to]);
         (table.headers[0].packs, table.headers[0].singles)
     }
 
@@ -110,7 +122,7 @@ mod tests {
     #[test]
     fn keeps_the_grid_within_cudas_limits() {
         let mut table = TransferTable::new(1);
-        (0..70_000).for_each(|_| table.push(1 << 40, 1, &[0], &[1]));
+        (0..70_000).for_each(|_| table.push(1 << 40, 1, &[], &[0], &[1]));
         let shape = table.launch_shape().unwrap();
         assert_eq!((shape.grid_dim, shape.block_dim), ((1024, 65_535, 1), (256, 1, 1)));
     }

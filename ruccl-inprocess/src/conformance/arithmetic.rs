@@ -38,9 +38,11 @@ pub(super) fn reduce(element: ElementType, op: ReduceOp, values: &[u64]) -> u64 
         // An `f64` has over twice the digits of an `f32`, so rounding twice is rounding once.
         let round = |x: f64| if element == F64 { x } else { f64::from(x as f32) };
         let floats = values.iter().map(|&bits| to_float(element, bits));
-        let total = floats.reduce(|a, b| round(combine_floats(op, a, b))).unwrap_or_default();
-        let divisor = if op == ReduceOp::Mean { values.len() } else { 1 };
-        from_float(element, round(total / divisor as f64))
+        let result = match op {
+            ReduceOp::Mean => mean(floats, round),
+            _ => floats.reduce(|a, b| round(combine_floats(op, a, b))).unwrap_or_default(),
+        };
+        from_float(element, result)
     } else {
         let integers = values.iter().map(|&bits| to_integer(element, bits));
         let total = integers.reduce(|a, b| combine_integers(op, a, b)).unwrap_or_default();
@@ -49,9 +51,22 @@ pub(super) fn reduce(element: ElementType, op: ReduceOp, values: &[u64]) -> u64 
     }
 }
 
+/// The sum divided. If the sum is not finite, the terms and the divisor are first multiplied by 2^-32.
+pub(super) fn mean(
+    terms: impl ExactSizeIterator<Item = f64> + Clone,
+    round: impl Fn(f64) -> f64,
+) -> f64 {
+    let sum = |scale: f64| {
+        let scaled = terms.clone().map(|term| round(term * scale));
+        scaled.reduce(|a, b| round(a + b)).unwrap_or_default()
+    };
+    let scale = if sum(1.0).is_finite() { 1.0 } else { 1.0 / (1u64 << 32) as f64 };
+    round(sum(scale) / (terms.len() as f64 * scale))
+}
+
 fn combine_floats(op: ReduceOp, a: f64, b: f64) -> f64 {
     match op {
-        ReduceOp::Sum | ReduceOp::Mean => a + b,
+        ReduceOp::Sum => a + b,
         ReduceOp::Product => a * b,
         _ if a.is_nan() || b.is_nan() => f64::NAN,
         ReduceOp::Min => std::cmp::min_by(a, b, f64::total_cmp),
@@ -124,6 +139,10 @@ pub(super) fn from_float(element: ElementType, value: f64) -> u64 {
 
 pub(super) fn is_nan(element: ElementType, bits: u64) -> bool {
     element.is_float() && to_float(element, bits).is_nan()
+}
+
+pub(super) fn is_finite_float(element: ElementType, bits: u64) -> bool {
+    element.is_float() && to_float(element, bits).is_finite()
 }
 
 pub(super) fn show(element: ElementType, bits: u64) -> String {

@@ -2,9 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ruccl_core::{CollectiveAlgorithm, CollectiveStats, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveAlgorithm, CollectiveStats, Error, ErrorKind, ReduceOp, Result};
 
-use super::arithmetic::{is_nan, show};
+use super::arithmetic::{is_finite_float, is_nan, show};
 use super::case::Case;
 use super::reference::Contents;
 
@@ -28,10 +28,25 @@ impl Case {
         if !self.is_order_sensitive || stats.algorithm == CollectiveAlgorithm::Direct {
             let expected = self.expected(rank, &before.output);
             self.compare("output", &after.output, &expected, self.op.is_some()).map_err(on_rank)?;
+        } else if self.op == Some(ReduceOp::Mean) {
+            self.check_finite(&after.output, &self.expected(rank, &before.output))
+                .map_err(on_rank)?;
         }
         let mut hasher = DefaultHasher::new();
         after.hash(&mut hasher);
         Ok(ResultDigest { hash: hasher.finish(), stats })
+    }
+
+    /// Checks that a mean is finite where the reference's is, which holds in any order of the fold.
+    fn check_finite(&self, found: &[u64], expected: &[u64]) -> Result<(), String> {
+        let is_finite = |bits| is_finite_float(self.element, bits);
+        let overflowed = |(&found, &expected)| is_finite(expected) && !is_finite(found);
+        let Some(index) = found.iter().zip(expected).position(overflowed) else { return Ok(()) };
+        Err(format!(
+            "element {index} of the output is {}, but the mean of finite inputs is finite: about {}",
+            show(self.element, found[index]),
+            show(self.element, expected[index]),
+        ))
     }
 
     fn compare(

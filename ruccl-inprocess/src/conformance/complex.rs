@@ -2,6 +2,8 @@
 
 use ruccl_core::{ElementType, ReduceOp};
 
+use super::arithmetic::mean;
+
 pub(super) fn is_complex(element: ElementType) -> bool {
     matches!(element, ElementType::Complex32 | ElementType::Complex64)
 }
@@ -30,7 +32,10 @@ pub(super) fn reduce(element: ElementType, op: ReduceOp, values: &[u64]) -> u64 
         ReduceOp::Product => [round(a * c) - round(b * d), round(a * d) + round(b * c)].map(round),
         _ => [a + c, b + d].map(round),
     };
-    let total = values.iter().map(|&bits| to_parts(element, bits)).reduce(combine);
-    let divisor = if op == ReduceOp::Mean { values.len() } else { 1 };
-    from_parts(element, total.unwrap_or_default().map(|part| part / divisor as f64))
+    let numbers = values.iter().map(|&bits| to_parts(element, bits));
+    let result = match op {
+        ReduceOp::Mean => [0, 1].map(|part| mean(numbers.clone().map(|it| it[part]), round)),
+        _ => numbers.reduce(combine).unwrap_or_default(),
+    };
+    from_parts(element, result)
 }

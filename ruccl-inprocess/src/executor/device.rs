@@ -1,6 +1,6 @@
 //! Handing a job to a device's engine.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use ruccl_core::backend::{Call, Entered, catch_panic};
 use ruccl_core::engine::{self, Area, Fence, Member, Place, Transfer};
@@ -35,14 +35,16 @@ impl Job {
             })
         };
         let mut job = engine::Job::new(self.element, self.op, background);
-        let mut has_fold = true;
+        let (mut has_fold, mut applies_weightings) = (true, true);
         for (rank, &[input, output]) in self.regions.iter().enumerate() {
             let Entered { engine, fence } = entered(rank)?;
             has_fold &= engine.has_fold(self.element, self.op);
+            applies_weightings &= engine.applies_weightings();
             job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
         }
         let engine = &*entered(0)?.engine;
         self.write_steps(&mut job);
+        has_fold &= applies_weightings || job.weightings.is_empty();
         if !has_fold && !only_copies_basic_elements(&job) {
             // SAFETY: the members are those of the calls, which the caller keeps lent.
             return unsafe { self.run_staged(engine, &job.members, background) };
@@ -55,6 +57,7 @@ impl Job {
     fn write_steps(&self, job: &mut engine::Job) {
         let (program, size) = (self.program(), self.element.size());
         let lanes = program.lanes().iter().zip(&self.spans);
+        let mut steps = BTreeMap::<usize, Vec<_>>::new();
         for (lane, span) in lanes.filter(|(_, span)| span.len > 0) {
             let len = span.len / size;
             let mut slots = HashMap::new();
@@ -62,7 +65,7 @@ impl Job {
                 let mut place = |&operand: &Operand| {
                     let (member, area) = (operand.rank(), operand.area());
                     let offset = if area == Area::Scratch {
-                        *slots.entry(operand).or_insert_with(|| {
+                        *slots.entry((member, operand.slot())).or_insert_with(|| {
                             let used = &mut job.members[member].scratch_len;
                             std::mem::replace(used, *used + len.next_multiple_of(SCRATCH_ALIGNMENT))
                         })
@@ -80,18 +83,21 @@ impl Job {
                 if destinations.is_empty() {
                     continue;
                 }
-                let divisor = if self.op == ReduceOp::Mean { step.divisor() } else { 1 };
-                job.steps.resize_with(job.steps.len().max(step.step() + 1), Vec::new);
-                job.steps[step.step()].push(Transfer {
-                    member: step.rank(),
-                    len,
-                    divisor,
-                    sources,
-                    destinations,
-                });
+                let (divisor, weighting) = match self.op {
+                    ReduceOp::Mean => (step.divisor(), program.weighting(step)),
+                    _ => (1, None),
+                };
+                let transfer =
+                    Transfer { member: step.rank(), len, divisor, sources, destinations };
+                steps.entry(step.step()).or_default().push((transfer, weighting));
             }
         }
-        job.steps.retain(|step| !step.is_empty());
+        for (step, transfers) in steps.into_values().enumerate() {
+            let (transfers, weightings): (_, Vec<_>) = transfers.into_iter().unzip();
+            job.steps.push(transfers);
+            let weightings = weightings.into_iter().enumerate();
+            job.weightings.extend(weightings.filter_map(|(index, it)| Some(((step, index), it?))));
+        }
     }
 
     /// Whether a copy would go from a rank's input onto itself, in a call that is in place.

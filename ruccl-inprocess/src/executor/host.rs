@@ -125,9 +125,13 @@ impl Job {
     pub(super) unsafe fn run_ranges(&self, ranges: impl Iterator<Item = Range<usize>>) {
         let Tuning { window, pointers, slots, .. } = self.tuning;
         let scratch_bytes = slots * window;
-        self.scratch.with_space(pointers + scratch_bytes.div_ceil(size_of::<usize>()), |space| {
-            let (pointers, scratch) = space.split_at_mut(pointers);
-            let mut worker = Worker { job: self, pointers, scratch: scratch.as_mut_ptr().cast() };
+        let weights = if self.op == ReduceOp::Mean && self.direct.is_none() { pointers } else { 0 };
+        let words = pointers + weights + scratch_bytes.div_ceil(size_of::<usize>());
+        self.scratch.with_space(words, |space| {
+            let (pointers, space) = space.split_at_mut(pointers);
+            let (weights, scratch) = space.split_at_mut(weights);
+            let scratch = scratch.as_mut_ptr().cast();
+            let mut worker = Worker { job: self, pointers, weights, scratch };
             // SAFETY: the regions are lent, and these bytes are this thread's.
             ranges.for_each(|range| unsafe { worker.run(range) });
         });
@@ -138,6 +142,8 @@ struct Worker<'a> {
     job: &'a Job,
     /// Room for the operands of one move.
     pointers: &'a mut [MaybeUninit<usize>],
+    /// Room for the weights of its sources, if the job is a mean.
+    weights: &'a mut [MaybeUninit<usize>],
     /// A window for each slot.
     scratch: *mut u8,
 }
@@ -202,13 +208,19 @@ impl Worker<'_> {
         if destinations.is_empty() {
             return;
         }
-        let divisor = if job.op == ReduceOp::Mean { step.divisor() } else { 1 };
+        let (weights, divisor) = match job.op {
+            ReduceOp::Mean => (
+                fill(self.weights, reads.iter().map(|read| read.scale().factor())),
+                step.divisor() * writes[0].scale().factor(),
+            ),
+            _ => (&[][..], 1),
+        };
         let operands = Operands { sources, destinations, bytes, divisor };
 
         // SAFETY: the regions are as long as their shares, so each operand is within its buffer or
         // slot. The program reads only what has been written and writes no input, and chunks are
         // either the same or apart.
-        unsafe { job.kernel.run(&operands) };
+        unsafe { job.kernel.run_weighted(&operands, weights) };
     }
 }
 

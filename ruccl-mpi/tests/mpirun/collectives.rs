@@ -138,6 +138,9 @@ fn mpi_reduces_what_it_can_and_the_statistics_say_when() {
                     assert_eq!(native(&comm, (67, op), |bits| f64::from(bits >> 26)), offered);
                     assert!(!native(&comm, (67, op), |bits| bf16::from_f32(float(bits))));
                 }
+                let mut huge = [2f32.powi(127); 67];
+                comm.all_reduce(&mut huge, ReduceOp::Mean)?;
+                assert_eq!(huge, [2f32.powi(127); 67], "a mean is finite though its sum is not");
                 let mut long = vec![comm.rank() as u64; 600_000];
                 comm.all_reduce(&mut long, ReduceOp::Sum)?;
                 assert!(long == vec![(0..comm.world_size() as u64).sum::<u64>(); 600_000]);

@@ -12,7 +12,7 @@ use super::traffic::Traffic;
 use super::{Action, Kind, Part, Place};
 use crate::layout::Layout;
 use crate::memory::{self, TryGrow};
-use crate::program::{Folding, Move, Operand, Program};
+use crate::program::{Folding, Move, Operand, Program, Scale};
 use crate::{Area, PlanError};
 
 #[derive(Debug)]
@@ -77,7 +77,8 @@ impl PartBuilder {
                 let data = match self.place(source)? {
                     Some(own) => own,
                     None => {
-                        let landing = results.pop().unwrap_or_else(|| self.temporary());
+                        let landing =
+                            results.pop().unwrap_or_else(|| self.temporary(source.scale()));
                         self.push(inbound, lane, Kind::Receive(source.rank() as u16), &[landing])?;
                         landing
                     }
@@ -89,13 +90,13 @@ impl PartBuilder {
                 let mut places = memory::with_capacity(sources.len() + results.len() + 1)?;
                 for &source in sources {
                     let own = self.place(source)?;
-                    let place = own.unwrap_or_else(|| self.temporary());
+                    let place = own.unwrap_or_else(|| self.temporary(source.scale()));
                     if own.is_none() {
                         self.push(inbound, lane, Kind::Receive(source.rank() as u16), &[place])?;
                     }
                     places.push(place);
                 }
-                places.extend(results.is_empty().then(|| self.temporary()));
+                places.extend(results.is_empty().then(|| self.temporary(destinations[0].scale())));
                 places.extend(results);
                 let fold =
                     Kind::Fold { sources: sources.len() as u32, divisor: of.divisor() as u32 };
@@ -152,20 +153,21 @@ impl PartBuilder {
     /// None if it is another rank's.
     #[inline]
     fn place(&mut self, operand: Operand) -> Result<Option<Place>, PlanError> {
+        let (area, scale) = (operand.area(), operand.scale());
         if operand.rank() != self.rank {
             return Ok(None);
-        } else if operand.area() != Area::Scratch {
-            return Ok(Some(Place { area: operand.area(), slot: operand.slot() as u32 }));
+        } else if area != Area::Scratch {
+            return Ok(Some(Place { area, slot: operand.slot() as u32, scale }));
         }
         self.lane_slots.try_reserve(1).map_err(memory::exhausted)?;
         let slot = *self.lane_slots.entry(operand.slot()).or_insert(self.slots);
         self.slots += u32::from(slot == self.slots);
-        Ok(Some(Place { area: Area::Scratch, slot }))
+        Ok(Some(Place { area, slot, scale }))
     }
 
-    fn temporary(&mut self) -> Place {
+    fn temporary(&mut self, scale: Scale) -> Place {
         self.slots += 1;
-        Place { area: Area::Scratch, slot: self.slots - 1 }
+        Place { area: Area::Scratch, slot: self.slots - 1, scale }
     }
 
     pub(crate) fn finish(
@@ -192,7 +194,9 @@ impl PartBuilder {
         let (mut count, mut free, mut freed) = (0, Vec::new(), Vec::new());
         for round in self.actions.chunk_by(|a, b| a.round == b.round) {
             for index in round.iter().flat_map(Action::places) {
-                let Place { area: Area::Scratch, slot } = &mut self.places[index] else { continue };
+                let Place { area: Area::Scratch, slot, .. } = &mut self.places[index] else {
+                    continue;
+                };
                 let name = *slot as usize;
                 *slot = *slot_of[name].get_or_insert_with(|| free.pop().unwrap_or(count));
                 count = count.max(*slot + 1);

@@ -9,12 +9,13 @@ use std::ops::Range;
 pub(crate) use builder::PartBuilder;
 use lengths::Lanes;
 pub use lengths::Lengths;
+use ruccl_core::kernel::Weighting;
 use ruccl_core::{Collective, CollectiveAlgorithm, CollectiveStats, Error, ErrorKind};
 use traffic::Traffic;
 
 use crate::lanewise::Target;
 use crate::layout::{Layout, standard_result};
-use crate::program::{Folding, Program};
+use crate::program::{Folding, Program, Scale, weighting};
 use crate::{Area, Goal, Plan, PlanError, algorithms};
 
 /// What one rank sends, receives and folds when a plan runs.
@@ -80,6 +81,16 @@ pub struct Fold {
     pub destinations: Vec<Piece>,
     /// What a mean divides by.
     pub divisor: usize,
+    /// What keeps a mean finite, if the fold reads or writes a partial sum. Either every fold of every rank
+    /// applies its weighting, or none does.
+    pub weighting: Option<Weighting>,
+}
+
+impl Fold {
+    /// The weights and the divisor for [`Kernel::run_weighted`](ruccl_core::kernel::Kernel::run_weighted).
+    pub fn weights_and_divisor(&self) -> (&[usize], usize) {
+        self.weighting.as_ref().map_or((&[], self.divisor), |it| (&it.weights, it.divisor))
+    }
 }
 
 /// A send, a receive or a fold of one lane, whatever its length.
@@ -110,6 +121,7 @@ enum Kind {
 struct Place {
     area: Area,
     slot: u32,
+    scale: Scale,
 }
 
 /// Ranks may differ in whether their calls are in place, and must still agree on the messages. So a
@@ -156,7 +168,7 @@ impl Part {
             for action in actions {
                 let lane = lanes.range(action.lane as usize);
                 let len = lane.len().saturating_sub(done).min(window);
-                let piece = |&Place { area, slot }: &Place| {
+                let piece = |&Place { area, slot, .. }: &Place| {
                     let start = match area {
                         Area::Scratch => window.saturating_mul(slot as usize),
                         _ => starts[area as usize][slot as usize].saturating_add(lane.start + done),
@@ -171,8 +183,11 @@ impl Part {
                     Kind::Fold { sources, divisor } => {
                         let pieces = |places: &[Place]| places.iter().map(piece).collect();
                         let (sources, destinations) = places.split_at(sources as usize);
+                        let (scales, divisor) =
+                            (sources.iter().map(|it| it.scale), divisor as usize);
+                        let weighting = weighting(scales, destinations[0].scale, divisor);
                         let (sources, destinations) = (pieces(sources), pieces(destinations));
-                        round.folds.push(Fold { sources, destinations, divisor: divisor as usize });
+                        round.folds.push(Fold { sources, destinations, divisor, weighting });
                     }
                 }
             }

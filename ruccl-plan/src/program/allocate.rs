@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::dataflow::{Dataflow, NONE, Value, lane_of, later_read};
-use super::{Move, Operand, Program};
+use super::{Move, Operand, Program, Scale};
 use crate::layout::Layout;
 use crate::limits::MAX_RANKS;
 use crate::memory::{self, TryGrow};
@@ -61,7 +61,7 @@ struct Allocator<'a> {
     layout: &'a Layout,
     in_place: bool,
     first_lane: u32,
-    /// Where each value is.
+    /// Where each value is. These have no scale, so that equal places compare equal.
     places: Vec<Operand>,
     /// For each output chunk, the last read of what it holds now.
     last_reads: Table<Option<(u32, u32)>>,
@@ -117,14 +117,14 @@ impl<'a> Allocator<'a> {
         let start = program.operands.len();
         program.operands.try_reserve(reads.len() + fold.writes.len()).map_err(memory::exhausted)?;
         self.scratch.try_reserve(fold.writes.len()).map_err(memory::exhausted)?;
-        program.operands.extend(reads.iter().map(|&value| self.places[value as usize]));
+        program.operands.extend(reads.iter().map(|&value| self.scaled_place(value as usize)));
         for value in fold.writes.start as usize..fold.writes.end as usize {
             let place =
                 self.in_output(value, id, copied)?.or_else(|| self.in_scratch(value, fold.step));
             if let Some(place) = place {
                 self.places[value] = place;
                 if copied.is_none_or(|source| self.places[source] != place) {
-                    program.operands.push(place);
+                    program.operands.push(self.scaled_place(value));
                 }
             }
         }
@@ -141,6 +141,10 @@ impl<'a> Allocator<'a> {
             operands: start as u32..program.operands.len() as u32,
             sources: reads.len() as u32,
         })
+    }
+
+    fn scaled_place(&self, value: usize) -> Operand {
+        Operand { scale: self.flow.scale(value), ..self.places[value] }
     }
 
     /// Claims the output chunk that the plan names for `value`, if fold `id` may write there.
@@ -191,7 +195,8 @@ impl<'a> Allocator<'a> {
             _ => self.scratch.len() as u32,
         };
         self.scratch.push(Reverse((needed_until, slot)));
-        Some(Operand { rank: value.chunk().rank as u16, area: Area::Scratch, slot })
+        let rank = value.chunk().rank as u16;
+        Some(Operand { rank, area: Area::Scratch, slot, scale: Scale::default() })
     }
 }
 
@@ -200,5 +205,6 @@ fn operand(layout: &Layout, chunk: Chunk) -> Operand {
         rank: chunk.rank as u16,
         area: chunk.area,
         slot: (chunk.index / layout.chunks_per_share) as u32,
+        scale: Scale::default(),
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ruccl_core::Collective;
 
-use super::{Lane, Program};
+use super::{Lane, Program, Scale};
 use crate::layout::Layout;
 use crate::memory::{self, TryGrow};
 use crate::section::Section;
@@ -183,6 +183,13 @@ impl Dataflow {
         }
         (flow.inputs, flow.lanes.end) = (flow.values.len(), program.lanes.len());
         Ok(flow)
+    }
+
+    /// How a mean stores `value`.
+    pub(super) fn scale(&self, value: usize) -> Scale {
+        let sum = self.folds.get(self.values[value].summed_by as usize);
+        let partial = sum.filter(|sum| !sum.delivered);
+        partial.map(|sum| Scale::of_sum(sum.terms)).unwrap_or_default()
     }
 
     fn push_value(&mut self, lane: u32, summed_by: u32, chunk: Chunk) {

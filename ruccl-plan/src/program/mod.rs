@@ -11,10 +11,14 @@
 
 mod allocate;
 mod dataflow;
+mod scale;
 
 use std::ops::Range;
 
 use ruccl_core::CollectiveStats;
+use ruccl_core::kernel::Weighting;
+pub use scale::Scale;
+pub(crate) use scale::weighting;
 
 use crate::layout::Layout;
 use crate::limits::{MAX_RANKS, MAX_STEPS};
@@ -110,6 +114,7 @@ pub struct Operand {
     rank: u16,
     area: Area,
     slot: u32,
+    scale: Scale,
 }
 
 impl Operand {
@@ -129,6 +134,12 @@ impl Operand {
     #[inline]
     pub fn slot(self) -> usize {
         self.slot as usize
+    }
+
+    /// For a mean, how the value that the move reads or writes here is scaled.
+    #[inline]
+    pub fn scale(self) -> Scale {
+        self.scale
     }
 }
 
@@ -227,6 +238,12 @@ impl Program {
     pub fn operands(&self, of: &Move) -> (&[Operand], &[Operand]) {
         self.operands[of.operands.start as usize..of.operands.end as usize]
             .split_at(of.sources as usize)
+    }
+
+    /// For a mean, the weighting of a move that reads or writes a partial sum.
+    pub fn weighting(&self, of: &Move) -> Option<Weighting> {
+        let (sources, destinations) = self.operands(of);
+        weighting(sources.iter().map(|it| it.scale), destinations[0].scale, of.divisor())
     }
 
     /// The most slots of scratch that a lane uses.

@@ -1,7 +1,13 @@
 //! The promises about arithmetic, on values that tell the possible answers apart.
 
+use float8::{F8E4M3, F8E5M2};
+use num_complex::{Complex32, Complex64};
 use ruccl_inprocess::ReduceOp::{BitAnd, BitOr, Max, Mean, Min, Sum};
-use ruccl_inprocess::{Element, ErrorKind, ReduceOp, Result, Strategy, bf16, f16};
+use ruccl_inprocess::{
+    Collective, CollectiveAlgorithm, Communicator, Element, ErrorKind, ReduceOp, Result, Strategy,
+    World, bf16, f16,
+};
+use ruccl_plan::algorithms;
 use ruccl_tests::cpu_group;
 
 /// Every element of the all-reduce of buffers that each repeat one of `values`. They are long
@@ -70,6 +76,111 @@ fn an_integer_mean_is_the_exact_sum_divided_toward_zero() {
         }
     }
     assert_eq!(reduce(Mean, &[u64::MAX, u64::MAX, u64::MAX - 3]), u64::MAX - 1);
+}
+
+#[test]
+fn the_mean_of_extreme_integers_is_exact_in_the_largest_world() {
+    macro_rules! check {
+        ($($type:ty),*) => {$(
+            for extreme in [<$type>::MIN, <$type>::MAX] {
+                let mut values = vec![extreme; 2048];
+                cpu_group(2048).all_reduce(&mut values, Mean).unwrap();
+                assert_eq!(values, [extreme; 2048]);
+            }
+        )*};
+    }
+    check!(i8, u8, i16, u16, i32, u32, i64, u64, isize, usize);
+}
+
+#[test]
+fn a_mean_is_finite_though_its_sum_is_not() {
+    assert_eq!(reduce(Mean, &[2e38f32; 2]), 2e38);
+    assert_eq!(reduce(Mean, &[f32::MAX, f32::MAX, f32::MIN, f32::MIN, 5.0]), 1.0);
+    assert_eq!(reduce(Mean, &[f64::MIN; 4]), f64::MIN);
+    assert_eq!(reduce(Mean, &[bf16::MAX; 7]), bf16::MAX);
+    assert_eq!(reduce(Mean, &[f16::MAX; 7]), f16::MAX);
+    assert_eq!(reduce(Mean, &[F8E4M3::from_f32(448.0); 7]).to_f32(), 448.0);
+    assert_eq!(reduce(Mean, &[F8E5M2::from_f32(57_344.0); 7]).to_f32(), 57_344.0);
+    let (single, double) = (Complex32::new(f32::MAX, 1e-45), Complex64::new(1.0, f64::MIN));
+    assert_eq!((reduce(Mean, &[single; 2]), reduce(Mean, &[double; 2])), (single, double));
+}
+
+#[test]
+fn an_infinite_or_nan_input_still_shows_in_a_mean() {
+    for &strategy in Strategy::ALL {
+        let means = all_reduce(strategy, Mean, &[f32::MAX, f32::MAX, f32::NEG_INFINITY]);
+        assert!(means.iter().all(|&mean| mean == f32::NEG_INFINITY), "{strategy:?}");
+        let means = all_reduce(strategy, Mean, &[f16::INFINITY, f16::ONE, f16::NEG_INFINITY]);
+        assert!(means.iter().all(|mean| mean.to_bits() == f16::NAN.to_bits()), "{strategy:?}");
+    }
+}
+
+#[test]
+fn a_mean_that_overflows_leaves_the_bits_of_its_neighbours_alone() -> Result<()> {
+    // Scaling would round these away.
+    let tiny = [3, 5, 11].map(f32::from_bits);
+    for (len, huge_at) in [(1, 0), (5, 2), (67, 1), (67, 66), (4099, 2000)] {
+        let mut inputs = tiny.map(|value| vec![value; len]);
+        inputs.iter_mut().for_each(|input| input[huge_at] = 2f32.powi(127));
+        let expected = |ranks: usize| {
+            let mut means = vec![tiny[..ranks].iter().sum::<f32>() / ranks as f32; len];
+            means[huge_at] = 2f32.powi(127);
+            means
+        };
+        let on_threads = World::cpu(3).run(|comm| {
+            let [mut mean, mut running] = [(); 2].map(|()| inputs[comm.rank()].clone());
+            comm.all_reduce(&mut mean, Mean)?;
+            comm.scan(&mut running, Mean)?;
+            Ok([mean, running])
+        })?;
+        assert_eq!(on_threads, [1, 2, 3].map(|ranks| [expected(3), expected(ranks)]));
+        cpu_group(3).scan(&mut inputs, Mean)?;
+        assert_eq!(inputs, [1, 2, 3].map(expected));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mean_is_finite_under_every_strategy_and_plan() -> Result<()> {
+    fn check<T: Element>(values: [T; 2], is_finite: fn(T) -> bool) -> Result<()> {
+        let [exact, greatest] = values;
+        for (ranks, per_node) in [(3, 1), (10, 5), (16, 4)] {
+            let group = || cpu_group(ranks).with_ranks_per_node(per_node);
+            let mut groups = vec![
+                group().with_strategy(Strategy::Ring),
+                group().with_strategy(Strategy::Hierarchical),
+                group().with_plan(algorithms::ring(Collective::AllReduce, ranks)?),
+            ];
+            let halving = algorithms::halving_doubling(Collective::AllReduce, ranks);
+            groups.extend(halving.map(|plan| group().with_plan(plan)));
+            for group in groups {
+                let mut buffers = vec![[exact, greatest].repeat(700); ranks];
+                let stats = group.all_reduce(&mut buffers, Mean)?;
+                assert_ne!(stats.algorithm, CollectiveAlgorithm::Direct);
+                for pair in buffers.concat().chunks(2) {
+                    assert!(pair[0] == exact && is_finite(pair[1]), "{pair:?} from {group:?}");
+                }
+            }
+        }
+        Ok(())
+    }
+    check([f16::from_f32(8192.0), f16::MAX], f16::is_finite)?;
+    check([bf16::from_f32(2f32.powi(127)), bf16::MIN], bf16::is_finite)?;
+    check([2f32.powi(127), f32::MAX], f32::is_finite)?;
+    check([2f64.powi(1023), f64::MIN], f64::is_finite)
+}
+
+#[test]
+fn an_ordinary_mean_on_a_ring_has_the_bits_of_the_rings_sum_divided() -> Result<()> {
+    let value = |at: usize| f16::from_f32(2.0 + (at as f32).sin());
+    let mut sums =
+        Vec::from_iter((0..8).map(|rank| Vec::from_iter((rank * 99..).take(99).map(value))));
+    let (group, mut means) = (cpu_group(8).with_strategy(Strategy::Ring), sums.clone());
+    group.all_reduce(&mut sums, Sum)?;
+    group.all_reduce(&mut means, Mean)?;
+    let divided = sums.concat().into_iter().map(|sum| sum / f16::from_f32(8.0));
+    assert_eq!(means.concat(), Vec::from_iter(divided));
+    Ok(())
 }
 
 #[test]

@@ -103,7 +103,11 @@ impl<'a> Parser<'a> {
         if self.registers.contains_key(word) || is_plain_register || word.starts_with('$') {
             return Some(self.register(word));
         }
-        Some(self.define(word, word.parse::<i64>().ok()? as u64))
+        let value = match word.split_at_checked(2) {
+            Some(("0f" | "0d", float_bits)) => u64::from_str_radix(float_bits, 16).ok()?,
+            _ => word.parse::<i64>().ok()? as u64,
+        };
+        Some(self.define(word, value))
     }
 
     fn register(&mut self, name: &'a str) -> usize {

@@ -15,6 +15,7 @@ macro_rules! for_each_test {
             numbers::every_type_and_operator_has_the_cpus_bits,
             numbers::eight_ranks_on_one_gpu_have_the_cpus_bits,
             numbers::results_that_other_libraries_get_wrong_are_right,
+            numbers::the_partial_sums_of_a_mean_stay_finite,
             shapes::views_work_at_every_alignment_and_leave_their_surroundings_alone,
             shapes::the_buckets_of_one_buffer_may_be_in_flight_together,
             shapes::ranks_may_mix_host_and_device_memory,

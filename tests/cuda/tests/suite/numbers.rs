@@ -95,6 +95,17 @@ pub(crate) fn eight_ranks_on_one_gpu_have_the_cpus_bits() -> TestResult {
     Ok(())
 }
 
+pub(crate) fn the_partial_sums_of_a_mean_stay_finite() -> TestResult {
+    for strategy in [Strategy::Ring, Strategy::Hierarchical] {
+        let group = group(6)?.with_ranks_per_node(3).with_strategy(strategy);
+        let halves = vec![vec![f16::from_f32(49_152.0); 131]; 6];
+        assert_eq!(all_reduce(&group, &halves, ReduceOp::Mean)?, halves);
+        let singles = vec![vec![2f32.powi(127); 131]; 6];
+        assert_eq!(all_reduce(&group, &singles, ReduceOp::Mean)?, singles);
+    }
+    Ok(())
+}
+
 /// Reduces one value from each rank, at a length that takes both wide and single accesses.
 #[track_caller]
 fn assert_reduces<T: Element>(values: &[T], op: ReduceOp, expected: T) {
@@ -119,6 +130,9 @@ pub(crate) fn results_that_other_libraries_get_wrong_are_right() -> TestResult {
     assert_reduces(&[i64::MIN; 3], Mean, i64::MIN);
     assert_reduces(&[u64::MAX; 3], Mean, u64::MAX);
     assert_reduces(&[f16::from_f32(40000.0); 2], Mean, f16::from_f32(40000.0));
+    assert_reduces(&[2e38f32; 2], Mean, 2e38);
+    assert_reduces(&[f64::MIN; 4], Mean, f64::MIN);
+    assert_reduces(&[bf16::MAX; 3], Mean, bf16::MAX);
     for op in [Min, Max] {
         assert_reduces(&[1.0, -f32::NAN, 3.0, 4.0], op, f32::from_bits(0x7fc0_0000));
     }
