@@ -136,7 +136,8 @@ macro_rules! finite_mean {
             }
 
             #[inline(always)]
-            fn finish(Guarded { plain, scaled }: Guarded<$float>, divisor: usize) -> Guarded<$float> {
+            fn finish(totals: Guarded<$float>, divisor: usize) -> Guarded<$float> {
+                let Guarded { plain, scaled } = totals;
                 let (total, scale) = if plain.is_finite() { (plain, 1.0) } else { (scaled, SCALE) };
                 let mean = total / (divisor as $float * scale);
                 Guarded { plain: if mean.is_nan() { $float::NAN } else { mean }, scaled }

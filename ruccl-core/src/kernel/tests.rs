@@ -49,6 +49,26 @@ fn every_kernel_and_block_size_gives_the_same_bits() {
 }
 
 #[test]
+fn a_weight_of_two_counts_a_source_twice_in_a_mean() {
+    use ElementType::{Bf16, F8E4M3, F8E5M2, F16, F32, F64};
+    for element in [F32, F64, F16, Bf16, F8E4M3, F8E5M2] {
+        let bytes = 1001 * element.size();
+        let [first, second] = [1, 2].map(|seed| noise(seed, bytes));
+        let portable = Kernel::portable(element, ReduceOp::Mean);
+        let expected = fold(portable, &[&first, &first, &second]);
+        for kernel in [portable, Kernel::new(element, ReduceOp::Mean)] {
+            let mut found = vec![0; bytes];
+            let (sources, destinations) =
+                (&[second.as_ptr(), first.as_ptr()], &[found.as_mut_ptr()]);
+            let operands = Operands { sources, destinations, bytes, divisor: 3 };
+            // SAFETY: the three buffers have one length, and are apart.
+            unsafe { kernel.run_weighted(&operands, &[1, 2]) };
+            assert!(found == expected, "{element}");
+        }
+    }
+}
+
+#[test]
 fn half_types_round_once_like_the_half_crate() {
     type Conversions = (ElementType, fn(u16) -> f32, fn(f32) -> u16);
     let types: [Conversions; 2] = [

@@ -1,6 +1,6 @@
 //! Strategies, plans and registries, held against those of threads.
 
-use ruccl_inprocess::World;
+use ruccl_inprocess::{World, f16};
 use ruccl_mpi::{
     Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator, ErrorKind, MpiWorld,
     Plan, ReduceOp, Registry, Result, Strategy,
@@ -38,6 +38,23 @@ fn strategies_give_the_bits_and_statistics_of_threads() {
             });
             let ran = records[1][2].2.algorithm.to_string();
             assert_eq!(ran, strategy.to_string().replace("auto", "direct"));
+        }
+    });
+}
+
+#[test]
+fn a_mean_is_finite_under_every_strategy() {
+    in_job(4, || {
+        for &strategy in Strategy::ALL {
+            let world = MpiWorld::cpu().with_strategy(strategy).with_ranks_per_node(2);
+            let means = world.run(|comm| {
+                let mut halves = vec![f16::from_f32(49_152.0); 4501];
+                let mut singles = [2f32.powi(127); 3];
+                comm.all_reduce(&mut halves, ReduceOp::Mean)?;
+                comm.all_reduce(&mut singles, ReduceOp::Mean)?;
+                Ok((halves, singles))
+            });
+            assert!(means == Ok((vec![f16::from_f32(49_152.0); 4501], [2f32.powi(127); 3])));
         }
     });
 }

@@ -7,7 +7,7 @@ use ruccl_inprocess::conformance::{FenceCheck, Suite};
 use ruccl_inprocess::engine::{Access, Engine, Fence, Job};
 use ruccl_inprocess::{
     Communicator, CpuDevice, DeviceBuffer, ElementType, ErrorKind, InProcessDevice, ReduceOp,
-    Result, World,
+    Result, Strategy, World,
 };
 
 use self::device::Accelerator;
@@ -30,6 +30,7 @@ struct Quirks {
     ignores_entries: bool,
     ignores_exit: bool,
     has_no_folds: bool,
+    claims_means: bool,
     /// The most sources of any transfer, for each job.
     sources: Mutex<Vec<usize>>,
 }
@@ -59,7 +60,8 @@ unsafe impl Engine for Quirky {
     }
 
     fn has_fold(&self, element: ElementType, op: ReduceOp) -> bool {
-        !self.1.has_no_folds && self.0.has_fold(element, op)
+        let is_claimed = self.1.claims_means && op == ReduceOp::Mean;
+        is_claimed || !self.1.has_no_folds && self.0.has_fold(element, op)
     }
 }
 
@@ -237,6 +239,20 @@ fn an_engine_is_given_only_copies_for_a_fold_that_any_member_declines() -> Resul
         assert_eq!(results, [[result; 4]; 2]);
         assert_eq!(*first.sources.lock().unwrap(), sources, "{op:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn the_host_folds_a_mean_whose_weightings_an_engine_would_ignore() -> Result<()> {
+    let quirks = Arc::new(Quirks { claims_means: true, ..Quirks::default() });
+    let world = World::new([(); 3].map(|()| quirky(&quirks))).with_strategy(Strategy::Ring);
+    let means = world.run(|comm| {
+        let mut buffer = comm.upload(&[2f32.powi(127); 4])?;
+        comm.all_reduce(&mut buffer, ReduceOp::Mean)?;
+        buffer.download()
+    })?;
+    assert_eq!(means, [[2f32.powi(127); 4]; 3]);
+    assert!(quirks.sources.lock().unwrap().iter().all(|&sources| sources == 1));
     Ok(())
 }
 

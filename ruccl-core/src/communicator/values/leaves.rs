@@ -174,7 +174,8 @@ impl<'w, 'v> Serializer for &'w mut Walker<'v> {
     type SerializeStruct = Container<'w, 'v>;
     type SerializeStructVariant = Container<'w, 'v>;
 
-    scalars!(serialize_bool: bool, serialize_char: char, serialize_str: &str, serialize_bytes: &[u8]);
+    scalars!(serialize_bool: bool, serialize_char: char);
+    scalars!(serialize_str: &str, serialize_bytes: &[u8]);
     integers!(serialize_i8: i8, serialize_i16: i16, serialize_i32: i32, serialize_i64: i64);
     integers!(serialize_u8: u8, serialize_u16: u16, serialize_u32: u32, serialize_u64: u64);
     integers!(serialize_i128: i128, serialize_u128: u128);
