@@ -298,8 +298,7 @@ impl<D: InProcessDevice> World<D> {
     ) -> Result<Vec<Result<T>>> {
         let Finished { ranks, shared, .. } = self.run_threads(program, |error| Some(error))?;
         let mut results = verdict::each_result(ranks);
-        if let Some((rank, error)) =
-            shared.leftover().filter(|_| results.iter().all(Result::is_ok))
+        if let Some((rank, error)) = shared.leftover().filter(|_| results.iter().all(Result::is_ok))
         {
             results[rank] = Err(error);
         }

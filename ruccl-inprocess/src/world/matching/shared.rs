@@ -168,7 +168,9 @@ impl Shared {
     fn forgotten(&self) -> Option<(usize, Error)> {
         let has_open = |&rank: &usize| self.unseen.open_requests(rank).load(Ordering::Relaxed) > 0;
         let rank = (0..self.ranks).find(has_open).filter(|_| self.checks != Checks::Relaxed)?;
-        let problem = format!("rank {rank} never took a result: it forgot the request of a collective or a receive");
+        let problem = format!(
+            "rank {rank} never took a result: it forgot the request of a collective or a receive"
+        );
         let error = Error::new(ErrorKind::InvalidArgument, problem).with_ranks([rank]);
         Some((rank, self.monitor.history.annotate(error, [rank].into_iter())))
     }
