@@ -1,9 +1,64 @@
 //! Folding and scanning one block of `N` elements, whose totals stay in registers.
 
 use super::Operands;
-use super::fold::Store;
 use super::formats::Format;
-use super::operators::Operator;
+use super::store::Store;
+
+/// Combines accumulators of type `A`.
+pub(super) trait Operator<A>: Sized {
+    /// Whether [`finish`](Self::finish) does anything.
+    const FINISHES: bool = false;
+    /// Whether [`weigh`](Self::weigh) does anything.
+    const WEIGHS: bool = false;
+
+    fn apply(a: A, b: A) -> A;
+
+    /// The first thing done to each term of a weighted fold.
+    #[inline(always)]
+    fn weigh(term: A, _weight: usize) -> A {
+        term
+    }
+
+    /// The last thing done to each total.
+    #[inline(always)]
+    fn finish(total: A, _divisor: usize) -> A {
+        total
+    }
+
+    /// Folds the block of `N` elements at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Kernel::run`](super::Kernel::run), with the block within the length.
+    #[inline(always)]
+    unsafe fn fold_block<F: Format<Wide = A>, S: Store, const N: usize>(
+        operands: Operands<'_>,
+        weights: &[usize],
+        offset: usize,
+        streams: bool,
+    ) {
+        // SAFETY: the block lies within every operand, and is read before it is written.
+        unsafe {
+            let totals = totals::<F, Self, N>(operands.sources, weights, offset);
+            write::<F, Self, S, N>(totals, &operands, offset, streams);
+        }
+    }
+
+    /// Scans the block of `N` elements at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`scan`].
+    #[inline(always)]
+    unsafe fn scan_block<F: Format<Wide = A>, S: Store, const N: usize>(
+        operands: Operands<'_>,
+        offset: usize,
+        streams: bool,
+    ) {
+        // SAFETY: the operands are valid for a scan, and the block lies within them.
+        unsafe { scan::<F, Self, S, N>(&operands, offset, streams) }
+    }
+}
 
 /// Folds the block at `offset` of every source, and leaves the totals unfinished.
 ///

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use super::block::Operator;
 use super::formats::{Brain, Exact, Format, Half, Plain};
 use super::mean::FiniteMean;
-use super::operators::{And, Max, Mean, Min, Operator, Or, Product, Sum, Xor};
+use super::operators::{And, Max, Mean, Min, Or, Product, Sum, Xor};
+use super::store::{Cached, Store};
 use super::{Fold, Fp8, Mode, Operands};
 use crate::{ElementType, ReduceOp};
 
@@ -19,26 +21,6 @@ pub(super) trait InstructionSet {
         operands: &Operands<'_>,
         mode: Mode<'_>,
     );
-}
-
-/// A way to write a block.
-pub(super) trait Store {
-    const CAN_STREAM: bool = false;
-
-    /// # Safety
-    ///
-    /// `to` is valid for writing a `T`, though perhaps not aligned for one.
-    unsafe fn store<T: Copy>(to: *mut T, block: T, streams: bool);
-}
-
-pub(super) struct Cached;
-
-impl Store for Cached {
-    #[inline(always)]
-    unsafe fn store<T: Copy>(to: *mut T, block: T, _: bool) {
-        // SAFETY: `to` is valid for writing a `T`, and this needs no alignment.
-        unsafe { to.write_unaligned(block) }
-    }
 }
 
 pub(super) struct Portable;

@@ -7,10 +7,11 @@
 use std::array;
 use std::marker::PhantomData;
 
-use super::fold::{Cached, Store};
+use super::Operands;
+use super::block::{self, Operator};
 use super::formats::Format;
-use super::operators::{Mean, Operator};
-use super::{Operands, block};
+use super::operators::Mean;
+use super::store::{Cached, Store};
 
 /// The mean that the kernel runs for floats. Its own `finish` is for finite totals, and so has no NaN
 /// to replace.

@@ -1,64 +1,6 @@
 //! The operators on accumulators, written without branches so that they vectorise.
 
-use super::fold::Store;
-use super::formats::Format;
-use super::{Operands, block};
-
-/// Combines accumulators of type `A`.
-pub(super) trait Operator<A>: Sized {
-    /// Whether [`finish`](Self::finish) does anything.
-    const FINISHES: bool = false;
-    /// Whether [`weigh`](Self::weigh) does anything.
-    const WEIGHS: bool = false;
-
-    fn apply(a: A, b: A) -> A;
-
-    /// The first thing done to each term of a weighted fold.
-    #[inline(always)]
-    fn weigh(term: A, _weight: usize) -> A {
-        term
-    }
-
-    /// The last thing done to each total.
-    #[inline(always)]
-    fn finish(total: A, _divisor: usize) -> A {
-        total
-    }
-
-    /// Folds the block of `N` elements at `offset`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Kernel::run`](super::Kernel::run), with the block within the length.
-    #[inline(always)]
-    unsafe fn fold_block<F: Format<Wide = A>, S: Store, const N: usize>(
-        operands: Operands<'_>,
-        weights: &[usize],
-        offset: usize,
-        streams: bool,
-    ) {
-        // SAFETY: the block lies within every operand, and is read before it is written.
-        unsafe {
-            let totals = block::totals::<F, Self, N>(operands.sources, weights, offset);
-            block::write::<F, Self, S, N>(totals, &operands, offset, streams);
-        }
-    }
-
-    /// Scans the block of `N` elements at `offset`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`block::scan`].
-    #[inline(always)]
-    unsafe fn scan_block<F: Format<Wide = A>, S: Store, const N: usize>(
-        operands: Operands<'_>,
-        offset: usize,
-        streams: bool,
-    ) {
-        // SAFETY: the operands are valid for a scan, and the block lies within them.
-        unsafe { block::scan::<F, Self, S, N>(&operands, offset, streams) }
-    }
-}
+use super::block::Operator;
 
 pub(super) struct Sum;
 pub(super) struct Product;

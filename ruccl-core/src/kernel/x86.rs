@@ -6,9 +6,10 @@ use std::arch::x86_64::{
 };
 use std::sync::LazyLock;
 
-use super::fold::{InstructionSet, Store, fold};
+use super::block::Operator;
+use super::fold::{InstructionSet, fold};
 use super::formats::Format;
-use super::operators::Operator;
+use super::store::Store;
 use super::{Mode, Operands};
 
 #[inline]

@@ -90,13 +90,21 @@ fn the_files_of_core_form_no_cycle() {
             .join("/")
     };
     let files = Vec::from_iter(sources(&root).into_iter().map(|(path, text)| (name(&path), text)));
+    let folder = |file: &str| file.rsplit_once('/').map(|it| it.0.to_owned());
+    // Of two items with one name, a file means the one in its own folder.
+    let home = |name: &str, own: &String| {
+        let homes =
+            files.iter().filter(|(_, text)| text.lines().any(|it| exported(it) == Some(name)));
+        homes
+            .map(|(file, _)| file)
+            .min_by_key(|file| (folder(file) != folder(own), folder(file).is_some()))
+    };
     let uses = |own: &String, text: &str| {
-        let names = imported(text);
-        let is_used = |text: &str| text.lines().filter_map(exported).any(|it| names.contains(it));
-        files
+        imported(text)
             .iter()
-            .filter(|(file, text)| file != own && is_used(text))
-            .map(|it| it.0.clone())
+            .filter_map(|name| home(name, own))
+            .filter(|&it| it != own)
+            .cloned()
             .collect()
     };
     let imports: BTreeMap<_, BTreeSet<_>> =

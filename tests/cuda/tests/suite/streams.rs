@@ -165,3 +165,21 @@ pub(crate) fn disjoint_groups_and_messages_run_at_the_same_time() -> TestResult 
     }
     Ok(())
 }
+
+pub(crate) fn a_dropped_future_gives_its_message_back_to_a_receive_on_the_device() -> TestResult {
+    let received = World::new(CudaDevice::for_ranks(2)?).run(|comm| {
+        let mut buffer = comm.upload(&ramp(comm.rank(), LEN))?;
+        if comm.rank() == 1 {
+            comm.send(&buffer, 0, 0)?;
+            comm.barrier()?;
+        } else {
+            let future = comm.nonblocking().recv(comm.allocate::<i32>(LEN)?, 1, 0).into_future();
+            comm.barrier()?;
+            drop(future);
+            comm.recv(&mut buffer, 1, 0)?;
+        }
+        buffer.download()
+    })?;
+    assert_eq!(received, [ramp(1, LEN), ramp(1, LEN)]);
+    Ok(())
+}

@@ -58,7 +58,10 @@ fn peers_that_unwrap_an_echo_do_not_hide_its_cause() {
             _ => Ok(comm.barrier().expect("an echo").steps),
         })
     };
-    assert_eq!(unwrap_unless(|| Err(super::own_error(1, "no disk"))), Err(Error::other("no disk")));
+    assert_eq!(
+        unwrap_unless(|| Err(super::own_error(1, "no disk"))),
+        Err(super::own_error(1, "no disk"))
+    );
     assert_eq!(panic_message(|| unwrap_unless(|| panic!("out of data"))), "out of data");
 }
 
