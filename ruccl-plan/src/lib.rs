@@ -19,6 +19,9 @@
 #![forbid(unsafe_code)]
 
 pub mod algorithms;
+#[cfg(feature = "atomic-file")]
+#[doc(hidden)]
+pub mod atomic_file;
 mod builder;
 mod cost;
 mod drawing;

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use ruccl_plan::formats::ReadOptions;
 use ruccl_plan::lockstep::Algorithm;
 
-use super::shared::{load, save_algorithm};
+use super::saving::Saving;
+use super::shared::load;
 use crate::exit::Outcome;
 
 #[derive(clap::Args)]
@@ -19,6 +20,8 @@ pub(crate) struct Args {
     /// The file to write. Its name picks the format: .xml, .msccl.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
 }
 
 impl Args {
@@ -28,6 +31,6 @@ impl Args {
         let topology =
             second.lockstep.as_ref().and(first.lockstep.as_ref()).map(Algorithm::topology);
         let all_reduce = Algorithm::compose(first.plan()?, second.plan()?, topology)?;
-        save_algorithm(&self.output, &all_reduce, out)
+        self.saving.algorithm(&self.output, &all_reduce, out)
     }
 }

@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use ruccl_plan::formats::{Content, Format, Runtime, WriteOptions};
+use ruccl_plan::formats::{Content, Runtime, WriteOptions};
 
-use super::shared::{Expectation, load, save_algorithm, summary, warn};
-use crate::exit::{Failure, Outcome, Status};
+use super::saving::Saving;
+use super::shared::{Expectation, load};
+use crate::exit::Outcome;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,6 +17,8 @@ pub(crate) struct Args {
     /// The file to write. Its name picks the format: .xml, .msccl.json, .mscclpp.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
     /// Mend a header that contradicts a right schedule.
     #[arg(long)]
     repair: bool,
@@ -44,17 +47,10 @@ impl Args {
             && self.runtime.is_none()
             && algorithm.plan() == plan
         {
-            return save_algorithm(&self.output, algorithm, out);
+            return self.saving.algorithm(&self.output, algorithm, out);
         }
         let mut options = WriteOptions::default();
         options.runtime = self.runtime;
-        let export = Format::for_path(&self.output).and_then(|it| report.convert(it, &options));
-        let export = export.map_err(|error| {
-            Failure::new(Status::from(&error), format_args!("{}: {error}", self.output.display()))
-        })?;
-        export.save(&self.output)?;
-        warn(&self.output, &export.warnings);
-        writeln!(out, "wrote {}: {}", self.output.display(), summary(plan))?;
-        Ok(Status::Good)
+        self.saving.plan(&self.output, plan, |format| report.convert(format, &options), out)
     }
 }

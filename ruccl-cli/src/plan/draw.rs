@@ -1,9 +1,9 @@
 //! `ruccl plan draw`.
 
-use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
 
+use super::saving::Saving;
 use super::shared::{Expectation, load, summary};
 use crate::exit::{Failure, Outcome, Status};
 
@@ -14,6 +14,8 @@ pub(crate) struct Args {
     /// The picture to write.
     #[arg(short, long, value_name = "OUT.svg")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
     /// Set nodes of this size apart, whatever the file says.
     #[arg(long, value_name = "G")]
     ranks_per_node: Option<usize>,
@@ -23,10 +25,11 @@ pub(crate) struct Args {
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
-        let failure =
-            |problem: String| Failure::trouble(format!("{}: {problem}", self.output.display()));
         if !self.output.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("svg")) {
-            return Err(failure("the picture is SVG, so its name must end in .svg".to_owned()));
+            return Err(Failure::trouble(format!(
+                "{}: the picture is SVG, so its name must end in .svg",
+                self.output.display()
+            )));
         }
         let mut plan = load(&self.file, &self.expectation.options()?)?.plan()?.clone();
         if self.ranks_per_node.is_some() {
@@ -34,7 +37,7 @@ impl Args {
             schedule.spec.ranks_per_node = self.ranks_per_node;
             plan = schedule.verify()?;
         }
-        fs::write(&self.output, plan.to_svg()?).map_err(|error| failure(error.to_string()))?;
+        self.saving.text(&self.output, &plan.to_svg()?)?;
         writeln!(out, "wrote {}: {}", self.output.display(), summary(&plan))?;
         Ok(Status::Good)
     }

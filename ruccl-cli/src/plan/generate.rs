@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use ruccl_plan::algorithms::{self, Channels, accesses};
-use ruccl_plan::formats::{Format, Runtime};
+use ruccl_plan::formats::{self, Format, Runtime, WriteOptions};
 use ruccl_plan::limits::{MAX_EXPANDED, MAX_RANKS};
 use ruccl_plan::{Collective, Plan, PlanError, Protocol};
 
-use super::shared::{save, with_root};
+use super::saving::Saving;
+use super::shared::with_root;
 use crate::exit::{Failure, Outcome};
 
 #[derive(clap::Args)]
@@ -50,6 +51,8 @@ pub(crate) struct Args {
     /// The file to write. Its name picks the format: .xml, .msccl.json, .mscclpp.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -134,7 +137,9 @@ impl Args {
             PlanError::OutOfMemory => error.into(),
             _ => Failure::trouble(format!("this algorithm does not work in place: {error}")),
         })?;
-        save(&self.output, &plan.replicate(self.instances)?, self.runtime, out)
+        let (plan, mut options) = (plan.replicate(self.instances)?, WriteOptions::default());
+        options.runtime = self.runtime;
+        self.saving.plan(&self.output, &plan, |format| formats::write(&plan, format, &options), out)
     }
 
     fn built_in(&self) -> Result<Plan, Failure> {

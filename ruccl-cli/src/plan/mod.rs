@@ -9,6 +9,7 @@ mod install;
 mod interconnect;
 mod list;
 mod run;
+mod saving;
 pub(crate) mod shared;
 mod simulate;
 mod synthesize;

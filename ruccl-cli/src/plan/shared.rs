@@ -1,13 +1,11 @@
 //! The arguments and the printing that several subcommands share.
 
-use std::io::Write;
 use std::path::Path;
 
-use ruccl_plan::formats::{self, Export, Format, ReadOptions, Report, Runtime, WriteOptions};
-use ruccl_plan::lockstep::Algorithm;
+use ruccl_plan::formats::{self, ReadOptions, Report};
 use ruccl_plan::{Collective, Plan};
 
-use crate::exit::{Failure, Outcome, Status};
+use crate::exit::Failure;
 use crate::output::complain;
 
 /// What a file should compute.
@@ -45,30 +43,6 @@ pub(crate) fn load(path: &Path, options: &ReadOptions) -> Result<Report, Failure
     let report = formats::read_file(path, options)?;
     warn(path, &report.warnings);
     Ok(report)
-}
-
-/// Writes a file, and prints its warnings and what was written.
-pub(crate) fn save(
-    path: &Path,
-    plan: &Plan,
-    runtime: Option<Runtime>,
-    out: &mut dyn Write,
-) -> Outcome {
-    let mut options = WriteOptions::default();
-    options.runtime = runtime;
-    warn(path, &formats::write_file(path, plan, &options)?.warnings);
-    writeln!(out, "wrote {}: {}", path.display(), summary(plan))?;
-    Ok(Status::Good)
-}
-
-/// Like [`save`], but MSCCL JSON keeps the algorithm's own topology and rounds.
-pub(crate) fn save_algorithm(path: &Path, algorithm: &Algorithm, out: &mut dyn Write) -> Outcome {
-    if Format::for_path(path) != Ok(Format::MscclJson) {
-        return save(path, algorithm.plan(), None, out);
-    }
-    Export::from(algorithm).save(path)?;
-    writeln!(out, "wrote {}: {}", path.display(), summary(algorithm.plan()))?;
-    Ok(Status::Good)
 }
 
 pub(crate) fn warn(path: &Path, warnings: &[String]) {

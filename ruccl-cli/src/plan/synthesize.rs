@@ -12,6 +12,7 @@ use ruccl_plan::synthesis::{Finding, Progress, Solution, SynthesisError, Synthes
 use ruccl_plan::{Collective, Goal, Topology};
 
 use super::interconnect::{Interconnect, name_or_file};
+use super::saving::Saving;
 use super::shared::{counted, load, with_root};
 use crate::exit::{Failure, Outcome, Status};
 use crate::output::complain;
@@ -51,6 +52,8 @@ pub(crate) struct Args {
     /// The folder that gets a .msccl.json file for each result.
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -90,7 +93,7 @@ impl Args {
         };
         for solution in &solutions {
             let path = self.output.join(file_name(&solution.algorithm));
-            Export::from(&solution.algorithm).save(&path)?;
+            self.saving.text(&path, &Export::from(&solution.algorithm).text)?;
             describe(solution, &path, out)?;
         }
         if !is_complete {

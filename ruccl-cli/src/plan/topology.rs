@@ -1,6 +1,5 @@
 //! `ruccl plan topology`.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -8,6 +7,7 @@ use ruccl_plan::Topology;
 use ruccl_plan::formats::{Export, Machine};
 
 use super::interconnect::Interconnect;
+use super::saving::Saving;
 use super::shared::counted;
 use crate::exit::{Failure, Outcome, Status};
 
@@ -18,13 +18,17 @@ pub(crate) struct Args {
     /// Also write a picture (.svg), or a topology file to edit (.json).
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    saving: Saving,
 }
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let (topology, machine) = self.interconnect.load()?;
         // Before the list, which would bury an error.
-        self.output.as_deref().map(|path| save(&topology, path)).transpose()?;
+        if let Some(path) = &self.output {
+            self.saving.text(path, &text_for(path, &topology)?)?;
+        }
         print(&topology, machine.as_ref(), out)?;
         if let Some(path) = &self.output {
             writeln!(out, "\nwrote {}", path.display())?;
@@ -33,16 +37,14 @@ impl Args {
     }
 }
 
-fn save(topology: &Topology, path: &Path) -> Result<(), Failure> {
-    let failure = |problem: String| Failure::trouble(format!("{}: {problem}", path.display()));
+fn text_for(path: &Path, topology: &Topology) -> Result<String, Failure> {
     match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("svg") => {
-            fs::write(path, topology.to_svg()?).map_err(|error| failure(error.to_string()))
-        }
-        Some("json") => Ok(Export::from(topology).save(path)?),
-        _ => {
-            Err(failure("the name must end in .svg for a picture, or .json for a file".to_owned()))
-        }
+        Some("svg") => Ok(topology.to_svg()?),
+        Some("json") => Ok(Export::from(topology).text),
+        _ => Err(Failure::trouble(format!(
+            "{}: the name must end in .svg for a picture, or .json for a file",
+            path.display()
+        ))),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod commands;
 mod manifest;
+mod outputs;
 mod runtimes;
 mod safeguards;
 mod synthesis;
@@ -44,13 +45,33 @@ impl Desk {
     }
 
     fn run_on(&self, words: &str, file: Option<impl AsRef<OsStr>>) -> Ran {
-        let output = self.command(words).args(file).output().unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-        Ran { status: output.status.code().unwrap(), out, err }
+        Ran::of(self.command(words).args(file))
+    }
+
+    /// Runs a line of shell, in which `ruccl` is the program.
+    #[cfg(unix)]
+    fn shell(&self, line: &str) -> Ran {
+        let line = format!(r#"ruccl() {{ "$0" "$@"; }}; {line}"#);
+        let arguments = ["-c", &line, env!("CARGO_BIN_EXE_ruccl")];
+        Ran::of(Command::new("sh").args(arguments).current_dir(self.path()))
+    }
+
+    fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        std::fs::write(self.path().join(name), text).unwrap();
     }
 }
 
 impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        Self { status: output.status.code().unwrap(), out, err }
+    }
+
     /// Asserts the exit status, and that these words were printed.
     #[track_caller]
     fn ends(self, status: i32, words: &str) -> Self {

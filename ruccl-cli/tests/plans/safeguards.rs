@@ -56,26 +56,3 @@ fn control_characters_from_a_file_are_printed_as_escapes() {
     let verdict = desk.run("verify --json plan").verdict();
     assert_eq!(verdict["plan"]["name"], "\u{1b}[2J\u{9b}2J\u{202e}");
 }
-
-#[test]
-#[cfg(unix)]
-fn an_output_is_written_through_symbolic_links() {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-
-    let desk = Desk::new();
-    let at = |name| desk.path().join(name);
-    fs::create_dir(at("store")).unwrap();
-    symlink("store/link.xml", at("plan.xml")).unwrap();
-    symlink("real.xml", at("store/link.xml")).unwrap();
-    let generate =
-        |ranks| desk.run(&format!("generate ring all-gather --ranks-per-node {ranks} -o plan.xml"));
-    generate(2).ends(0, "wrote");
-    fs::set_permissions(at("store/real.xml"), fs::Permissions::from_mode(0o600)).unwrap();
-    generate(3).ends(0, "wrote");
-    desk.run("verify store/real.xml").ends(0, "on 3 ranks");
-    assert!(at("plan.xml").is_symlink() && at("store/link.xml").is_symlink());
-    assert_eq!(fs::metadata(at("store/real.xml")).unwrap().permissions().mode() & 0o777, 0o600);
-
-    symlink("loop.xml", at("loop.xml")).unwrap();
-    desk.run("generate ring all-gather --ranks-per-node 2 -o loop.xml").ends(2, "loop.xml");
-}

@@ -41,12 +41,17 @@ pub enum FormatErrorKind {
     WrongResult,
     /// The plan is right, but the runtime that was asked for cannot load or finish it.
     RuntimeLimit,
+    /// A file of another kind has the name that was to be written.
+    Occupied,
 }
 
 impl FormatErrorKind {
     /// Whether the file was understood and its plan is at fault.
     pub fn is_wrong_plan(self) -> bool {
-        !matches!(self, Self::Io | Self::Malformed | Self::Unsupported | Self::TooLarge)
+        !matches!(
+            self,
+            Self::Io | Self::Malformed | Self::Unsupported | Self::TooLarge | Self::Occupied
+        )
     }
 }
 
@@ -63,6 +68,7 @@ impl fmt::Display for FormatErrorKind {
             Self::Unmatched => "unmatched",
             Self::WrongResult => "wrong-result",
             Self::RuntimeLimit => "runtime-limit",
+            Self::Occupied => "occupied",
         })
     }
 }

@@ -1,10 +1,12 @@
-//! Files on disk: read within the size limit, and replaced in one step.
+//! Files on disk: read within the size limit, and replaced only by their own kind.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
-use super::Result;
+use super::{Format, FormatError, FormatErrorKind, Result, json, mscclpp, sccl, text, xml};
+use crate::atomic_file;
 use crate::limits::{MAX_FILE_BYTES, within};
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
@@ -16,32 +18,83 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Writes beside the file that `path` leads to and renames, so that no reader sees half a file.
-pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let existing = match fs::metadata(path) {
-        // A rename would replace a pipe or a device, and not write to it.
-        Ok(existing) if !existing.is_file() => return Ok(fs::write(path, bytes)?),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
-        existing => existing.ok(),
-    };
-    let path = follow_links(path);
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    // Made by hand, since a temporary file's usual permissions would hide the result from others.
-    let mut file = tempfile::Builder::new()
-        .prefix(".ruccl-")
-        .make_in(folder.unwrap_or(Path::new(".")), |path| File::create_new(path))?;
-    existing.map_or(Ok(()), |it| file.as_file().set_permissions(it.permissions()))?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path).map_err(|failure| failure.error)?;
-    Ok(())
+/// Which existing files [`save`] may replace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overwrite {
+    /// Only one of the kind that is written: a plan in the same format, a topology file, a
+    /// collective file or an SVG picture.
+    #[default]
+    SameKind,
+    /// Any file.
+    Anything,
 }
 
-/// Where a chain of symbolic links ends. Unlike `canonicalize`, it needs no file to be there.
-fn follow_links(path: &Path) -> PathBuf {
-    /// As many as Linux follows.
-    const MAX_LINKS: usize = 40;
-    let next = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    let chain = std::iter::successors(Some(path.to_owned()), next);
-    chain.take(MAX_LINKS + 1).last().unwrap_or_default()
+/// Writes the text of an [`Export`](super::Export) or a picture to a file, which appears whole or
+/// not at all.
+///
+/// Symbolic links are followed, and a replaced file keeps its permissions. A file that `overwrite`
+/// protects is left alone, with an error of the kind [`FormatErrorKind::Occupied`].
+pub fn save(path: impl AsRef<Path>, text: &str, overwrite: Overwrite) -> Result<()> {
+    let path = path.as_ref();
+    let may_replace = || match overwrite {
+        Overwrite::SameKind => check_same_kind(path, text),
+        Overwrite::Anything => Ok(()),
+    };
+    atomic_file::write(path, text.as_bytes(), may_replace).map_err(|error| error.in_file(path))
+}
+
+fn check_same_kind(path: &Path, text: &str) -> Result<()> {
+    let old = match read(path) {
+        Err(error) if error.kind() == FormatErrorKind::TooLarge => None,
+        bytes => Kind::of(&bytes?),
+    };
+    let problem = match (old, Kind::of(text.as_bytes())) {
+        (Some(old), Some(new)) if old == new => return Ok(()),
+        (Some(old), Some(new)) => format!("this file holds {old}, and is not replaced by {new}"),
+        _ => "this file is of another kind, or damaged, and is not replaced".to_owned(),
+    };
+    Err(FormatError::new(FormatErrorKind::Occupied, problem))
+}
+
+/// What a file holds, whether or not that is right.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Plan(Format),
+    Topology,
+    Collective,
+    Machine,
+    Picture,
+}
+
+impl Kind {
+    fn of(bytes: &[u8]) -> Option<Self> {
+        let text = json::prepare(text::unfence(text::decode(bytes).ok()?)).ok()?;
+        Some(match (xml::system::root_name(&text), Format::detect(&text)) {
+            (Some("svg"), _) => Self::Picture,
+            (Some("algo"), _) => Self::Plan(Format::MscclXml),
+            (_, Ok(Format::MscclJson)) => match sccl::kind(&text).ok()? {
+                sccl::Kind::Algorithm => Self::Plan(Format::MscclJson),
+                sccl::Kind::Topology => Self::Topology,
+                sccl::Kind::Collective => Self::Collective,
+            },
+            (_, Ok(Format::MscclppJson)) if mscclpp::is_plan(&text) => {
+                Self::Plan(Format::MscclppJson)
+            }
+            (_, Ok(Format::RucclJson)) => Self::Plan(Format::RucclJson),
+            (_, Ok(Format::NcclTopology | Format::NvidiaSmi)) => Self::Machine,
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plan(format) => write!(f, "a plan in {format}"),
+            Self::Topology => f.write_str("a topology"),
+            Self::Collective => f.write_str("a collective"),
+            Self::Machine => f.write_str("the description of a machine"),
+            Self::Picture => f.write_str("a picture"),
+        }
+    }
 }

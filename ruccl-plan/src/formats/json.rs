@@ -5,9 +5,17 @@ use std::borrow::Cow;
 use super::{FormatError, Result};
 use crate::limits::{MAX_ELEMENTS, MAX_NESTING, MAX_VALUES, within};
 
+/// Whether `text` starts as JSON does, with an object or a comment.
+pub(super) fn is_json(text: &str) -> bool {
+    ["{", "//", "/*"].iter().any(|start| text.trim_start().starts_with(start))
+}
+
 /// Checks the nesting and the number of objects, arrays and values. `//` and `/* */` comments become
-/// spaces, so that lines and columns stay as they were.
+/// spaces, so that lines and columns stay as they were. Text that is not JSON is passed through.
 pub(super) fn prepare(mut text: Cow<'_, str>) -> Result<Cow<'_, str>> {
+    if !is_json(&text) {
+        return Ok(text);
+    }
     let (mut offset, mut depth, mut elements, mut commas) = (0, 0usize, 0, 0);
     let mut comments = Vec::new();
     while let Some(rest) = text.as_bytes().get(offset..).filter(|rest| !rest.is_empty()) {

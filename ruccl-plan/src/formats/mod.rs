@@ -27,6 +27,7 @@ use std::sync::Arc;
 
 pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
+pub use file::{Overwrite, save};
 pub use machine::Machine;
 pub use options::{ReadOptions, Runtime, WriteOptions};
 
@@ -119,19 +120,15 @@ pub struct Export {
 }
 
 impl Export {
-    /// Writes the text to a file, which appears whole or not at all.
+    /// Writes the text to a file, as [`save`] does. It replaces only a file of the same kind.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        file::replace(path, self.text.as_bytes()).map_err(|error| error.in_file(path))
+        save(path, &self.text, Overwrite::SameKind)
     }
 }
 
 /// Reads and verifies the contents of a file.
 pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
-    let mut text = text::unfence(text::decode(bytes)?);
-    if text.trim_start().starts_with(['{', '/']) {
-        text = json::prepare(text)?;
-    }
+    let text = json::prepare(text::unfence(text::decode(bytes)?))?;
     let format = Format::detect(&text)?;
     check_runtime_applies(format, options.runtime)?;
     let of_plan = |(plan, warnings)| Report::new(format, Content::Plan(plan), warnings);
@@ -184,7 +181,7 @@ fn write_from(
     Ok(export)
 }
 
-/// Writes `plan` in the format that [`Format::for_path`] picks. The file appears whole or not at all.
+/// Writes `plan` in the format that [`Format::for_path`] picks, with [`Export::save`].
 pub fn write_file(path: impl AsRef<Path>, plan: &Plan, options: &WriteOptions) -> Result<Export> {
     let path = path.as_ref();
     let export = Format::for_path(path).and_then(|format| write(plan, format, options));

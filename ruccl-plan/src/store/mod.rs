@@ -14,7 +14,7 @@ pub use mscclpp::MscclppCache;
 use serde::Deserialize;
 
 use crate::formats::{
-    self, Export, Format, FormatError, FormatErrorKind, ReadOptions, WriteOptions,
+    self, Export, Format, FormatError, FormatErrorKind, Overwrite, ReadOptions, WriteOptions,
 };
 use crate::{Plan, Registry};
 
@@ -150,7 +150,10 @@ fn install_files(
             may_replace(index, path).map_err(|error| error.in_file(path))?;
         }
     }
-    files.into_iter().map(|(path, export)| export.save(&path).map(|()| path)).collect()
+    let save = |(path, export): (PathBuf, Export)| {
+        formats::save(&path, &export.text, Overwrite::Anything).map(|()| path)
+    };
+    files.into_iter().map(save).collect()
 }
 
 /// Whether there is a file at `path`. One that ruccl did not install is an error.

@@ -205,3 +205,18 @@ fn the_name_of_a_file_picks_its_format_and_a_failure_leaves_nothing() {
     assert_eq!(save("folder.xml").unwrap_err().kind(), FormatErrorKind::Io);
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 5);
 }
+
+#[test]
+fn saving_replaces_a_file_of_another_kind_only_when_asked() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, plan) = (folder.path().join("pom.xml"), algorithms::ring(Collective::AllReduce, 3));
+    let plan = plan.unwrap();
+    std::fs::write(&path, "<project/>").unwrap();
+    let error = formats::write_file(&path, &plan, &WriteOptions::default()).unwrap_err();
+    assert_eq!((error.kind(), error.path()), (FormatErrorKind::Occupied, Some(&*path)));
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "<project/>");
+
+    let text = write(&plan, Format::MscclXml);
+    formats::save(&path, &text, formats::Overwrite::Anything).unwrap();
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
+}

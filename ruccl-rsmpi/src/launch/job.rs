@@ -13,8 +13,8 @@ use ruccl_inprocess::backend::{RankList, panic_message};
 use ruccl_inprocess::testing::{Recorder, explore_all};
 use ruccl_inprocess::{Comm, Communicator, World};
 
-use super::Options;
 use super::supervisor::verdict_file;
+use super::{Options, trace};
 use crate::handles::lock;
 use crate::rank::{Rank, Stage};
 use crate::{Error, ErrorKind, Result, invalid};
@@ -130,7 +130,7 @@ fn end(mut report: Option<String>) -> ! {
     }
     if let Some(path) = &Options::get().trace {
         let record = RECORDER.record().map_err(io::Error::other);
-        if let Err(error) = record.and_then(|record| fs::write(path, record.chrome_trace())) {
+        if let Err(error) = record.and_then(|record| trace::save(path, &record)) {
             let problem = format!("cannot write {}: {error}", path.display());
             report = Some(Vec::from_iter(report.into_iter().chain([problem])).join("\n"));
         }

@@ -3,6 +3,7 @@
 mod job;
 mod options;
 mod supervisor;
+mod trace;
 
 use std::cell::Cell;
 use std::process::{Command, ExitCode, Stdio, Termination};

@@ -34,6 +34,11 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
     Ok((plan, warnings))
 }
 
+/// Whether `text` has the objects of a plan. Other programs' files have a key `gpus` too.
+pub(super) fn is_plan(text: &str) -> bool {
+    File::parse(text).is_ok()
+}
+
 /// `original` is the JSON that `plan` was read from. It is kept if the runtime can run it.
 pub(super) fn write(plan: &Plan, original: Option<&str>) -> Result<Export> {
     let can_stay = |text: &&str| {

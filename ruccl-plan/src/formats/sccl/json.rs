@@ -57,7 +57,7 @@ pub(super) struct Outline {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Kind {
+pub(in crate::formats) enum Kind {
     Algorithm,
     Topology,
     Collective,

@@ -7,6 +7,7 @@ mod json;
 mod taccl;
 mod topology;
 
+pub(super) use json::Kind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -48,6 +49,10 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<Report> {
         }
     };
     Ok(Report { lockstep, ..Report::new(Format::MscclJson, content, warnings) })
+}
+
+pub(super) fn kind(text: &str) -> Result<Kind> {
+    Ok(serde_json::from_str::<json::TopLevel>(text)?.kind)
 }
 
 fn parse<T: DeserializeOwned>(text: &str, warnings: &mut Vec<String>) -> Result<T> {
