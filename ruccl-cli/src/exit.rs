@@ -9,7 +9,7 @@ use ruccl_plan::formats::FormatError;
 
 use crate::output::complain;
 
-pub(crate) const HELP: &str = "Exit status: 0 good, 1 a wrong plan, result or program, 2 unreadable, unsupported or bad usage.";
+pub(crate) const HELP: &str = "Exit status: 0 good, 1 a wrong plan, result or program, 2 unreadable, unsupported, unchecked or bad usage.";
 
 /// The exit status of a command that has printed all it has to say, or why it stopped.
 pub(crate) type Outcome = Result<Status, Failure>;
@@ -20,7 +20,7 @@ pub(crate) enum Status {
     Good = 0,
     /// A plan, a result or a program is wrong.
     Wrong = 1,
-    /// Something is unreadable or unsupported, or the usage is bad.
+    /// Something is unreadable, unsupported or unchecked, or the usage is bad.
     Trouble = 2,
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use ruccl_plan::formats::{Content, Runtime, WriteOptions};
 
 use super::saving::Saving;
-use super::shared::{Expectation, load};
+use super::shared::{Expectation, Unchecked};
 use crate::exit::Outcome;
 
 #[derive(clap::Args)]
@@ -24,6 +24,8 @@ pub(crate) struct Args {
     repair: bool,
     #[command(flatten)]
     expectation: Expectation,
+    #[command(flatten)]
+    unchecked: Unchecked,
     /// Write for this runtime, and fail if it passes its limits: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
@@ -36,7 +38,7 @@ impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let mut options = self.expectation.options()?;
         options.repair = self.repair;
-        let mut report = load(&self.input, &options)?;
+        let mut report = self.unchecked.load(&self.input, &options)?;
         if let Some(size) = self.ranks_per_node {
             let mut schedule = report.plan()?.schedule().clone();
             schedule.spec.ranks_per_node = Some(size);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ruccl_plan::formats::Runtime;
 use ruccl_plan::{MscclppCache, Plan, PlanStore};
 
-use super::shared::{Expectation, load, summary};
+use super::shared::{Expectation, Unchecked, summary};
 use crate::exit::{Failure, Outcome, Status};
 
 #[derive(clap::Args)]
@@ -19,6 +19,8 @@ pub(crate) struct Args {
     name: Option<String>,
     #[command(flatten)]
     expectation: Expectation,
+    #[command(flatten)]
+    unchecked: Unchecked,
     /// Install the default plans for this runtime instead: mscclpp. They go into MSCCLPP_CACHE_DIR,
     /// or else ~/.cache/mscclpp.
     #[arg(long, conflicts_with = "files")]
@@ -42,7 +44,7 @@ impl Args {
     }
 
     fn read(&self, file: &Path) -> Result<Plan, Failure> {
-        let plan = load(file, &self.expectation.options()?)?.plan()?.clone();
+        let plan = self.unchecked.load(file, &self.expectation.options()?)?.plan()?.clone();
         let Some(name) = &self.name else { return Ok(plan) };
         let mut schedule = plan.into_schedule();
         schedule.spec.name.clone_from(name);

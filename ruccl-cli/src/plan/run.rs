@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use ruccl_inprocess::{CpuDevice, InProcessCollective, Plan, ReduceOp};
 
-use super::shared::{Expectation, counted, load, summary};
+use super::shared::{Expectation, Unchecked, counted, summary};
 use crate::exit::{Failure, Outcome, Status};
 
 /// The most elements in all buffers together.
@@ -21,11 +21,13 @@ pub(crate) struct Args {
     elements: Option<usize>,
     #[command(flatten)]
     expectation: Expectation,
+    #[command(flatten)]
+    unchecked: Unchecked,
 }
 
 impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
-        let report = load(&self.file, &self.expectation.options()?)?;
+        let report = self.unchecked.load(&self.file, &self.expectation.options()?)?;
         let plan = report.plan()?;
         plan.check_expandable()?;
         let (spec, len) =
@@ -57,7 +59,7 @@ impl Args {
             let compared = compare(plan, len, &inputs, &outputs)?;
             writeln!(out, "the result is right: {} compared", counted(compared, "element"))?;
         } else {
-            writeln!(out, "the result was not checked; give --collective and --root")?;
+            writeln!(out, "the result was not checked")?;
         }
         Ok(Status::Good)
     }

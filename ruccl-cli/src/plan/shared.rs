@@ -27,6 +27,33 @@ impl Expectation {
     }
 }
 
+/// Whether a plan may pass although its result cannot be checked.
+#[derive(clap::Args)]
+pub(super) struct Unchecked {
+    /// Accept a plan that does not say what it should compute, without checking its result.
+    #[arg(long)]
+    allow_unchecked: bool,
+}
+
+impl Unchecked {
+    pub(super) const ADVICE: &str =
+        "to check the result, give --collective and --root; to do without, give --allow-unchecked";
+
+    pub(super) fn admits(&self, plan: &Plan) -> bool {
+        self.allow_unchecked || plan.spec().goal.has_result()
+    }
+
+    /// Like [`load`], but the file must hold a plan that is admitted.
+    pub(super) fn load(&self, path: &Path, options: &ReadOptions) -> Result<Report, Failure> {
+        let report = load(path, options)?;
+        if !self.admits(report.plan()?) {
+            let problem = format!("{}: the plan is unchecked; {}", path.display(), Self::ADVICE);
+            return Err(Failure::trouble(problem));
+        }
+        Ok(report)
+    }
+}
+
 /// Applies `--root`, which only a rooted collective takes.
 pub(crate) fn with_root(
     collective: Collective,

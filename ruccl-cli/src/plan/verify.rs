@@ -7,7 +7,7 @@ use ruccl_plan::Goal;
 use ruccl_plan::formats::{self, Content, FormatError, Report, Runtime};
 use serde_json::{Value, json};
 
-use super::shared::{Expectation, counted, summary};
+use super::shared::{Expectation, Unchecked, counted, summary};
 use crate::exit::{Outcome, Status};
 
 #[derive(clap::Args)]
@@ -20,6 +20,8 @@ pub(crate) struct Args {
     json: bool,
     #[command(flatten)]
     expectation: Expectation,
+    #[command(flatten)]
+    unchecked: Unchecked,
     /// Also check that this runtime can load and finish it: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
@@ -34,7 +36,7 @@ impl Args {
         let (mut status, mut objects) = (Status::Good, Vec::new());
         for file in &self.files {
             let verdict = formats::read_file(file, &options);
-            status = status.max(verdict.as_ref().map_or_else(Status::from, |_| Status::Good));
+            status = status.max(self.status(&verdict));
             if self.json {
                 objects.push(to_json(file, &verdict));
             } else {
@@ -46,10 +48,23 @@ impl Args {
         }
         Ok(status)
     }
+
+    fn status(&self, verdict: &Verdict) -> Status {
+        match verdict.as_ref().map(Report::plan) {
+            Ok(Ok(plan)) if !self.unchecked.admits(plan) => Status::Trouble,
+            Ok(_) => Status::Good,
+            Err(error) => error.into(),
+        }
+    }
+}
+
+fn is_unchecked(report: &Report) -> bool {
+    report.plan().is_ok_and(|plan| !plan.spec().goal.has_result())
 }
 
 fn word(verdict: &Verdict) -> &'static str {
     match verdict {
+        Ok(report) if is_unchecked(report) => "unchecked",
         Ok(_) => "valid",
         Err(error) if error.kind().is_wrong_plan() => "invalid",
         Err(error) if error.kind() == formats::FormatErrorKind::Unsupported => "unsupported",
@@ -72,8 +87,8 @@ fn print(file: &Path, verdict: &Verdict, out: &mut dyn Write) -> io::Result<()> 
     for warning in &report.warnings {
         writeln!(out, "  warning: {warning}")?;
     }
-    if report.plan().is_ok_and(|plan| !plan.spec().goal.has_result()) {
-        writeln!(out, "  to check the result, give --collective and --root")?;
+    if is_unchecked(report) {
+        writeln!(out, "  {}", Unchecked::ADVICE)?;
     }
     Ok(())
 }

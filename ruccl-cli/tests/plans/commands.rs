@@ -29,6 +29,22 @@ fn verify_reports_every_file_and_exits_with_the_worst() {
 }
 
 #[test]
+fn a_plan_whose_result_cannot_be_checked_passes_only_when_that_is_allowed() {
+    let desk = desk();
+    desk.write("typo.xml", &desk.read("wrong.xml").replace("\"allreduce\"", "\"allreduec\""));
+    for command in ["verify", "run", "convert -o typo.ruccl.json", "install"] {
+        desk.run(&format!("{command} typo.xml"))
+            .ends(2, "unchecked")
+            .ends(2, r#"the collective "allreduec" is unknown; did you mean "allreduce"?"#);
+        desk.run(&format!("{command} typo.xml --collective all-reduce")).ends(1, "missing");
+        desk.run(&format!("{command} typo.xml --allow-unchecked")).ends(0, "not checked");
+    }
+    desk.run("verify typo.ruccl.json").ends(2, "typo.ruccl.json: unchecked");
+    let allowed = desk.run("verify --json --allow-unchecked typo.xml");
+    assert_eq!(allowed.ends(0, "").verdict()["verdict"], "unchecked");
+}
+
+#[test]
 fn verify_prints_json_for_scripts() {
     let desk = desk();
     let plan = json!({

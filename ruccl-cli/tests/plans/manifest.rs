@@ -9,6 +9,9 @@ use serde_json::Value;
 
 use crate::Desk;
 
+/// The collectives that do not say what a plan should compute.
+const NO_RESULT: [&str; 3] = ["custom", "sendrecv", "test"];
+
 pub(crate) fn folder() -> PathBuf {
     let folder = std::env::var_os("RUCCL_PLAN_SAMPLES").expect("RUCCL_PLAN_SAMPLES is not set");
     std::path::absolute(folder).unwrap()
@@ -27,11 +30,12 @@ fn every_file_gets_its_verdict_for_its_reason() {
         };
         println!("{file}");
         let (path, options) = (folder().join(file), options(collective));
-        let ran = desk.run_on(&format!("verify --json {options}"), Some(&path));
+        let ran = desk.run_on(&format!("verify --json --allow-unchecked {options}"), Some(&path));
         let (verdict, reason) = verdict.split_once(": ").unwrap_or((verdict, ""));
         let status = ["valid", "invalid", "unsupported"].iter().position(|&it| it == verdict);
         let found = ran.ends(status.unwrap() as i32, "").verdict();
-        assert_eq!(found["verdict"], verdict);
+        let is_unchecked = verdict == "valid" && NO_RESULT.contains(&collective);
+        assert_eq!(found["verdict"], if is_unchecked { "unchecked" } else { verdict });
         if verdict != "valid" {
             check_reason(&found["error"], reason);
         } else if notes.ends_with(" only") {
@@ -82,7 +86,7 @@ fn check_reason(error: &Value, reason: &str) {
 }
 
 fn check_shape(plan: &Value, collective: &str, ranks: &str, in_place: &str) {
-    let has_no_result = ["custom", "sendrecv", "test"].contains(&collective);
+    let has_no_result = NO_RESULT.contains(&collective);
     assert_eq!(plan["result_checked"], !has_no_result);
     assert_eq!(plan["ranks"].to_string(), ranks);
     assert_eq!(plan["in_place"], in_place == "yes");
@@ -112,16 +116,18 @@ fn check_notes(desk: &Desk, path: &Path, found: &Value, notes: &str, format: &st
 /// It runs to its result, and so does what is exported from it.
 fn check_use(desk: &Desk, path: &Path, options: &str, plan: &Value) {
     let result = if plan["result_checked"] == true { "the result is right" } else { "not checked" };
-    desk.run_on(&format!("run {options}"), Some(path)).ends(0, result);
+    desk.run_on(&format!("run --allow-unchecked {options}"), Some(path)).ends(0, result);
     desk.run_on(&format!("explain {options}"), Some(path)).ends(0, "step by step");
     let is_standard = plan["collective"] != "custom";
     let exports = [("out.ruccl.json", true), ("out.xml", is_standard)];
     for (export, keeps_result) in
         exports.into_iter().chain(is_standard.then_some(("out.mscclpp.json", true)))
     {
-        desk.run_on(&format!("convert {options} -o {export}"), Some(path)).ends(0, "wrote");
-        let ran =
-            desk.run(&format!("run {export}")).ends(0, if keeps_result { result } else { "" });
+        desk.run_on(&format!("convert --allow-unchecked {options} -o {export}"), Some(path))
+            .ends(0, "wrote");
+        let ran = desk
+            .run(&format!("run --allow-unchecked {export}"))
+            .ends(0, if keeps_result { result } else { "" });
         assert!(!ran.err.contains("stall"), "{ran:#?}");
     }
 }

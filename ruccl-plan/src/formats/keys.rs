@@ -41,7 +41,7 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(
 }
 
 /// The known key that `key` is nearly, but not quite.
-fn resembled<'k>(key: &str, known: &[&'k str]) -> Option<&'k str> {
+pub(super) fn resembled<'k>(key: &str, known: &[&'k str]) -> Option<&'k str> {
     if key.len() > MAX_KEY_BYTES || known.contains(&key) {
         return None;
     }

@@ -1,7 +1,9 @@
 //! Plan files: reading them, proving them, and writing them.
 //!
 //! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
-//! byte-order mark, and inside a Markdown code fence. Reading succeeds only if the plan is right.
+//! byte-order mark, and inside a Markdown code fence. Reading fails if the plan is wrong.
+//! A file that does not say what it should compute gives a plan whose goal
+//! [has no result](crate::Goal::has_result), which never runs in place of a standard collective.
 
 mod check;
 mod dependencies;

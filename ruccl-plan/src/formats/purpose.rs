@@ -2,7 +2,7 @@
 
 use ruccl_core::Collective;
 
-use super::{FormatError, Result};
+use super::{FormatError, Result, keys};
 use crate::limits::{MAX_FILE_BYTES, within};
 use crate::{Area, CustomCollective, Goal, Plan, Schedule, Spec};
 
@@ -10,6 +10,14 @@ use crate::{Area, CustomCollective, Goal, Plan, Schedule, Spec};
 pub(super) fn collective_called(name: &str) -> Option<Collective> {
     let bare = |name: &str| name.replace(['-', '_'], "").to_ascii_lowercase();
     Collective::ALL.iter().copied().find(|collective| bare(&collective.to_string()) == bare(name))
+}
+
+/// The warning for a collective's `name` that is nearly a known one.
+pub(super) fn misspelt(name: &str) -> Option<String> {
+    let known = Vec::from_iter(Collective::ALL.iter().map(|it| it.to_string().replace('-', "")));
+    let known = Vec::from_iter(known.iter().map(String::as_str));
+    let meant = keys::resembled(name, &known).filter(|_| collective_called(name).is_none())?;
+    Some(format!("the collective {name:?} is unknown; did you mean {meant:?}?"))
 }
 
 /// `collective` with the root that its file gives. A root is never guessed.

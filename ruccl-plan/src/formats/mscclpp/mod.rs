@@ -31,6 +31,7 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
         warnings.extend(purpose::only_for_root(&plan));
     }
     warnings.extend(purpose::overwrites_input(&plan));
+    warnings.extend(purpose::misspelt(&file.collective));
     Ok((plan, warnings))
 }
 

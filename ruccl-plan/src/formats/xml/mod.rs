@@ -22,6 +22,7 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
     let plan = import::import(&algo, options.collective)?;
     import::drop_needless_copies(&mut algo, &plan);
     let mut warnings = Vec::from_iter(purpose::overwrites_input(&plan));
+    warnings.extend(algo.coll.as_deref().and_then(purpose::misspelt));
     match options.runtime.and_then(Profile::of) {
         Some(profile) => {
             profile.runtime.require(&runtime::objections(&algo, profile))?;
