@@ -3,6 +3,7 @@
 mod bench;
 mod devices;
 mod exit;
+mod memory;
 mod mpi;
 mod output;
 mod plan;
@@ -47,5 +48,6 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    memory::watch();
     exit::code(Cli::parse().command.run())
 }
