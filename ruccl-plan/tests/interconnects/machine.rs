@@ -124,7 +124,7 @@ fn gpus_on_one_fabric_forward_and_do_not_use_pci() {
     // GPU 9 is not in the file, as when a program uses only some.
     let links = [link(1) + &link(9), link(0) + &link(2), link(1)];
     for (architecture, expected) in
-        [("906", 48.0), ("910", 72.0), ("gfx90a", 72.0), ("gfx942", 96.0)]
+        [("906", 48.0), ("910", 72.0), ("gfx90a", 72.0), ("gfx942", 96.0), ("gfx1250", 128.0)]
     {
         let attributes = format!(r#"gcn="{architecture}""#);
         let line = machine(&dump((0..3).map(|rank| gpu(rank, &attributes, &links[rank]))));
@@ -134,6 +134,55 @@ fn gpus_on_one_fabric_forward_and_do_not_use_pci() {
             line.to_string().contains("rank 1 is GPU 0000:01:00.0 on socket 0; xGMI to ranks 0, 2")
         );
     }
+}
+
+#[test]
+fn speeds_follow_the_generation_of_the_processor_and_the_gpu() {
+    for (processor, expected) in [
+        (r#""AuthenticAMD" familyid="23" modelid="49""#, 16),
+        (r#""AuthenticAMD" familyid="25" modelid="17""#, 24),
+        (r#""AuthenticAMD" familyid="175" modelid="1""#, 24),
+        (r#""AuthenticAMD" familyid="26" modelid="2""#, 32),
+        (r#""AuthenticAMD" familyid="191" modelid="2""#, 32),
+        (r#""GenuineIntel" familyid="6" modelid="143""#, 22),
+        (r#""GenuineIntel" familyid="6" modelid="173""#, 40),
+    ] {
+        let text = PAIRS_XML.replace(r#""AuthenticAMD" familyid="143" modelid="49""#, processor);
+        let assumed = machine(&text).assumptions().concat();
+        assert!(assumed.contains(&format!("Sockets exchange {expected} GB/s")), "{assumed}");
+    }
+    for (sm, expected) in [(100, 40.1), (103, 40.1), (107, 31.2)] {
+        let text = PAIRS_XML.replace(r#"sm="80""#, &format!(r#"sm="{sm}""#));
+        let assumed = machine(&text).assumptions().concat();
+        assert!(assumed.contains(&format!("An NVLink carries {expected} GB/s")), "{assumed}");
+    }
+}
+
+/// A table of four GPUs and two cards in which every path is `SYS`.
+fn table_of_sys(affinities: [&str; 4]) -> Machine {
+    let row = |(gpu, affinity)| {
+        let cells = (0..6).map(|column| if column == gpu { " X" } else { " SYS" });
+        format!("GPU{gpu}{} {affinity}\n", String::from_iter(cells))
+    };
+    let rows = String::from_iter(affinities.into_iter().enumerate().map(row));
+    machine(&format!("GPU0 GPU1 GPU2 GPU3 NIC0 NIC1 CPU Affinity NUMA Affinity\n{rows}"))
+}
+
+#[test]
+fn gpus_with_one_affinity_share_a_socket_whatever_their_path() {
+    for [near, far] in [["0-15,32-47 0", "16-31,48-63 1"], ["0,2,4", "1,3,5"], ["N/A 0", "N/A 1"]] {
+        let topology = table_of_sys([near, near, far, far]).topology(1).unwrap();
+        assert_eq!(speed(&topology, &[(0, 1)]), 24.0);
+        assert_eq!(speed(&topology, &[(0, 2), (1, 3)]), 16.0, "they share the sockets' link");
+    }
+    let unknown = table_of_sys(["N/A N/A"; 4]).topology(1).unwrap();
+    assert_eq!(speed(&unknown, &[(0, 1)]), 16.0);
+}
+
+#[test]
+fn cards_that_are_near_no_gpu_do_not_get_a_socket_each() {
+    let cluster = table_of_sys(["0", "0", "1", "1"]).topology(2).unwrap();
+    assert_eq!(speed(&cluster, &[(0, 4), (1, 5)]), 16.0);
 }
 
 #[test]

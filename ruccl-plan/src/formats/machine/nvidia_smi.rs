@@ -52,8 +52,15 @@ struct Row {
     offset: usize,
     label: String,
     cells: Vec<Cell>,
-    /// The word after the cells: the processor cores near the GPU, if the table has that column.
-    affinity: Option<String>,
+    /// The words after the cells, from the columns `CPU Affinity` and `NUMA Affinity`.
+    rest: Vec<String>,
+}
+
+impl Row {
+    /// What identifies the GPU's NUMA node: the first of its cores or else its number, if known.
+    fn affinity(&self) -> Option<&String> {
+        self.rest.iter().find(|word| word.starts_with(|c: char| c.is_ascii_digit()))
+    }
 }
 
 /// The words of a line, without what terminals, Markdown and spreadsheets put around them.
@@ -92,6 +99,12 @@ pub(in crate::formats) fn is_table(text: &str) -> bool {
     gpu_lines(text).any(|(_, words)| is_row(&words))
 }
 
+/// The offset of the first line that is the heading of such a table.
+pub(in crate::formats) fn find_heading(text: &str) -> Option<usize> {
+    let is_column = |word: &&str| is_gpu(word) || ["CPU", "NIC0", "mlx5_0"].contains(word);
+    gpu_lines(text).find(|(_, words)| words.get(1).is_some_and(is_column)).map(|line| line.0)
+}
+
 pub(in crate::formats) fn read(text: &str) -> Result<(Machine, Vec<String>)> {
     let (mut lines, mut heading) = (gpu_lines(text).peekable(), Vec::new());
     while let Some((_, words)) = lines.next_if(|(_, words)| !is_row(words)) {
@@ -105,8 +118,8 @@ pub(in crate::formats) fn read(text: &str) -> Result<(Machine, Vec<String>)> {
     within("columns of devices", heading.len(), MAX_COLUMNS)?;
     let mut all_rows = lines.filter(|(_, words)| is_row(words)).map(|(offset, words)| {
         let cells: Vec<_> = words[1..].iter().map_while(|word| Cell::parse(word)).collect();
-        let affinity = words.get(1 + cells.len()).map(|&word| word.to_owned());
-        Row { offset, label: words[0].to_owned(), cells, affinity }
+        let rest = words[1 + cells.len()..].iter().take(2).map(|&word| word.to_owned()).collect();
+        Row { offset, label: words[0].to_owned(), cells, rest }
     });
     // One at least, so that an error about the heading has a place.
     let rows: Vec<Row> = all_rows.by_ref().take(gpus.max(1)).collect();
@@ -131,12 +144,11 @@ fn check(heading: &[&str], gpus: usize, rows: &[Row]) -> Result<(), (usize, Stri
         let problem = "the table lacks its heading, the line that starts with GPU0";
         return Err((0, problem.to_owned()));
     }
-    for (index, Row { label, cells, affinity, .. }) in rows.iter().enumerate() {
+    for (index, Row { label, cells, rest, .. }) in rows.iter().enumerate() {
         let problem = if !label.eq_ignore_ascii_case(heading[index]) {
             format!("the row of {} should be here, not that of {label}", heading[index])
         } else if cells.len() != heading.len() {
-            let next =
-                affinity.as_ref().map(|word| format!(" before {word:?}")).unwrap_or_default();
+            let next = rest.first().map(|word| format!(" before {word:?}")).unwrap_or_default();
             format!(
                 "the row of {label} has {} connections{next}, but the heading has {} devices; \
                  this must be the output of `nvidia-smi topo -m`, with no line wrapped",
@@ -217,7 +229,9 @@ fn add_pci_tree(machine: &mut Machine, columns: usize, rows: &[Row]) -> Result<V
     machine.assume(format!(
         "A PCI link carries {PCI_SPEED} GB/s, as 16 lanes at 16 GT/s do: a guess."
     ));
-    machine.assume(format!("Sockets exchange {socket_speed} GB/s: a guess."));
+    machine.assume(format!(
+        "Each NUMA node is a socket, and each pair exchanges {socket_speed} GB/s: a guess."
+    ));
     let mut parents = vec![None; columns];
     let mut switches = 0;
     for level in [Cell::OneSocket, Cell::Switches, Cell::OneSwitch] {
@@ -245,8 +259,11 @@ fn groups(columns: usize, rows: &[Row], level: Cell) -> Vec<usize> {
     let mut groups: Vec<usize> = (0..columns).collect();
     for (gpu, row) in rows.iter().enumerate() {
         for (column, &cell) in row.cells.iter().enumerate() {
-            let path = match (cell, rows.get(column)) {
-                (Cell::NvLinks(_), Some(peer)) if peer.affinity == row.affinity => Cell::OneSocket,
+            let is_near = rows.get(column).is_some_and(|peer| peer.affinity() == row.affinity());
+            let path = match cell {
+                Cell::NvLinks(_) if is_near => Cell::OneSocket,
+                // Some drivers print `SYS` for any two host bridges, even those of one NUMA node.
+                Cell::Sockets if is_near && row.affinity().is_some() => Cell::OneSocket,
                 _ => cell,
             };
             let (kept, merged) = (groups[gpu], groups[column]);
@@ -254,6 +271,11 @@ fn groups(columns: usize, rows: &[Row], level: Cell) -> Vec<usize> {
                 groups.iter_mut().filter(|group| **group == merged).for_each(|group| *group = kept);
             }
         }
+    }
+    if level == Cell::OneSocket {
+        // Nothing shows where the cards that are near no GPU are. They get one socket, not one each.
+        let (of_gpus, of_cards) = groups.split_at_mut(rows.len());
+        of_cards.iter_mut().filter(|it| !of_gpus.contains(it)).for_each(|it| *it = columns);
     }
     groups
 }

@@ -4,6 +4,7 @@
 /// One NVLink of a GPU of this compute capability, such as 90 for 9.0.
 pub(in crate::formats) fn nvlink(capability: u32) -> f64 {
     match capability {
+        107 => 31.2,
         100.. => 40.1,
         90.. => 20.6,
         86 => 12.0,
@@ -17,6 +18,7 @@ pub(in crate::formats) fn xgmi(architecture: &str) -> f64 {
     match architecture.trim_start_matches("gfx") {
         name if name == "910" || name.starts_with("90a") => 36.0,
         name if name.starts_with("94") || name.starts_with("95") => 48.0,
+        name if name.starts_with("1250") => 64.0,
         _ => 24.0,
     }
 }
@@ -37,8 +39,11 @@ pub(in crate::formats) fn sockets(
     Some(match (arch, vendor, family, model) {
         ("ppc64", ..) => 32.0,
         ("arm64", ..) => 6.0,
+        // Zen 5, and Zen 3 or 4. Older files encode AMD's family in the second way.
+        (_, "AuthenticAMD", 0x1a | 0xbf, _) => 32.0,
+        (_, "AuthenticAMD", 0x19 | 0xaf, _) => 24.0,
         (_, "AuthenticAMD", ..) => 16.0,
-        (_, "GenuineIntel", 6, 0xcf..) => 40.0,
+        (_, "GenuineIntel", 6, 0xad..=0xaf | 0xcf..) => 40.0,
         (_, "GenuineIntel", 6, 0x8f..) => 22.0,
         (_, "GenuineIntel", 6, 0x55..) => 10.0,
         (_, "CentaurHauls" | "Shanghai", 7, 0x5b) => 9.0,
@@ -47,5 +52,5 @@ pub(in crate::formats) fn sockets(
     })
 }
 
-/// Between two sockets of an unknown processor: that of AMD's, in the middle of the range.
+/// Between two sockets of an unknown processor: that of AMD's Zen 2, in the middle of the range.
 pub(in crate::formats) const UNKNOWN_SOCKETS: f64 = 16.0;

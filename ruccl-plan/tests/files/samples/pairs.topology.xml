@@ -1,5 +1,5 @@
 <system version="1">
-  <cpu numaid="0" arch="x86_64" vendor="AuthenticAMD" familyid="175" modelid="1">
+  <cpu numaid="0" arch="x86_64" vendor="AuthenticAMD" familyid="143" modelid="49">
     <pci busid="0000:18:00.0" class="0x060400" link_speed="16.0 GT/s PCIe" link_width="16">
       <pci busid="0000:1a:00.0" class="0x030200" link_speed="16.0 GT/s PCIe" link_width="16">
         <gpu dev="0" sm="80" rank="0" gdr="1">
@@ -18,7 +18,7 @@
       </pci>
     </pci>
   </cpu>
-  <cpu numaid="1" arch="x86_64" vendor="AuthenticAMD" familyid="175" modelid="1">
+  <cpu numaid="1" arch="x86_64" vendor="AuthenticAMD" familyid="143" modelid="49">
     <pci busid="0000:88:00.0" class="0x060400" link_speed="16.0 GT/s PCIe" link_width="16">
       <pci busid="0000:8a:00.0" class="0x030200" link_speed="16.0 GT/s PCIe" link_width="16">
         <gpu dev="2" sm="80" rank="2" gdr="1">
