@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::machine::nvidia_smi;
-use super::{FormatError, Result, xml};
+use super::{FormatError, Result, json, xml};
 
 /// A format of plan or topology files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,34 +85,44 @@ impl Format {
     }
 
     pub(super) fn detect(text: &str) -> Result<Self> {
+        if json::is_json(text) {
+            return Self::detect_json(text);
+        }
+        let root = xml::system::root_name(text);
+        if let Some((name, kind)) = OTHER_ROOTS.iter().find(|(name, _)| Some(*name) == root) {
+            return Err(FormatError::unsupported(format!(
+                "this XML is not a plan: its root is <{name}>, so it is {kind}"
+            )));
+        }
+        // A plan is a whole file, but a machine may be pasted into any text or markup.
+        match root {
+            Some("algo") => Ok(Self::MscclXml),
+            _ if xml::system::find(text).is_some() => Ok(Self::NcclTopology),
+            _ if nvidia_smi::is_table(text) => Ok(Self::NvidiaSmi),
+            _ => Self::detect_other(text),
+        }
+    }
+
+    fn detect_other(text: &str) -> Result<Self> {
+        if let Some((_, kind)) = OTHER_TEXTS.iter().find(|(words, _)| text.contains(words)) {
+            return Err(FormatError::unsupported(format!("this is {kind}")));
+        }
+        if let Some(offset) = nvidia_smi::find_heading(text) {
+            let problem = "this heading of a table from `nvidia-smi topo -m` has no rows under it";
+            return Err(FormatError::malformed(problem).at(text, offset));
+        }
         let content = text.trim_start();
         match content.chars().next() {
-            Some('<') => Self::detect_xml(text),
-            Some('{') => Self::detect_json(text),
-            Some(_) if nvidia_smi::is_table(text) => Ok(Self::NvidiaSmi),
+            // The reader of plans says what is wrong with it.
+            Some('<') => Ok(Self::MscclXml),
             Some(_) => {
-                if let Some((_, kind)) = OTHER_TEXTS.iter().find(|(words, _)| text.contains(words))
-                {
-                    return Err(FormatError::unsupported(format!("this is {kind}")));
-                }
                 let start: String = content.chars().take_while(|&c| c != '\n').take(40).collect();
                 let problem = format!(
-                    "a plan file starts with `<` or `{{`, not with {start:?}; nor is this a table from `nvidia-smi topo -m`"
+                    "a plan file starts with `<` or `{{`, not with {start:?}; nor does this hold NCCL's topology XML or a table from `nvidia-smi topo -m`"
                 );
                 Err(FormatError::malformed(problem).at(text, text.len() - content.len()))
             }
             None => Err(FormatError::malformed("the file is empty")),
-        }
-    }
-
-    fn detect_xml(text: &str) -> Result<Self> {
-        let root = xml::system::root_name(text);
-        match OTHER_ROOTS.iter().find(|(name, _)| Some(*name) == root) {
-            Some((name, kind)) => Err(FormatError::unsupported(format!(
-                "this XML is not a plan: its root is <{name}>, so it is {kind}"
-            ))),
-            None if root == Some("system") => Ok(Self::NcclTopology),
-            None => Ok(Self::MscclXml),
         }
     }
 

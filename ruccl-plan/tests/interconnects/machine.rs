@@ -238,6 +238,8 @@ fn a_table_reads_the_same_however_it_was_pasted() {
     for text in [
         format!("me@gpu7:~$ nvidia-smi topo -m\n{PAIRS_TABLE}me@gpu7:~$ "),
         format!("GPU 0: NVIDIA A100\nGPU Topology:\n```\n{PAIRS_TABLE}```\n{p2p}"),
+        format!("<details><summary>GPUs</summary>\n\n```\n{PAIRS_TABLE}```\n</details>\n"),
+        format!("<!-- Paste it here. -->\n<pre>{PAIRS_TABLE}</pre>"),
         underlined.replace('\x1b', ""),
         underlined.replace('\x1b', "\u{fffd}"),
         underlined,
@@ -258,10 +260,42 @@ fn a_table_reads_the_same_however_it_was_pasted() {
 }
 
 #[test]
-fn a_dump_may_be_pasted_with_its_code_fence() {
-    let fenced = format!("```xml\r\n{PAIRS_XML}```\r\n");
-    assert_eq!(machine(&fenced).topology(2), machine(PAIRS_XML).topology(2));
-    refused(&fenced.replacen("count", "x", 1), FormatErrorKind::Malformed, "line 7, column 11");
+fn a_dump_reads_the_same_however_it_was_pasted() {
+    for (before, after) in [
+        ("```xml\r\n", "```\r\n"),
+        ("me@gpu7:~$ cat topo.xml\n", "me@gpu7:~$ "),
+        ("/home/me/*> cat topo.xml\n", "/home/me> "),
+        ("Voilà the <system> of my machine & its GPUs:\n", "Is 2 < 3?"),
+        ("<details><summary>topo.xml</summary>\n", "</details>"),
+    ] {
+        let pasted = format!("{before}{PAIRS_XML}{after}");
+        assert_eq!(machine(&pasted).topology(2), machine(PAIRS_XML).topology(2));
+        refused(&pasted.replacen("count", "x", 1), FormatErrorKind::Malformed, "line 7, column 11");
+    }
+}
+
+#[test]
+fn a_second_dump_in_one_paste_is_pointed_out() {
+    for between in ["\n", "And the other node:\n"] {
+        let place = format!("line {}, column 1: a second dump", PAIRS_XML.lines().count() + 2);
+        refused(&[PAIRS_XML, PAIRS_XML].join(between), FormatErrorKind::Malformed, &place);
+    }
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    let file = |two: &str| {
+        format!(
+            r#"{{"msccl_type": "topology", "name": "2.0", "links": [[0, {two}], [{two}, 0]],
+                "switches": [[[0], [1], {two}, "a"]], "ranks_per_node": {two}}}"#
+        )
+    };
+    for two in ["2", "2.0", "2.000000000000000000e+00", "20e-1"] {
+        let Content::Topology(topology) = read(&file(two)).content else { panic!("no topology") };
+        assert_eq!((topology.name(), topology.link(0, 1).unwrap().bandwidth), ("2.0", 2));
+    }
+    refused(&file("2.5"), FormatErrorKind::Malformed, "line 1, column 59: invalid type");
+    refused(&file("-2.0"), FormatErrorKind::Malformed, "-2.0");
 }
 
 #[test]
@@ -269,6 +303,8 @@ fn a_damaged_table_is_refused_at_its_line() {
     let lines: Vec<&str> = PAIRS_TABLE.lines().collect();
     for (text, words) in [
         (lines[1..].join("\n"), "line 1, column 1: the table lacks its heading"),
+        (format!("$ smi\n{}\n", lines[0]), "line 2, column 1: this heading of a table"),
+        (format!("<pre>\n{}\n</pre>", lines[0]), "has no rows under it"),
         (lines[..4].join("\n"), "line 4, column 1: the table ends before the row of GPU3"),
         ([lines[0], lines[1], lines[3]].join("\n"), "the row of GPU1 should be here"),
         (
@@ -294,7 +330,7 @@ fn a_damaged_dump_is_refused() {
         (r#"count="4""#, r#"count="-4""#, "line 6, column 11: <nvlink> has count=\"-4\""),
         (r#"busid="0000:1a:00.0""#, r#"busid="GPU""#, "not a PCI bus id"),
         ("</system>", "", "ends before <system> is closed"),
-        ("</system>", "</system>$ ", "outside the <system> element"),
+        ("</cpu>", "</cpu></system>", "this <cpu> is outside the <system> element"),
     ] {
         refused(&PAIRS_XML.replacen(old, new, 1), FormatErrorKind::Malformed, words);
     }

@@ -18,6 +18,8 @@ const MAX_ATTRIBUTES: usize = 256;
 /// A cursor that visits elements in document order.
 pub(super) struct Document<'a> {
     text: &'a str,
+    /// Where in the text the reader starts.
+    start: usize,
     reader: Reader<&'a [u8]>,
     /// Where each open element starts.
     open: Vec<usize>,
@@ -38,16 +40,26 @@ pub(super) struct Element<'a> {
 
 impl<'a> Document<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        let mut reader = Reader::from_str(text);
+        Self::starting_at(text, 0)
+    }
+
+    pub(super) fn starting_at(text: &'a str, start: usize) -> Self {
+        let mut reader = Reader::from_str(&text[start..]);
         reader.config_mut().expand_empty_elements = true;
         Self {
             text,
+            start,
             reader,
             open: Vec::new(),
             elements: 0,
             root_name: "algo",
             oddities: BTreeSet::new(),
         }
+    }
+
+    /// How far the text has been read.
+    pub(super) fn offset(&self) -> usize {
+        self.start + self.reader.buffer_position() as usize
     }
 
     pub(super) fn root(&mut self) -> Result<Element<'a>> {
@@ -71,11 +83,11 @@ impl<'a> Document<'a> {
 
     fn next_at(&mut self, depth: usize) -> Result<Option<Element<'a>>> {
         while self.open.len() >= depth {
-            let offset = self.reader.buffer_position() as usize;
+            let offset = self.offset();
             let event = self.reader.read_event();
-            match event
-                .map_err(|error| self.malformed(self.reader.error_position() as usize, error))?
-            {
+            match event.map_err(|error| {
+                self.malformed(self.start + self.reader.error_position() as usize, error)
+            })? {
                 Event::Start(tag) => {
                     let element = self.enter(offset, tag.len())?;
                     if element.depth == depth {
@@ -102,7 +114,7 @@ impl<'a> Document<'a> {
 
     /// All data is in attributes, so text is something that has strayed into the file.
     fn check_blank(&mut self, offset: usize) -> Result<()> {
-        let text = &self.text[offset..self.reader.buffer_position() as usize];
+        let text = &self.text[offset..self.offset()];
         let stray = text.trim_start();
         if stray.is_empty() {
             if text.contains('\t') {
@@ -113,7 +125,7 @@ impl<'a> Document<'a> {
         let start: String = stray.lines().next().unwrap_or_default().chars().take(60).collect();
         let place = if self.open.is_empty() { "outside" } else { "inside" };
         Err(self.malformed(
-            self.reader.buffer_position() as usize - stray.len(),
+            self.offset() - stray.len(),
             format!(
                 "unexpected text {start:?} {place} the <{}> element; is it a generator's log?",
                 self.root_name

@@ -14,13 +14,44 @@ const CARD_CLASS: &str = "0x02";
 /// The class of an NVLink's far end, where that is a POWER processor.
 const CPU_CLASS: &str = "0x068001";
 
+/// The most places in a paste at which a dump is looked for. Each may cost a pass over the text.
+const MAX_MENTIONS: usize = 16;
+
 /// The name of the root element, if the text has one.
 pub(in crate::formats) fn root_name(text: &str) -> Option<&str> {
     Document::new(text).root().ok().map(|root| root.name)
 }
 
+/// Where a dump starts, if `text` is one or has one pasted into it.
+pub(in crate::formats) fn find(text: &str) -> Option<usize> {
+    if root_name(text) == Some("system") {
+        return Some(0);
+    }
+    // A sentence may mention `<system>`, but does not go on with a `<cpu>`.
+    let starts_dump = |&offset: &usize| {
+        let mut document = Document::starting_at(text, offset);
+        let first = document.root().and_then(|root| document.child(&root));
+        first.is_ok_and(|child| child.is_some_and(|child| child.name == "cpu"))
+    };
+    text.match_indices("<system").map(|found| found.0).take(MAX_MENTIONS).find(starts_dump)
+}
+
+/// Text after a dump is passed over, unless it describes more hardware.
+fn check_rest(text: &str, document: &mut Document) -> Result<()> {
+    let end = document.offset();
+    let rest = &text[end..];
+    let (offset, problem) = match (document.finish(), find(rest), rest.find("<cpu ")) {
+        (Ok(()), ..) | (_, None, None) => return Ok(()),
+        (_, Some(offset), _) => {
+            (offset, "a second dump starts here; keep one, and join copies of it with --nodes")
+        }
+        (_, None, Some(offset)) => (offset, "this <cpu> is outside the <system> element"),
+    };
+    Err(FormatError::malformed(problem).at(text, text.len() - rest[offset..].trim_start().len()))
+}
+
 pub(in crate::formats) fn read(text: &str) -> Result<(Machine, Vec<String>)> {
-    let mut document = Document::new(text);
+    let mut document = Document::starting_at(text, find(text).unwrap_or(0));
     let root = document.root()?;
     let mut reader = Reader {
         document,
@@ -34,7 +65,7 @@ pub(in crate::formats) fn read(text: &str) -> Result<(Machine, Vec<String>)> {
             reader.cpu(&element)?;
         }
     }
-    reader.document.finish()?;
+    check_rest(text, &mut reader.document)?;
     reader.finish()
 }
 
