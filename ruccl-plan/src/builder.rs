@@ -8,7 +8,7 @@ use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, within};
 use crate::memory::{self, TryGrow};
 use crate::table::Table;
-use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Schedule, Spec, Transfer};
+use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Quoted, Schedule, Spec, Transfer};
 
 /// A buffer that every rank has: the input, the output, or a named part of the scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -280,7 +280,7 @@ impl PlanBuilder {
         } else {
             return Ok(Chunk::new(rank, area, extent.start + start));
         };
-        let name = name.map(|name| format!(" {name:?}")).unwrap_or_default();
+        let name = name.map(|name| format!(" {}", Quoted(name))).unwrap_or_default();
         Err(format!("cannot use rank {rank} {area}{name}[{start}..{end}]: {problem}"))
     }
 

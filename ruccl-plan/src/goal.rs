@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use ruccl_core::Collective;
 
+use crate::Quoted;
+
 /// What a plan must compute.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,7 +52,7 @@ impl fmt::Display for Goal {
                 Some(root) => write!(f, "{collective} with root {root}"),
                 None => write!(f, "{collective}"),
             },
-            Self::Custom(custom) => write!(f, "custom collective {:?}", custom.name),
+            Self::Custom(custom) => write!(f, "custom collective {}", Quoted(&custom.name)),
         }
     }
 }

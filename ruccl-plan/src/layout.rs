@@ -5,7 +5,7 @@ use std::ops::Range;
 use ruccl_core::Collective;
 
 use crate::limits::{MAX_ACCESSES, MAX_CHUNKS, MAX_RANKS, within};
-use crate::{Area, Chunk, CustomCollective, Goal, PlanError, Schedule, Spec};
+use crate::{Area, Chunk, CustomCollective, Goal, PlanError, Quoted, Schedule, Spec};
 
 /// Chunk `index` of the inputs of `ranks`, each counted once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -203,7 +203,8 @@ fn check_custom(
     ranks: usize,
     chunks_per_share: usize,
 ) -> Result<(), PlanError> {
-    let invalid = |problem| PlanError::Invalid(format!("collective {:?} {problem}", custom.name));
+    let invalid =
+        |problem| PlanError::Invalid(format!("collective {} {problem}", Quoted(&custom.name)));
     if custom.input_shares == 0 {
         return Err(invalid("has no input".to_owned()));
     }

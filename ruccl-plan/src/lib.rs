@@ -41,6 +41,7 @@ mod part;
 mod plan;
 #[doc(hidden)]
 pub mod program;
+mod quoted;
 mod registry;
 mod results;
 mod schedule;
@@ -64,6 +65,8 @@ pub use error::{PlanError, Site};
 pub use goal::{CustomCollective, Goal};
 pub use part::{Fold, Lengths, Part, Piece, Round};
 pub use plan::Plan;
+#[doc(hidden)]
+pub use quoted::Quoted;
 pub use registry::{Query, Registry};
 pub use ruccl_core::Collective;
 pub use ruccl_core::engine::Area;

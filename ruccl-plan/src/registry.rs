@@ -2,7 +2,7 @@
 
 use ruccl_core::Collective;
 
-use crate::{Goal, Plan, PlanError};
+use crate::{Goal, Plan, PlanError, Quoted};
 
 /// The facts about a call that decide which plan suits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +68,11 @@ impl Registry {
     /// The plan called `name`.
     pub fn get(&self, name: &str) -> Result<&Plan, PlanError> {
         self.position(name).map(|index| &self.plans[index]).map_err(|_| {
-            let names: Vec<_> = self.plans.iter().map(|plan| &plan.spec().name).collect();
-            PlanError::Invalid(format!("there is no plan called {name:?}; there are {names:?}"))
+            let names: Vec<_> = self.plans.iter().map(|plan| Quoted(&plan.spec().name)).collect();
+            PlanError::Invalid(format!(
+                "there is no plan called {}; there are {names:?}",
+                Quoted(name)
+            ))
         })
     }
 

@@ -10,7 +10,7 @@ use crate::algorithms::{self, Channels};
 use crate::lanewise::Target;
 use crate::program::{Folding, Program};
 use crate::{
-    CustomCollective, Goal, Part, Plan, PlanBuilder, PlanError, Query, Registry, Strategy,
+    CustomCollective, Goal, Part, Plan, PlanBuilder, PlanError, Query, Quoted, Registry, Strategy,
 };
 
 /// What a program has said about the plans that its calls run.
@@ -135,8 +135,9 @@ impl Selector<'_> {
         } else if let Some(index) = registered.iter().position(is_named) {
             (Choice::Registered(index), &registered[index])
         } else {
-            let names: Vec<_> = required.iter().chain(registered).map(|p| &p.spec().name).collect();
-            let problem = format!("there is no plan called {name:?}; there are {names:?}");
+            let names: Vec<_> =
+                required.iter().chain(registered).map(|p| Quoted(&p.spec().name)).collect();
+            let problem = format!("there is no plan called {}; there are {names:?}", Quoted(name));
             return Err(Error::new(ErrorKind::Plan, problem));
         };
         if plan.spec().ranks != self.ranks {
@@ -187,8 +188,11 @@ impl Selector<'_> {
     fn misfit(&self, plan: &Plan, wanted: &Goal) -> Error {
         let spec = plan.spec();
         let problem = format!(
-            "plan {:?} is for {} on {} ranks, but the call is for {wanted} on {}",
-            spec.name, spec.goal, spec.ranks, self.ranks
+            "plan {} is for {} on {} ranks, but the call is for {wanted} on {}",
+            Quoted(&spec.name),
+            spec.goal,
+            spec.ranks,
+            self.ranks
         );
         Error::new(ErrorKind::Plan, problem)
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use ruccl_plan::formats::ReadOptions;
-use ruccl_plan::{PlanStore, Spec};
+use ruccl_plan::{PlanStore, Quoted, Spec};
 
 use super::shared::{counted, load, summary};
 use crate::exit::{Outcome, Status};
@@ -30,7 +30,7 @@ fn details(spec: &Spec) -> String {
     };
     let nodes = spec.ranks_per_node.map(|size| format!("{} a node", counted(size, "rank")));
     let hints = [counted(spec.instances, "instance"), spec.protocol.to_string()];
-    let tags = spec.tags.iter().map(|(key, value)| format!("{key:?}: {value:?}"));
+    let tags = spec.tags.iter().map(|(key, value)| format!("{}: {}", Quoted(key), Quoted(value)));
     [sizes].into_iter().chain(nodes).chain(hints).chain(tags).collect::<Vec<_>>().join(", ")
 }
 

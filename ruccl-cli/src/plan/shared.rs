@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ruccl_plan::formats::{self, ReadOptions, Report};
-use ruccl_plan::{Collective, Plan};
+use ruccl_plan::{Collective, Plan, Quoted};
 
 use crate::exit::Failure;
 use crate::output::complain;
@@ -82,8 +82,8 @@ pub(crate) fn warn(path: &Path, warnings: &[String]) {
 pub(crate) fn summary(plan: &Plan) -> String {
     let (spec, schedule) = (plan.spec(), plan.schedule());
     format!(
-        "{:?}, {} on {}, {}, {} a share, {}",
-        spec.name,
+        "{}, {} on {}, {}, {} a share, {}",
+        Quoted(&spec.name),
         spec.goal,
         counted(spec.ranks, "rank"),
         if spec.in_place { "in place" } else { "out of place" },

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use ruccl_plan::Topology;
 use ruccl_plan::formats::{Export, Machine};
+use ruccl_plan::{Quoted, Topology};
 
 use super::interconnect::Interconnect;
 use super::saving::Saving;
@@ -49,9 +49,9 @@ fn text_for(path: &Path, topology: &Topology) -> Result<String, Failure> {
 }
 
 fn print(topology: &Topology, machine: Option<&Machine>, out: &mut dyn Write) -> io::Result<()> {
-    let (name, ranks) = (topology.name(), topology.ranks());
+    let (name, ranks) = (Quoted(topology.name()), topology.ranks());
     let nodes = ranks / topology.ranks_per_node().unwrap_or(ranks);
-    writeln!(out, "{name:?}: {} in {}\n", counted(ranks, "rank"), counted(nodes, "node"))?;
+    writeln!(out, "{name}: {} in {}\n", counted(ranks, "rank"), counted(nodes, "node"))?;
     let Some(machine) = machine else { return write!(out, "{topology}") };
     writeln!(out, "{machine}\n{topology}\nAssumed, not measured:")?;
     machine.assumptions().iter().try_for_each(|assumption| writeln!(out, "  {assumption}"))?;

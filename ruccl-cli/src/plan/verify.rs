@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use ruccl_plan::Goal;
 use ruccl_plan::formats::{self, Content, FormatError, Report, Runtime};
+use ruccl_plan::{Goal, Quoted};
 use serde_json::{Value, json};
 
 use super::shared::{Expectation, Unchecked, counted, summary};
@@ -97,7 +97,11 @@ fn describe(content: &Content) -> String {
     match content {
         Content::Plan(plan) => summary(plan),
         Content::Topology(topology) => {
-            format!("the topology {:?} of {}", topology.name(), counted(topology.ranks(), "rank"))
+            format!(
+                "the topology {} of {}",
+                Quoted(topology.name()),
+                counted(topology.ranks(), "rank")
+            )
         }
         _ => "a collective, without an algorithm".to_owned(),
     }

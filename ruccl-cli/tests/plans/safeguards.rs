@@ -73,3 +73,21 @@ fn a_command_that_runs_out_of_memory_or_threads_ends_with_the_reason() {
         desk.shell(&format!("ulimit -v 100000; ruccl {words}")).ends(2, reason);
     }
 }
+
+#[test]
+fn accents_in_names_are_printed_as_they_are() {
+    let (desk, name) = (Desk::new(), "Zoe\u{308}'s-हिन्दी");
+    let quoted = format!("\"{name}\"");
+    desk.run(&format!("generate ring all-gather --ranks-per-node 2 --name {name} -o a.xml"))
+        .ends(0, &quoted);
+    desk.run("simulate ring:3 a.xml").ends(2, &quoted);
+    desk.write(
+        "a.json",
+        &format!(
+            r#"{{"msccl_type": "topology", "name": {quoted}, "links": [[0, 1], [1, 0]],
+                "switches": [[[0], [1], 1, {quoted}]]}}"#
+        ),
+    );
+    desk.run("verify a.json").ends(0, &quoted);
+    assert_eq!(desk.run("topology a.json").out.matches(&quoted).count(), 2);
+}

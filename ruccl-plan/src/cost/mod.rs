@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use routing::Router;
 
-use crate::{Area, Plan, Topology, TopologyError, Transfer};
+use crate::{Area, Plan, Quoted, Topology, TopologyError, Transfer};
 
 /// The time that a model predicts for one plan on one topology, at any message size.
 ///
@@ -52,9 +52,10 @@ impl Cost {
         let (name, ranks) = (&plan.spec().name, plan.spec().ranks);
         if placement.len() != ranks {
             return Err(TopologyError::Invalid(format!(
-                "plan {name:?} has {ranks} ranks, but is given {} of topology {:?}",
+                "plan {} has {ranks} ranks, but is given {} of topology {}",
+                Quoted(name),
                 placement.len(),
-                topology.name()
+                Quoted(topology.name())
             )));
         }
         check_ranks(topology, placement)?;
@@ -141,8 +142,8 @@ impl Cost {
 fn check_ranks(topology: &Topology, ranks: &[usize]) -> Result<(), TopologyError> {
     match ranks.iter().find(|&&rank| rank >= topology.ranks()) {
         Some(rank) => Err(TopologyError::Invalid(format!(
-            "topology {:?} has {} ranks, and so no rank {rank}",
-            topology.name(),
+            "topology {} has {} ranks, and so no rank {rank}",
+            Quoted(topology.name()),
             topology.ranks()
         ))),
         None => Ok(()),

@@ -8,6 +8,7 @@ use serde::de::IgnoredAny;
 
 use super::machine::nvidia_smi;
 use super::{FormatError, Result, json, xml};
+use crate::Quoted;
 
 /// A format of plan or topology files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,7 +119,8 @@ impl Format {
             Some(_) => {
                 let start: String = content.chars().take_while(|&c| c != '\n').take(40).collect();
                 let problem = format!(
-                    "a plan file starts with `<` or `{{`, not with {start:?}; nor does this hold NCCL's topology XML or a table from `nvidia-smi topo -m`"
+                    "a plan file starts with `<` or `{{`, not with {}; nor does this hold NCCL's topology XML or a table from `nvidia-smi topo -m`",
+                    Quoted(&start)
                 );
                 Err(FormatError::malformed(problem).at(text, text.len() - content.len()))
             }

@@ -2,7 +2,7 @@
 
 use super::{Hop, Sends};
 use crate::topology::Traffic;
-use crate::{PlanError, Topology};
+use crate::{PlanError, Quoted, Topology};
 
 /// The fewest rounds that each step needs, and at least one. Every send must have a link.
 pub(crate) fn least_rounds(topology: &Topology, sends: &Sends) -> Result<Vec<usize>, PlanError> {
@@ -11,8 +11,8 @@ pub(crate) fn least_rounds(topology: &Topology, sends: &Sends) -> Result<Vec<usi
         for hop @ &Hop { from, to, .. } in hops {
             if topology.link(from, to).is_none() {
                 return Err(PlanError::Invalid(format!(
-                    "step {step}, {hop}: topology {:?} has no link from rank {from} to rank {to}",
-                    topology.name()
+                    "step {step}, {hop}: topology {} has no link from rank {from} to rank {to}",
+                    Quoted(topology.name())
                 )));
             }
             traffic.add(from, to, 1.0);
@@ -47,7 +47,7 @@ impl super::Algorithm {
                         format!("the link from rank {from} to rank {to}")
                     }
                     Resource::Switch(index) => {
-                        format!("switch {:?}", self.topology.switches()[index].name())
+                        format!("switch {}", Quoted(self.topology.switches()[index].name()))
                     }
                 };
                 let company = match overlapping {

@@ -17,7 +17,7 @@ pub(crate) use conditions::Contribution;
 
 use crate::limits::{MAX_ACCESSES, within};
 use crate::trace::{self, Message};
-use crate::{Chunk, Collective, Goal, Link, Plan, PlanError, Topology};
+use crate::{Chunk, Collective, Goal, Link, Plan, PlanError, Quoted, Topology};
 
 /// The three numbers that decide an algorithm's time.
 ///
@@ -217,8 +217,10 @@ impl Algorithm {
             let spec = plan.spec();
             if spec.goal != Goal::Standard(collective) || spec.ranks != ranks {
                 return Err(PlanError::Invalid(format!(
-                    "the {which} plan must be {collective} on {ranks} ranks, but {:?} is {} on {}",
-                    spec.name, spec.goal, spec.ranks
+                    "the {which} plan must be {collective} on {ranks} ranks, but {} is {} on {}",
+                    Quoted(&spec.name),
+                    spec.goal,
+                    spec.ranks
                 )));
             }
             Sends::of(plan, &Conditions::new(collective, ranks)?)
@@ -244,8 +246,9 @@ impl Algorithm {
             topology.map_or_else(|| sends.links_used(plan), |given| Ok(given.clone()))?;
         Self::new(name, conditions, topology, sends).map_err(|error| match error {
             SendsError::WrongResult(problem) => PlanError::Unsupported(format!(
-                "{name:?} keeps partial sums of the same data apart on one rank, where a send \
-                 must add them up on arrival; as sends, {problem}"
+                "{} keeps partial sums of the same data apart on one rank, where a send \
+                 must add them up on arrival; as sends, {problem}",
+                Quoted(&name)
             )),
             SendsError::Plan(error) => error,
         })

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use crate::formats::{
     self, Export, Format, FormatError, FormatErrorKind, Overwrite, ReadOptions, WriteOptions,
 };
-use crate::{Plan, Registry};
+use crate::{Plan, Quoted, Registry};
 
 type Result<T> = std::result::Result<T, FormatError>;
 
@@ -120,9 +120,9 @@ fn read(path: &Path) -> Result<Plan> {
 }
 
 fn name_taken(plan: &Plan, holder: &str) -> FormatError {
-    let name = &plan.spec().name;
+    let name = Quoted(&plan.spec().name);
     FormatError::unsupported(format!(
-        "{holder} is also called {name:?}; give one of them another name"
+        "{holder} is also called {name}; give one of them another name"
     ))
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use super::{Topology, name_ranks};
+use crate::Quoted;
 
 /// A bandwidth, as in `24 GB/s`.
 pub(crate) fn name_speed(topology: &Topology, bandwidth: u32) -> String {
@@ -37,7 +38,7 @@ impl Display for Topology {
         }
         for switch in &self.switches {
             let (from, to) = (name_ranks(&switch.sources), name_ranks(&switch.destinations));
-            writeln!(f, "  {from} -> {to}: {}, {:?}", speed(switch.bandwidth), switch.name)?;
+            writeln!(f, "  {from} -> {to}: {}, {}", speed(switch.bandwidth), Quoted(&switch.name))?;
         }
         Ok(())
     }

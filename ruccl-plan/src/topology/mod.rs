@@ -16,6 +16,7 @@ pub(crate) use traffic::Traffic;
 #[cfg(feature = "formats")]
 pub(crate) use traffic::{Bottleneck, Resource};
 
+use crate::Quoted;
 use crate::limits::MAX_RANKS;
 
 /// The latency of a link between nodes, where nothing states it.
@@ -182,13 +183,14 @@ impl Topology {
     /// Adds a switch. It limits links, and makes none.
     pub fn add_switch(&mut self, switch: Switch) -> Result<(), TopologyError> {
         let Switch { name, sources, destinations, bandwidth } = &switch;
+        let name = Quoted(name);
         let highest = sources.last().max(destinations.last());
         if let Some(rank) = highest.filter(|&&rank| rank >= self.ranks) {
             let ranks = self.ranks;
-            return Err(invalid(format!("switch {name:?} names rank {rank} of {ranks} ranks")));
+            return Err(invalid(format!("switch {name} names rank {rank} of {ranks} ranks")));
         }
         if *bandwidth == 0 {
-            return Err(invalid(format!("switch {name:?} has a bandwidth of 0")));
+            return Err(invalid(format!("switch {name} has a bandwidth of 0")));
         }
         let (side, index) = if sources.len() <= destinations.len() {
             (sources, &mut self.switches_by_source)

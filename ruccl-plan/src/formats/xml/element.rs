@@ -9,6 +9,7 @@ use quick_xml::Reader;
 use quick_xml::events::Event;
 use quick_xml::events::attributes::Attributes;
 
+use crate::Quoted;
 use crate::formats::{FormatError, Result};
 use crate::limits::{MAX_ELEMENTS, MAX_NESTING, within};
 
@@ -127,7 +128,8 @@ impl<'a> Document<'a> {
         Err(self.malformed(
             self.offset() - stray.len(),
             format!(
-                "unexpected text {start:?} {place} the <{}> element; is it a generator's log?",
+                "unexpected text {} {place} the <{}> element; is it a generator's log?",
+                Quoted(&start),
                 self.root_name
             ),
         ))

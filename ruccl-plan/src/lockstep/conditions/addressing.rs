@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Addresses, Contribution};
-use crate::{Collective, CustomCollective, PlanError};
+use crate::{Collective, CustomCollective, PlanError, Quoted};
 
 /// The addresses that msccl-tools uses.
 pub(super) fn standard(collective: Collective, n: usize) -> Result<Addresses, PlanError> {
@@ -41,8 +41,8 @@ type Share = (usize, usize);
 pub(super) fn custom(custom: &CustomCollective, ranks: usize) -> Result<Addresses, PlanError> {
     let refuse = |problem: &str| {
         PlanError::Unsupported(format!(
-            "collective {:?} cannot be stated as addresses that each rank keeps in order: {problem}",
-            custom.name
+            "collective {} cannot be stated as addresses that each rank keeps in order: {problem}",
+            Quoted(&custom.name)
         ))
     };
     if custom.results.is_empty() {

@@ -3,7 +3,7 @@
 use super::{Addresses, Conditions, Contribution, share_of, standard_name};
 use crate::layout::Layout;
 use crate::limits::{MAX_RANKS, within};
-use crate::{Area, Collective, CustomCollective, Goal, PlanError, Spec};
+use crate::{Area, Collective, CustomCollective, Goal, PlanError, Quoted, Spec};
 
 impl Conditions {
     /// Checks the `(address, contribution)`s of a file, and works out what they compute.
@@ -16,7 +16,10 @@ impl Conditions {
         let mut addresses = Addresses::new();
         for (index, (address, entry)) in entries.enumerate() {
             let invalid = |problem| {
-                PlanError::Invalid(format!("chunk {index} of collective {name:?} {problem}"))
+                PlanError::Invalid(format!(
+                    "chunk {index} of collective {} {problem}",
+                    Quoted(&name)
+                ))
             };
             if let Some(rank) = entry.pre.iter().chain(&entry.post).find(|&&rank| rank >= ranks) {
                 return Err(invalid(format!("names rank {rank}, but there are {ranks}")));

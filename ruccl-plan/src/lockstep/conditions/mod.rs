@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::layout::Layout;
 use crate::topology::rank_set;
-use crate::{Collective, Goal, PlanError, Spec, Topology};
+use crate::{Collective, Goal, PlanError, Quoted, Spec, Topology};
 
 /// One term of the sum at an address, or the whole of its data where nothing is summed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,9 +69,9 @@ impl Conditions {
             return Ok(());
         }
         Err(PlanError::Invalid(format!(
-            "the collective has {} ranks, but topology {:?} has {}",
+            "the collective has {} ranks, but topology {} has {}",
             self.ranks,
-            topology.name(),
+            Quoted(topology.name()),
             topology.ranks()
         )))
     }
