@@ -1,7 +1,9 @@
 //! Writing and checking files for the GPU runtimes.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use flate2::read::GzDecoder;
 
 use crate::Desk;
 use crate::manifest::folder;
@@ -21,6 +23,16 @@ fn a_ring_on_two_nodes_is_written_for_each_runtime() {
     assert!(has_ports(&desk, "ring.mscclpp.json"));
     desk.run("verify --runtime rccl ring.mscclpp.json").ends(2, "loads MSCCL XML");
     desk.run("verify --runtime nccl ring.xml").ends(2, "msccl, rccl, msccl-executor, mscclpp");
+}
+
+#[test]
+fn the_versions_of_rccl_that_load_a_file_are_named() {
+    let (desk, versions) = (Desk::new(), "RCCL loads XML in ROCm 5.5 to 7.2; from ROCm 7.13");
+    desk.run("generate ring all-gather --ranks-per-node 2 --runtime rccl -o a.xml")
+        .ends(0, versions);
+    desk.run("convert a.xml --runtime rccl -o b.xml").ends(0, versions);
+    desk.run("verify b.xml --runtime rccl").ends(0, versions);
+    assert!(!desk.run("verify b.xml --runtime msccl").ends(0, "valid").out.contains("ROCm"));
 }
 
 fn has_ports(desk: &Desk, file: &str) -> bool {
@@ -53,6 +65,16 @@ fn install_writes_the_default_set_where_mscclpp_looks() {
     desk.run("install --runtime mscclpp a.xml").ends(2, "cannot be used with");
 }
 
+/// `file` itself or, since no runtime reads gzip, an unpacked copy.
+fn unpacked(desk: &Desk, file: PathBuf) -> PathBuf {
+    if file.extension().is_none_or(|ending| ending != "gz") {
+        return file;
+    }
+    let text = io::read_to_string(GzDecoder::new(fs::File::open(file).unwrap())).unwrap();
+    desk.write("unpacked", &text);
+    desk.path().join("unpacked")
+}
+
 /// What each XML plan in the folder `field` is warned of, and why each of [`XML_RUNTIMES`] refuses it.
 const FIELD_FILES: [(&str, &str, [&str; 3]); 5] = [
     ("rccl_allreduce-allpairs-8n-simple-op.xml.gz", "", ["", "", ""]),
@@ -72,7 +94,8 @@ fn xml_from_the_field_gets_its_outcome_and_converts_for_each_runtime() {
         assert_eq!(is_xml_plan, FIELD_FILES.iter().any(|file| file.0 == name), "{name}");
     }
     for (name, warning, refusals) in FIELD_FILES {
-        let run = |words: &str| desk.run_on(words, Some(field.join(name)));
+        let file = unpacked(&desk, field.join(name));
+        let run = |words: &str| desk.run_on(words, Some(&file));
         let ran = run("verify").ends(0, warning);
         assert_eq!(ran.out.contains("warning"), !warning.is_empty(), "{ran:#?}");
         for (runtime, refusal) in XML_RUNTIMES.into_iter().zip(refusals) {
@@ -95,6 +118,7 @@ fn the_plans_that_rccl_ships_still_fit_it_after_any_conversion() {
         files.map(|entry| entry.unwrap().path()).filter(|it| is_rccls(it)).collect();
     assert!(files.len() > 2);
     for file in files {
+        let file = unpacked(&desk, file);
         desk.run_on("verify --runtime rccl", Some(&file)).ends(0, "valid");
         desk.run_on("convert -o kept.xml", Some(&file)).ends(0, "wrote");
         // This format has no thread blocks, so they must be found again.

@@ -32,6 +32,7 @@ pub use error::{FormatError, FormatErrorKind};
 pub use file::{Overwrite, save};
 pub use machine::Machine;
 pub use options::{ReadOptions, Runtime, WriteOptions};
+use serde::de::IgnoredAny;
 
 use crate::limits::{MAX_FILE_BYTES, within};
 use crate::lockstep::{Algorithm, Conditions};
@@ -142,6 +143,10 @@ pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
         Format::NcclTopology => Report::of_machine(format, xml::system::read(&text)?)?,
         Format::NvidiaSmi => Report::of_machine(format, machine::nvidia_smi::read(&text)?)?,
     };
+    if let Some(runtime) = options.runtime {
+        check_plain(bytes, &text, runtime)?;
+        report.warnings.extend(runtime.versions_warning());
+    }
     if let Content::Plan(plan) = &report.content {
         report.warnings.extend(purpose::unchecked(plan.spec()));
         if matches!(format, Format::MscclXml | Format::MscclppJson) {
@@ -170,7 +175,7 @@ fn write_from(
     original: Option<&str>,
 ) -> Result<Export> {
     check_runtime_applies(format, options.runtime)?;
-    let export = match format {
+    let mut export = match format {
         Format::MscclXml => xml::write(plan, options.runtime, original)?,
         Format::MscclJson => sccl::write(plan)?,
         Format::MscclppJson => mscclpp::write(plan, original)?,
@@ -180,6 +185,7 @@ fn write_from(
         }
     };
     within("bytes in its file", export.text.len(), MAX_FILE_BYTES)?;
+    export.warnings.extend(options.runtime.and_then(Runtime::versions_warning));
     Ok(export)
 }
 
@@ -199,4 +205,21 @@ fn check_runtime_applies(format: Format, runtime: Option<Runtime>) -> Result<()>
         ))),
         _ => Ok(()),
     }
+}
+
+/// A runtime parses a file's `bytes` as they are, and not the `text` that ruccl makes of them.
+fn check_plain(bytes: &[u8], text: &str, runtime: Runtime) -> Result<()> {
+    let (is_plain, extra) = match runtime {
+        Runtime::Mscclpp => {
+            let json = bytes.strip_prefix(text::UTF8_MARK).unwrap_or(bytes);
+            (serde_json::from_slice::<IgnoredAny>(json).is_ok(), "comment")
+        }
+        _ => (bytes == text.as_bytes(), "byte-order mark"),
+    };
+    is_plain.then_some(()).ok_or_else(|| {
+        runtime.cannot_run(format_args!(
+            "its parser needs plain UTF-8, with no gzip, code fence or {extra}; \
+             `ruccl plan convert` writes that"
+        ))
+    })
 }

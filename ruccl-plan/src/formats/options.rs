@@ -63,7 +63,7 @@ impl WriteOptions {
 pub enum Runtime {
     /// Microsoft's MSCCL, as of September 2023.
     Msccl,
-    /// AMD's RCCL, as of October 2024.
+    /// AMD's RCCL, as of October 2024. From ROCm 7.13 it loads no XML.
     Rccl,
     /// Azure's msccl-executor-nccl, as of December 2024.
     MscclExecutor,
@@ -76,6 +76,12 @@ impl Runtime {
 
     pub(super) fn format(self) -> Format {
         if self == Self::Mscclpp { Format::MscclppJson } else { Format::MscclXml }
+    }
+
+    /// The warning for a runtime whose current versions load no plans.
+    pub(super) fn versions_warning(self) -> Option<String> {
+        let warning = "RCCL loads XML in ROCm 5.5 to 7.2; from ROCm 7.13 it has no MSCCL, and ignores the file";
+        (self == Self::Rccl).then(|| warning.to_owned())
     }
 
     pub(super) fn cannot_run(self, reason: impl fmt::Display) -> FormatError {

@@ -9,7 +9,7 @@ use super::{FormatError, Result};
 use crate::limits::{MAX_FILE_BYTES, MAX_GZIP_RATIO, MAX_SMALL_GZIP_BYTES, within};
 
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
-const UTF8_MARK: &[u8] = &[0xef, 0xbb, 0xbf];
+pub(super) const UTF8_MARK: &[u8] = &[0xef, 0xbb, 0xbf];
 
 /// How some files start that are not text.
 const OTHER_KINDS: [(&[u8], &str); 6] = [

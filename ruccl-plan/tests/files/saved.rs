@@ -4,8 +4,9 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use ruccl_plan::formats::Format;
-use ruccl_plan::formats::FormatErrorKind::{Malformed, Unsupported};
+use ruccl_plan::formats::FormatErrorKind::{Malformed, RuntimeLimit, Unsupported};
+use ruccl_plan::formats::{self, Format, ReadOptions, Runtime, WriteOptions};
+use ruccl_plan::{Collective, algorithms};
 
 use crate::{SAMPLES, edited, plan_of, read, refused};
 
@@ -94,4 +95,29 @@ fn other_files_are_told_apart_from_plans() {
     refused(b"<algo\n name=\"caf\xe9\"/>", Malformed, "line 2, column 11: byte 0xe9 is not UTF-8");
     refused(b"\xff\xfe<\0a", Malformed, "UTF-16");
     refused(&gzip(SAMPLES[0].1.as_bytes())[..100], Malformed, "the gzip data is damaged");
+}
+
+#[test]
+fn a_runtime_refuses_a_file_that_only_ruccl_can_decode() {
+    let plan = algorithms::ring(Collective::AllGather, 2).unwrap();
+    for (runtime, format, addition) in [
+        (Runtime::Msccl, Format::MscclXml, "\u{feff}"),
+        (Runtime::Mscclpp, Format::MscclppJson, "// A comment.\n"),
+    ] {
+        let (reading, writing) = (
+            ReadOptions::default().with_runtime(runtime),
+            WriteOptions::default().with_runtime(runtime),
+        );
+        let text = formats::write(&plan, format, &writing).unwrap().text;
+        for bytes in [
+            gzip(text.as_bytes()),
+            text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            format!("```\n{text}```").into_bytes(),
+            format!("{addition}{text}").into_bytes(),
+        ] {
+            assert_eq!(formats::read(&bytes, &reading).unwrap_err().kind(), RuntimeLimit);
+            let converted = read(bytes).unwrap().convert(format, &writing).unwrap().text;
+            assert_eq!(formats::read(converted.as_bytes(), &reading).unwrap().format, format);
+        }
+    }
 }
