@@ -104,6 +104,7 @@ fn check_notes(desk: &Desk, path: &Path, found: &Value, notes: &str, format: &st
     ] {
         assert_eq!(warnings.contains(warning), notes.contains(note), "{warnings}");
     }
+    assert!(!warnings.contains("nop"), "{warnings}");
     if format == "xml" {
         let objections = desk.run_on("verify --runtime msccl", Some(path)).out;
         assert_eq!(

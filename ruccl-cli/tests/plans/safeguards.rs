@@ -62,15 +62,16 @@ fn control_characters_from_a_file_are_printed_as_escapes() {
 fn a_command_that_runs_out_of_memory_or_threads_ends_with_the_reason() {
     let desk = Desk::new();
     desk.run("generate ring all-reduce --ranks-per-node 2 -o ring.xml").ends(0, "wrote");
-    for (words, reason) in [
-        ("plan run ring.xml --elements 67108864", "error: out of memory"),
-        ("plan generate ring all-reduce --ranks-per-node 1000 -o a.xml", "error: out of memory"),
-        ("plan topology full:2048 -o a.json", "error: out of memory"),
-        ("bench --min-bytes 1G --max-bytes 1G", "error: out of memory"),
-        // The first thing to fail is either a thread's stack or an allocation.
-        ("bench --ranks 2048 --mode threads", "error: "),
+    let reasons = ["error: out of memory: ", "error: cannot start a thread"];
+    for words in [
+        "plan run ring.xml --elements 67108864",
+        "plan generate ring all-reduce --ranks-per-node 1000 -o a.xml",
+        "plan topology full:2048 -o a.json",
+        "bench --min-bytes 1G --max-bytes 1G",
+        "bench --ranks 2048 --mode threads --max-bytes 1K",
     ] {
-        desk.shell(&format!("ulimit -v 100000; ruccl {words}")).ends(2, reason);
+        let ran = desk.shell(&format!("ulimit -v 100000; ruccl {words}")).ends(2, "");
+        assert!(reasons.iter().any(|it| ran.err.contains(it)), "{ran:#?}");
     }
 }
 

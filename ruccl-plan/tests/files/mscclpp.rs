@@ -292,11 +292,11 @@ fn contradictions_are_refused() {
 
 #[test]
 fn quirks_of_the_runtime_are_warnings() {
-    let warnings = read(file(RIGHT[2])).unwrap().warnings;
+    let warnings = read(file(&[&RIGHT[2][0].replace(';', "; nop;")])).unwrap().warnings;
     assert_eq!(
         warnings,
         [
-            "gpu 1 tb 0 op 2 (get): the MSCCL++ runtime exchanges the source and destination offsets of a get"
+            "gpu 1 tb 0 op 4 (get): the MSCCL++ runtime exchanges the source and destination offsets of a get"
         ]
     );
     let long = format!("{}{}", "nop;".repeat(64), RIGHT[1][0]);
@@ -312,4 +312,26 @@ fn the_interim_dialect_is_read_and_the_old_one_refused() {
         .replace("\"output_chunks\":2", "\"output_chunks\":0");
     assert_eq!(plan_of(interim), plan_of(file(RIGHT[6])));
     refused(file(RIGHT[0]).replace("input_chunks", "inputChunks"), Unsupported, "before 0.8");
+}
+
+#[test]
+fn every_nop_that_keeps_threads_in_step_is_needed() {
+    let races = |blocks: &str| {
+        let report = read(file(&Vec::from_iter(blocks.split('|')))).unwrap();
+        report.warnings.iter().any(|it| it.starts_with("a nop is missing"))
+    };
+    for blocks in [
+        "put i0:2 > S0:2; nop; signal; wait; nop; re i0:2 s0:2 > i0:2",
+        "rlxsignal; rlxwait; nop; rres i{r} I{r} > i{r} I{r}; nop; signal; wait",
+        "copy i0:2 > s2:2; nop; pwsf s2:2 > S0:2 port; wait port; nop; re i0:2 s0:2 > i0:2",
+        "put i0:2 > S0:2; nop; signal; wait; sem_release | sem_acquire; nop; re i0:2 s0:2 > i0:2",
+        "put i0:2 > S0:2; nop; signal; wait; nop; re i0:2 s0:2 > s2:2; copy s2 > o0; nop; copy s3 > o1",
+        "pipeline 64 2: put i0:2 > S0:2; nop; signal; wait; nop; re i0:2 s0:2 > i0:2",
+    ] {
+        assert!(!races(blocks), "{blocks}");
+        for (at, nop) in blocks.match_indices("nop;") {
+            let without = format!("{}{}", &blocks[..at], &blocks[at + nop.len()..]);
+            assert!(races(&without), "{without}");
+        }
+    }
 }

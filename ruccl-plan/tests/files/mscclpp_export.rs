@@ -75,7 +75,7 @@ fn long_and_wide_plans_are_spread_over_blocks_and_operations() {
 #[test]
 fn a_file_is_wrong_without_its_nops_its_barrier_or_its_double_scratch() {
     let fails = |plan: &Plan, json: &str| {
-        read_back(json);
+        read(json).unwrap();
         (0..30).any(|seed| {
             catch_unwind(AssertUnwindSafe(|| executor::check(json, plan, seed))).is_err()
         })
@@ -173,4 +173,17 @@ fn what_the_runtime_cannot_load_or_gets_wrong_is_named() {
         let error = formats::read(json.as_bytes(), &options).unwrap_err();
         assert!(error.kind() == RuntimeLimit && error.message().contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_file_without_its_nops_is_refused_for_the_runtime_and_mended_by_converting() {
+    let plan = on_nodes(&algorithms::ring(Collective::AllReduce, 2).unwrap(), 2, Protocol::Simple);
+    let racy = export(&plan).unwrap().text.replace(r#"{"name":"nop"},"#, "");
+    let for_runtime = ReadOptions::default().with_runtime(Runtime::Mscclpp);
+    let error = formats::read(racy.as_bytes(), &for_runtime).unwrap_err();
+    assert!(error.message().contains("cannot run this: a nop is missing"), "{error}");
+
+    let mended = read(racy).unwrap().convert(Format::MscclppJson, &WriteOptions::default());
+    let report = formats::read(mended.unwrap().text.as_bytes(), &for_runtime).unwrap();
+    assert_eq!(report.warnings, [""; 0]);
 }

@@ -9,6 +9,7 @@
 //! 4. lays the operations out as steps of transfers (`steps`).
 //!
 //! Without races every interleaving gives the same values, so verifying those steps proves the file.
+//! Where the threads of one block do not keep in step by themselves, `threads` looks for their races.
 
 mod dead_scratch;
 mod deadlock;
@@ -17,6 +18,7 @@ mod order;
 mod races;
 mod run;
 mod steps;
+mod threads;
 
 use std::ops::Range;
 
@@ -80,6 +82,20 @@ pub(super) struct Op {
     pub(super) port: Option<usize>,
     /// Whether the block waits for that port after all.
     pub(super) flush: bool,
+    /// Which of its block's threads carry it out. Only [`BlockProgram::check_threads`] looks at this.
+    pub(super) threads: Threads,
+}
+
+/// The threads of a block that take part in an operation.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Threads {
+    /// Each works on its part, and waits for no other.
+    #[default]
+    All,
+    /// Only the thread with this number.
+    One(usize),
+    /// All of them wait for each other.
+    Meeting,
 }
 
 /// An operation's place and name in the file.
@@ -121,12 +137,7 @@ impl BlockProgram {
     /// Finds unmatched messages, deadlocks and races, and then hands the steps to `verify`. The
     /// reader has checked that all ranges are in bounds.
     pub(super) fn prove(mut self, verify: impl Fn(Schedule) -> Result<Plan>) -> Result<Plan> {
-        let layout = Layout::of(&self.frame)?;
-        let accesses =
-            self.ops().map(|(_, op)| op.count.saturating_mul(op.reads.len() + op.writes.len()));
-        within("chunk accesses", accesses.fold(0, usize::saturating_add), MAX_ACCESSES)?;
-        self.drop_idle_writes(&layout);
-
+        let layout = self.prepare()?;
         let traffic = matching::check(&self)?;
         let mut execution = run::run(&self, &layout, &traffic)?;
         let fault = match races::check(&self, &layout, &mut execution, |_| true)
@@ -141,6 +152,16 @@ impl BlockProgram {
             return Err(fault.noting("it lies only in scratch that reaches no output"));
         }
         Err(fault)
+    }
+
+    /// Checks its size and drops what has no effect.
+    fn prepare(&mut self) -> Result<Layout> {
+        let layout = Layout::of(&self.frame)?;
+        let accesses =
+            self.ops().map(|(_, op)| op.count.saturating_mul(op.reads.len() + op.writes.len()));
+        within("chunk accesses", accesses.fold(0, usize::saturating_add), MAX_ACCESSES)?;
+        self.drop_idle_writes(&layout);
+        Ok(layout)
     }
 
     /// Whether the stated result is reached in every run, whatever happens in unused scratch.

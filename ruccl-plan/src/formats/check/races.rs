@@ -32,7 +32,7 @@ pub(super) fn check(
     check_remote_accesses(program, execution)
 }
 
-fn race(message: String) -> FormatError {
+pub(super) fn race(message: String) -> FormatError {
     FormatError::new(FormatErrorKind::Race, message)
 }
 

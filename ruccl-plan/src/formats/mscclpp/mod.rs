@@ -12,7 +12,7 @@ mod translate;
 use model::File;
 use subdivision::Subdivision;
 
-use super::{Export, FormatError, ReadOptions, Result, Runtime, purpose};
+use super::{Export, FormatError, FormatErrorKind, ReadOptions, Result, Runtime, purpose};
 use crate::layout::Layout;
 use crate::{Area, Collective, Plan, Schedule};
 
@@ -26,8 +26,11 @@ pub(super) fn read(text: &str, options: &ReadOptions) -> Result<(Plan, Vec<Strin
         })?;
     }
     let mut warnings = quirks::warnings(&file);
+    let thread_race = thread_race(&file, &frame)?;
+    warnings.extend(thread_race.clone());
     if let Some(runtime) = options.runtime {
-        runtime.require(&quirks::objections(&file))?;
+        runtime
+            .require(&Vec::from_iter(quirks::objections(&file).into_iter().chain(thread_race)))?;
         warnings.extend(purpose::only_for_root(&plan));
     }
     warnings.extend(purpose::overwrites_input(&plan));
@@ -43,10 +46,8 @@ pub(super) fn is_plan(text: &str) -> bool {
 /// `original` is the JSON that `plan` was read from. It is kept if the runtime can run it.
 pub(super) fn write(plan: &Plan, original: Option<&str>) -> Result<Export> {
     let can_stay = |text: &&str| {
-        File::parse(text).is_ok_and(|file| {
-            stated_collective(&file) == plan.spec().goal.standard()
-                && quirks::objections(&file).is_empty()
-        })
+        let again = read(text, &ReadOptions::default().with_runtime(Runtime::Mscclpp));
+        again.is_ok_and(|(again, _)| again.spec().goal == plan.spec().goal)
     };
     if let Some(text) = original.filter(can_stay) {
         return Ok(Export { text: text.to_owned(), warnings: Vec::new() });
@@ -84,6 +85,20 @@ fn prove(file: &File, frame: &Schedule, subdivision: Subdivision) -> Result<Plan
                 .noting(format!("counting {cuts} to each chunk of the file")),
         })
     })
+}
+
+/// A race that a right plan has in the runtime, whose threads keep in step only at a `nop`.
+fn thread_race(file: &File, frame: &Schedule) -> Result<Option<String>> {
+    let subdivisions = [Some(Subdivision::one_pass(file)?), Subdivision::several_passes(file)?];
+    let check = |subdivision| translate::translate(file, frame, subdivision)?.check_threads();
+    Ok(subdivisions.into_iter().flatten().try_for_each(check).err().map(|error| {
+        match error.kind() {
+            FormatErrorKind::TooLarge => format!("its nops were not checked: {error}"),
+            _ => {
+                format!("a nop is missing, so the threads of a block do not keep in step: {error}")
+            }
+        }
+    }))
 }
 
 fn frame(file: &File, options: &ReadOptions) -> Result<Schedule> {

@@ -43,8 +43,8 @@ pub(super) enum Effect {
     Acquire,
     Release,
     Pipeline,
-    /// It orders the threads of one block, whose operations are taken to run one by one anyway.
-    Nothing,
+    /// The threads of the block wait for each other.
+    Nop,
     /// The compiler can write it, but the runtime does not load it.
     Refused,
 }
@@ -84,7 +84,7 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("wait", Effect::Wait),
     ("rlxwait", Effect::Wait),
     ("flush", Effect::Flush),
-    ("nop", Effect::Nothing),
+    ("nop", Effect::Nop),
     ("barrier", Effect::Barrier),
     ("sem_acquire", Effect::Acquire),
     ("sem_release", Effect::Release),

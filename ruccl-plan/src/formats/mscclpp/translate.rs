@@ -7,7 +7,7 @@ use super::model::{ChannelType, File, Operand, Operation, ThreadBlock};
 use super::operations::{Effect, OperandType, Operands};
 use super::scope::{ChannelEnd, RankScope, Scope};
 use super::subdivision::Subdivision;
-use crate::formats::check::{Barrier, Block, BlockProgram, Label, Op, Queue};
+use crate::formats::check::{Barrier, Block, BlockProgram, Label, Op, Queue, Threads};
 use crate::formats::{FormatError, Result};
 use crate::layout::Layout;
 use crate::limits::{MAX_ACCESSES, MAX_ELEMENTS, within};
@@ -141,7 +141,14 @@ impl<'a> Translator<'a> {
             FormatError::invalid(format!("{} {problem}", pass.label.within(&block.name, "op")))
         })?;
         self.ops_made = within("operations", self.ops_made + ops.len().max(1), MAX_ELEMENTS)?;
-        block.ops.extend(ops.into_iter().map(|op| Op { label: pass.label, ..op }));
+        let threads = |nth, op: &Op| match pass.operation.effect() {
+            Some(Effect::Nop | Effect::Barrier) => Threads::Meeting,
+            // Thread k looks after the operation's k-th channel or semaphore.
+            _ if op.take.or(op.post).or(op.port).is_some() || op.flush => Threads::One(nth),
+            _ => Threads::All,
+        };
+        let finish = |(nth, op)| Op { label: pass.label, threads: threads(nth, &op), ..op };
+        block.ops.extend(ops.into_iter().enumerate().map(finish));
         Ok(())
     }
 
@@ -173,7 +180,7 @@ impl<'a> Translator<'a> {
                 }
                 _ => Err("needs a barrier_id and a positive num_threadblocks".to_owned()),
             },
-            Effect::Nothing => Ok(vec![Op::default()]),
+            Effect::Nop => Ok(vec![Op::default()]),
             Effect::Pipeline => {
                 Err("needs a positive unit_size, and must not be inside another".to_owned())
             }
