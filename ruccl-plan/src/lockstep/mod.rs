@@ -248,7 +248,7 @@ impl Algorithm {
             SendsError::WrongResult(problem) => PlanError::Unsupported(format!(
                 "{} keeps partial sums of the same data apart on one rank, where a send \
                  must add them up on arrival; as sends, {problem}",
-                Quoted(&name)
+                Quoted(name)
             )),
             SendsError::Plan(error) => error,
         })
