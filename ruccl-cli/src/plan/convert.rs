@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use ruccl_plan::formats::{Content, Format, Runtime, WriteOptions};
+use ruccl_plan::formats::{Content, Runtime, WriteOptions};
 
-use super::shared::{Expectation, load, save_algorithm, summary, warn};
-use crate::exit::{Failure, Outcome, Status};
+use super::saving::Saving;
+use super::shared::{Expectation, Unchecked};
+use crate::exit::Outcome;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,11 +17,15 @@ pub(crate) struct Args {
     /// The file to write. Its name picks the format: .xml, .msccl.json, .mscclpp.json or .ruccl.json.
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
+    #[command(flatten)]
+    saving: Saving,
     /// Mend a header that contradicts a right schedule.
     #[arg(long)]
     repair: bool,
     #[command(flatten)]
     expectation: Expectation,
+    #[command(flatten)]
+    unchecked: Unchecked,
     /// Write for this runtime, and fail if it passes its limits: msccl, rccl, msccl-executor or mscclpp.
     #[arg(long)]
     runtime: Option<Runtime>,
@@ -33,7 +38,7 @@ impl Args {
     pub(super) fn run(self, out: &mut dyn Write) -> Outcome {
         let mut options = self.expectation.options()?;
         options.repair = self.repair;
-        let mut report = load(&self.input, &options)?;
+        let mut report = self.unchecked.load(&self.input, &options)?;
         if let Some(size) = self.ranks_per_node {
             let mut schedule = report.plan()?.schedule().clone();
             schedule.spec.ranks_per_node = Some(size);
@@ -44,17 +49,10 @@ impl Args {
             && self.runtime.is_none()
             && algorithm.plan() == plan
         {
-            return save_algorithm(&self.output, algorithm, out);
+            return self.saving.algorithm(&self.output, algorithm, out);
         }
         let mut options = WriteOptions::default();
         options.runtime = self.runtime;
-        let export = Format::for_path(&self.output).and_then(|it| report.convert(it, &options));
-        let export = export.map_err(|error| {
-            Failure::new(Status::from(&error), format_args!("{}: {error}", self.output.display()))
-        })?;
-        export.save(&self.output)?;
-        warn(&self.output, &export.warnings);
-        writeln!(out, "wrote {}: {}", self.output.display(), summary(plan))?;
-        Ok(Status::Good)
+        self.saving.plan(&self.output, plan, |format| report.convert(format, &options), out)
     }
 }

@@ -1,13 +1,11 @@
 //! The arguments and the printing that several subcommands share.
 
-use std::io::Write;
 use std::path::Path;
 
-use ruccl_plan::formats::{self, Export, Format, ReadOptions, Report, Runtime, WriteOptions};
-use ruccl_plan::lockstep::Algorithm;
-use ruccl_plan::{Collective, Plan};
+use ruccl_plan::formats::{self, ReadOptions, Report};
+use ruccl_plan::{Collective, Plan, Quoted};
 
-use crate::exit::{Failure, Outcome, Status};
+use crate::exit::Failure;
 use crate::output::complain;
 
 /// What a file should compute.
@@ -29,6 +27,33 @@ impl Expectation {
     }
 }
 
+/// Whether a plan may pass although its result cannot be checked.
+#[derive(clap::Args)]
+pub(super) struct Unchecked {
+    /// Accept a plan that does not say what it should compute, without checking its result.
+    #[arg(long)]
+    allow_unchecked: bool,
+}
+
+impl Unchecked {
+    pub(super) const ADVICE: &str =
+        "to check the result, give --collective and --root; to do without, give --allow-unchecked";
+
+    pub(super) fn admits(&self, plan: &Plan) -> bool {
+        self.allow_unchecked || plan.spec().goal.has_result()
+    }
+
+    /// Like [`load`], but the file must hold a plan that is admitted.
+    pub(super) fn load(&self, path: &Path, options: &ReadOptions) -> Result<Report, Failure> {
+        let report = load(path, options)?;
+        if !self.admits(report.plan()?) {
+            let problem = format!("{}: the plan is unchecked; {}", path.display(), Self::ADVICE);
+            return Err(Failure::trouble(problem));
+        }
+        Ok(report)
+    }
+}
+
 /// Applies `--root`, which only a rooted collective takes.
 pub(crate) fn with_root(
     collective: Collective,
@@ -47,30 +72,6 @@ pub(crate) fn load(path: &Path, options: &ReadOptions) -> Result<Report, Failure
     Ok(report)
 }
 
-/// Writes a file, and prints its warnings and what was written.
-pub(crate) fn save(
-    path: &Path,
-    plan: &Plan,
-    runtime: Option<Runtime>,
-    out: &mut dyn Write,
-) -> Outcome {
-    let mut options = WriteOptions::default();
-    options.runtime = runtime;
-    warn(path, &formats::write_file(path, plan, &options)?.warnings);
-    writeln!(out, "wrote {}: {}", path.display(), summary(plan))?;
-    Ok(Status::Good)
-}
-
-/// Like [`save`], but MSCCL JSON keeps the algorithm's own topology and rounds.
-pub(crate) fn save_algorithm(path: &Path, algorithm: &Algorithm, out: &mut dyn Write) -> Outcome {
-    if Format::for_path(path) != Ok(Format::MscclJson) {
-        return save(path, algorithm.plan(), None, out);
-    }
-    Export::from(algorithm).save(path)?;
-    writeln!(out, "wrote {}: {}", path.display(), summary(algorithm.plan()))?;
-    Ok(Status::Good)
-}
-
 pub(crate) fn warn(path: &Path, warnings: &[String]) {
     for warning in warnings {
         complain("warning", format_args!("{}: {warning}", path.display()));
@@ -81,8 +82,8 @@ pub(crate) fn warn(path: &Path, warnings: &[String]) {
 pub(crate) fn summary(plan: &Plan) -> String {
     let (spec, schedule) = (plan.spec(), plan.schedule());
     format!(
-        "{:?}, {} on {}, {}, {} a share, {}",
-        spec.name,
+        "{}, {} on {}, {}, {} a share, {}",
+        Quoted(&spec.name),
         spec.goal,
         counted(spec.ranks, "rank"),
         if spec.in_place { "in place" } else { "out of place" },

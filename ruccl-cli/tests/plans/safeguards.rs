@@ -58,24 +58,37 @@ fn control_characters_from_a_file_are_printed_as_escapes() {
 }
 
 #[test]
-#[cfg(unix)]
-fn an_output_is_written_through_symbolic_links() {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-
+#[cfg(target_os = "linux")]
+fn a_command_that_runs_out_of_memory_or_threads_ends_with_the_reason() {
     let desk = Desk::new();
-    let at = |name| desk.path().join(name);
-    fs::create_dir(at("store")).unwrap();
-    symlink("store/link.xml", at("plan.xml")).unwrap();
-    symlink("real.xml", at("store/link.xml")).unwrap();
-    let generate =
-        |ranks| desk.run(&format!("generate ring all-gather --ranks-per-node {ranks} -o plan.xml"));
-    generate(2).ends(0, "wrote");
-    fs::set_permissions(at("store/real.xml"), fs::Permissions::from_mode(0o600)).unwrap();
-    generate(3).ends(0, "wrote");
-    desk.run("verify store/real.xml").ends(0, "on 3 ranks");
-    assert!(at("plan.xml").is_symlink() && at("store/link.xml").is_symlink());
-    assert_eq!(fs::metadata(at("store/real.xml")).unwrap().permissions().mode() & 0o777, 0o600);
+    desk.run("generate ring all-reduce --ranks-per-node 2 -o ring.xml").ends(0, "wrote");
+    let reasons = ["error: out of memory: ", "error: cannot start a thread"];
+    for words in [
+        "plan run ring.xml --elements 67108864",
+        "plan generate ring all-reduce --ranks-per-node 1000 -o a.xml",
+        "plan topology full:2048 -o a.json",
+        "bench --min-bytes 1G --max-bytes 1G",
+        "bench --ranks 2048 --mode threads --max-bytes 1K",
+    ] {
+        let ran = desk.shell(&format!("ulimit -v 100000; ruccl {words}")).ends(2, "");
+        assert!(reasons.iter().any(|it| ran.err.contains(it)), "{ran:#?}");
+    }
+}
 
-    symlink("loop.xml", at("loop.xml")).unwrap();
-    desk.run("generate ring all-gather --ranks-per-node 2 -o loop.xml").ends(2, "loop.xml");
+#[test]
+fn accents_in_names_are_printed_as_they_are() {
+    let (desk, name) = (Desk::new(), "Zoe\u{308}'s-हिन्दी");
+    let quoted = format!("\"{name}\"");
+    desk.run(&format!("generate ring all-gather --ranks-per-node 2 --name {name} -o a.xml"))
+        .ends(0, &quoted);
+    desk.run("simulate ring:3 a.xml").ends(2, &quoted);
+    desk.write(
+        "a.json",
+        &format!(
+            r#"{{"msccl_type": "topology", "name": {quoted}, "links": [[0, 1], [1, 0]],
+                "switches": [[[0], [1], 1, {quoted}]]}}"#
+        ),
+    );
+    desk.run("verify a.json").ends(0, &quoted);
+    assert_eq!(desk.run("topology a.json").out.matches(&quoted).count(), 2);
 }

@@ -1,7 +1,9 @@
 //! Plan files: reading them, proving them, and writing them.
 //!
 //! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
-//! byte-order mark, and inside a Markdown code fence. Reading succeeds only if the plan is right.
+//! byte-order mark, and inside a Markdown code fence. Reading fails if the plan is wrong.
+//! A file that does not say what it should compute gives a plan whose goal
+//! [has no result](crate::Goal::has_result), which never runs in place of a standard collective.
 
 mod check;
 mod dependencies;
@@ -27,8 +29,10 @@ use std::sync::Arc;
 
 pub use detect::Format;
 pub use error::{FormatError, FormatErrorKind};
+pub use file::{Overwrite, save};
 pub use machine::Machine;
 pub use options::{ReadOptions, Runtime, WriteOptions};
+use serde::de::IgnoredAny;
 
 use crate::limits::{MAX_FILE_BYTES, within};
 use crate::lockstep::{Algorithm, Conditions};
@@ -119,19 +123,15 @@ pub struct Export {
 }
 
 impl Export {
-    /// Writes the text to a file, which appears whole or not at all.
+    /// Writes the text to a file, as [`save`] does. It replaces only a file of the same kind.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        file::replace(path, self.text.as_bytes()).map_err(|error| error.in_file(path))
+        save(path, &self.text, Overwrite::SameKind)
     }
 }
 
 /// Reads and verifies the contents of a file.
 pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
-    let mut text = text::unfence(text::decode(bytes)?);
-    if text.trim_start().starts_with(['{', '/']) {
-        text = json::prepare(text)?;
-    }
+    let text = json::prepare(text::unfence(text::decode(bytes)?))?;
     let format = Format::detect(&text)?;
     check_runtime_applies(format, options.runtime)?;
     let of_plan = |(plan, warnings)| Report::new(format, Content::Plan(plan), warnings);
@@ -143,6 +143,10 @@ pub fn read(bytes: &[u8], options: &ReadOptions) -> Result<Report> {
         Format::NcclTopology => Report::of_machine(format, xml::system::read(&text)?)?,
         Format::NvidiaSmi => Report::of_machine(format, machine::nvidia_smi::read(&text)?)?,
     };
+    if let Some(runtime) = options.runtime {
+        check_plain(bytes, &text, runtime)?;
+        report.warnings.extend(runtime.versions_warning());
+    }
     if let Content::Plan(plan) = &report.content {
         report.warnings.extend(purpose::unchecked(plan.spec()));
         if matches!(format, Format::MscclXml | Format::MscclppJson) {
@@ -171,7 +175,7 @@ fn write_from(
     original: Option<&str>,
 ) -> Result<Export> {
     check_runtime_applies(format, options.runtime)?;
-    let export = match format {
+    let mut export = match format {
         Format::MscclXml => xml::write(plan, options.runtime, original)?,
         Format::MscclJson => sccl::write(plan)?,
         Format::MscclppJson => mscclpp::write(plan, original)?,
@@ -181,10 +185,11 @@ fn write_from(
         }
     };
     within("bytes in its file", export.text.len(), MAX_FILE_BYTES)?;
+    export.warnings.extend(options.runtime.and_then(Runtime::versions_warning));
     Ok(export)
 }
 
-/// Writes `plan` in the format that [`Format::for_path`] picks. The file appears whole or not at all.
+/// Writes `plan` in the format that [`Format::for_path`] picks, with [`Export::save`].
 pub fn write_file(path: impl AsRef<Path>, plan: &Plan, options: &WriteOptions) -> Result<Export> {
     let path = path.as_ref();
     let export = Format::for_path(path).and_then(|format| write(plan, format, options));
@@ -200,4 +205,21 @@ fn check_runtime_applies(format: Format, runtime: Option<Runtime>) -> Result<()>
         ))),
         _ => Ok(()),
     }
+}
+
+/// A runtime parses a file's `bytes` as they are, and not the `text` that ruccl makes of them.
+fn check_plain(bytes: &[u8], text: &str, runtime: Runtime) -> Result<()> {
+    let (is_plain, extra) = match runtime {
+        Runtime::Mscclpp => {
+            let json = bytes.strip_prefix(text::UTF8_MARK).unwrap_or(bytes);
+            (serde_json::from_slice::<IgnoredAny>(json).is_ok(), "comment")
+        }
+        _ => (bytes == text.as_bytes(), "byte-order mark"),
+    };
+    is_plain.then_some(()).ok_or_else(|| {
+        runtime.cannot_run(format_args!(
+            "its parser needs plain UTF-8, with no gzip, code fence or {extra}; \
+             `ruccl plan convert` writes that"
+        ))
+    })
 }

@@ -14,9 +14,9 @@ pub use mscclpp::MscclppCache;
 use serde::Deserialize;
 
 use crate::formats::{
-    self, Export, Format, FormatError, FormatErrorKind, ReadOptions, WriteOptions,
+    self, Export, Format, FormatError, FormatErrorKind, Overwrite, ReadOptions, WriteOptions,
 };
-use crate::{Plan, Registry};
+use crate::{Plan, Quoted, Registry};
 
 type Result<T> = std::result::Result<T, FormatError>;
 
@@ -120,9 +120,9 @@ fn read(path: &Path) -> Result<Plan> {
 }
 
 fn name_taken(plan: &Plan, holder: &str) -> FormatError {
-    let name = &plan.spec().name;
+    let name = Quoted(&plan.spec().name);
     FormatError::unsupported(format!(
-        "{holder} is also called {name:?}; give one of them another name"
+        "{holder} is also called {name}; give one of them another name"
     ))
 }
 
@@ -150,7 +150,10 @@ fn install_files(
             may_replace(index, path).map_err(|error| error.in_file(path))?;
         }
     }
-    files.into_iter().map(|(path, export)| export.save(&path).map(|()| path)).collect()
+    let save = |(path, export): (PathBuf, Export)| {
+        formats::save(&path, &export.text, Overwrite::Anything).map(|()| path)
+    };
+    files.into_iter().map(save).collect()
 }
 
 /// Whether there is a file at `path`. One that ruccl did not install is an error.

@@ -124,7 +124,7 @@ fn gpus_on_one_fabric_forward_and_do_not_use_pci() {
     // GPU 9 is not in the file, as when a program uses only some.
     let links = [link(1) + &link(9), link(0) + &link(2), link(1)];
     for (architecture, expected) in
-        [("906", 48.0), ("910", 72.0), ("gfx90a", 72.0), ("gfx942", 96.0)]
+        [("906", 48.0), ("910", 72.0), ("gfx90a", 72.0), ("gfx942", 96.0), ("gfx1250", 128.0)]
     {
         let attributes = format!(r#"gcn="{architecture}""#);
         let line = machine(&dump((0..3).map(|rank| gpu(rank, &attributes, &links[rank]))));
@@ -134,6 +134,55 @@ fn gpus_on_one_fabric_forward_and_do_not_use_pci() {
             line.to_string().contains("rank 1 is GPU 0000:01:00.0 on socket 0; xGMI to ranks 0, 2")
         );
     }
+}
+
+#[test]
+fn speeds_follow_the_generation_of_the_processor_and_the_gpu() {
+    for (processor, expected) in [
+        (r#""AuthenticAMD" familyid="23" modelid="49""#, 16),
+        (r#""AuthenticAMD" familyid="25" modelid="17""#, 24),
+        (r#""AuthenticAMD" familyid="175" modelid="1""#, 24),
+        (r#""AuthenticAMD" familyid="26" modelid="2""#, 32),
+        (r#""AuthenticAMD" familyid="191" modelid="2""#, 32),
+        (r#""GenuineIntel" familyid="6" modelid="143""#, 22),
+        (r#""GenuineIntel" familyid="6" modelid="173""#, 40),
+    ] {
+        let text = PAIRS_XML.replace(r#""AuthenticAMD" familyid="143" modelid="49""#, processor);
+        let assumed = machine(&text).assumptions().concat();
+        assert!(assumed.contains(&format!("Sockets exchange {expected} GB/s")), "{assumed}");
+    }
+    for (sm, expected) in [(100, 40.1), (103, 40.1), (107, 31.2)] {
+        let text = PAIRS_XML.replace(r#"sm="80""#, &format!(r#"sm="{sm}""#));
+        let assumed = machine(&text).assumptions().concat();
+        assert!(assumed.contains(&format!("An NVLink carries {expected} GB/s")), "{assumed}");
+    }
+}
+
+/// A table of four GPUs and two cards in which every path is `SYS`.
+fn table_of_sys(affinities: [&str; 4]) -> Machine {
+    let row = |(gpu, affinity)| {
+        let cells = (0..6).map(|column| if column == gpu { " X" } else { " SYS" });
+        format!("GPU{gpu}{} {affinity}\n", String::from_iter(cells))
+    };
+    let rows = String::from_iter(affinities.into_iter().enumerate().map(row));
+    machine(&format!("GPU0 GPU1 GPU2 GPU3 NIC0 NIC1 CPU Affinity NUMA Affinity\n{rows}"))
+}
+
+#[test]
+fn gpus_with_one_affinity_share_a_socket_whatever_their_path() {
+    for [near, far] in [["0-15,32-47 0", "16-31,48-63 1"], ["0,2,4", "1,3,5"], ["N/A 0", "N/A 1"]] {
+        let topology = table_of_sys([near, near, far, far]).topology(1).unwrap();
+        assert_eq!(speed(&topology, &[(0, 1)]), 24.0);
+        assert_eq!(speed(&topology, &[(0, 2), (1, 3)]), 16.0, "they share the sockets' link");
+    }
+    let unknown = table_of_sys(["N/A N/A"; 4]).topology(1).unwrap();
+    assert_eq!(speed(&unknown, &[(0, 1)]), 16.0);
+}
+
+#[test]
+fn cards_that_are_near_no_gpu_do_not_get_a_socket_each() {
+    let cluster = table_of_sys(["0", "0", "1", "1"]).topology(2).unwrap();
+    assert_eq!(speed(&cluster, &[(0, 4), (1, 5)]), 16.0);
 }
 
 #[test]
@@ -189,6 +238,8 @@ fn a_table_reads_the_same_however_it_was_pasted() {
     for text in [
         format!("me@gpu7:~$ nvidia-smi topo -m\n{PAIRS_TABLE}me@gpu7:~$ "),
         format!("GPU 0: NVIDIA A100\nGPU Topology:\n```\n{PAIRS_TABLE}```\n{p2p}"),
+        format!("<details><summary>GPUs</summary>\n\n```\n{PAIRS_TABLE}```\n</details>\n"),
+        format!("<!-- Paste it here. -->\n<pre>{PAIRS_TABLE}</pre>"),
         underlined.replace('\x1b', ""),
         underlined.replace('\x1b', "\u{fffd}"),
         underlined,
@@ -209,10 +260,42 @@ fn a_table_reads_the_same_however_it_was_pasted() {
 }
 
 #[test]
-fn a_dump_may_be_pasted_with_its_code_fence() {
-    let fenced = format!("```xml\r\n{PAIRS_XML}```\r\n");
-    assert_eq!(machine(&fenced).topology(2), machine(PAIRS_XML).topology(2));
-    refused(&fenced.replacen("count", "x", 1), FormatErrorKind::Malformed, "line 7, column 11");
+fn a_dump_reads_the_same_however_it_was_pasted() {
+    for (before, after) in [
+        ("```xml\r\n", "```\r\n"),
+        ("me@gpu7:~$ cat topo.xml\n", "me@gpu7:~$ "),
+        ("/home/me/*> cat topo.xml\n", "/home/me> "),
+        ("Voilà the <system> of my machine & its GPUs:\n", "Is 2 < 3?"),
+        ("<details><summary>topo.xml</summary>\n", "</details>"),
+    ] {
+        let pasted = format!("{before}{PAIRS_XML}{after}");
+        assert_eq!(machine(&pasted).topology(2), machine(PAIRS_XML).topology(2));
+        refused(&pasted.replacen("count", "x", 1), FormatErrorKind::Malformed, "line 7, column 11");
+    }
+}
+
+#[test]
+fn a_second_dump_in_one_paste_is_pointed_out() {
+    for between in ["\n", "And the other node:\n"] {
+        let place = format!("line {}, column 1: a second dump", PAIRS_XML.lines().count() + 2);
+        refused(&[PAIRS_XML, PAIRS_XML].join(between), FormatErrorKind::Malformed, &place);
+    }
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    let file = |two: &str| {
+        format!(
+            r#"{{"msccl_type": "topology", "name": "2.0", "links": [[0, {two}], [{two}, 0]],
+                "switches": [[[0], [1], {two}, "a"]], "ranks_per_node": {two}}}"#
+        )
+    };
+    for two in ["2", "2.0", "2.000000000000000000e+00", "20e-1"] {
+        let Content::Topology(topology) = read(&file(two)).content else { panic!("no topology") };
+        assert_eq!((topology.name(), topology.link(0, 1).unwrap().bandwidth), ("2.0", 2));
+    }
+    refused(&file("2.5"), FormatErrorKind::Malformed, "line 1, column 59: invalid type");
+    refused(&file("-2.0"), FormatErrorKind::Malformed, "-2.0");
 }
 
 #[test]
@@ -220,6 +303,8 @@ fn a_damaged_table_is_refused_at_its_line() {
     let lines: Vec<&str> = PAIRS_TABLE.lines().collect();
     for (text, words) in [
         (lines[1..].join("\n"), "line 1, column 1: the table lacks its heading"),
+        (format!("$ smi\n{}\n", lines[0]), "line 2, column 1: this heading of a table"),
+        (format!("<pre>\n{}\n</pre>", lines[0]), "has no rows under it"),
         (lines[..4].join("\n"), "line 4, column 1: the table ends before the row of GPU3"),
         ([lines[0], lines[1], lines[3]].join("\n"), "the row of GPU1 should be here"),
         (
@@ -245,7 +330,7 @@ fn a_damaged_dump_is_refused() {
         (r#"count="4""#, r#"count="-4""#, "line 6, column 11: <nvlink> has count=\"-4\""),
         (r#"busid="0000:1a:00.0""#, r#"busid="GPU""#, "not a PCI bus id"),
         ("</system>", "", "ends before <system> is closed"),
-        ("</system>", "</system>$ ", "outside the <system> element"),
+        ("</cpu>", "</cpu></system>", "this <cpu> is outside the <system> element"),
     ] {
         refused(&PAIRS_XML.replacen(old, new, 1), FormatErrorKind::Malformed, words);
     }
