@@ -192,20 +192,9 @@ impl FromStr for ElementType {
     }
 }
 
-fn checked_bytes(len: usize, size: usize, name: &dyn fmt::Display) -> Result<usize> {
+pub(crate) fn checked_bytes(len: usize, size: usize, name: &dyn fmt::Display) -> Result<usize> {
     len.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(|| {
         let problem = format!("{len} elements of {name} are more than a buffer can hold");
         Error::new(ErrorKind::TooLarge, problem)
     })
-}
-
-/// The size of `len` elements in bytes, or an error if no buffer could be that large.
-pub(crate) fn bytes_for<T: Element>(len: usize) -> Result<usize> {
-    checked_bytes(len, size_of::<T>(), &crate::backend::DeclaredType::of::<T>())
-}
-
-/// `len` zeros, or an error where `vec!` would abort.
-pub(crate) fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
-    let bytes = bytes_for::<T>(len)?;
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(bytes))
 }

@@ -4,6 +4,7 @@
 //! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a
 //! [`backend`].
 
+mod allocation;
 pub mod backend;
 mod buffer;
 mod collective;

@@ -13,9 +13,6 @@ use crate::datatype::Items;
 use crate::sys::MPI_Datatype;
 use crate::{Error, ErrorKind, Result, invalid};
 
-/// `mpi-sys` has no `MPI_IN_PLACE`, and in Rust the ABI's value is the address of an empty slice of bytes.
-const IN_PLACE: Option<usize> = if cfg!(feature = "c-abi") { Some(1) } else { None };
-
 /// No system maps memory below this address.
 const FIRST_PAGE: isize = 4096;
 
@@ -39,17 +36,11 @@ impl From<Arg<*mut c_void>> for Buffer {
 }
 
 impl Buffer {
-    pub(crate) fn is_in_place(self) -> bool {
-        Some(self.address) == IN_PLACE
-    }
-
     /// The `items` that begin `offset` bytes in, which the call's arguments must say are there.
     pub(crate) fn span(self, offset: i128, items: Items) -> Result<Span> {
         let Self { address, name } = self;
         if items.bytes() == 0 {
             return Ok(Span::nowhere(items));
-        } else if self.is_in_place() {
-            return Err(invalid(format!("{name} cannot be MPI_IN_PLACE here")));
         }
         let (datatype, start) = (items.datatype(), address as i128 + offset);
         datatype.true_reach(0, items.count())?;

@@ -117,7 +117,7 @@ pub(crate) fn send(call: Entry, mode: Mode, span: Span, to: &Envelope) -> Result
         rank.attached.borrow_mut().reserve(bytes, &description)?;
     }
     let (reads, ending) = (&[span], Ending::Report(Status::EMPTY));
-    let request = Request::prepare(Arc::clone(&description), [reads, &[]], false, ending)?;
+    let request = Request::prepare(Arc::clone(&description), [reads, &[]], ending)?;
     let request =
         request.with_transfer(to.post(call, Direction::Send, &description, Bytes::pack(reads)?));
     // A search holds receives back, to choose their senders later.
@@ -137,7 +137,7 @@ pub(crate) fn receive(call: Entry, span: Span, from: &Envelope) -> Result<Reques
         return Ok(Request::ended(description, Status::OF_NOBODY));
     }
     let (room, ending) = (Bytes::for_all([&span])?, Ending::Receive(Rc::clone(&from.comm)));
-    let request = Request::prepare(Arc::clone(&description), [&[], &[span]], false, ending)?;
+    let request = Request::prepare(Arc::clone(&description), [&[], &[span]], ending)?;
     Ok(request.with_transfer(from.post(call, Direction::Recv, &description, room)))
 }
 
@@ -210,12 +210,8 @@ pub(crate) fn receive_held(
     let description = Arc::new(Description::new(Heading::new(call, &comm, span.to_string()), data));
     let ranks = [comm.backend.members()[comm.peers()[status.source as usize]], rank.number];
     span.items().accept(&items, true).map_err(|it| it.of_message(&send, &description, ranks))?;
-    let request = Request::prepare(
-        description,
-        [&[], std::slice::from_ref(&span)],
-        false,
-        Ending::Report(status),
-    )?;
+    let request =
+        Request::prepare(description, [&[], std::slice::from_ref(&span)], Ending::Report(status))?;
     span.unpack(&bytes[..items.bytes()]);
     Ok(request)
 }

@@ -53,21 +53,17 @@ impl Request {
         Self { description, transfer: None, watched, writes, ending, first_test: None }
     }
 
-    /// The program's memory is the call's from now on: it `reads` some, and `writes` some, which
-    /// may be the same only if it `is_in_place`.
+    /// The program's memory is the call's from now on: it `reads` some, and `writes` other.
     pub(crate) fn prepare(
         description: Arc<Description>,
         [reads, writes]: [&[Span]; 2],
-        is_in_place: bool,
         ending: Ending,
     ) -> Result<Self> {
         let rank = Rank::current()?;
         let claims = &mut *rank.claims.borrow_mut();
-        let (shared, own) = if is_in_place { (reads, &[][..]) } else { (&[][..], reads) };
-        shared.iter().try_for_each(|span| claims.check_read(span, &description))?;
         writes.iter().try_for_each(|span| claims.claim_write(span, &description))?;
-        own.iter().try_for_each(|span| claims.check_read(span, &description))?;
-        let (watched, writes) = (own.to_vec(), writes.to_vec());
+        reads.iter().try_for_each(|span| claims.check_read(span, &description))?;
+        let (watched, writes) = (reads.to_vec(), writes.to_vec());
         Ok(Self { description, transfer: None, watched, writes, ending, first_test: None })
     }
 

@@ -51,12 +51,11 @@ impl Terms {
     }
 
     fn summary(&self, comm: &impl Communicator) -> Summary {
-        let mut summary = Summary::default();
+        let mut summary = Summary::default()
+            .with("operation", (self.caller.method, &self.arguments, self.forward))
+            .with("element type", self.dtype)
+            .with("shape", &self.shape);
         summary.text = self.text(comm);
-        summary.operation =
-            Some(format!("{}{} {:?}", self.caller.method, self.arguments, self.forward));
-        summary.element = Some(self.dtype.into());
-        summary.shape = Some(self.shape.iter().map(|it| it.unwrap_or(usize::MAX)).collect());
         summary
     }
 }

@@ -1,124 +1,115 @@
 //! Checking the ranks' calls against each other, and saying how they differ.
+//!
+//! Calls are compared by their [keys](super::Key). Only if those differ are they summarised, and then
+//! one function, `first_difference`, finds what a report names.
 
-use std::collections::HashMap;
-use std::fmt::{Display, Write};
-use std::mem::discriminant;
+use std::fmt::Display;
 
-use super::summary::Aspect;
-use super::{Call, Conflict, DeclaredType, Message, Operation, RankList, Shares, Summary};
+use super::table::{group, indent, sorted, table};
+use super::{Call, Conflict, Key, Message, RankList, Shares, Summary};
 use crate::{Error, ErrorKind, Result};
 
-/// Reports list this many lines, and count the rest.
-const LINES_SHOWN: usize = 16;
-
-/// Checks that `calls`, one for each of `members`, are acceptable and agree. It allocates only to
-/// write the report, which begins with `occasion`.
+/// Checks that `calls`, one for each of `members`, are acceptable and agree. It allocates nothing if
+/// their keys are equal. A report names the `occasion`.
 #[inline]
 pub fn agree<'a>(
     calls: impl Fn(usize) -> &'a Call<'a>,
     members: &[usize],
     occasion: impl Display,
 ) -> Result<()> {
-    let ranks = 0..members.len();
-    let first = calls(0);
-    if first.form.names.original().is_some() {
+    let key = calls(0).key();
+    if key.is_translation {
         agree_on_originals(&calls, members, &occasion)?;
     }
-    let (mut shape, mut group_name, label) = (None, None, first.form.names.label());
-    let alike = ranks.clone().all(|rank| {
-        let call = calls(rank);
-        call.refusal.is_none()
-            && (call.len, call.element, call.form.op) == (first.len, first.element, first.form.op)
-            && DeclaredType::are_same(call.declared, first.declared)
-            && is_same(&call.form.operation, &first.form.operation)
-            && call.form.phase == first.form.phase
-            && (call.form.phase.is_none() || (call.form.method, call.form.given_op()) == (first.form.method, first.form.given_op()))
-            && (call.form.names.is_empty() && label.is_none()
-                || call.form.names.label() == label
-                && call.form.names.group().is_none_or(|name| *group_name.get_or_insert(name) == name))
-            && (call.shape.is_empty() || **shape.get_or_insert(&call.shape) == call.shape)
-            && match (&call.form.shares, &first.form.shares) {
-                (Shares::Pairwise { send, .. }, Shares::Pairwise { .. }) => {
-                    send.iter().enumerate().all(|(to, sent)| {
-                        matches!(&calls(to).form.shares, Shares::Pairwise { recv, .. } if recv.get(rank) == Some(sent))
-                    })
-                }
-                (Shares::Even, Shares::Even) => true,
-                (own, first) => own == first,
-            }
-    });
-    if alike { Ok(()) } else { Err(disagreement(&calls, members, &occasion)) }
+    let expects = |to: usize, from: usize| match &calls(to).form.shares {
+        Shares::Pairwise { recv, .. } => recv.get(from),
+        _ => None,
+    };
+    let is_expected = |from: usize| match &calls(from).form.shares {
+        Shares::Pairwise { send, .. } => {
+            send.iter().enumerate().all(|(to, sent)| expects(to, from) == Some(sent))
+        }
+        _ => true,
+    };
+    let is_alike = |rank| {
+        calls(rank).refusal.is_none()
+            && (rank == 0 || calls(rank).key() == key)
+            && is_expected(rank)
+    };
+    if (0..members.len()).all(is_alike) { Ok(()) } else { explain(&calls, members, &occasion) }
 }
 
-/// The report on calls that are refused, or differ.
+/// Judges calls whose keys differ, or of which one is refused.
 #[cold]
-fn disagreement<'a>(
+fn explain<'a>(
     calls: &dyn Fn(usize) -> &'a Call<'a>,
     members: &[usize],
     occasion: &dyn Display,
-) -> Error {
-    let ranks = 0..members.len();
-    let summaries: Vec<Summary> = ranks.clone().map(|rank| calls(rank).into()).collect();
-    judge(&summaries, members, occasion).err().unwrap_or_else(|| {
-        let first = calls(0).declared.expect("only types can differ where summaries do not");
-        let others = ranks.filter(|&rank| calls(rank).declared != Some(first));
-        let table = table(members.iter().copied().zip(summaries.iter().map(|call| &call.text)));
-        first.namesakes(table).with_ranks(others.map(|rank| members[rank]))
-    })
+) -> Result<()> {
+    let calls = Vec::from_iter((0..members.len()).map(calls));
+    let summaries = Vec::from_iter(calls.iter().copied().map(Summary::from));
+    judge(&summaries, members, occasion)?;
+    check_type_ids(calls.iter().map(|call| call.key()), &summaries, members)
 }
 
-/// Equality, without the jump table that the derived one compiles to.
-#[inline(always)]
-fn is_same(a: &Operation<'_>, b: &Operation<'_>) -> bool {
-    match (a, b) {
-        (Operation::Standard(a), Operation::Standard(b)) => {
-            discriminant(a) == discriminant(b) && a.root() == b.root()
-        }
-        _ => a == b,
-    }
+/// Tells apart two types that have one name and size, as only ranks of one process can.
+fn check_type_ids<'a>(
+    keys: impl Iterator<Item = Key<'a>>,
+    summaries: &[Summary],
+    ranks: &[usize],
+) -> Result<()> {
+    let types = Vec::from_iter(keys.map(|key| key.declared));
+    let others =
+        Vec::from_iter((0..ranks.len()).filter(|&at| types[at] != types[0]).map(|at| ranks[at]));
+    let Some(first) = types[0].filter(|_| !others.is_empty()) else { return Ok(()) };
+    let table = table(ranks.iter().copied().zip(summaries.iter().map(|call| &call.text)));
+    let report = format!("ranks gave different types called {first}{table}");
+    Err(Error::new(ErrorKind::Mismatch, report).with_ranks(others))
 }
 
 /// Like [`agree`], for calls that have been summarised.
 pub fn judge(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {
     let calls = || members.iter().copied().zip(summaries);
-    let refusals = || calls().filter_map(|(rank, call)| Some((rank, call, call.refusal.as_ref()?)));
+    if let Some(refusal) = first_refusal(&Vec::from_iter(calls())) {
+        return Err(refusal);
+    }
+    if let Some((term, minority)) = first_difference(&Vec::from_iter(calls())) {
+        let table = table(calls().map(|(rank, call)| (rank, &call.text)));
+        let report = format!("ranks disagree on the {term} in {occasion}{table}");
+        return Err(Error::new(ErrorKind::Mismatch, report).with_ranks(minority));
+    }
+    judge_counts(summaries, members, occasion)
+}
+
+/// The report on a refusal among `calls`, which come with their ranks.
+fn first_refusal(calls: &[(usize, &Summary)]) -> Option<Error> {
+    let refusals =
+        || calls.iter().filter_map(|&(rank, call)| Some((rank, call, call.refusal.as_ref()?)));
     // A fatal refusal, such as a device's failure, must not hide behind a lesser one.
-    if let Some((_, call, refusal)) = refusals().min_by_key(|(.., error)| !error.kind().is_fatal())
-    {
-        let same = |other: &Summary| other.text == call.text && other.refusal == call.refusal;
-        let ranks = sorted(calls().filter(|(_, other)| same(other)).map(|(rank, _)| rank));
-        let context = format!("{}, {}", RankList(&ranks), call.text);
-        return Err(refusal.clone().context(context).with_ranks(refusals().map(|(rank, ..)| rank)));
-    }
-
-    for aspect in Aspect::by_priority(Aspect::OF_CALLS) {
-        let values =
-            calls().filter_map(|(rank, call)| Some((rank, call.value(aspect, Aspect::OF_CALLS)?)));
-        let texts = || table(calls().map(|(rank, call)| (rank, &call.text)));
-        dissent(aspect.name(), values, occasion, texts)?;
-    }
-    judge_pairs(summaries, members, occasion)
+    let (_, call, refusal) = refusals().min_by_key(|(.., error)| !error.kind().is_fatal())?;
+    let is_same = |other: &Summary| other.text == call.text && other.refusal == call.refusal;
+    let ranks = sorted(refusals().filter(|(_, other, _)| is_same(other)).map(|(rank, ..)| rank));
+    let context = format!("{}, {}", RankList(&ranks), call.text);
+    Some(refusal.clone().context(context).with_ranks(refusals().map(|(rank, ..)| rank)))
 }
 
-/// Fails unless the ranks' `values` of `aspect` are all the same. The report ends with `table`.
-fn dissent<T: AsRef<str>>(
-    aspect: &str,
-    values: impl IntoIterator<Item = (usize, T)>,
-    occasion: &dyn Display,
-    table: impl FnOnce() -> String,
-) -> Result<()> {
-    let mut parties = group(values);
-    if parties.len() <= 1 {
-        return Ok(());
-    }
-    // The sort is stable, so among equals the party of the lowest rank is the majority.
-    parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
-    let dissenters = parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks);
-    let report = format!("ranks disagree on the {aspect} in {occasion}{}", table());
-    Err(Error::new(ErrorKind::Mismatch, report).with_ranks(dissenters))
+/// The first term on which `calls` differ, and the ranks outside the largest set that agrees on it.
+fn first_difference<'a>(calls: &[(usize, &'a Summary)]) -> Option<(&'a str, Vec<usize>)> {
+    let terms = calls.iter().map(|(_, call)| &call.terms).max_by_key(|terms| terms.len())?;
+    terms.iter().enumerate().find_map(|(index, (name, _))| {
+        let values = calls
+            .iter()
+            .filter_map(|(rank, call)| Some((*rank, call.terms.get(index)?.1.as_ref()?)));
+        let mut parties = group(values);
+        // The sort is stable, so among equals the party of the lowest rank is the majority.
+        parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+        let minority = Vec::from_iter(parties.into_iter().skip(1).flat_map(|(_, ranks)| ranks));
+        (!minority.is_empty()).then_some((name.as_str(), minority))
+    })
 }
 
-fn judge_pairs(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {
+/// Checks that each rank of an uneven all-to-all expects what it is sent.
+fn judge_counts(summaries: &[Summary], members: &[usize], occasion: &dyn Display) -> Result<()> {
     let calls = || members.iter().copied().zip(summaries);
     let mut lines = Vec::new();
     let mut at_fault = Vec::new();
@@ -144,108 +135,54 @@ fn judge_pairs(summaries: &[Summary], members: &[usize], occasion: &dyn Display)
     Err(Error::new(ErrorKind::Mismatch, report).with_ranks(at_fault))
 }
 
-fn sorted(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
-    let mut ranks: Vec<usize> = ranks.into_iter().collect();
-    ranks.sort_unstable();
-    ranks
-}
-
-/// The ranks that have each text, ordered by their lowest rank.
-fn group<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> Vec<(String, Vec<usize>)> {
-    let mut groups: HashMap<String, Vec<usize>> = HashMap::new();
-    for (rank, text) in texts {
-        groups.entry(text.as_ref().to_owned()).or_default().push(rank);
-    }
-    let mut groups: Vec<_> =
-        groups.into_iter().map(|(text, ranks)| (text, sorted(ranks))).collect();
-    groups.sort_unstable_by(|a, b| (a.1[0], &a.0).cmp(&(b.1[0], &b.0)));
-    groups
-}
-
-/// Indented lines for a report, one for each set of ranks that have the same text.
-#[doc(hidden)]
-pub fn table<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> String {
-    let lines =
-        group(texts).into_iter().map(|(text, ranks)| format!("{}: {text}", RankList(&ranks)));
-    indent(lines.collect())
-}
-
-fn indent(lines: Vec<String>) -> String {
-    let mut text = String::new();
-    for line in lines.iter().take(LINES_SHOWN) {
-        let _ = write!(text, "\n  {line}");
-    }
-    if lines.len() > LINES_SHOWN {
-        let _ = write!(text, "\n  and {} more lines", lines.len() - LINES_SHOWN);
-    }
-    text
-}
-
 impl Message {
     /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
-        let originals = send.names.original().zip(recv.names.original());
-        if let Some((sent, due)) = originals {
+        if let Some((sent, due)) = send.names.original().zip(recv.names.original()) {
             due.meet(sent).map_err(|conflict| conflict.of_message(sent, due, ranks))?;
         }
-        let alike = send.refusal.is_none()
-            && recv.refusal.is_none()
-            && send.element == recv.element
-            && DeclaredType::are_same(send.declared, recv.declared)
-            && (originals.is_some() || send.names == recv.names)
-            && match recv.may_be_shorter {
-                true => send.region.len() <= recv.region.len(),
-                false => send.region.len() == recv.region.len() && send.shape == recv.shape,
-            };
-        if alike {
+        let (sent, mut due) = (send.key(), recv.key());
+        if recv.may_be_shorter && send.region.len() <= recv.region.len() {
+            (due.len, due.shape) = (sent.len, sent.shape);
+        }
+        if sent == due && send.refusal.is_none() && recv.refusal.is_none() {
             return Ok(());
         }
-        Self::judge_pair(&send.summary(), &recv.summary(), ranks)?;
-        let Some(declared) = send.declared.filter(|_| send.declared != recv.declared) else {
-            return Ok(());
-        };
-        let halves = ranks.into_iter().zip([send, recv].map(Self::to_string));
-        Err(declared.namesakes(table(halves)).with_ranks(ranks))
+        let summaries = [send.summary(), recv.summary()];
+        Self::judge_pair(&summaries[0], &summaries[1], ranks)?;
+        check_type_ids([sent, due].into_iter(), &summaries, &ranks)
+            .map_err(|it| it.with_ranks(ranks))
     }
 
     /// Like [`check_pair`](Self::check_pair), for halves that have been summarised.
     pub fn judge_pair(send: &Summary, recv: &Summary, ranks: [usize; 2]) -> Result<()> {
-        for (half, rank) in [send, recv].into_iter().zip(ranks) {
-            if let Some(refusal) = &half.refusal {
-                let context = format!("rank {rank}, {}", half.text);
-                return Err(refusal.clone().context(context).with_ranks([rank]));
-            }
+        let halves = [(ranks[0], send), (ranks[1], recv)];
+        if let Some(refusal) = halves.iter().find_map(|half| first_refusal(&[*half])) {
+            return Err(refusal);
         }
-        let overflows = send.len.zip(recv.capacity).is_some_and(|(len, capacity)| len > capacity);
-        let differs = |&aspect: &Aspect| {
-            let [sent, due] = [send, recv].map(|half| half.value(aspect, Aspect::OF_MESSAGES));
-            sent.zip(due).is_some_and(|(sent, due)| sent != due)
-                || aspect == Aspect::Len && overflows
-        };
-        let Some(aspect) = Aspect::by_priority(Aspect::OF_MESSAGES).find(differs) else {
-            return Ok(());
-        };
-        Err(disagreement_of_pair(aspect.name(), &send.text, &recv.text, ranks))
+        let term = first_difference(&halves).map(|(term, _)| term);
+        let term = term.or((send.len > recv.len).then_some("length"));
+        term.map_or(Ok(()), |term| Err(mismatch_of_pair(term, &send.text, &recv.text, ranks)))
     }
-}
-
-fn disagreement_of_pair(
-    aspect: &str,
-    send: &dyn Display,
-    recv: &dyn Display,
-    ranks @ [from, to]: [usize; 2],
-) -> Error {
-    let report = format!(
-        "a send and its receive disagree on the {aspect}\n  rank {from}: {send}\n  rank {to}: {recv}"
-    );
-    Error::new(ErrorKind::Mismatch, report).with_ranks(ranks)
 }
 
 impl Conflict {
     /// The report on a send and its receive, which `ranks` of the world made.
     pub fn of_message(&self, send: &dyn Display, recv: &dyn Display, ranks: [usize; 2]) -> Error {
-        disagreement_of_pair(self.aspect, send, recv, ranks)
+        mismatch_of_pair(self.aspect, send, recv, ranks)
     }
+}
+
+fn mismatch_of_pair(
+    term: &str,
+    send: &dyn Display,
+    recv: &dyn Display,
+    ranks @ [from, to]: [usize; 2],
+) -> Error {
+    let report = format!(
+        "a send and its receive disagree on the {term}\n  rank {from}: {send}\n  rank {to}: {recv}"
+    );
+    Error::new(ErrorKind::Mismatch, report).with_ranks(ranks)
 }
 
 /// Checks the originals of `calls`, one for each of `members`, if they all have one.
@@ -258,24 +195,26 @@ fn agree_on_originals<'a>(
     let originals = (0..members.len()).map(|member| calls(member).form.names.original());
     let Some(originals) = originals.collect::<Option<Vec<_>>>() else { return Ok(()) };
     let parts = || members.iter().copied().zip(originals.iter().copied());
-    let texts = |shown: &dyn Fn(usize) -> bool| {
-        table(parts().filter(|it| shown(it.0)).map(|(rank, call)| (rank, call.to_string())))
-    };
-
-    let methods = parts().map(|(rank, call)| (rank, call.method()));
-    dissent("operation", methods, occasion, || texts(&|_| true))?;
-    let terms = originals.iter().map(|call| call.terms()).max_by_key(|terms| terms.len());
-    for (index, (aspect, _)) in terms.unwrap_or_default().iter().enumerate() {
-        let values = parts().filter_map(|(rank, call)| Some((rank, &call.terms().get(index)?.1)));
-        dissent(aspect, values, occasion, || texts(&|_| true))?;
+    let (method, terms) = (originals[0].method(), originals[0].terms());
+    // An original is slow to print, since that looks up its line.
+    if originals.iter().any(|call| (call.method(), call.terms()) != (method, terms)) {
+        let summaries = originals.iter().map(|call| {
+            let summary = Summary::default().with("operation", call.method());
+            call.terms().iter().fold(summary, |summary, (name, value)| summary.with(name, value))
+        });
+        let mut summaries = Vec::from_iter(summaries);
+        if judge(&summaries, members, occasion).is_err() {
+            summaries.iter_mut().zip(&originals).for_each(|(it, call)| it.text = call.to_string());
+            return judge(&summaries, members, occasion);
+        }
     }
-
     for (from, sender) in parts() {
         for (to, receiver) in parts() {
             let Err(Conflict { aspect, given, expected }) = receiver.meet(sender) else { continue };
             let detail =
                 format!("rank {from} sends {given} to rank {to}, which expects {expected}");
-            let texts = texts(&|rank| rank == from || rank == to);
+            let pair = parts().filter(|(rank, _)| [from, to].contains(rank));
+            let texts = table(pair.map(|(rank, call)| (rank, call.to_string())));
             let report = format!("ranks disagree on the {aspect} in {occasion}\n  {detail}{texts}");
             return Err(Error::new(ErrorKind::Mismatch, report).with_ranks([from, to]));
         }

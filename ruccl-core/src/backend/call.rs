@@ -3,46 +3,9 @@
 use std::borrow::Cow;
 use std::panic::Location;
 
-use super::{DeclaredType, Entered, Names, Region, Site};
+use super::{Counts, DeclaredType, Entered, Key, Names, Operation, Region, Shares, Site};
 use crate::buffer::Shape;
 use crate::{Collective, ElementType, Error, ErrorKind, ReduceOp};
-
-/// What a call does.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Operation<'a> {
-    /// Waits for every rank, and moves nothing.
-    Barrier,
-    /// The meeting at which a group is split. It moves nothing.
-    Split,
-    /// A standard collective.
-    Standard(Collective),
-    /// Runs the plan of this name.
-    Custom(Cow<'a, str>),
-}
-
-impl From<Collective> for Operation<'_> {
-    fn from(collective: Collective) -> Self {
-        Self::Standard(collective)
-    }
-}
-
-/// How a buffer with a share for each rank is divided. Shares lie end to end, in rank order.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Shares<'a> {
-    /// Every share has [`Call::len`] elements.
-    Even,
-    /// The length of each rank's share, the same list on every rank.
-    Counts(Cow<'a, [usize]>),
-    /// This rank's own lengths in an all-to-all.
-    Pairwise {
-        /// What it sends to each rank.
-        send: Cow<'a, [usize]>,
-        /// What it receives from each rank.
-        recv: Cow<'a, [usize]>,
-    },
-}
 
 /// The reduction that a call is a phase of.
 #[derive(Clone, Copy, Debug)]
@@ -136,9 +99,33 @@ impl<'a> Form<'a> {
 
     /// Whether `rank`, whose form this is, is the root of the method that the user called.
     #[inline]
-    pub fn is_root(&self, rank: usize) -> bool {
+    pub(super) fn is_root(&self, rank: usize) -> bool {
         self.collective().and_then(Collective::root) == Some(rank)
             || self.reduction.is_some_and(|reduction| reduction.is_root)
+    }
+
+    /// Whether the method that it belongs to moves the program's data.
+    #[inline]
+    pub fn carries_data(&self) -> bool {
+        match self.operation {
+            Operation::Barrier => self.phase.is_some(),
+            Operation::Split => false,
+            _ => true,
+        }
+    }
+
+    /// The line that `rank`, whose form this is, should share with its peers.
+    ///
+    /// It has none if a label says what the call is for, or if it has a part of its own to play, as a
+    /// root has and a rank in a split. A method's first phase speaks for the later ones.
+    #[inline]
+    pub fn shared_line(&self, rank: usize) -> Option<Site> {
+        let is_exempt = self.names.label().is_some()
+            || matches!(self.operation, Operation::Split)
+            || matches!(self.phase, Some(1..))
+            || self.names.original().is_some_and(|original| original.is_root())
+            || self.is_root(rank);
+        (!is_exempt).then_some(self.site)
     }
 
     /// The operator that the program gave, even if this call only moves data for it.
@@ -238,6 +225,36 @@ impl<'a> Call<'a> {
             refusal: None,
             entered: None,
             shape: Shape::new(),
+        }
+    }
+
+    /// What its peers' calls must have too.
+    #[inline(always)]
+    pub fn key(&self) -> Key<'_> {
+        // Every field is named, so that a new one has to be put in the key or left out on purpose.
+        #[rustfmt::skip]
+        let Self {
+            form: form @ Form {
+                method, operation, shares, names, phase, op: _, reduction: _, site: _, shown_element: _,
+            },
+            element, declared, len, shape, in_place: _, input: _, output: _, refusal: _, entered: _,
+        } = self;
+        Key {
+            group_name: names.group(),
+            label: names.label(),
+            operation: Some(operation),
+            phase: phase.map(|phase| (*method, phase)),
+            is_translation: names.original().is_some(),
+            element: *element,
+            declared: *declared,
+            op: form.given_op(),
+            len: Some(*len),
+            counts: match shares {
+                Shares::Even => Counts::Even,
+                Shares::Counts(counts) => Counts::Listed(counts),
+                Shares::Pairwise { .. } => Counts::Pairwise,
+            },
+            shape,
         }
     }
 

@@ -2,8 +2,9 @@
 
 use std::any::{TypeId, type_name};
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
-use crate::{Element, ElementType, Error, ErrorKind};
+use crate::{Element, ElementType};
 
 /// The type of the program's own elements, which ranks compare and reports name.
 ///
@@ -50,32 +51,27 @@ impl DeclaredType {
         declared.map_or(1, |it| it.0.size / given.size())
     }
 
-    /// Equality, in one comparison where the two are absent or come from the same code.
-    #[inline(always)]
-    pub(super) fn are_same(a: Option<Self>, b: Option<Self>) -> bool {
-        let address = |it: Option<Self>| it.map_or(std::ptr::null(), |it| std::ptr::from_ref(it.0));
-        address(a) == address(b) || a == b
-    }
-
-    /// What ranks in different processes compare.
-    pub(super) fn summary(self) -> String {
+    /// Its name and size, which stand for it in another process.
+    pub(super) fn describe(self) -> String {
         format!("{self} of {} bytes", self.0.size)
-    }
-
-    /// The error for two types that differ though their summaries do not.
-    pub(super) fn namesakes(self, table: String) -> Error {
-        Error::new(ErrorKind::Mismatch, format!("ranks gave different types called {self}{table}"))
     }
 }
 
 impl PartialEq for DeclaredType {
-    #[cold]
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
-        (self.0.id)() == (other.0.id)()
+        std::ptr::eq(self.0, other.0) || (self.0.id)() == (other.0.id)()
     }
 }
 
 impl Eq for DeclaredType {}
+
+/// A `TypeId` could differ between the builds of two processes.
+impl Hash for DeclaredType {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        ((self.0.name)(), self.0.size).hash(state);
+    }
+}
 
 impl fmt::Display for DeclaredType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -154,10 +154,7 @@ macro_rules! summary_fields {
     };
 }
 
-summary_fields!(
-    text, operation, element, declared, width, op, root, len, capacity, counts, shape, label,
-    group_name, send, recv, refusal, aspects
-);
+summary_fields!(text, terms, width, len, send, recv, refusal);
 
 #[cfg(test)]
 mod tests {

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use super::call::Reduction;
 use super::entered::enter;
 use super::{Call, Form, Operation, Region, Shares};
-use crate::element::zeroed_vec;
+use crate::allocation::zeroed_vec;
 use crate::kernel::{Kernel, Operands};
 use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, ReduceOp, Result};
 

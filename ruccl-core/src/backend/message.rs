@@ -6,7 +6,9 @@ use std::panic::Location;
 
 use super::entered::enter;
 use super::lending::{outside, outside_group};
-use super::{Call, DeclaredType, Entered, Form, Loans, Names, Operation, Region, Seat, Site};
+use super::{
+    Call, Counts, DeclaredType, Entered, Form, Key, Loans, Names, Operation, Region, Seat, Site,
+};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -153,6 +155,31 @@ impl Message {
         Self { direction, ..Self::probe::<u8>(peer, 0, usize::MAX).with_tag(tag) }
     }
 
+    /// What its other half must have too. The peer and the tag decide which half that is.
+    #[inline(always)]
+    pub fn key(&self) -> Key<'_> {
+        // Every field is named, so that a new one has to be put in the key or left out on purpose.
+        #[rustfmt::skip]
+        let Self {
+            element, declared, region, names, may_be_shorter, shape,
+            site: _, direction: _, peer: _, tag: _, any_tag: _, claims: _, claimed: _,
+            background: _, refusal: _, entered: _, method: _,
+        } = self;
+        Key {
+            group_name: names.group(),
+            label: names.label(),
+            operation: None,
+            phase: None,
+            is_translation: names.original().is_some(),
+            element: *element,
+            declared: *declared,
+            op: None,
+            len: (!may_be_shorter).then_some(region.len),
+            counts: Counts::Even,
+            shape,
+        }
+    }
+
     /// The dimensions that the other half's buffer must match, or none if any will do.
     #[inline]
     pub fn shape(&self) -> &[usize] {
@@ -173,12 +200,10 @@ impl Message {
         self.direction != Direction::Probe
             && self.peer.is_some()
             && self.claimed.is_none()
-            && !(self.any_tag || self.may_be_shorter || self.region.on_device())
+            && !(self.any_tag || self.region.on_device())
             && self.refusal.is_none()
             && self.entered.is_none()
-            && self.declared.is_none()
-            && self.names.is_empty()
-            && self.shape.is_empty()
+            && self.key().as_plain_message().is_some()
     }
 
     /// If it is refused for its peer, says more about that, given the group's `members`.

@@ -3,7 +3,7 @@
 use super::entered::enter;
 use super::{Direction, Message, Outcome, Region, Staging};
 use crate::Result;
-use crate::element::zeroed_vec;
+use crate::allocation::zeroed_vec;
 
 /// The send that a finished receive took, with its own copy of the data in host memory. A back end
 /// makes one in [`Pending::give_back`](super::Pending::give_back).

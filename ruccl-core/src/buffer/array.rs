@@ -6,7 +6,7 @@
 use ndarray::{ArrayBase, ArrayRef, Data, DataMut, Dimension};
 
 use super::{Buffer, BufferMut, Loan, LoanMut};
-use crate::element::zeroed_vec;
+use crate::allocation::zeroed_vec;
 use crate::{Element, InProcessDevice, Result};
 
 fn in_logical_order<T: Element, I: Dimension>(array: &ArrayRef<T, I>) -> Result<Vec<T>> {

@@ -6,8 +6,8 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::time::Duration;
 
 use super::{Buffer, BufferMut, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut};
+use crate::allocation::bytes_for;
 use crate::backend::DeclaredType;
-use crate::element::bytes_for;
 use crate::{CpuDevice, Element, Error, ErrorKind, Failed, InProcessDevice, Result};
 
 /// Elements that live on a device.

@@ -8,8 +8,8 @@ use bytemuck::checked;
 
 use super::loan::wrong_device;
 use super::{Buffer, BufferMut, Loan, LoanMut};
+use crate::allocation::zeroed_vec;
 use crate::backend::DeclaredType;
-use crate::element::zeroed_vec;
 use crate::engine::Route;
 use crate::{CpuDevice, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Region;
 use super::region::Handle;
-use super::{Buffer, BufferMut, Region};
 use crate::engine::Engine;
-use crate::{Element, Error, ErrorKind, InProcessDevice, Result};
+use crate::{Element, Error, ErrorKind, Result};
 
 /// Lives as long as a loan, and is told when the call has succeeded.
-trait Keeper: Send {
+pub(super) trait Keeper: Send {
     fn settle(self: Box<Self>) -> Result<()>;
 }
 
@@ -48,9 +48,9 @@ pub struct Resident<'a> {
     keeper: Box<dyn Keeper + 'a>,
 }
 
-type EngineId = Option<std::num::NonZeroUsize>;
+pub(super) type EngineId = Option<std::num::NonZeroUsize>;
 
-fn engine_id(engine: Option<&Arc<dyn Engine>>) -> EngineId {
+pub(super) fn engine_id(engine: Option<&Arc<dyn Engine>>) -> EngineId {
     engine.map(|engine| NonNull::from(&**engine).addr())
 }
 
@@ -125,22 +125,22 @@ impl fmt::Debug for Resident<'_> {
 
 /// What few loans need, kept apart so that lending a slice is cheap.
 #[derive(Default)]
-struct Terms<'a> {
-    engine: EngineId,
-    keeper: Option<Box<dyn Keeper + 'a>>,
+pub(super) struct Terms<'a> {
+    pub(super) engine: EngineId,
+    pub(super) keeper: Option<Box<dyn Keeper + 'a>>,
 }
 
-/// Elements lent for reading; what [`Buffer::lend`] returns.
+/// Elements lent for reading; what [`Buffer::lend`](super::Buffer::lend) returns.
 pub struct Loan<'a, T> {
-    region: Region,
-    shape: Shape,
-    terms: Terms<'a>,
+    pub(super) region: Region,
+    pub(super) shape: Shape,
+    pub(super) terms: Terms<'a>,
     elements: PhantomData<&'a [T]>,
 }
 
-/// Elements lent for reading and writing; what [`BufferMut::lend_mut`] returns.
+/// Elements lent for reading and writing; what [`BufferMut::lend_mut`](super::BufferMut::lend_mut) returns.
 #[derive(Debug)]
-pub struct LoanMut<'a, T>(Loan<'a, T>, PhantomData<&'a mut [T]>);
+pub struct LoanMut<'a, T>(pub(super) Loan<'a, T>, PhantomData<&'a mut [T]>);
 
 /// The dimensions of a buffer that has more than one; otherwise empty.
 pub(crate) type Shape = SmallVec<[usize; 4]>;
@@ -244,95 +244,6 @@ impl<'a, T: Element> LoanMut<'a, T> {
 impl<T> fmt::Debug for Loan<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Loan").field(&self.region).finish()
-    }
-}
-
-/// A rank's device and its engine. The engine is asked for once in a call, because a device may
-/// answer differently each time, and a region must reach only the engine that it was lent for.
-pub(crate) struct Lender<'a, D> {
-    device: &'a D,
-    pub(crate) engine: Option<&'a Arc<dyn Engine>>,
-}
-
-impl<'a, D: InProcessDevice> Lender<'a, D> {
-    #[inline(always)]
-    pub(crate) fn of(device: &'a D) -> Self {
-        Self { device, engine: device.access().engine() }
-    }
-}
-
-impl<D> Clone for Lender<'_, D> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<D> Copy for Lender<'_, D> {}
-
-/// The loans of one call. The regions that it hands out are valid for as long as it lives.
-#[derive(Default)]
-pub struct Loans<'a> {
-    keepers: Vec<Box<dyn Keeper + 'a>>,
-}
-
-impl<'a> Loans<'a> {
-    /// Borrows `buffer` for reading.
-    #[inline(always)]
-    pub(crate) fn read<D: InProcessDevice, B: Buffer<D> + ?Sized>(
-        &mut self,
-        buffer: &'a B,
-        lender: Lender<'a, D>,
-    ) -> Result<(Region, Shape)> {
-        self.hold(buffer.lend(lender.device)?, lender.engine)
-    }
-
-    /// Borrows `buffer` for reading and writing.
-    #[inline(always)]
-    pub(crate) fn write<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
-        &mut self,
-        buffer: &'a mut B,
-        lender: Lender<'a, D>,
-    ) -> Result<(Region, Shape)> {
-        self.hold(buffer.lend_mut(lender.device)?.0, lender.engine)
-    }
-
-    #[inline(always)]
-    fn hold<T>(
-        &mut self,
-        loan: Loan<'a, T>,
-        own_engine: Option<&Arc<dyn Engine>>,
-    ) -> Result<(Region, Shape)> {
-        let Terms { engine, keeper } = loan.terms;
-        if engine.is_some() && engine != engine_id(own_engine) {
-            return Err(wrong_device());
-        }
-        if let Some(keeper) = keeper {
-            self.keepers.push(keeper);
-        }
-        Ok((loan.region, loan.shape))
-    }
-
-    /// Whether there is nothing to [`settle`](Self::settle).
-    #[inline]
-    pub(crate) fn is_settled(&self) -> bool {
-        self.keepers.is_empty()
-    }
-
-    /// Ends the loans of a call that succeeded, writing staged copies back to their buffers.
-    #[inline(always)]
-    pub fn settle(self) -> Result<()> {
-        if self.is_settled() {
-            // It has never allocated, and dropping it would be a call.
-            std::mem::forget(self);
-            return Ok(());
-        }
-        self.keepers.into_iter().try_for_each(Keeper::settle)
-    }
-}
-
-impl fmt::Debug for Loans<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loans").finish_non_exhaustive()
     }
 }
 

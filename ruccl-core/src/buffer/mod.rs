@@ -6,13 +6,16 @@ mod device_buffer;
 mod device_chunk;
 mod device_view;
 mod loan;
+mod loans;
 mod region;
 
 pub use device_buffer::DeviceBuffer;
 pub use device_chunk::DeviceChunk;
 pub use device_view::{DeviceView, DeviceViewMut};
-pub(crate) use loan::{Lender, Shape};
-pub use loan::{Loan, LoanMut, Loans, Resident};
+pub(crate) use loan::Shape;
+pub use loan::{Loan, LoanMut, Resident};
+pub(crate) use loans::Lender;
+pub use loans::Loans;
 pub use region::Region;
 
 use crate::{Element, InProcessDevice, Result};

@@ -24,12 +24,10 @@ pub(super) fn run<T: Element, I: Dimension>(
     let has_whole = collective.root().is_none_or(|root| root == phases.rank());
     phases.all_or_none(check_shapes(part, has_whole.then_some(whole), axis, phases.ranks()))?;
     let element = DeclaredType::of::<T>();
-    let summary = Summary {
-        operation: Some(axis.to_string()),
-        element: Some(element.to_string()),
-        shape: Some(part.to_vec()),
-        ..Summary::default()
-    };
+    let summary = Summary::default()
+        .with("operation", axis)
+        .with("element type", element)
+        .with("shape", part);
     phases.agree(summary, &format!("{part:?} x {element}, axis {axis}"))?;
 
     let (mut input, mut output) = (input.view().into_dyn(), output.view_mut().into_dyn());

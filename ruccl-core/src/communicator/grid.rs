@@ -156,7 +156,7 @@ fn split<C: Communicator>(comm: &C, axes: &[&Axis], phases: &Phases<'_>) -> Resu
 }
 
 fn summary(names: &[&str], shape: Vec<usize>) -> Summary {
-    Summary { operation: Some(format!("{names:?}")), shape: Some(shape), ..Summary::default() }
+    Summary::default().with("operation", names).with("shape", shape)
 }
 
 fn check_distinct(names: &[&str]) -> Result<()> {

@@ -11,8 +11,8 @@ use std::hash::Hash;
 use super::dispatch::Link;
 use super::fresh::Fresh;
 use super::phases::Phases;
+use crate::allocation::zeroed_vec;
 use crate::backend::{DeclaredType, RankList, Summary, table};
-use crate::element::zeroed_vec;
 use crate::{
     Buffer, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, ReduceOp, Result,
 };
@@ -37,12 +37,8 @@ pub(super) fn check<D: InProcessDevice, T: Element>(
     let (len, shape) = (loan.len(), loan.shape().to_vec());
     let size = if shape.is_empty() { len.to_string() } else { format!("{shape:?}") };
     let element = DeclaredType::of::<T>();
-    let summary = Summary {
-        element: Some(element.to_string()),
-        len: Some(len),
-        shape: (!shape.is_empty()).then(|| shape.clone()),
-        ..Summary::default()
-    };
+    let summary = Summary::default().with("element type", element).with("length", len);
+    let summary = summary.with_any("shape", Some(&shape).filter(|shape| !shape.is_empty()));
     phases.agree(summary, &format!("{size} x {element}"))?;
 
     let (rank, ranks) = (phases.rank(), phases.ranks());

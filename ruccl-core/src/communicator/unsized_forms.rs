@@ -3,8 +3,8 @@
 use super::dispatch::Link;
 use super::fresh::Fresh;
 use super::phases::Phases;
+use crate::allocation::zeroed_vec;
 use crate::backend::Message;
-use crate::element::zeroed_vec;
 use crate::{Collective, Element, Error, ErrorKind, InProcessDevice, Result};
 
 fn to_usize(count: u64) -> usize {

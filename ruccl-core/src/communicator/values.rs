@@ -23,7 +23,7 @@ fn deserialize_each<T: Serialize + DeserializeOwned>(all: Vec<Vec<u8>>) -> Resul
 /// Returns `bytes` once every rank is known to have its own, for the same type.
 fn begin(phases: &Phases<'_>, type_name: &str, bytes: Result<Vec<u8>>) -> Result<Vec<u8>> {
     let bytes = phases.all_or_none(bytes)?;
-    phases.agree(Summary { element: Some(type_name.into()), ..Summary::default() }, type_name)?;
+    phases.agree(Summary::default().with("element type", type_name), type_name)?;
     Ok(bytes)
 }
 

@@ -40,7 +40,6 @@ pub(crate) struct Exchange {
     /// Each with the rank of its peer.
     pub(crate) sends: Vec<(usize, Span)>,
     pub(crate) receives: Vec<(usize, Span)>,
-    pub(crate) is_in_place: bool,
     /// What reports print, if not the parts.
     pub(crate) arguments: Option<String>,
     pub(crate) terms: Vec<(&'static str, String)>,
@@ -54,7 +53,7 @@ impl Exchange {
 
     pub(crate) fn on(call: Entry, comm: Rc<Communicator>) -> Self {
         let (sends, receives, terms) = Default::default();
-        Self { call, comm, sends, receives, is_in_place: false, arguments: None, terms, root: None }
+        Self { call, comm, sends, receives, arguments: None, terms, root: None }
     }
 
     pub(crate) fn set_root(&mut self, root: Arg<c_int>) -> Result<Root> {
@@ -75,12 +74,6 @@ impl Exchange {
 
     fn each(&self, shares: Shares) -> Result<Vec<(usize, Span)>> {
         Ok(shares.spans(self.peers())?.into_iter().enumerate().collect())
-    }
-
-    /// Notes whether `shares` are `MPI_IN_PLACE`, where that `is_allowed`.
-    fn takes_in_place(&mut self, shares: Shares, is_allowed: bool) -> bool {
-        self.is_in_place = is_allowed && shares.is_in_place() && !self.comm.is_inter();
-        self.is_in_place
     }
 
     pub(crate) fn broadcast(
@@ -111,10 +104,7 @@ impl Exchange {
         if root.is_here {
             self.receives = self.each(receive)?;
         }
-        self.sends = match self.takes_in_place(send, root.is_here) {
-            true => vec![self.receives[self.comm.rank].clone()],
-            false => with_root(root, || send.spans(1))?,
-        };
+        self.sends = with_root(root, || send.spans(1))?;
         self.start_as(receive.is_even(), Collective::Gather { root: root.peer.unwrap_or(0) })
     }
 
@@ -124,14 +114,11 @@ impl Exchange {
         receive: Shares,
         root: Arg<c_int>,
     ) -> Result<Request> {
-        let (root, rank) = (self.set_root(root)?, self.comm.rank);
+        let root = self.set_root(root)?;
         if root.is_here {
             self.sends = self.each(send)?;
         }
-        self.receives = match self.takes_in_place(receive, root.is_here) {
-            true => vec![(rank, Span::nowhere(self.sends[rank].1.items().clone()))],
-            false => with_root(root, || receive.spans(1))?,
-        };
+        self.receives = with_root(root, || receive.spans(1))?;
         self.start_as(send.is_even(), Collective::Scatter { root: root.peer.unwrap_or(0) })
     }
 
@@ -139,13 +126,7 @@ impl Exchange {
     pub(crate) fn with_all(mut self, send: Shares, receive: Shares) -> Result<Request> {
         self.receives = self.each(receive)?;
         let is_gather = matches!(send, Shares::Same(..));
-        let own =
-            |peer| (peer, self.receives[if is_gather { self.comm.rank } else { peer }].1.clone());
-        self.sends = match send.is_in_place() && !self.comm.is_inter() {
-            true => (0..self.peers()).map(own).collect(),
-            false => self.each(send)?,
-        };
-        self.takes_in_place(send, true);
+        self.sends = self.each(send)?;
         let collective = if is_gather { Collective::AllGather } else { Collective::AllToAll };
         self.start_as(receive.is_even(), collective)
     }

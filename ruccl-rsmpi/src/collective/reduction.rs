@@ -105,10 +105,9 @@ impl Exchange {
 
         let (send, receive) = (Buffer::from(given.sendbuf), Buffer::from(given.recvbuf));
         let has_result = root.is_none_or(|root| root.is_here);
-        self.is_in_place = send.is_in_place() && has_result && !is_inter;
         let targets = root.map_or(0..peers, |root| root.peer.map_or(0..0, |peer| peer..peer + 1));
         if !targets.is_empty() {
-            let own = if self.is_in_place { receive } else { send }.span(0, items.clone())?;
+            let own = send.span(0, items.clone())?;
             self.sends = targets.map(|peer| (peer, own.clone())).collect();
         }
         let route = match folding.zip(operator.in_world()).filter(|_| !is_inter) {

@@ -50,7 +50,7 @@ impl Exchange {
             Some((fold, result)) => (Ending::Fold(fold), vec![result]),
             None => (Ending::Report(Status::EMPTY), arrivals),
         };
-        let request = Request::prepare(description, [&reads, &writes], self.is_in_place, ending)?;
+        let request = Request::prepare(description, [&reads, &writes], ending)?;
         Ok(request.with_transfer(Transfer::start(backend, form, element, bytes)))
     }
 

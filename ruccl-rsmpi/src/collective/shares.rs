@@ -38,14 +38,6 @@ impl Offsets {
 }
 
 impl Shares {
-    pub(super) fn is_in_place(self) -> bool {
-        let (Self::Same(buffer, ..)
-        | Self::Even(buffer, ..)
-        | Self::Uneven(buffer, ..)
-        | Self::Typed(buffer, ..)) = self;
-        buffer.is_in_place()
-    }
-
     pub(super) fn is_even(self) -> bool {
         matches!(self, Self::Same(..) | Self::Even(..))
     }

@@ -6,15 +6,8 @@ use super::{Program, expect};
 
 pub(super) fn all<D: InProcessDevice>() -> Vec<Program<D>> {
     vec![
-        ("labels that differ", |comm| mismatch(sum(&comm.with_label(comm.rank().min(1))))),
         ("a label on one rank", |comm| {
             mismatch(sum(&if comm.rank() == 0 { comm.with_label("") } else { comm.clone() }))
-        }),
-        ("names that differ", |comm| mismatch(sum(&comm.with_name(comm.rank().min(1))))),
-        ("a message with another label", |comm| match comm.rank() {
-            0 => mismatch(comm.with_label("keys").send(&[0u32], 1, 0)),
-            1 => mismatch(comm.with_label("values").recv(&mut [0u32], 0, 0)),
-            _ => Ok(()),
         }),
         ("a message that is too long", |comm| match comm.rank() {
             0 => mismatch(comm.send(&[0u32; 2], 1, 0)),
@@ -40,6 +33,6 @@ fn sum(comm: &impl Communicator) -> Result<()> {
     comm.all_reduce(&mut [1u32], ReduceOp::Sum).map(drop)
 }
 
-fn mismatch<T>(result: Result<T>) -> Result<()> {
+pub(super) fn mismatch<T>(result: Result<T>) -> Result<()> {
     expect(result.err().map(|error| error.kind()), Some(ErrorKind::Mismatch))
 }

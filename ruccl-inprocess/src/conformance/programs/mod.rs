@@ -4,6 +4,7 @@
 //! rank with a wrong one leaves no peer waiting.
 
 mod forms;
+mod keys;
 mod messages;
 mod mismatches;
 
@@ -21,6 +22,7 @@ pub(super) fn run<D: InProcessDevice>(comm: &Comm<D>, is_strict: bool) -> Result
     let mut programs = [messages::all(), forms::all()].concat();
     if is_strict && comm.world_size() > 1 {
         programs.extend(mismatches::all());
+        programs.extend(keys::all());
     }
     let mut results = Vec::new();
     for (name, program) in programs {

@@ -65,7 +65,7 @@ unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<Colle
     let (number, side, is_small) = (turn.next_number(call), turn.side % 2, seats.is_small());
     let signature =
         if is_small { Prepared::update(&mut turn.prepared, &group.planner, call) } else { None };
-    let line = lines::line_of(call, member);
+    let line = call.form.shared_line(member);
     let (may_lead, mut was_full) =
         caller.shared.monitor.history.record(caller.rank, call, || {
             // After a failure others may still be reading the slots, so they are never written again.

@@ -48,7 +48,7 @@ impl Packed {
             // SAFETY: a call with a signature has its input on the host. Its names are within their capacity,
             // and so is its input unless it is striped. Having no refusal, it has a count for each member.
             unsafe {
-                write_names(call, |bytes| {
+                write_names(call.key(), |bytes| {
                     next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
                     next = next.add(bytes.len());
                 });

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ruccl_core::backend::{Call, Line, Mistake, Operation, Original, Site};
+use ruccl_core::backend::{Call, Line, Mistake};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::group::Group;
@@ -11,40 +11,17 @@ use super::seats::shown_number;
 use super::shared::{Checks, Shared};
 use crate::world::diagnosis::advice;
 
-/// The line that `member` must share with its peers. A label says what a call is for, a root has its
-/// own part to play, and so has a rank in a split. A method's first phase speaks for the rest.
-#[inline]
-pub(super) fn line_of(call: &Call<'_>, member: usize) -> Option<Site> {
-    let form = &call.form;
-    let is_exempt = form.names.label().is_some()
-        || matches!(form.operation, Operation::Split)
-        || matches!(form.phase, Some(1..))
-        || form.names.original().is_some_and(Original::is_root)
-        || form.is_root(member);
-    (!is_exempt).then_some(form.site)
-}
-
 #[inline]
 pub(super) fn are_one<'a>(lines: impl Iterator<Item = Option<Line<'a>>>) -> bool {
     let mut lines = lines.flatten();
     lines.next().is_none_or(|first| lines.all(|line| line == first))
 }
 
-/// Whether the method that `call` belongs to moves the program's data.
-#[inline]
-pub(super) fn carries_data(call: &Call<'_>) -> bool {
-    match call.form.operation {
-        Operation::Barrier => call.form.phase.is_some(),
-        Operation::Split => false,
-        _ => true,
-    }
-}
-
 /// Whether the world lets calls like `call` meet from different lines.
 fn may_differ(shared: &Shared, call: &Call<'_>) -> bool {
     match shared.checks {
         Checks::Relaxed => true,
-        Checks::Default => !carries_data(call),
+        Checks::Default => !call.form.carries_data(),
         Checks::Strict => false,
     }
 }
@@ -74,7 +51,8 @@ pub(super) fn check<'a>(
     number: u64,
     calls: impl Fn(usize) -> &'a Call<'a>,
 ) -> Result<()> {
-    let line = |member| Some(Line::of(line_of(calls(member), member)?, &calls(member).form.names));
+    let line =
+        |member| Some(Line::of(calls(member).form.shared_line(member)?, &calls(member).form.names));
     let lines = || (0..group.members.len()).map(line);
     if are_one(lines()) || are_known((shared, group), (number, calls(0)), lines()) {
         return Ok(());

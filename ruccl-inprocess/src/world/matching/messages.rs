@@ -107,7 +107,7 @@ unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool 
     let (sent, due) = (send.message(), recv.message());
     let bytes = sent.region.len() * sent.element.size();
     let is_simple = [send, recv].iter().all(|it| it.doom.is_none() && it.message().is_plain())
-        && (sent.element, sent.region.len()) == (due.element, due.region.len())
+        && sent.key().as_plain_message() == due.key().as_plain_message()
         && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
         // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.

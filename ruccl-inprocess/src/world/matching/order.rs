@@ -9,7 +9,6 @@ use ruccl_core::Error;
 use ruccl_core::backend::Call;
 
 use super::caller::Caller;
-use super::lines;
 use super::shared::Checks;
 use super::thread::{Origin, RankThread};
 use super::thread_order::Use;
@@ -26,7 +25,7 @@ pub(super) fn begin(caller: &Caller, number: u64, call: &Call<'_>) -> Option<Err
     let (Caller { shared, group, member, rank, .. }, thread) = (caller, caller.thread());
     let is_on_helper = thread.origin != Origin::First
         && call.form.names.label().is_none()
-        && lines::carries_data(call);
+        && call.form.carries_data();
     let (id, size) = (group.name.id, group.members.len());
     let part = Use { group: id, size, member: *member, number, is_on_helper };
     let mut clock = thread.clock.lock();

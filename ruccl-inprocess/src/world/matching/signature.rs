@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use ruccl_core::backend::{Call, Operation, Shares};
+use ruccl_core::backend::{Call, Counts, Key, Operation};
 use ruccl_core::{Collective, ElementType};
 
 /// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
@@ -21,7 +21,7 @@ const PAIRWISE: usize = 11;
 /// What is added to the kind of a call whose input is too large for a slot.
 const STRIPED: usize = 0x80;
 
-/// All that the members of a call must agree on, apart from its names and counts, in one word.
+/// The key of a call in one word, apart from its names and phase, which follow it in a slot.
 /// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Signature(NonZeroU64);
@@ -32,9 +32,16 @@ impl Signature {
     /// The signature of a plain call in a small group of `ranks`.
     #[inline]
     pub(super) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
+        #[rustfmt::skip]
+        let key @ Key {
+            operation, element, declared, op, len, counts, shape, is_translation,
+            // These are what `write_names` gives.
+            group_name: _, label: _, phase: _,
+        } = call.key();
+        let len = len?;
         // The shares are those of the largest input, since only the root of a scatter has one.
-        let (kind, root, shares) = match call.form.operation {
-            _ if !matches!(call.form.shares, Shares::Even) => (Self::uneven_kind(call)?, 0, 0),
+        let (kind, root, shares) = match *operation? {
+            _ if counts != Counts::Even => (Self::uneven_kind(call)?, 0, 0),
             Operation::Barrier if call.input.is_empty() => (1, 0, 0),
             Operation::Standard(Collective::Broadcast { root }) => (2, root, 1),
             Operation::Standard(Collective::Reduce { root }) => (3, root, 1),
@@ -48,22 +55,22 @@ impl Signature {
             _ => return None,
         };
         let mut names_len = 0;
-        write_names(call, |bytes| names_len += bytes.len());
-        let element = call.declared.map_or(call.element, |declared| declared.element());
+        write_names(key, |bytes| names_len += bytes.len());
+        let element = declared.map_or(element, |declared| declared.element());
         let is_plain = call.refusal.is_none()
             && element != ElementType::Plain
-            && call.form.names.original().is_none()
+            && !is_translation
             && names_len <= NAMES_CAPACITY
-            && call.shape().is_empty()
+            && shape.is_empty()
             && !(call.input.on_device() || call.output.on_device())
-            && call.len < 1 << 24;
-        let is_striped = call.len.saturating_mul(shares * call.element.size()) > CAPACITY;
-        let op = call.form.op.map_or(0xff, |op| op as usize);
+            && len < 1 << 24;
+        let is_striped = len.saturating_mul(shares * call.element.size()) > CAPACITY;
+        let op = op.map_or(0xff, |op| op as usize);
         let fields = [
             (names_len, 0),
             (element as usize, 8),
             (op, 16),
-            (call.len, 24),
+            (len, 24),
             (root, 48),
             (kind + usize::from(is_striped) * STRIPED, 56),
         ];
@@ -72,7 +79,7 @@ impl Signature {
     }
 
     fn uneven_kind(call: &Call<'_>) -> Option<usize> {
-        let is_pairwise = matches!(call.form.shares, Shares::Pairwise { .. })
+        let is_pairwise = call.key().counts == Counts::Pairwise
             && call.form.collective() == Some(Collective::AllToAll);
         let [input, output] = [call.input, call.output].map(|it| it.len() * call.element.size());
         let fits = input <= CAPACITY && output <= SMALL_GROUP * CAPACITY;
@@ -97,17 +104,17 @@ impl Signature {
     }
 }
 
-/// Gives `write` the label, the group's name and the phase of `call`, if it has any. No text holds
+/// Gives `write` the label, the group's name and the phase of `key`, if it has any. No text holds
 /// the bytes that separate them.
 #[inline(always)]
-pub(super) fn write_names(call: &Call<'_>, mut write: impl FnMut(&[u8])) {
-    let form = &call.form;
-    if form.names.is_empty() && form.phase.is_none() {
+pub(super) fn write_names(key: Key<'_>, mut write: impl FnMut(&[u8])) {
+    let texts = [key.label, key.group_name, key.phase.map(|(method, _)| method)];
+    if texts.iter().all(Option::is_none) {
         return;
     }
-    for text in [form.names.label(), form.names.group(), form.phase.map(|_| form.method)] {
+    for text in texts {
         write(text.unwrap_or_default().as_bytes());
         write(&[0xfe + u8::from(text.is_some())]);
     }
-    write(&form.phase.unwrap_or(0).to_ne_bytes());
+    write(&key.phase.map_or(0, |(_, number)| number).to_ne_bytes());
 }

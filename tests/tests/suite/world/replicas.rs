@@ -2,7 +2,9 @@
 
 use insta::assert_snapshot;
 use ndarray::Array2;
-use ruccl_inprocess::{Communicator, ErrorKind, Mesh, Plain, ReduceOp, World};
+use ruccl_inprocess::{
+    Comm, Communicator, Element, ErrorKind, Mesh, Plain, ReduceOp, Result, World,
+};
 
 use super::{report, shared_error, the_same};
 
@@ -107,9 +109,12 @@ fn lengths_types_and_shapes_that_differ_are_a_mismatch() {
       ranks 0-1: check_replicated(4 x i32) at SITE
       rank 2: check_replicated(5 x i32) at SITE
     ");
+    fn check<T: Element>(comm: Comm) -> Result<()> {
+        comm.check_replicated(&[T::default()])
+    }
     let error = shared_error(2, |comm| match comm.rank() {
-        0 => comm.check_replicated(&[0i32]),
-        _ => comm.check_replicated(&[0f32]),
+        0 => check::<i32>(comm),
+        _ => check::<f32>(comm),
     });
     assert_snapshot!(report(&error), @"
     Mismatch [1]

@@ -12,74 +12,19 @@
 //! The engine finds device memory by its [address](Resident::new), or by a
 //! [handle](Resident::with_handle) and an offset. `docs/devices.md` goes through a whole engine.
 
+mod access;
+
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use access::Route;
+pub use access::{Access, EngineMemory};
+
 pub use crate::buffer::{Region, Resident};
 pub use crate::kernel::Weighting;
 use crate::{ElementType, ReduceOp, Result};
-
-/// How ruccl reaches a device's memory of type `M`.
-pub struct Access<'a, M>(pub(crate) Route<'a, M>);
-
-pub(crate) enum Route<'a, M> {
-    Staged,
-    Host(fn(&M) -> &[u8], fn(&mut M) -> &mut [u8]),
-    Engine(&'a dyn EngineMemory<M>),
-}
-
-impl<'a, M> Access<'a, M> {
-    /// Buffers are copied to the host before a call, and back after it.
-    pub fn staged() -> Self {
-        Self(Route::Staged)
-    }
-
-    /// The host can read and write the memory, so calls run on the CPU, where the buffers lie.
-    ///
-    /// Each function returns the whole of an allocation, once the device's own work on it is done.
-    /// A buffer that is not aligned for its elements is staged.
-    pub fn host(bytes: fn(&M) -> &[u8], bytes_mut: fn(&mut M) -> &mut [u8]) -> Self {
-        Self(Route::Host(bytes, bytes_mut))
-    }
-
-    /// Buffers stay where they are, and `engine` runs the transfers.
-    pub fn through(engine: &'a dyn EngineMemory<M>) -> Self {
-        Self(Route::Engine(engine))
-    }
-
-    /// The engine, if there is one.
-    #[inline]
-    pub fn engine(&self) -> Option<&'a Arc<dyn Engine>> {
-        match self.0 {
-            Route::Engine(memory) => Some(memory.engine()),
-            _ => None,
-        }
-    }
-}
-
-impl<M> fmt::Debug for Access<'_, M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.0 {
-            Route::Staged => "Access::Staged",
-            Route::Host(..) => "Access::Host",
-            Route::Engine(_) => "Access::Engine",
-        })
-    }
-}
-
-/// Shows a device's allocations to its [`Engine`].
-pub trait EngineMemory<M> {
-    /// The engine. Clones of one device return the same one.
-    fn engine(&self) -> &Arc<dyn Engine>;
-
-    /// The whole of `memory`, for reading.
-    fn lend<'a>(&'a self, memory: &'a M) -> Result<Resident<'a>>;
-
-    /// The whole of `memory`, for reading and writing.
-    fn lend_mut<'a>(&'a self, memory: &'a mut M) -> Result<Resident<'a>>;
-}
 
 /// A point in a device's order of work. Only the engine knows what is inside.
 pub type Fence = Arc<dyn Any + Send + Sync>;

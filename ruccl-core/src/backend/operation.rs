@@ -1,0 +1,42 @@
+//! What a collective does, and how its buffers are divided.
+
+use std::borrow::Cow;
+
+use crate::Collective;
+
+/// What a call does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation<'a> {
+    /// Waits for every rank, and moves nothing.
+    Barrier,
+    /// The meeting at which a group is split. It moves nothing.
+    Split,
+    /// A standard collective.
+    Standard(Collective),
+    /// Runs the plan of this name.
+    Custom(Cow<'a, str>),
+}
+
+impl From<Collective> for Operation<'_> {
+    fn from(collective: Collective) -> Self {
+        Self::Standard(collective)
+    }
+}
+
+/// How a buffer with a share for each rank is divided. Shares lie end to end, in rank order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shares<'a> {
+    /// Every share has [`Call::len`](super::Call::len) elements.
+    Even,
+    /// The length of each rank's share, the same list on every rank.
+    Counts(Cow<'a, [usize]>),
+    /// This rank's own lengths in an all-to-all.
+    Pairwise {
+        /// What it sends to each rank.
+        send: Cow<'a, [usize]>,
+        /// What it receives from each rank.
+        recv: Cow<'a, [usize]>,
+    },
+}
