@@ -1,13 +1,15 @@
 //! The interface with a thread for each rank.
 //!
-//! Below the files of this folder are four layers, each of which uses only those after it: [`hooks`],
-//! [`matching`], [`diagnosis`] and [`waiting`]. `PROTOCOL.md`, beside this file, explains how ranks
-//! meet.
+//! Below the files of this folder are six layers, each of which uses only those after it: [`hooks`],
+//! [`matching`], [`supervision`], [`rendezvous`], [`diagnosis`] and [`waiting`]. `PROTOCOL.md`, beside
+//! this file, explains how ranks meet.
 
 mod diagnosis;
 mod hooks;
 mod matching;
+mod rendezvous;
 mod run;
+mod supervision;
 mod verdict;
 mod waiting;
 mod watchdog;

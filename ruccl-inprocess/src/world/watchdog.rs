@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::matching::{Shared, Sighting};
+use super::matching::Shared;
+use super::supervision::activity::Sighting;
 
 /// How often it looks.
 const PERIOD: Duration = Duration::from_millis(250);

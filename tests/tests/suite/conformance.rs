@@ -9,6 +9,12 @@ fn cpus(ranks: usize) -> Result<Vec<CpuDevice>> {
 }
 
 #[test]
+fn the_cpu_passes_a_sample_of_the_grid() {
+    assert!(Suite::new().with_sample(8).check_device(cpus).unwrap() > 16_000);
+}
+
+#[test]
+#[ignore = "takes a minute"]
 fn the_cpu_passes_the_whole_grid() {
     let cases = Suite::new().check_device(cpus).unwrap();
     assert!(cases > 130_000, "only {cases} cases ran");

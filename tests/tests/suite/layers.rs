@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up.
-const LAYERS: [&str; 4] = ["waiting", "diagnosis", "matching", "hooks"];
+const LAYERS: [&str; 6] =
+    ["waiting", "diagnosis", "rendezvous", "supervision", "matching", "hooks"];
 
 fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -34,7 +35,7 @@ fn no_layer_names_one_above_it() {
 }
 
 #[test]
-fn the_files_of_matching_form_no_cycle() {
+fn the_files_of_the_protocol_form_no_cycle() {
     let stem = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
     let words = |text: &str| {
         let imports = text.lines().filter_map(|line| line.strip_prefix("use super::"));
@@ -42,8 +43,11 @@ fn the_files_of_matching_form_no_cycle() {
             imports.flat_map(|it| it.split("::").next().unwrap().split(['{', '}', ',', ' ', ';']));
         BTreeSet::from_iter(paths.map(str::to_owned))
     };
-    let imports: BTreeMap<_, _> =
-        layer("matching").iter().map(|(path, text)| (stem(path), words(text))).collect();
+    let imports: BTreeMap<_, _> = LAYERS[2..5]
+        .iter()
+        .flat_map(|name| layer(name))
+        .map(|(path, text)| (stem(&path), words(&text)))
+        .collect();
     assert!(imports["endpoint"].contains("caller"));
     assert_no_cycle(imports);
 }

@@ -8,14 +8,14 @@ use std::time::Duration;
 use ruccl_core::backend::{Brief, Entered, Outcome, catch_panic};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::group::Group;
-use super::meeting::{Meeting, Success};
-use super::posting::{Posting, Resolution};
 use super::shared::Shared;
-use super::thread::RankThread;
-use super::wait::{Target, Wait};
 use crate::executor::exit_engine;
 use crate::sync::{self, Mutex, Ordering};
+use crate::world::rendezvous::group::Group;
+use crate::world::rendezvous::meeting::{Meeting, Success};
+use crate::world::rendezvous::posting::{Posting, Resolution};
+use crate::world::supervision::thread::RankThread;
+use crate::world::supervision::wait::{Target, Wait};
 use crate::world::waiting::{Event, Topics, Waiter};
 
 pub(super) struct Caller {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use ruccl_core::backend::{Call, Line, Outcome, Region};
 use ruccl_core::{CollectiveStats, Error, Result};
 
-use super::board::Arrival;
 use super::caller::Caller;
-use super::inline::{Packed, Prepared, run_pairwise};
 use super::leader::{Parts, lead_posted, lead_seated};
-use super::posting::{Part, Posting, bytes_of};
-use super::seats::Turn;
-use super::wait::Target;
 use super::{lines, order};
+use crate::world::rendezvous::board::Arrival;
+use crate::world::rendezvous::inline::{Packed, Prepared, run_pairwise};
+use crate::world::rendezvous::posting::{Part, Posting, bytes_of};
+use crate::world::rendezvous::seats::Turn;
+use crate::world::supervision::wait::Target;
 use crate::world::waiting::Topics;
 
 /// Gives `work` this member's turn in its group, for the collective `call`, which it must record.

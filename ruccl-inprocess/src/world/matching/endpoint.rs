@@ -14,11 +14,11 @@ use super::caller::Caller;
 use super::messages::Sender;
 use super::shared::{Presence, Shared};
 use super::spawned::Spawned;
-use super::thread::Origin;
 use super::ticket::{Issuer, Ticket};
 use super::{collectives, exchange, order, regroup};
 use crate::planner::Planner;
 use crate::sync::Mutex;
+use crate::world::supervision::thread::Origin;
 use crate::world::waiting::ThreadId;
 
 /// What a handle holds.

@@ -8,12 +8,12 @@ use ruccl_core::{CollectiveStats, Result};
 use smallvec::SmallVec;
 
 use super::caller::Caller;
-use super::channel::{Claim, LARGEST_GROUP, LARGEST_MESSAGE, Met, Transfer};
-use super::mailbox::Mailbox;
 use super::order;
 use super::ticket::{Issuer, Ticket};
 use crate::executor::direct::stats_of;
 use crate::sync::{Ordering, fence};
+use crate::world::rendezvous::channel::{Claim, LARGEST_GROUP, LARGEST_MESSAGE, Met, Transfer};
+use crate::world::rendezvous::mailbox::Mailbox;
 
 struct Half<'a> {
     message: &'a Message,

@@ -7,15 +7,15 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
 use super::lines;
-use super::mailbox::offer;
-use super::meeting::{Meeting, Stage, Success};
-use super::posting::{Posting, Resolution};
-use super::seats::shown_number;
 use crate::executor::{Bound, Job};
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync;
 use crate::world::diagnosis::Occasion;
+use crate::world::rendezvous::mailbox::offer;
+use crate::world::rendezvous::meeting::{Meeting, Stage, Success};
+use crate::world::rendezvous::posting::{Posting, Resolution};
+use crate::world::rendezvous::seats::shown_number;
 use crate::world::waiting::Topics;
 
 /// How many meetings a caller keeps for reuse.

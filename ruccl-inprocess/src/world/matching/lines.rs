@@ -5,11 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use ruccl_core::backend::{Call, Line, Mistake};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use super::group::Group;
-use super::history::Divergence;
-use super::seats::shown_number;
 use super::shared::{Checks, Shared};
 use crate::world::diagnosis::advice;
+use crate::world::rendezvous::group::Group;
+use crate::world::rendezvous::seats::shown_number;
+use crate::world::supervision::history::Divergence;
 
 #[inline]
 pub(super) fn are_one<'a>(lines: impl Iterator<Item = Option<Line<'a>>>) -> bool {

@@ -8,11 +8,11 @@ use ruccl_core::backend::{Direction, Returned};
 
 use super::caller::Caller;
 use super::leader::{Parts, lead_posted};
-use super::mailbox::{Arrival, offer};
-use super::posting::{Part, Posting};
-use super::queue::Pattern;
 use crate::executor::copy_bytes;
 use crate::executor::direct::stats_of;
+use crate::world::rendezvous::mailbox::{Arrival, offer};
+use crate::world::rendezvous::posting::{Part, Posting};
+use crate::world::rendezvous::queue::Pattern;
 
 /// Whose send a receive or probe takes.
 #[derive(Clone, Copy)]

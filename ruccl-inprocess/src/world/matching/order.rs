@@ -1,4 +1,4 @@
-//! Where calls pass the checks on their order: that of [threads](super::thread_order), and that of
+//! Where calls pass the checks on their order: that of [threads](crate::world::rendezvous::thread_order), and that of
 //! [starts on different groups](super::start_order).
 //!
 //! Neither can fail before the world has a second thread, or a non-blocking collective under strict
@@ -10,8 +10,8 @@ use ruccl_core::backend::Call;
 
 use super::caller::Caller;
 use super::shared::Checks;
-use super::thread::{Origin, RankThread};
-use super::thread_order::Use;
+use crate::world::rendezvous::thread_order::Use;
+use crate::world::supervision::thread::{Origin, RankThread};
 
 /// Whether the calls of this world must be checked.
 #[inline]

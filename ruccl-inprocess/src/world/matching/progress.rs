@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::meeting::Meeting;
 use crate::sync::{self, Condvar, Mutex, thread};
+use crate::world::rendezvous::meeting::Meeting;
 use crate::world::waiting::Waiting;
 
 /// It is started on first use, and ends when the world is dropped.

@@ -9,8 +9,8 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
 use super::collectives;
-use super::gathering::Gathering;
-use super::wait::Target;
+use crate::world::rendezvous::gathering::Gathering;
+use crate::world::supervision::wait::Target;
 
 pub(super) fn call_at(method: &'static str, site: Site) -> Call<'static> {
     let mut form = Form::new(method, Operation::Split);

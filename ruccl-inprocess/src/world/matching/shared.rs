@@ -8,17 +8,17 @@ use std::sync::{Arc, OnceLock, Weak};
 use ruccl_core::backend::Backlog;
 use ruccl_core::{Error, ErrorKind};
 
-use super::group::{Group, Lineage};
-use super::monitor::Monitor;
 use super::progress::Progress;
 use super::start_order::StartOrder;
-use super::thread::{Origin, RankThread};
-use super::thread_order::Clock;
-use super::unseen::Unseen;
 use crate::planner::Planner;
 use crate::settings::Settings;
 use crate::sync::{Mutex, plain};
 use crate::world::diagnosis::GroupRef;
+use crate::world::rendezvous::group::{Group, Lineage};
+use crate::world::rendezvous::thread_order::Clock;
+use crate::world::supervision::monitor::Monitor;
+use crate::world::supervision::thread::{Origin, RankThread};
+use crate::world::supervision::unseen::Unseen;
 use crate::world::waiting::{Scheduler, Waiting};
 
 pub(crate) struct Shared {

@@ -9,9 +9,9 @@ use super::caller::Caller;
 use super::order;
 use super::regroup::call_at;
 use super::shared::{Presence, Shared};
-use super::thread::{Origin, RankThread};
-use super::wait::Target;
 use crate::sync::SetOnce;
+use crate::world::supervision::thread::{Origin, RankThread};
+use crate::world::supervision::wait::Target;
 use crate::world::waiting::{ThreadId, Topics, Waiter};
 
 pub(crate) struct Spawned {

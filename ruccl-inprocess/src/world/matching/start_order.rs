@@ -9,11 +9,9 @@ use std::fmt::Write;
 use ruccl_core::backend::Brief;
 use ruccl_core::{Error, ErrorKind};
 
-use super::seats::shown_number;
 use crate::world::diagnosis::{GroupRef, Occasion};
-
-/// A group, and the number of one of its collectives.
-pub(super) type CallId = (usize, u64);
+use crate::world::rendezvous::group::CallId;
+use crate::world::rendezvous::seats::shown_number;
 
 /// A longer cycle is cut short in a report.
 const STEPS_SHOWN: usize = 8;

@@ -12,14 +12,14 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use super::caller::Caller;
 use super::messages::Sender;
-use super::posting::{Part, Posting};
-use super::seats::{Turn, shown_number};
 use super::shared::{Checks, Presence, Shared};
-use super::thread::{Origin, Probing};
-use super::wait::{Target, Wait};
 use super::{collectives, messages, order};
 use crate::sync::{plain::Mutex, thread};
 use crate::world::diagnosis::Occasion;
+use crate::world::rendezvous::posting::{Part, Posting};
+use crate::world::rendezvous::seats::{Turn, shown_number};
+use crate::world::supervision::thread::{Origin, Probing};
+use crate::world::supervision::wait::{Target, Wait};
 use crate::world::waiting::ThreadId;
 
 /// How many finished tickets are kept, so that a repeated call allocates nothing.

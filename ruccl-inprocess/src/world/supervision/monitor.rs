@@ -31,7 +31,7 @@ pub(crate) struct Monitor {
     /// Whether any rank is among the roster's freed ones.
     has_freed: PlainBool,
     /// Whether [`end`](Self::end) will be called for every rank.
-    pub(super) is_supervised: bool,
+    pub(crate) is_supervised: bool,
     /// Whether matches are being held back, so that only [`review`](Self::review) may diagnose.
     is_deferred: bool,
 }
@@ -56,7 +56,7 @@ struct Actions {
 }
 
 impl Monitor {
-    pub(super) fn new(
+    pub(crate) fn new(
         ranks: usize,
         waiting: Arc<Waiting>,
         is_supervised: bool,
@@ -75,12 +75,12 @@ impl Monitor {
         }
     }
 
-    pub(super) fn roster(&self) -> MutexGuard<'_, Roster> {
+    pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
         self.roster.lock()
     }
 
     /// Counts `thread` as blocked until any one of `waits`, which are one rank's, is over.
-    pub(super) fn register<W: AsRef<[Wait]>>(
+    pub(crate) fn register<W: AsRef<[Wait]>>(
         &self,
         thread: ThreadId,
         waits: W,
@@ -94,7 +94,7 @@ impl Monitor {
     }
 
     /// Fails `wait`, which is only being tested, if it can never end, and all others that cannot.
-    pub(super) fn examine_tested(&self, wait: &Wait) {
+    pub(crate) fn examine_tested(&self, wait: &Wait) {
         let mut roster = self.roster.lock();
         if !self.is_deferred && !roster.is_hopeful(wait) {
             self.diagnose(roster, std::slice::from_ref(wait), Prompt::Change);
@@ -102,7 +102,7 @@ impl Monitor {
     }
 
     /// Fails every sleeper's wait that can never end, and those of the `tested` ones.
-    pub(super) fn review(&self, tested: &[Wait]) {
+    pub(crate) fn review(&self, tested: &[Wait]) {
         self.diagnose(self.roster.lock(), tested, Prompt::Change);
     }
 
@@ -214,7 +214,7 @@ impl Monitor {
     /// Notes that `rank` goes on with its program. If it was let out of a deadlock, it was not on its
     /// way out after all, and the deadlock stands.
     #[inline]
-    pub(super) fn resume(&self, rank: usize) {
+    pub(crate) fn resume(&self, rank: usize) {
         if self.has_freed.load(Ordering::Relaxed) {
             self.uphold(|freed, _| freed == rank);
         }
@@ -247,7 +247,7 @@ impl Monitor {
 
     /// Fails `wait`, which has passed its `limit`, unless it is over all the same. It is on the roster,
     /// or else is `tested`.
-    pub(super) fn time_out(&self, wait: &Wait, limit: Duration, tested: Option<&Wait>) {
+    pub(crate) fn time_out(&self, wait: &Wait, limit: Duration, tested: Option<&Wait>) {
         let (roster, mut actions) = (self.roster.lock(), Actions::default());
         let (snapshot, waits) =
             roster.snapshot(self.waiting.now(), roster.polled.values().chain(tested));
@@ -258,7 +258,7 @@ impl Monitor {
         self.act(roster, actions);
     }
 
-    pub(super) fn begin_thread(&self, rank: usize, origin: Origin) -> Arc<RankThread> {
+    pub(crate) fn begin_thread(&self, rank: usize, origin: Origin) -> Arc<RankThread> {
         let mut roster = self.roster.lock();
         let thread = RankThread::new(ThreadId(roster.next_serial()), origin);
         roster.ranks[rank].threads.insert(thread.id, Arc::clone(&thread));
@@ -270,7 +270,7 @@ impl Monitor {
     /// last. A spawned thread is itself with any handle, and a handle that has outlived its thread is
     /// whoever uses it. Otherwise the handle decides.
     #[cold]
-    pub(super) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
+    pub(crate) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
         let is_loose = own.origin == Origin::Spawned || own.has_ended();
         let roster = self.roster.lock();
         let Rank { first, threads, spawned, .. } = &roster.ranks[rank];
@@ -287,7 +287,7 @@ impl Monitor {
 
     /// Keeps the first thread of `rank` on the roster until [`release_first`](Self::release_first), and
     /// puts it back there if it has dropped its own handles.
-    pub(super) fn hold_first(&self, rank: usize) {
+    pub(crate) fn hold_first(&self, rank: usize) {
         let state = &mut self.roster.lock().ranks[rank];
         state.first_holders += 1;
         if !state.has_returned && state.fate.is_none() {
@@ -296,7 +296,7 @@ impl Monitor {
         }
     }
 
-    pub(super) fn release_first(&self, rank: usize) {
+    pub(crate) fn release_first(&self, rank: usize) {
         let mut roster = self.roster.lock();
         roster.ranks[rank].first_holders -= 1;
         if roster.ranks[rank].first_holders == 0 {
@@ -305,7 +305,7 @@ impl Monitor {
     }
 
     /// Takes a thread off the roster.
-    pub(super) fn end_thread(&self, rank: usize, thread: ThreadId) {
+    pub(crate) fn end_thread(&self, rank: usize, thread: ThreadId) {
         self.remove_thread(self.roster.lock(), rank, thread);
     }
 
@@ -369,12 +369,12 @@ impl Monitor {
         self.gone[rank].load(Ordering::Acquire)
     }
 
-    pub(super) fn has_departures(&self) -> bool {
+    pub(crate) fn has_departures(&self) -> bool {
         self.has_departures.load(Ordering::Acquire)
     }
 
     /// The error for a call that a rank makes although it is gone.
-    pub(super) fn refusal(&self, rank: usize) -> Error {
+    pub(crate) fn refusal(&self, rank: usize) -> Error {
         let fate = self.roster.lock().ranks[rank].fate.clone();
         fate.and_then(|(fate, _)| fate.error().cloned()).unwrap_or_else(|| {
             let problem = format!("rank {rank} has returned, so its handles cannot be used");
@@ -391,7 +391,7 @@ impl Monitor {
 
     /// Notes the fatal error that a rank is being given in the group with this number.
     #[cold]
-    pub(super) fn tell(&self, rank: usize, group: usize, error: &Error) {
+    pub(crate) fn tell(&self, rank: usize, group: usize, error: &Error) {
         let told = (error.without_source(), self.history.count(rank));
         let state = &mut self.roster.lock().ranks[rank];
         state.told = Some(told);
@@ -401,7 +401,7 @@ impl Monitor {
     }
 
     /// Notes that `rank` has shrunk a group, which had ended with `cause`, to the group `survivors`.
-    pub(super) fn note_recovery(&self, rank: usize, cause: &Error, survivors: usize) {
+    pub(crate) fn note_recovery(&self, rank: usize, cause: &Error, survivors: usize) {
         let state = &mut self.roster.lock().ranks[rank];
         state.survivors = survivors;
         let told = state.told.take().map(|(error, _)| error);
@@ -438,7 +438,7 @@ impl Actions {
 }
 
 /// Waits that are on the roster, until this is dropped.
-pub(super) struct Registration<'a, W: AsRef<[Wait]>> {
+pub(crate) struct Registration<'a, W: AsRef<[Wait]>> {
     monitor: &'a Monitor,
     serial: usize,
     waits: W,
@@ -447,7 +447,7 @@ pub(super) struct Registration<'a, W: AsRef<[Wait]>> {
 
 impl<W: AsRef<[Wait]>> Registration<'_, W> {
     /// Fails what can never end, and the first wait if it has passed `limit`. Returns when to look again.
-    pub(super) fn check(&self, limit: Option<Duration>) -> Option<Duration> {
+    pub(crate) fn check(&self, limit: Option<Duration>) -> Option<Duration> {
         let (monitor, waits) = (self.monitor, self.waits.as_ref());
         let mut roster = monitor.roster.lock();
         let is_hopeful = monitor.is_deferred || waits.iter().all(|wait| roster.is_hopeful(wait));

@@ -12,13 +12,13 @@ use crate::sync::{AtomicU64, Mutex, Ordering};
 
 /// For each member, its posting for one call, if it has made it. That of a few members shares a cache line
 /// with its entry.
-pub(super) type Row = SmallVec<[Option<Arc<Posting>>; 4]>;
+pub(crate) type Row = SmallVec<[Option<Arc<Posting>>; 4]>;
 
 /// A few emptied rows are kept, so that a repeated call allocates nothing.
 const SPARE_ROWS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Board {
+pub(crate) struct Board {
     /// The highest number that has been posted.
     latest: AtomicU64,
     state: Mutex<State>,
@@ -37,7 +37,7 @@ struct Entry {
     missing: usize,
 }
 
-pub(super) enum Arrival {
+pub(crate) enum Arrival {
     First,
     Middle,
     /// The row is full, and has been taken off the board for the caller to lead.
@@ -47,12 +47,12 @@ pub(super) enum Arrival {
 impl Board {
     /// Whether some member has posted this number or a later one.
     #[inline]
-    pub(super) fn has_reached(&self, number: u64) -> bool {
+    pub(crate) fn has_reached(&self, number: u64) -> bool {
         self.latest.load(Ordering::Acquire) >= number
     }
 
     /// Adds `posting` to call `number` of a group of `size`, unless its `gate` is closed.
-    pub(super) fn post(
+    pub(crate) fn post(
         &self,
         gate: &Gate,
         size: usize,
@@ -77,7 +77,7 @@ impl Board {
     }
 
     /// Takes the posting of `member` out of call `number`, unless that has left the board.
-    pub(super) fn withdraw(&self, number: u64, member: usize) -> bool {
+    pub(crate) fn withdraw(&self, number: u64, member: usize) -> bool {
         let entries = &mut self.state.lock().entries;
         let Some(entry) = entries.iter_mut().find(|entry| entry.number == number) else {
             return false;
@@ -88,7 +88,7 @@ impl Board {
     }
 
     /// Takes back a row whose postings have been taken out.
-    pub(super) fn recycle(&self, row: Row) {
+    pub(crate) fn recycle(&self, row: Row) {
         if !row.spilled() {
             return;
         }
@@ -99,14 +99,14 @@ impl Board {
     }
 
     /// Shows `look` the row of call `number`, unless it has left the board.
-    pub(super) fn with_row<R>(&self, number: u64, look: impl FnOnce(&Row) -> R) -> Option<R> {
+    pub(crate) fn with_row<R>(&self, number: u64, look: impl FnOnce(&Row) -> R) -> Option<R> {
         let entries = &self.state.lock().entries;
         let index = entries.binary_search_by_key(&number, |entry| entry.number).ok()?;
         Some(look(&entries[index].row))
     }
 
     /// Takes every posting out.
-    pub(super) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
+    pub(crate) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
         let entries = std::mem::take(&mut self.state.lock().entries);
         entries.into_iter().flat_map(|entry| entry.row).flatten()
     }

@@ -13,13 +13,13 @@ use crate::executor::copy_bytes;
 use crate::sync::{AtomicBool, AtomicU64, Ordering, Padded, SetOnce, UnsafeCell, fence};
 
 /// The most members of a group that has channels.
-pub(super) const LARGEST_GROUP: usize = 64;
+pub(crate) const LARGEST_GROUP: usize = 64;
 
 /// The largest message that a slot holds. A larger one is copied from buffer to buffer, in two stripes.
 const CAPACITY: usize = 4096;
 
 /// The largest message of a channel. Beyond it, a leader's finer items and streaming are worth their price.
-pub(super) const LARGEST_MESSAGE: usize = 2 << 20;
+pub(crate) const LARGEST_MESSAGE: usize = 2 << 20;
 
 /// How many channels lead from one member to another. A message's tag picks one, and a prime keeps
 /// round numbers apart.
@@ -30,7 +30,7 @@ const MOST_CHANNELS: usize = 32;
 
 /// The channels that lead to one member, each made when it is first used.
 #[derive(Default)]
-pub(super) struct Channels {
+pub(crate) struct Channels {
     all: SetOnce<Box<[SetOnce<Box<Channel>>]>>,
     /// The protocol does not depend on it, so loom need not see it.
     made: AtomicUsize,
@@ -78,7 +78,7 @@ impl Channels {
     /// Takes the end that `message` uses, of the channel from `sender` in a group of `size`. There is
     /// none while another message has it or another thread is making it, or if there are too many.
     #[inline]
-    pub(super) fn claim<'a>(
+    pub(crate) fn claim<'a>(
         &'a self,
         (sender, size): (usize, usize),
         message: &'a Message,
@@ -116,7 +116,7 @@ impl Channel {
 }
 
 /// One end of a channel, held for one message until this is dropped.
-pub(super) struct Claim<'a> {
+pub(crate) struct Claim<'a> {
     message: &'a Message,
     owner: &'a Owner,
     own: &'a Slot,
@@ -145,7 +145,7 @@ impl<'a> Claim<'a> {
     /// It is lent, on the host, and within [`LARGEST_MESSAGE`]. The caller issues a sequentially consistent fence
     /// next, and later either [takes](Self::take) the meeting or [retracts](Self::retract) the offer.
     #[inline]
-    pub(super) unsafe fn offer(&self) {
+    pub(crate) unsafe fn offer(&self) {
         // SAFETY: the other end came to the last meeting, on the other side, and so has left this slot.
         // It has read no offer that was retracted.
         self.own.contents.with_mut(|contents| unsafe {
@@ -162,12 +162,12 @@ impl<'a> Claim<'a> {
 
     /// Whether the other end is on offer. One that sees so while it is on offer itself has met it.
     #[inline]
-    pub(super) fn is_answered(&self) -> bool {
+    pub(crate) fn is_answered(&self) -> bool {
         self.other.stamp.load(Ordering::Acquire) == self.number
     }
 
     /// Takes the offer back, and returns whether it could. If not, the ends have met.
-    pub(super) fn retract(&self) -> bool {
+    pub(crate) fn retract(&self) -> bool {
         let is_answered_after = |stamp| {
             self.own.stamp.store(stamp, Ordering::Release);
             fence(Ordering::SeqCst);
@@ -188,7 +188,7 @@ impl<'a> Claim<'a> {
     ///
     /// The ends have met, and the message stays lent until it has been delivered or found to differ.
     #[inline]
-    pub(super) unsafe fn take(self) -> Met<'a> {
+    pub(crate) unsafe fn take(self) -> Met<'a> {
         // SAFETY: the other end can no longer retract, and writes this slot next after this end has come
         // to a later meeting. Equal envelopes mean equal lengths, and this thread holds the flag.
         unsafe {
@@ -212,7 +212,7 @@ impl<'a> Claim<'a> {
 }
 
 /// How two ends have met.
-pub(super) enum Met<'a> {
+pub(crate) enum Met<'a> {
     /// With different tags, types or lengths.
     Differently,
     AndDelivered,
@@ -220,7 +220,7 @@ pub(super) enum Met<'a> {
 }
 
 /// A message whose ends have met, and whose stripes either may copy. Neither leaves before it is done.
-pub(super) struct Transfer<'a> {
+pub(crate) struct Transfer<'a> {
     claim: Claim<'a>,
     /// The other end's buffer.
     other: *mut u8,
@@ -228,13 +228,13 @@ pub(super) struct Transfer<'a> {
 
 impl Transfer<'_> {
     #[inline]
-    pub(super) fn stripes(&self) -> Stripes<'_> {
+    pub(crate) fn stripes(&self) -> Stripes<'_> {
         Stripes { all: self.claim.stripes, number: self.claim.number }
     }
 
     /// Copies one half of the bytes, as [`Stripes::run`] does.
     #[inline]
-    pub(super) fn copy(&self, stripe: usize) -> bool {
+    pub(crate) fn copy(&self, stripe: usize) -> bool {
         let (message, bytes) = (self.claim.message, self.claim.bytes());
         let (own, is_send) = (message.region.address(), message.direction == Direction::Send);
         let (from, to) = if is_send { (own, self.other) } else { (self.other, own) };

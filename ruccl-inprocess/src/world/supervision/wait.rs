@@ -5,28 +5,28 @@ use std::sync::Arc;
 use ruccl_core::Error;
 use ruccl_core::backend::{Brief, Direction};
 
-use super::gathering::Gathering;
-use super::group::Group;
-use super::posting::Posting;
-use super::seats::shown_number;
 use super::thread::RankThread;
 use crate::sync::SetOnce;
 use crate::world::diagnosis::{Envelope, Kind, OpenCall};
+use crate::world::rendezvous::gathering::Gathering;
+use crate::world::rendezvous::group::Group;
+use crate::world::rendezvous::posting::Posting;
+use crate::world::rendezvous::seats::shown_number;
 use crate::world::waiting::Waiting;
 
 #[derive(Clone)]
-pub(super) struct Wait {
-    pub(super) group: Arc<Group>,
+pub(crate) struct Wait {
+    pub(crate) group: Arc<Group>,
     /// The rank of the world that waits.
-    pub(super) rank: usize,
-    pub(super) call: Brief,
-    pub(super) target: Target,
+    pub(crate) rank: usize,
+    pub(crate) call: Brief,
+    pub(crate) target: Target,
     /// Whether it waits because the program dropped a request.
-    pub(super) is_dropped: bool,
+    pub(crate) is_dropped: bool,
 }
 
 #[derive(Clone)]
-pub(super) enum Target {
+pub(crate) enum Target {
     Seats(u64),
     Board(u64, Arc<Posting>),
     /// The other half of a message.
@@ -39,10 +39,10 @@ pub(super) enum Target {
 }
 
 /// What the waits for one call have in common.
-pub(super) type CallKey = (usize, u64);
+pub(crate) type CallKey = (usize, u64);
 
 impl Wait {
-    pub(super) fn key(&self) -> CallKey {
+    pub(crate) fn key(&self) -> CallKey {
         let address = match &self.target {
             Target::Seats(number) | Target::Board(number, _) => {
                 return (self.group.name.id, *number);
@@ -56,7 +56,7 @@ impl Wait {
 
     /// Shows `look` the ranks that it may lack, and a test by index for those that it does. There
     /// are none once the wait is over, even if the sleeper has yet to notice.
-    pub(super) fn with_absent<R>(
+    pub(crate) fn with_absent<R>(
         &self,
         look: impl FnOnce(&[usize], &dyn Fn(usize) -> bool) -> R,
     ) -> Option<R> {
@@ -84,25 +84,25 @@ impl Wait {
         }
     }
 
-    pub(super) fn is_over(&self) -> bool {
+    pub(crate) fn is_over(&self) -> bool {
         self.with_absent(|_, _| ()).is_none()
     }
 
-    pub(super) fn is_collective(&self) -> bool {
+    pub(crate) fn is_collective(&self) -> bool {
         matches!(self.target, Target::Seats(_) | Target::Board(..))
     }
 
-    pub(super) fn is_shrink(&self) -> bool {
+    pub(crate) fn is_shrink(&self) -> bool {
         matches!(self.target, Target::Shrink(_))
     }
 
     /// Whether a rank that it lacks may be gone without that dooming it.
-    pub(super) fn outlasts_losses(&self) -> bool {
+    pub(crate) fn outlasts_losses(&self) -> bool {
         matches!(self.target, Target::Shrink(_) | Target::Join(..))
     }
 
     /// The call that `waits`, which have one key, are waiting for, unless they are over.
-    pub(super) fn open_call(waits: &[&Self], is_gone: impl Fn(usize) -> bool) -> Option<OpenCall> {
+    pub(crate) fn open_call(waits: &[&Self], is_gone: impl Fn(usize) -> bool) -> Option<OpenCall> {
         let waits = Vec::from_iter(waits.iter().filter(|wait| !wait.is_over()));
         let wait @ Self { group, target, .. } = **waits.first()?;
         let mut absent: Vec<usize> = wait.with_absent(|ranks, is_absent| {
@@ -152,7 +152,7 @@ impl Wait {
 
     /// Takes its posting back, unless that has been taken out to be led or failed. The caller must
     /// then resolve it.
-    pub(super) fn withdraw(&self) -> Option<&Posting> {
+    pub(crate) fn withdraw(&self) -> Option<&Posting> {
         match &self.target {
             Target::Board(number, it) => {
                 self.group.board.withdraw(*number, it.member).then_some(it)
@@ -164,7 +164,7 @@ impl Wait {
 
     /// Ends it with `error`, and returns whether that is news, which [`announce`](Self::announce)
     /// must then spread.
-    pub(super) fn fail(&self, error: &Error) -> bool {
+    pub(crate) fn fail(&self, error: &Error) -> bool {
         match &self.target {
             Target::Join(_, failure) => failure.set(error.clone()),
             Target::Shrink(shrink) => shrink.decide(|_| Err(error.clone())).1,
@@ -173,7 +173,7 @@ impl Wait {
         }
     }
 
-    pub(super) fn announce(&self, waiting: &Waiting) {
+    pub(crate) fn announce(&self, waiting: &Waiting) {
         match &self.target {
             Target::Join(..) => waiting.wake(&[self.rank]),
             Target::Shrink(shrink) => waiting.wake(&shrink.ranks),

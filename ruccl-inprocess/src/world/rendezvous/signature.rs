@@ -7,13 +7,13 @@ use ruccl_core::{Collective, ElementType};
 
 /// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
 /// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
-pub(super) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
+pub(crate) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
 
 /// The largest input that a slot holds. Beyond it, copying twice costs more than lending the buffers.
-pub(super) const CAPACITY: usize = 2048;
+pub(crate) const CAPACITY: usize = 2048;
 
 /// The most bytes that a slot holds of a call's names and phase.
-pub(super) const NAMES_CAPACITY: usize = 192;
+pub(crate) const NAMES_CAPACITY: usize = 192;
 
 /// The kind of an all-to-all with uneven shares, which must be small.
 const PAIRWISE: usize = 11;
@@ -24,14 +24,14 @@ const STRIPED: usize = 0x80;
 /// The key of a call in one word, apart from its names and phase, which follow it in a slot.
 /// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Signature(NonZeroU64);
+pub(crate) struct Signature(NonZeroU64);
 
 const _: () = assert!(NAMES_CAPACITY < 1 << 8 && SMALL_GROUP <= 1 << 8);
 
 impl Signature {
     /// The signature of a plain call in a small group of `ranks`.
     #[inline]
-    pub(super) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
+    pub(crate) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
         #[rustfmt::skip]
         let key @ Key {
             operation, element, declared, op, len, counts, shape, is_translation,
@@ -88,18 +88,18 @@ impl Signature {
     }
 
     #[inline]
-    pub(super) fn is_pairwise(self) -> bool {
+    pub(crate) fn is_pairwise(self) -> bool {
         self.0.get() >> 56 == PAIRWISE as u64
     }
 
     /// Whether the slots say where the buffers are, and do not hold the inputs.
     #[inline]
-    pub(super) fn is_striped(self) -> bool {
+    pub(crate) fn is_striped(self) -> bool {
         self.0.get() >> 56 >= STRIPED as u64
     }
 
     #[inline]
-    pub(super) fn names_len(self) -> usize {
+    pub(crate) fn names_len(self) -> usize {
         usize::from(self.0.get() as u8)
     }
 }
@@ -107,7 +107,7 @@ impl Signature {
 /// Gives `write` the label, the group's name and the phase of `key`, if it has any. No text holds
 /// the bytes that separate them.
 #[inline(always)]
-pub(super) fn write_names(key: Key<'_>, mut write: impl FnMut(&[u8])) {
+pub(crate) fn write_names(key: Key<'_>, mut write: impl FnMut(&[u8])) {
     let texts = [key.label, key.group_name, key.phase.map(|(method, _)| method)];
     if texts.iter().all(Option::is_none) {
         return;

@@ -8,9 +8,9 @@ use ruccl_core::Result;
 use crate::sync::{AtomicBool, Mutex, Ordering};
 
 /// It is decided once, with a `T` for all who joined or with an error.
-pub(super) struct Gathering<T> {
+pub(crate) struct Gathering<T> {
     /// The ranks of the world that are expected.
-    pub(super) ranks: Arc<[usize]>,
+    pub(crate) ranks: Arc<[usize]>,
     is_decided: AtomicBool,
     state: Mutex<State<T>>,
 }
@@ -24,7 +24,7 @@ struct State<T> {
 
 impl<T: Clone> Gathering<T> {
     /// Adds the rank at `index` to `current`, or to a new gathering of `ranks` if that has been decided.
-    pub(super) fn join_or_begin(
+    pub(crate) fn join_or_begin(
         current: Option<Arc<Self>>,
         ranks: &Arc<[usize]>,
         index: usize,
@@ -41,12 +41,12 @@ impl<T: Clone> Gathering<T> {
         })
     }
 
-    pub(super) fn is_decided(&self) -> bool {
+    pub(crate) fn is_decided(&self) -> bool {
         self.is_decided.load(Ordering::Acquire)
     }
 
     /// Whether every rank has joined, or is one that it can `do_without`.
-    pub(super) fn is_complete(&self, do_without: impl Fn(usize) -> bool) -> bool {
+    pub(crate) fn is_complete(&self, do_without: impl Fn(usize) -> bool) -> bool {
         let State { joined, settled, .. } = &mut *self.state.lock();
         let rest = joined.iter().zip(&*self.ranks).skip(*settled);
         *settled += rest.take_while(|&(&joined, &rank)| joined || do_without(rank)).count();
@@ -54,13 +54,13 @@ impl<T: Clone> Gathering<T> {
     }
 
     /// Shows `look` which ranks have joined, by index.
-    pub(super) fn with_joined<R>(&self, look: impl FnOnce(&[bool]) -> R) -> R {
+    pub(crate) fn with_joined<R>(&self, look: impl FnOnce(&[bool]) -> R) -> R {
         look(&self.state.lock().joined)
     }
 
     /// The result, and whether this call decided it from the ranks that had joined. The one that did
     /// must wake them.
-    pub(super) fn decide(
+    pub(crate) fn decide(
         &self,
         result: impl FnOnce(Arc<[usize]>) -> Result<T>,
     ) -> (Result<T>, bool) {

@@ -18,23 +18,23 @@ use crate::sync::{Mutex, Padded, plain};
 use crate::world::diagnosis::GroupRef;
 use crate::world::waiting::Waiting;
 
-pub(super) struct Group {
-    pub(super) name: GroupRef,
+pub(crate) struct Group {
+    pub(crate) name: GroupRef,
     /// Each member's rank in the world.
-    pub(super) members: Arc<[usize]>,
-    pub(super) planner: Planner,
-    pub(super) gate: Padded<Gate>,
-    pub(super) seats: Seats,
+    pub(crate) members: Arc<[usize]>,
+    pub(crate) planner: Planner,
+    pub(crate) gate: Padded<Gate>,
+    pub(crate) seats: Seats,
     /// Where seated calls meet, one after another.
-    pub(super) meeting: Meeting,
-    pub(super) board: Padded<Board>,
-    pub(super) mailboxes: Box<[Mailbox]>,
+    pub(crate) meeting: Meeting,
+    pub(crate) board: Padded<Board>,
+    pub(crate) mailboxes: Box<[Mailbox]>,
     /// The splits under way, by the number of their call.
-    pub(super) splits: Mutex<HashMap<u64, Split>>,
+    pub(crate) splits: Mutex<HashMap<u64, Split>>,
     /// The groups that are being made from lists.
-    pub(super) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
-    pub(super) lineage: Arc<Lineage>,
-    pub(super) uses: plain::Mutex<Uses>,
+    pub(crate) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
+    pub(crate) lineage: Arc<Lineage>,
+    pub(crate) uses: plain::Mutex<Uses>,
     /// For each digest of members' lines that differed, the number of the first such call.
     divergences: plain::Mutex<HashMap<u64, u64>>,
 }
@@ -42,36 +42,39 @@ pub(super) struct Group {
 /// A group remembers this many ways in which lines differed. Calls that differ in others need a leader.
 const DIVERGENCES_KNOWN: usize = 256;
 
+/// A group, and the number of one of its collectives.
+pub(crate) type CallId = (usize, u64);
+
 /// A list of ranks of the world, and the label of the call.
-pub(super) type Listing = (Arc<[usize]>, Option<String>);
+pub(crate) type Listing = (Arc<[usize]>, Option<String>);
 
 #[derive(Default)]
-pub(super) struct Split {
+pub(crate) struct Split {
     /// For each color, the key and the old rank of each member, until the first of them makes the
     /// new group.
-    pub(super) colors: BTreeMap<usize, Vec<(usize, usize)>>,
+    pub(crate) colors: BTreeMap<usize, Vec<(usize, usize)>>,
     /// For each member that has yet to fetch it, its new group and its rank there.
-    pub(super) places: HashMap<usize, (Arc<Group>, usize)>,
+    pub(crate) places: HashMap<usize, (Arc<Group>, usize)>,
 }
 
 /// What a group shares with all that were shrunk from it, so that any of them can shrink the latest.
 /// It keeps none of them alive.
-pub(super) struct Lineage {
+pub(crate) struct Lineage {
     /// The members of the first.
-    pub(super) ranks: Arc<[usize]>,
-    pub(super) latest: Mutex<Weak<Group>>,
-    pub(super) shrink: Mutex<Weak<Gathering<Arc<Group>>>>,
+    pub(crate) ranks: Arc<[usize]>,
+    pub(crate) latest: Mutex<Weak<Group>>,
+    pub(crate) shrink: Mutex<Weak<Gathering<Arc<Group>>>>,
 }
 
 impl Group {
     /// Whether a call before `number` came from the lines with this `digest`. Each such call has been
     /// checked by the time that all members have arrived for `number`, so they all get one answer.
-    pub(super) fn has_diverged_before(&self, digest: u64, number: u64) -> bool {
+    pub(crate) fn has_diverged_before(&self, digest: u64, number: u64) -> bool {
         self.divergences.lock().get(&digest).is_some_and(|&first| first < number)
     }
 
     /// Notes that call `number` came from the lines with this `digest`.
-    pub(super) fn note_divergence(&self, digest: u64, number: u64) {
+    pub(crate) fn note_divergence(&self, digest: u64, number: u64) {
         let mut divergences = self.divergences.lock();
         if divergences.len() < DIVERGENCES_KNOWN {
             divergences.entry(digest).or_insert(number);
@@ -79,7 +82,7 @@ impl Group {
     }
 
     /// A group that continues `lineage`, or else begins one.
-    pub(super) fn new(
+    pub(crate) fn new(
         name: GroupRef,
         planner: Planner,
         lineage: Option<&Arc<Lineage>>,
@@ -110,17 +113,17 @@ impl Group {
 
     /// Where a message whose peer is in the group meets its other half.
     #[inline]
-    pub(super) fn mailbox_of(&self, posting: &Posting) -> &Mailbox {
+    pub(crate) fn mailbox_of(&self, posting: &Posting) -> &Mailbox {
         &self.mailboxes[posting.receiver()]
     }
 
     /// A send that no receive has taken.
-    pub(super) fn oldest_send(&self) -> Option<Arc<Posting>> {
+    pub(crate) fn oldest_send(&self) -> Option<Arc<Posting>> {
         self.mailboxes.iter().find_map(Mailbox::oldest_send)
     }
 
     /// Ends the group, unless it has ended.
-    pub(super) fn close(&self, waiting: &Waiting, cause: &Error) {
+    pub(crate) fn close(&self, waiting: &Waiting, cause: &Error) {
         if self.gate.close(cause) {
             self.drain(waiting);
         }
@@ -128,7 +131,7 @@ impl Group {
 
     /// Fails all that has not met its peers, and wakes the members. Whoever closes the gate calls
     /// this, with no lock held, since it may drop a user's error or a device's fence.
-    pub(super) fn drain(&self, waiting: &Waiting) {
+    pub(crate) fn drain(&self, waiting: &Waiting) {
         let cause = self.gate.cause();
         let postings = self.mailboxes.iter().flat_map(|mailbox| mailbox.drain());
         postings.chain(self.board.drain()).for_each(|posting| posting.fail(cause.clone()));

@@ -13,17 +13,17 @@ use crate::world::waiting::ThreadId;
 
 /// How long peers wait to hear how a rank ends that seems to be on its way out, because it has
 /// dropped its handles or a request. It refines the reason for a failure, and never decides one.
-pub(super) const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
-pub(super) struct Roster {
-    pub(super) ranks: Vec<Rank>,
-    pub(super) has_crashes: bool,
+pub(crate) struct Roster {
+    pub(crate) ranks: Vec<Rank>,
+    pub(crate) has_crashes: bool,
     /// The requests that are being tested or awaited, by serial number.
-    pub(super) polled: BTreeMap<usize, Wait>,
+    pub(crate) polled: BTreeMap<usize, Wait>,
     /// The ranks that were let out of a deadlock, to see how they end.
-    pub(super) freed: BTreeMap<usize, Freed>,
+    pub(crate) freed: BTreeMap<usize, Freed>,
     /// When to look next for waits that lack a rank that has long been gone.
-    pub(super) next_overdue: Duration,
+    pub(crate) next_overdue: Duration,
     serial: usize,
     /// The index at which the last search found a running rank, and the next will most likely too.
     hint: usize,
@@ -33,45 +33,45 @@ pub(super) struct Roster {
     reached: Vec<usize>,
 }
 
-pub(super) struct Rank {
+pub(crate) struct Rank {
     /// The thread that it started with, which is among `threads` while it has handles.
-    pub(super) first: Arc<RankThread>,
+    pub(crate) first: Arc<RankThread>,
     /// How many sets of handles keep that thread there: its own, and those that spawned threads left.
-    pub(super) first_holders: usize,
+    pub(crate) first_holders: usize,
     /// Whether its program has ended, so that it only waits for its spawned threads.
-    pub(super) has_returned: bool,
-    pub(super) threads: BTreeMap<ThreadId, Arc<RankThread>>,
+    pub(crate) has_returned: bool,
+    pub(crate) threads: BTreeMap<ThreadId, Arc<RankThread>>,
     /// Those of them that were spawned, which are few however many forks it holds.
-    pub(super) spawned: BTreeSet<ThreadId>,
-    pub(super) sleepers: Vec<Sleeper>,
+    pub(crate) spawned: BTreeSet<ThreadId>,
+    pub(crate) sleepers: Vec<Sleeper>,
     /// Present once it is gone, with the time at which it went.
-    pub(super) fate: Option<(Fate, Duration)>,
+    pub(crate) fate: Option<(Fate, Duration)>,
     /// The fatal error that it was last given, and how many calls it had made by then.
-    pub(super) told: Option<(Error, usize)>,
+    pub(crate) told: Option<(Error, usize)>,
     /// The errors of its threads that have ended and have not been joined.
-    pub(super) thread_errors: BTreeMap<ThreadId, Error>,
+    pub(crate) thread_errors: BTreeMap<ThreadId, Error>,
     /// Its own `abort`, until it has shrunk a group.
-    pub(super) abort: Option<Error>,
+    pub(crate) abort: Option<Error>,
     /// The errors that its last `shrink` recovered from. Old requests and groups may still repeat them.
-    pub(super) recovered: Vec<Error>,
+    pub(crate) recovered: Vec<Error>,
     /// The number of the group that its last `shrink` made. An error of that or a later group is news.
-    pub(super) survivors: usize,
+    pub(crate) survivors: usize,
     /// Whether the others have shrunk a group without it.
-    pub(super) is_left_out: bool,
+    pub(crate) is_left_out: bool,
 }
 
 /// A thread that waits for any of several things has one for each, with one serial number.
-pub(super) struct Sleeper {
-    pub(super) serial: usize,
-    pub(super) thread: ThreadId,
-    pub(super) wait: Wait,
+pub(crate) struct Sleeper {
+    pub(crate) serial: usize,
+    pub(crate) thread: ThreadId,
+    pub(crate) wait: Wait,
 }
 
 /// A deadlock that stands unless the rank that was let out of it ends with an error of its own.
-pub(super) struct Freed {
-    pub(super) deadlock: Error,
-    pub(super) waits: Vec<Wait>,
-    pub(super) since: Duration,
+pub(crate) struct Freed {
+    pub(crate) deadlock: Error,
+    pub(crate) waits: Vec<Wait>,
+    pub(crate) since: Duration,
 }
 
 impl Rank {
@@ -99,13 +99,13 @@ impl Rank {
         self.threads.keys().all(sleeps)
     }
 
-    pub(super) fn has_crashed(&self) -> bool {
+    pub(crate) fn has_crashed(&self) -> bool {
         self.fate.as_ref().is_some_and(|(fate, _)| fate.error().is_some())
     }
 }
 
 impl Roster {
-    pub(super) fn new(ranks: usize) -> Self {
+    pub(crate) fn new(ranks: usize) -> Self {
         Self {
             ranks: (0..ranks).map(Rank::new).collect(),
             has_crashes: false,
@@ -120,17 +120,17 @@ impl Roster {
         }
     }
 
-    pub(super) fn next_serial(&mut self) -> usize {
+    pub(crate) fn next_serial(&mut self) -> usize {
         self.serial += 1;
         self.serial
     }
 
-    pub(super) fn waits(&self) -> impl Iterator<Item = &Wait> {
+    pub(crate) fn waits(&self) -> impl Iterator<Item = &Wait> {
         self.ranks.iter().flat_map(|rank| &rank.sleepers).map(|sleeper| &sleeper.wait)
     }
 
     /// The ranks that have been gone for the grace period.
-    pub(super) fn long_gone(&self, now: Duration) -> Vec<usize> {
+    pub(crate) fn long_gone(&self, now: Duration) -> Vec<usize> {
         let since = |rank: &Rank| rank.fate.as_ref().map(|(_, since)| *since);
         let is_long_gone = |&rank: &usize| {
             since(&self.ranks[rank]).is_some_and(|it| now.saturating_sub(it) >= GRACE)
@@ -139,7 +139,7 @@ impl Roster {
     }
 
     /// A fatal error or an abort from which the world has not recovered, with its rank.
-    pub(super) fn unrecovered(&self) -> Option<(usize, &Error)> {
+    pub(crate) fn unrecovered(&self) -> Option<(usize, &Error)> {
         let ranks = || self.ranks.iter().enumerate().filter(|(_, state)| !state.is_left_out);
         let is_of_left_out = |error: &Error| {
             let is_left_out = |&rank: &usize| self.ranks.get(rank).is_some_and(|it| it.is_left_out);
@@ -157,7 +157,7 @@ impl Roster {
 
     /// Whether a wait may have become hopeless because `rank` has lost a thread, or gone. None has if the
     /// rank still runs, or has left quietly and is lacked by nobody.
-    pub(super) fn may_strand_others(&self, rank: usize) -> bool {
+    pub(crate) fn may_strand_others(&self, rank: usize) -> bool {
         let state = &self.ranks[rank];
         if state.fate.is_none() && state.thread_errors.is_empty() && !state.is_asleep() {
             return false;
@@ -171,7 +171,7 @@ impl Roster {
 
     /// Whether `wait` plainly may still end: it lacks no crashed rank, and leads to a running one.
     /// Nearly every wait does, which spares it a snapshot.
-    pub(super) fn is_hopeful(&mut self, wait: &Wait) -> bool {
+    pub(crate) fn is_hopeful(&mut self, wait: &Wait) -> bool {
         let search = self.next_serial();
         let Self { ranks, hint, unvisited, reached, .. } = self;
         let lacks_crashed = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
@@ -213,7 +213,7 @@ impl Roster {
     }
 
     /// The sleepers' waits and the `tested` ones as plain data, with the waits for each call in it.
-    pub(super) fn snapshot<'a>(
+    pub(crate) fn snapshot<'a>(
         &'a self,
         now: Duration,
         tested: impl Iterator<Item = &'a Wait>,

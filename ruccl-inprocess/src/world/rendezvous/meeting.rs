@@ -10,10 +10,10 @@ use crate::sync::{AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell};
 
 /// What every member takes away from a meeting that has succeeded.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Success {
-    pub(super) outcome: Outcome,
+pub(crate) struct Success {
+    pub(crate) outcome: Outcome,
     /// If a device took the job, what each member must exit its engine with.
-    pub(super) launched: Option<Fence>,
+    pub(crate) launched: Option<Fence>,
 }
 
 impl From<Bound> for Success {
@@ -26,7 +26,7 @@ impl From<Bound> for Success {
 
 /// How far a leader took its meeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     Open,
     Done,
 }
@@ -36,7 +36,7 @@ pub(super) enum Stage {
 /// The leader alone writes the contents, before it raises the stage. Others only read them, and only
 /// after they have seen that.
 #[derive(Debug)]
-pub(super) struct Meeting {
+pub(crate) struct Meeting {
     /// `2 * number - 1` when that meeting is open, and `2 * number` when it is done.
     stage: Padded<AtomicU64>,
     unfinished: Padded<AtomicUsize>,
@@ -56,9 +56,9 @@ unsafe impl Sync for Meeting {}
 
 impl Meeting {
     /// The number to use with a meeting that is held only once.
-    pub(super) const ONCE: u64 = 1;
+    pub(crate) const ONCE: u64 = 1;
 
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let contents = Contents {
             result: Padded(Ok(Success::default())),
             job: Job::default(),
@@ -73,12 +73,12 @@ impl Meeting {
 
     /// Whether it is open or done.
     #[inline]
-    pub(super) fn is_led(&self, number: u64) -> bool {
+    pub(crate) fn is_led(&self, number: u64) -> bool {
         self.stage.load(Ordering::Acquire) >= 2 * number - 1
     }
 
     #[inline]
-    pub(super) fn is_done(&self, number: u64) -> bool {
+    pub(crate) fn is_done(&self, number: u64) -> bool {
         self.stage.load(Ordering::Acquire) >= 2 * number
     }
 
@@ -90,7 +90,7 @@ impl Meeting {
     /// The caller is the only leader of this number, and everyone has left the meeting before it.
     /// What `bind` binds stays lent until the meeting is done, and `bind` does not unwind.
     #[inline]
-    pub(super) unsafe fn lead(
+    pub(crate) unsafe fn lead(
         &self,
         number: u64,
         settings: &Settings,
@@ -118,7 +118,7 @@ impl Meeting {
     }
 
     /// Makes it ready to be held [`ONCE`](Self::ONCE) again. The job keeps what it has worked out.
-    pub(super) fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         self.stage.store(0, Ordering::Relaxed);
     }
 
@@ -129,7 +129,7 @@ impl Meeting {
     ///
     /// The caller has seen that this number is led, and no later number can be led before it returns.
     #[inline]
-    pub(super) unsafe fn help(&self, number: u64, home: usize) -> bool {
+    pub(crate) unsafe fn help(&self, number: u64, home: usize) -> bool {
         if self.is_done(number) {
             return false;
         }
@@ -154,7 +154,7 @@ impl Meeting {
     ///
     /// As for [`help`](Self::help).
     #[inline]
-    pub(super) unsafe fn result(&self) -> Result<Success> {
+    pub(crate) unsafe fn result(&self) -> Result<Success> {
         // SAFETY: the leader has finished writing.
         self.contents.with(|contents| unsafe { (*contents).result.0.clone() })
     }

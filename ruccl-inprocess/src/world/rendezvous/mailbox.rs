@@ -15,8 +15,8 @@ use super::queue::{Half, Pattern, Queue};
 use crate::sync::{AtomicU64, Mutex, Ordering, Padded};
 
 /// The unmatched messages of which one member is the receiver.
-pub(super) struct Mailbox {
-    pub(super) channels: Channels,
+pub(crate) struct Mailbox {
+    pub(crate) channels: Channels,
     /// In a group with channels, a bit for each member whose sends, or receives from whom, are queued.
     senders: AtomicU64,
     queues: Padded<Mutex<Queues>>,
@@ -34,16 +34,16 @@ struct Queues {
 
 /// What became of a half that was posted.
 #[derive(Default)]
-pub(super) struct Arrival {
+pub(crate) struct Arrival {
     /// The other half, which has been taken out for the caller to lead.
-    pub(super) other: Option<Arc<Posting>>,
+    pub(crate) other: Option<Arc<Posting>>,
     /// Probes that have been taken out, each with the send that it asks about.
-    pub(super) probes: Vec<(Arc<Posting>, Outcome)>,
+    pub(crate) probes: Vec<(Arc<Posting>, Outcome)>,
 }
 
 impl Mailbox {
     /// A mailbox in a group of `size`.
-    pub(super) fn new(size: usize) -> Self {
+    pub(crate) fn new(size: usize) -> Self {
         let counts = vec![0; if size <= LARGEST_GROUP { size + 1 } else { 0 }].into();
         let (sends, recvs) = (Queue::new(true), Queue::new(false));
         let queues = Mutex::new(Queues { sends, recvs, claimed: BTreeMap::new(), counts });
@@ -53,7 +53,7 @@ impl Mailbox {
     /// Whether it holds a send of `sender`, or a receive that might take one. A thread is sure to see
     /// what it has posted itself. The group must have channels.
     #[inline]
-    pub(super) fn has_halves_of(&self, sender: usize) -> bool {
+    pub(crate) fn has_halves_of(&self, sender: usize) -> bool {
         self.senders.load(Ordering::Relaxed) >> sender & 1 != 0
     }
 
@@ -69,7 +69,7 @@ impl Mailbox {
     }
 
     /// Matches or queues `posting`, unless the `gate` is closed. Each half takes the oldest that fits.
-    pub(super) fn post(
+    pub(crate) fn post(
         &self,
         gate: &Gate,
         posting: &Arc<Posting>,
@@ -119,26 +119,26 @@ impl Mailbox {
     }
 
     /// Takes `posting` out, unless another thread has. Its owner holds it, so it is not dropped here.
-    pub(super) fn withdraw(&self, posting: &Posting) -> bool {
+    pub(crate) fn withdraw(&self, posting: &Posting) -> bool {
         let Queues { sends, recvs, counts, .. } = &mut *self.queues.lock();
         let queue = if posting.message().direction == Direction::Send { sends } else { recvs };
         queue.withdraw(posting).inspect(|half| self.count(counts, half.pattern, -1)).is_some()
     }
 
     /// The member behind each send with this tag.
-    pub(super) fn senders(&self, tag: Option<u32>) -> Vec<usize> {
+    pub(crate) fn senders(&self, tag: Option<u32>) -> Vec<usize> {
         let any = Pattern { sender: None, tag, is_held: false };
         let sends = &self.queues.lock().sends;
         sends.iter().filter(|send| send.pattern.fits(any)).map(|send| send.posting.member).collect()
     }
 
     /// The oldest send that no receive has taken.
-    pub(super) fn oldest_send(&self) -> Option<Arc<Posting>> {
+    pub(crate) fn oldest_send(&self) -> Option<Arc<Posting>> {
         self.queues.lock().sends.iter().next().map(|send| Arc::clone(&send.posting))
     }
 
     /// Takes every posting out, once the gate is closed. The counts are of no more use then.
-    pub(super) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
+    pub(crate) fn drain(&self) -> impl Iterator<Item = Arc<Posting>> {
         let Queues { sends, recvs, claimed, .. } = &mut *self.queues.lock();
         let queued = sends.drain().chain(recvs.drain()).map(|half| half.posting);
         queued.chain(std::mem::take(claimed).into_values())
@@ -147,7 +147,7 @@ impl Mailbox {
 
 /// What a probe or a receive learns about `send`.
 #[inline]
-pub(super) fn offer(send: &Posting) -> Outcome {
+pub(crate) fn offer(send: &Posting) -> Outcome {
     let mut outcome = Outcome::default();
     (outcome.sender, outcome.len) = (send.member, send.message().region.len());
     (outcome.tag, outcome.width) = (send.message().tag, send.message().width());

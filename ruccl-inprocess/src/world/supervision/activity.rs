@@ -31,7 +31,7 @@ pub(crate) struct Sighting {
 impl Activity {
     /// Notes that a call has succeeded.
     #[inline]
-    pub(super) fn note(&self, waiting: &Waiting) {
+    pub(crate) fn note(&self, waiting: &Waiting) {
         if !self.is_new.load(Ordering::Relaxed) {
             self.raise(waiting);
         }
@@ -57,7 +57,7 @@ impl Activity {
     }
 
     /// How long a wait that began at `since` may go before it looks again. None if it has passed its `limit`.
-    pub(super) fn next_look(
+    pub(crate) fn next_look(
         &self,
         waiting: &Waiting,
         since: Duration,

@@ -13,7 +13,7 @@ use super::stripes::{Stripe, Stripes};
 use crate::executor::Job;
 use crate::sync::{AtomicBool, AtomicU64, AtomicUsize, Ordering, Padded, UnsafeCell, fence};
 
-pub(super) struct Seats {
+pub(crate) struct Seats {
     seats: Box<[Seat]>,
     /// In a large group, how many members are seated.
     seated: Padded<AtomicUsize>,
@@ -47,27 +47,27 @@ struct Contents {
 
 /// A member's place in its group's order of calls, which one of its threads holds at a time.
 #[derive(Default)]
-pub(super) struct Turn {
+pub(crate) struct Turn {
     /// The number of its last collective in this group.
     number: u64,
     /// Which of its slots the next meeting uses. This is the same for all members.
-    pub(super) side: usize,
-    pub(super) prepared: Option<Prepared>,
+    pub(crate) side: usize,
+    pub(crate) prepared: Option<Prepared>,
     /// What it last bound a striped call in.
-    pub(super) job: Option<Box<Job>>,
+    pub(crate) job: Option<Box<Job>>,
     /// What it last moved to the board with, kept for the next time.
-    pub(super) posting: Option<Arc<Posting>>,
+    pub(crate) posting: Option<Arc<Posting>>,
 }
 
 impl Turn {
     #[inline]
-    pub(super) fn number(&self) -> u64 {
+    pub(crate) fn number(&self) -> u64 {
         self.number
     }
 
     /// The number that `call` will have. Numbers rise, and the phases of a method share their upper bits.
     #[inline]
-    pub(super) fn upcoming_number(&self, call: &Call<'_>) -> u64 {
+    pub(crate) fn upcoming_number(&self, call: &Call<'_>) -> u64 {
         match call.form.phase {
             Some(1..) => self.number + 1,
             _ => (shown_number(self.number) + 1) << PHASE_BITS,
@@ -76,7 +76,7 @@ impl Turn {
 
     /// Uses up the upcoming number.
     #[inline]
-    pub(super) fn next_number(&mut self, call: &Call<'_>) -> u64 {
+    pub(crate) fn next_number(&mut self, call: &Call<'_>) -> u64 {
         self.number = self.upcoming_number(call);
         self.number
     }
@@ -86,7 +86,7 @@ const PHASE_BITS: u32 = u16::BITS;
 
 /// The number of a call as reports give it: from 1, counting a method made of several calls once.
 #[inline]
-pub(super) fn shown_number(number: u64) -> u64 {
+pub(crate) fn shown_number(number: u64) -> u64 {
     number >> PHASE_BITS
 }
 
@@ -96,7 +96,7 @@ unsafe impl Sync for Seat {}
 unsafe impl Send for Seat {}
 
 impl Seats {
-    pub(super) fn new(members: usize, cores: usize) -> Self {
+    pub(crate) fn new(members: usize, cores: usize) -> Self {
         let slot = || Slot {
             stamp: AtomicU64::new(0),
             contents: UnsafeCell::new(Contents { packed: Packed::EMPTY, call: ptr::null() }),
@@ -116,7 +116,7 @@ impl Seats {
 
     /// Gives `work` the turn of `member`, unless another thread of that rank has it.
     #[inline]
-    pub(super) fn with_turn<R>(
+    pub(crate) fn with_turn<R>(
         &self,
         member: usize,
         work: impl FnOnce(&mut Turn) -> R,
@@ -147,7 +147,7 @@ impl Seats {
     /// The gate was open, `side` is that of the member's turn, and `signature` is the call's. The
     /// call stays lent while the member is seated or in the meeting.
     #[inline]
-    pub(super) unsafe fn sit(
+    pub(crate) unsafe fn sit(
         &self,
         member: usize,
         side: usize,
@@ -172,7 +172,7 @@ impl Seats {
     ///
     /// The caller is that member, has seen the seats full on `side`, and is still in that meeting.
     #[inline]
-    pub(super) unsafe fn warm_next(&self, member: usize, side: usize, bytes: usize) {
+    pub(crate) unsafe fn warm_next(&self, member: usize, side: usize, bytes: usize) {
         let contents = &self.seats[member].slots[side ^ 1].contents;
         // SAFETY: everyone has come to this meeting, and so has left the slots on the other side.
         contents.with_mut(|contents| unsafe { (*contents).packed.warm(bytes) });
@@ -181,41 +181,41 @@ impl Seats {
     /// Counts `members` as having left. It is not a reset, because a member may have stamped its slot
     /// and have yet to count itself.
     #[inline]
-    pub(super) fn vacate(&self, members: usize) {
+    pub(crate) fn vacate(&self, members: usize) {
         if !self.is_small() {
             self.seated.fetch_sub(members, Ordering::AcqRel);
         }
     }
 
-    pub(super) fn note_sleeper(&self, side: usize) {
+    pub(crate) fn note_sleeper(&self, side: usize) {
         self.has_sleepers[side].store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn is_seated(&self, member: usize, number: u64) -> bool {
+    pub(crate) fn is_seated(&self, member: usize, number: u64) -> bool {
         self.seats[member].slots.iter().any(|slot| slot.stamp.load(Ordering::Acquire) == number)
     }
 
     #[inline]
-    pub(super) fn are_full(&self, side: usize, number: u64) -> bool {
+    pub(crate) fn are_full(&self, side: usize, number: u64) -> bool {
         self.seats.iter().all(|seat| seat.slots[side].stamp.load(Ordering::Acquire) == number)
     }
 
     /// Whether the caller must wake the members of a meeting that had no leader. Only one of them
     /// does, since a second would rouse those who are already asleep in the next.
     #[inline]
-    pub(super) fn claim_sleepers(&self, side: usize) -> bool {
+    pub(crate) fn claim_sleepers(&self, side: usize) -> bool {
         fence(Ordering::SeqCst);
         self.has_sleepers[side].load(Ordering::Relaxed)
             && self.has_sleepers[side].swap(false, Ordering::Relaxed)
     }
 
     #[inline]
-    pub(super) fn is_small(&self) -> bool {
+    pub(crate) fn is_small(&self) -> bool {
         self.seats.len() <= SMALL_GROUP
     }
 
     #[inline]
-    pub(super) fn stripes(&self, number: u64) -> Stripes<'_> {
+    pub(crate) fn stripes(&self, number: u64) -> Stripes<'_> {
         Stripes { all: &self.stripes, number }
     }
 
@@ -225,7 +225,7 @@ impl Seats {
     ///
     /// The caller has seen the seats full, and is in that meeting for as long as it uses them.
     #[inline]
-    pub(super) unsafe fn packed<'a>(&'a self, side: usize) -> impl Fn(usize) -> &'a Packed + Copy {
+    pub(crate) unsafe fn packed<'a>(&'a self, side: usize) -> impl Fn(usize) -> &'a Packed + Copy {
         let (seats, side) = (&self.seats[..], side % 2);
         // SAFETY: the member writes this slot next after the caller has come to a later meeting.
         move |member| seats[member].slots[side].contents.with(|it| unsafe { &(*it).packed })
@@ -235,7 +235,7 @@ impl Seats {
     ///
     /// The caller has started the meeting on this side, and it is not done.
     #[inline]
-    pub(super) unsafe fn call(&self, member: usize, side: usize) -> &Call<'_> {
+    pub(crate) unsafe fn call(&self, member: usize, side: usize) -> &Call<'_> {
         // SAFETY: no member leaves a meeting that has started, or ends its call, before it is done.
         self.seats[member].slots[side].contents.with(|contents| unsafe { &*(*contents).call })
     }

@@ -28,19 +28,19 @@ struct Rank {
 }
 
 impl Unseen {
-    pub(super) fn new(ranks: usize) -> Self {
+    pub(crate) fn new(ranks: usize) -> Self {
         Self((0..ranks).map(|_| Padded::default()).collect())
     }
 
     /// How many fatal errors `rank` has been given. A request that is dropped after this has changed is
     /// dropped because of a failure that the rank knows of.
     #[inline]
-    pub(super) fn fatal_errors_seen(&self, rank: usize) -> usize {
+    pub(crate) fn fatal_errors_seen(&self, rank: usize) -> usize {
         self.0[rank].fatal_errors_seen.load(Ordering::Relaxed)
     }
 
     #[inline]
-    pub(super) fn open_requests(&self, rank: usize) -> &AtomicUsize {
+    pub(crate) fn open_requests(&self, rank: usize) -> &AtomicUsize {
         &self.0[rank].open_requests
     }
 
@@ -50,7 +50,7 @@ impl Unseen {
     }
 
     #[cold]
-    pub(super) fn note_seen(&self, rank: usize, error: &Error) {
+    pub(crate) fn note_seen(&self, rank: usize, error: &Error) {
         if error.kind().is_fatal() {
             self.0[rank].fatal_errors_seen.fetch_add(1, Ordering::Relaxed);
         } else {
@@ -61,7 +61,7 @@ impl Unseen {
 
     /// Notes that `rank` will not see `error`, because it did `what`.
     #[cold]
-    pub(super) fn note(&self, monitor: &Monitor, rank: usize, error: &Error, what: &str) {
+    pub(crate) fn note(&self, monitor: &Monitor, rank: usize, error: &Error, what: &str) {
         if is_on_record(monitor, error)
             || monitor.told(rank).is_some_and(|(told, _)| told == *error)
         {
@@ -77,11 +77,11 @@ impl Unseen {
         }
     }
 
-    pub(super) fn note_panic(&self, rank: usize, thread: ThreadId, message: &str) {
+    pub(crate) fn note_panic(&self, rank: usize, thread: ThreadId, message: &str) {
         self.0[rank].panics.lock().push((thread, message.to_owned()));
     }
 
-    pub(super) fn note_joined(&self, rank: usize, thread: ThreadId) {
+    pub(crate) fn note_joined(&self, rank: usize, thread: ThreadId) {
         self.0[rank].panics.lock().retain(|(other, _)| *other != thread);
     }
 

@@ -11,7 +11,7 @@ use ruccl_core::{Error, ErrorKind};
 
 /// For each group, the number of the last collective that is known to have been called.
 #[derive(Clone, Default)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     groups: BTreeMap<usize, Known>,
     /// How many groups it had when it last forgot those that have been dropped.
     live: usize,
@@ -25,7 +25,7 @@ struct Known {
 }
 
 impl Clock {
-    pub(super) fn include(&mut self, other: &Self) {
+    pub(crate) fn include(&mut self, other: &Self) {
         other.groups.iter().for_each(|(&group, known)| self.raise(group, known));
     }
 
@@ -45,7 +45,7 @@ impl Clock {
 
 /// How threads have used one group.
 #[derive(Default)]
-pub(super) struct Uses {
+pub(crate) struct Uses {
     alive: Arc<()>,
     /// The number of each member's last collective.
     last_calls: HashMap<usize, u64>,
@@ -69,19 +69,19 @@ struct OpenCall {
 }
 
 /// One member's part in a collective.
-pub(super) struct Use {
-    pub(super) group: usize,
-    pub(super) size: usize,
-    pub(super) member: usize,
-    pub(super) number: u64,
+pub(crate) struct Use {
+    pub(crate) group: usize,
+    pub(crate) size: usize,
+    pub(crate) member: usize,
+    pub(crate) number: u64,
     /// Whether a helper thread makes it, and only its place in the order says what its data is.
-    pub(super) is_on_helper: bool,
+    pub(crate) is_on_helper: bool,
 }
 
 impl Uses {
     /// Notes a collective by the thread with this `clock`. The error says that it may not be the call
     /// that its peers mean.
-    pub(super) fn begin(&mut self, call: &Use, clock: &mut Clock) -> Option<Error> {
+    pub(crate) fn begin(&mut self, call: &Use, clock: &mut Clock) -> Option<Error> {
         let last = self.last_calls.insert(call.member, call.number).unwrap_or(0);
         let is_ordered = clock.groups.get(&call.group).map_or(0, |known| known.number) >= last;
         clock.raise(call.group, &Known { number: call.number, group: Arc::downgrade(&self.alive) });
@@ -104,7 +104,7 @@ impl Uses {
     }
 
     /// Notes that the thread with this `clock` has seen collective `number` end, in a group of `size`.
-    pub(super) fn end(&mut self, number: u64, size: usize, clock: &mut Clock) {
+    pub(crate) fn end(&mut self, number: u64, size: usize, clock: &mut Clock) {
         let Some(open) = self.open.get_mut(&number) else { return };
         clock.include(&open.clock);
         if open.ended == 0 && open.begun < size {
@@ -117,12 +117,12 @@ impl Uses {
     }
 
     /// Notes that a thread of `member`, with this `clock`, posts a message.
-    pub(super) fn post(&mut self, member: usize, clock: &Clock) {
+    pub(crate) fn post(&mut self, member: usize, clock: &Clock) {
         self.messages.entry(member).or_default().include(clock);
     }
 
     /// Notes that a message of the thread with this `clock` has met one of `peer`.
-    pub(super) fn meet(&self, peer: usize, clock: &mut Clock) {
+    pub(crate) fn meet(&self, peer: usize, clock: &mut Clock) {
         self.messages.get(&peer).inspect(|known| clock.include(known));
     }
 }

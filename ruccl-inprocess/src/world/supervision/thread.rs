@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use ruccl_core::backend::Brief;
 
-use super::start_order::CallId;
-use super::thread_order::Clock;
 use crate::sync::plain::Mutex;
+use crate::world::rendezvous::group::CallId;
+use crate::world::rendezvous::thread_order::Clock;
 use crate::world::waiting::ThreadId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Origin {
+pub(crate) enum Origin {
     /// The one that a rank starts with.
     First,
     /// Whichever thread uses a handle from `fork`.
@@ -22,29 +22,29 @@ pub(super) enum Origin {
 
 /// One thread of a rank, across all of its handles' clones and groups.
 #[repr(align(128))]
-pub(super) struct RankThread {
-    pub(super) id: ThreadId,
-    pub(super) origin: Origin,
+pub(crate) struct RankThread {
+    pub(crate) id: ThreadId,
+    pub(crate) origin: Origin,
     /// The system's thread that last acted as this one, or 0.
     user: AtomicUsize,
     /// How many times that has changed.
     handovers: AtomicUsize,
     has_ended: AtomicBool,
     /// Whether it is waiting for a peer. This only explains a mistake, so it need not be exact.
-    pub(super) is_busy: AtomicBool,
-    pub(super) probing: Mutex<Option<Probing>>,
-    pub(super) clock: Mutex<Clock>,
+    pub(crate) is_busy: AtomicBool,
+    pub(crate) probing: Mutex<Option<Probing>>,
+    pub(crate) clock: Mutex<Clock>,
     /// The last collective that it started, while their order is checked.
-    pub(super) last_start: Mutex<Option<CallId>>,
+    pub(crate) last_start: Mutex<Option<CallId>>,
 }
 
 /// A run of `try_probe`s. It lasts until its rank makes another call.
 #[derive(Clone)]
-pub(super) struct Probing {
+pub(crate) struct Probing {
     /// How many calls the rank had made.
-    pub(super) calls: usize,
-    pub(super) since: Duration,
-    pub(super) latest: Brief,
+    pub(crate) calls: usize,
+    pub(crate) since: Duration,
+    pub(crate) latest: Brief,
 }
 
 /// A number that no other live thread of the system has.
@@ -55,7 +55,7 @@ fn system_thread() -> usize {
 }
 
 impl RankThread {
-    pub(super) fn new(id: ThreadId, origin: Origin) -> Arc<Self> {
+    pub(crate) fn new(id: ThreadId, origin: Origin) -> Arc<Self> {
         let (user, handovers, has_ended, is_busy, probing, clock, last_start) = Default::default();
         Arc::new(Self {
             id,
@@ -72,23 +72,23 @@ impl RankThread {
 
     /// Whether the calling thread is the one that last acted as this.
     #[inline]
-    pub(super) fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         self.user.load(Ordering::Relaxed) == system_thread()
     }
 
     /// Notes that the calling thread acts as this one.
-    pub(super) fn adopt(&self) {
+    pub(crate) fn adopt(&self) {
         self.user.store(system_thread(), Ordering::Relaxed);
         self.handovers.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Whether two of the system's threads have used its handles. A fork is often set up by one and
     /// then moved to another, which does not count.
-    pub(super) fn is_shared(&self) -> bool {
+    pub(crate) fn is_shared(&self) -> bool {
         self.handovers.load(Ordering::Relaxed) > if self.origin == Origin::Fork { 2 } else { 1 }
     }
 
-    pub(super) fn end(&self) {
+    pub(crate) fn end(&self) {
         // Only the first thread can be revived, and its user is still the same then.
         if self.origin != Origin::First {
             self.user.store(0, Ordering::Relaxed);
@@ -96,11 +96,11 @@ impl RankThread {
         self.has_ended.store(true, Ordering::Release);
     }
 
-    pub(super) fn revive(&self) {
+    pub(crate) fn revive(&self) {
         self.has_ended.store(false, Ordering::Release);
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.has_ended.load(Ordering::Acquire)
     }
 }

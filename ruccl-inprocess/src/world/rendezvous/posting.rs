@@ -13,19 +13,19 @@ use crate::world::waiting::{Event, Topics};
 /// It waits on a board or in a mailbox. Only the thread that takes it out of there may resolve it,
 /// because that lets its owner take the buffers back.
 #[derive(Default)]
-pub(super) struct Posting {
+pub(crate) struct Posting {
     resolution: SetOnce<Resolution>,
     /// The rank in the group that posted it.
-    pub(super) member: usize,
+    pub(crate) member: usize,
     /// Its place in a mailbox. Once a receive has been matched, this is the place that its send had.
-    pub(super) serial: AtomicUsize,
-    pub(super) part: Part,
+    pub(crate) serial: AtomicUsize,
+    pub(crate) part: Part,
     /// If its rank is to fail inside it, why. It then meets its peers, and half of its work is done.
-    pub(super) doom: Option<Error>,
+    pub(crate) doom: Option<Error>,
 }
 
 #[derive(Default)]
-pub(super) enum Part {
+pub(crate) enum Part {
     /// What a spare posting holds.
     #[default]
     Nothing,
@@ -36,19 +36,19 @@ pub(super) enum Part {
 }
 
 #[derive(Clone)]
-pub(super) enum Resolution {
+pub(crate) enum Resolution {
     Ended(Result<Success>),
     /// Its work is being shared out.
     Open(sync::Arc<Meeting>),
 }
 
 impl Posting {
-    pub(super) fn new(member: usize, part: Part, doom: Option<Error>) -> Self {
+    pub(crate) fn new(member: usize, part: Part, doom: Option<Error>) -> Self {
         Self { resolution: SetOnce::default(), member, serial: AtomicUsize::new(0), part, doom }
     }
 
     /// Puts it in `place`, reusing that allocation if nobody else holds it.
-    pub(super) fn replace(self, place: &mut Arc<Self>) {
+    pub(crate) fn replace(self, place: &mut Arc<Self>) {
         match Arc::get_mut(place) {
             Some(old) => *old = self,
             None => *place = Arc::new(self),
@@ -56,27 +56,27 @@ impl Posting {
     }
 
     /// Lets its owner go on. The caller must wake that rank.
-    pub(super) fn resolve(&self, resolution: Resolution) {
+    pub(crate) fn resolve(&self, resolution: Resolution) {
         self.resolution.set(resolution);
     }
 
-    pub(super) fn fail(&self, error: Error) {
+    pub(crate) fn fail(&self, error: Error) {
         self.resolve(Resolution::Ended(Err(error)));
     }
 
     #[inline]
-    pub(super) fn resolution(&self) -> Option<&Resolution> {
+    pub(crate) fn resolution(&self) -> Option<&Resolution> {
         self.resolution.get()
     }
 
-    pub(super) fn is_done(&self) -> bool {
+    pub(crate) fn is_done(&self) -> bool {
         self.resolution().is_some_and(|resolution| match resolution {
             Resolution::Ended(_) => true,
             Resolution::Open(meeting) => meeting.is_done(Meeting::ONCE),
         })
     }
 
-    pub(super) fn has_succeeded(&self) -> bool {
+    pub(crate) fn has_succeeded(&self) -> bool {
         self.resolution().is_some_and(|resolution| match resolution {
             Resolution::Ended(result) => result.is_ok(),
             // Only work that has been checked is shared out, and that cannot fail.
@@ -84,13 +84,13 @@ impl Posting {
         })
     }
 
-    pub(super) fn call(&self) -> &Call<'static> {
+    pub(crate) fn call(&self) -> &Call<'static> {
         let Part::Call(call) = &self.part else { unreachable!("a board holds only calls") };
         call
     }
 
     #[inline]
-    pub(super) fn message(&self) -> &Message {
+    pub(crate) fn message(&self) -> &Message {
         match &self.part {
             Part::Message(message) => message,
             Part::Returned(returned, _) => returned.send(),
@@ -100,26 +100,26 @@ impl Posting {
 
     /// If it is a send that has been given back, the place that it had in its mailbox.
     #[inline]
-    pub(super) fn returned_serial(&self) -> Option<usize> {
+    pub(crate) fn returned_serial(&self) -> Option<usize> {
         if let Part::Returned(_, serial) = self.part { Some(serial) } else { None }
     }
 
     /// Whether it is a probe that leaves its send in the mailbox.
     #[inline]
-    pub(super) fn only_looks(&self) -> bool {
+    pub(crate) fn only_looks(&self) -> bool {
         self.message().direction == Direction::Probe && !self.message().claims
     }
 
     /// The member that receives its message.
     #[inline]
-    pub(super) fn receiver(&self) -> usize {
+    pub(crate) fn receiver(&self) -> usize {
         let message = self.message();
         message.peer.filter(|_| message.direction == Direction::Send).unwrap_or(self.member)
     }
 
     /// Of its group's `members`, those that it may meet. It has not been refused.
     #[inline]
-    pub(super) fn peers<'a>(&self, members: &'a [usize]) -> &'a [usize] {
+    pub(crate) fn peers<'a>(&self, members: &'a [usize]) -> &'a [usize] {
         match self.part {
             Part::Message(Message { peer: Some(peer), .. }) => &members[peer..=peer],
             _ => members,
@@ -128,13 +128,13 @@ impl Posting {
 
     /// The tag of its message, unless that takes any.
     #[inline]
-    pub(super) fn tag(&self) -> Option<u32> {
+    pub(crate) fn tag(&self) -> Option<u32> {
         Some(self.message()).filter(|message| !message.any_tag).map(|message| message.tag)
     }
 
     /// What its owner waits for, and its leader wakes. A receive's include those of any send that it takes.
     #[inline]
-    pub(super) fn topics(&self) -> Topics {
+    pub(crate) fn topics(&self) -> Topics {
         match self.part {
             Part::Message(_) | Part::Returned(..) => self.tag().map_or(Topics::ALL, Topics::of_tag),
             _ => Topics::ALL,
@@ -142,13 +142,13 @@ impl Posting {
     }
 
     #[inline]
-    pub(super) fn brief(&self) -> Brief {
+    pub(crate) fn brief(&self) -> Brief {
         if let Part::Call(call) = &self.part { call.into() } else { self.message().into() }
     }
 
     /// The size of its larger buffer, and the engine that it entered.
     #[inline]
-    pub(super) fn load(&self) -> (usize, Option<&Entered>) {
+    pub(crate) fn load(&self) -> (usize, Option<&Entered>) {
         match &self.part {
             Part::Nothing => (0, None),
             Part::Returned(returned, _) => (0, returned.send().entered.as_ref()),
@@ -159,7 +159,7 @@ impl Posting {
 }
 
 #[inline]
-pub(super) fn bytes_of(call: &Call<'_>) -> usize {
+pub(crate) fn bytes_of(call: &Call<'_>) -> usize {
     call.input.len().max(call.output.len()) * call.element.size()
 }
 

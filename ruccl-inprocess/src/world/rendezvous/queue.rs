@@ -11,18 +11,18 @@ const SHORT: usize = 16;
 
 /// What decides which halves meet.
 #[derive(Clone, Copy)]
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     /// None for a receive from any member.
-    pub(super) sender: Option<usize>,
+    pub(crate) sender: Option<usize>,
     /// None for a receive with any tag.
-    pub(super) tag: Option<u32>,
+    pub(crate) tag: Option<u32>,
     /// Whether it meets nothing until it is withdrawn and posted again.
-    pub(super) is_held: bool,
+    pub(crate) is_held: bool,
 }
 
 impl Pattern {
     #[inline]
-    pub(super) fn fits(self, other: Self) -> bool {
+    pub(crate) fn fits(self, other: Self) -> bool {
         self.tag.zip(other.tag).is_none_or(|(own, other)| own == other)
             && self.sender.zip(other.sender).is_none_or(|(own, other)| own == other)
             && !(self.is_held || other.is_held)
@@ -38,12 +38,12 @@ impl Pattern {
     }
 }
 
-pub(super) struct Half {
-    pub(super) pattern: Pattern,
-    pub(super) posting: Arc<Posting>,
+pub(crate) struct Half {
+    pub(crate) pattern: Pattern,
+    pub(crate) posting: Arc<Posting>,
 }
 
-pub(super) struct Queue {
+pub(crate) struct Queue {
     holds_sends: bool,
     /// How many serial numbers have been given out.
     serials: usize,
@@ -54,19 +54,19 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(holds_sends: bool) -> Self {
+    pub(crate) fn new(holds_sends: bool) -> Self {
         Self { holds_sends, serials: 0, halves: BTreeMap::new(), index: BTreeSet::new() }
     }
 
     /// A serial number above all earlier ones. None is 0.
     #[inline]
-    pub(super) fn next_serial(&mut self) -> usize {
+    pub(crate) fn next_serial(&mut self) -> usize {
         self.serials += 1;
         self.serials
     }
 
     /// Adds `half` at the place that its `serial` number gives it.
-    pub(super) fn insert(&mut self, serial: usize, half: Half) {
+    pub(crate) fn insert(&mut self, serial: usize, half: Half) {
         half.posting.serial.store(serial, Ordering::Relaxed);
         self.halves.insert(serial, half);
         if self.halves.len() > SHORT || !self.index.is_empty() {
@@ -79,7 +79,7 @@ impl Queue {
 
     /// The oldest that fits a half of the other kind with this `pattern`, and its serial number.
     #[inline]
-    pub(super) fn find(&self, pattern: Pattern) -> Option<(usize, &Half)> {
+    pub(crate) fn find(&self, pattern: Pattern) -> Option<(usize, &Half)> {
         if self.index.is_empty() {
             return self
                 .halves
@@ -92,7 +92,7 @@ impl Queue {
         Some((serial, &self.halves[&serial]))
     }
 
-    pub(super) fn remove(&mut self, serial: usize) -> Option<Half> {
+    pub(crate) fn remove(&mut self, serial: usize) -> Option<Half> {
         let half = self.halves.remove(&serial)?;
         if !self.index.is_empty() {
             half.pattern
@@ -103,18 +103,18 @@ impl Queue {
     }
 
     /// Takes `posting` out, if it is here.
-    pub(super) fn withdraw(&mut self, posting: &Posting) -> Option<Half> {
+    pub(crate) fn withdraw(&mut self, posting: &Posting) -> Option<Half> {
         let serial = posting.serial.load(Ordering::Relaxed);
         self.halves.get(&serial).filter(|half| std::ptr::eq(&*half.posting, posting))?;
         self.remove(serial)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Half> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Half> {
         self.halves.values()
     }
 
     /// Takes every half out.
-    pub(super) fn drain(&mut self) -> impl Iterator<Item = Half> + use<> {
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Half> + use<> {
         self.index.clear();
         std::mem::take(&mut self.halves).into_values()
     }

@@ -20,24 +20,24 @@ const _: () = assert!(SMALL_GROUP * CAPACITY < 1 << 16);
 
 /// A call as it lies in a slot.
 #[repr(C)]
-pub(super) struct Packed {
+pub(crate) struct Packed {
     /// Present if the call can be served from the payloads.
     signature: Option<Signature>,
     /// The line that it must share with its peers.
-    pub(super) line: Option<Site>,
+    pub(crate) line: Option<Site>,
     /// Its names, its counts if it is pairwise, and then its input, or both regions if it is striped.
     payload: [MaybeUninit<u8>; PAYLOAD],
 }
 
 impl Packed {
-    pub(super) const EMPTY: Self =
+    pub(crate) const EMPTY: Self =
         Self { signature: None, line: None, payload: [MaybeUninit::uninit(); PAYLOAD] };
 
     /// # Safety
     ///
     /// `signature` is that of `call`, whose input is lent.
     #[inline]
-    pub(super) unsafe fn fill(
+    pub(crate) unsafe fn fill(
         &mut self,
         call: &Call<'_>,
         signature: Option<Signature>,
@@ -72,7 +72,7 @@ impl Packed {
 
     /// Writes to each cache line of a payload of `bytes`, but the one with the stamp, which peers watch.
     #[inline]
-    pub(super) fn warm(&mut self, bytes: usize) {
+    pub(crate) fn warm(&mut self, bytes: usize) {
         if let Some(lines) = self.payload.get_mut(32..bytes) {
             lines.chunks_mut(64).for_each(|line| _ = line[0].write(0));
         }
@@ -80,7 +80,7 @@ impl Packed {
 
     /// Whether the two hold one call, with this `signature`.
     #[inline]
-    pub(super) fn matches(&self, other: &Self, signature: Signature) -> bool {
+    pub(crate) fn matches(&self, other: &Self, signature: Signature) -> bool {
         // SAFETY: `fill` wrote that many bytes of names when it stored the signature.
         let names = |it: &Self| unsafe {
             std::slice::from_raw_parts(it.payload.as_ptr().cast::<u8>(), signature.names_len())
@@ -96,7 +96,7 @@ impl Packed {
     ///
     /// It holds a call with this `signature`, which is striped.
     #[inline]
-    pub(super) unsafe fn regions(&self, signature: Signature) -> [Region; 2] {
+    pub(crate) unsafe fn regions(&self, signature: Signature) -> [Region; 2] {
         // SAFETY: `fill` wrote them after the names.
         unsafe {
             self.payload.as_ptr().add(signature.names_len()).cast::<[Region; 2]>().read_unaligned()
@@ -130,7 +130,7 @@ impl Packed {
 ///
 /// Every member has packed a call with this `signature`, which is pairwise, and `output`, which is that
 /// of this member's call, is lent.
-pub(super) unsafe fn run_pairwise<'a>(
+pub(crate) unsafe fn run_pairwise<'a>(
     (planner, member): (&Planner, usize),
     signature: Signature,
     output: Region,
@@ -157,7 +157,7 @@ pub(super) unsafe fn run_pairwise<'a>(
 }
 
 /// A member's last call without a leader, ready to repeat.
-pub(super) struct Prepared {
+pub(crate) struct Prepared {
     signature: Signature,
     in_place: bool,
     /// None if the call moves nothing.
@@ -166,13 +166,13 @@ pub(super) struct Prepared {
     /// The size of a share.
     bytes: usize,
     is_mean: bool,
-    pub(super) stats: CollectiveStats,
+    pub(crate) stats: CollectiveStats,
 }
 
 impl Prepared {
     /// Makes `last` ready for `call`, and returns its signature, unless it needs a leader.
     #[inline]
-    pub(super) fn update(
+    pub(crate) fn update(
         last: &mut Option<Self>,
         planner: &Planner,
         call: &Call<'_>,
@@ -218,7 +218,7 @@ impl Prepared {
     /// Every member has packed a call with its signature, which is neither pairwise nor striped, and
     /// `output`, which is that of this member's call, is lent.
     #[inline]
-    pub(super) unsafe fn run<'a>(
+    pub(crate) unsafe fn run<'a>(
         &self,
         (ranks, member): (usize, usize),
         output: Region,

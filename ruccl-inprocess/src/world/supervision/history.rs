@@ -34,18 +34,18 @@ struct Recent {
 }
 
 /// A collective whose calls agreed, but came from different lines.
-pub(super) struct Divergence {
-    pub(super) group: GroupRef,
-    pub(super) number: u64,
+pub(crate) struct Divergence {
+    pub(crate) group: GroupRef,
+    pub(crate) number: u64,
     /// Stands for the members' lines.
-    pub(super) digest: u64,
+    pub(crate) digest: u64,
     /// One for each member.
-    pub(super) calls: Vec<Brief>,
+    pub(crate) calls: Vec<Brief>,
 }
 
 impl Divergence {
     /// Its place, and a table of its calls.
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let calls = self.group.members.iter().zip(&self.calls);
         let table = table(calls.map(|(&rank, call)| (rank, call.to_string())));
         format!("{}{table}", Occasion(&self.group, self.number))
@@ -53,7 +53,7 @@ impl Divergence {
 }
 
 impl History {
-    pub(super) fn new(ranks: usize) -> Self {
+    pub(crate) fn new(ranks: usize) -> Self {
         Self {
             ranks: (0..ranks).map(|_| Padded::default()).collect(),
             divergences: Mutex::default(),
@@ -63,7 +63,7 @@ impl History {
     /// Records `call` after `announce` has shown it to its peers, so that they need not wait for the
     /// record. No report misses it, since the lock is held throughout.
     #[inline]
-    pub(super) fn record<R>(
+    pub(crate) fn record<R>(
         &self,
         rank: usize,
         call: impl Into<Brief>,
@@ -74,7 +74,7 @@ impl History {
 
     /// Like [`record`](Self::record), for calls that are announced together.
     #[inline]
-    pub(super) fn record_all<R>(
+    pub(crate) fn record_all<R>(
         &self,
         rank: usize,
         new: impl IntoIterator<Item: Into<Brief>>,
@@ -93,11 +93,11 @@ impl History {
     }
 
     /// How many calls `rank` has made.
-    pub(super) fn count(&self, rank: usize) -> usize {
+    pub(crate) fn count(&self, rank: usize) -> usize {
         self.ranks[rank].lock().count
     }
 
-    pub(super) fn record_divergence(&self, divergence: Divergence) {
+    pub(crate) fn record_divergence(&self, divergence: Divergence) {
         let mut divergences = self.divergences.lock();
         if divergences.iter().any(|known| known.digest == divergence.digest) {
             return;
@@ -116,7 +116,7 @@ impl History {
 
     /// Ends the report of `error` with the past of `ranks`.
     #[cold]
-    pub(super) fn annotate(&self, error: Error, ranks: impl Iterator<Item = usize>) -> Error {
+    pub(crate) fn annotate(&self, error: Error, ranks: impl Iterator<Item = usize>) -> Error {
         error.with_notes(&self.notes(ranks))
     }
 

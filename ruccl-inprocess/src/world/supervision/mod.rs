@@ -1,0 +1,9 @@
+//! Knowing what every thread waits for and how every rank has ended, and failing the waits that cannot end.
+
+pub(super) mod activity;
+pub(super) mod history;
+pub(super) mod monitor;
+mod roster;
+pub(super) mod thread;
+pub(super) mod unseen;
+pub(super) mod wait;
