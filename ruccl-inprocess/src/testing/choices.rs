@@ -1,42 +1,36 @@
-//! The tree of choices that [`explore_all`](super::explore_all) walks, depth first, one path a run.
+//! Where an explored world gets its choices: from a search, or from a schedule that is replayed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ruccl_core::Result;
 
+use super::Incomplete;
+use super::tree::Tree;
 use crate::settings::invalid;
 use crate::sync::plain::Mutex;
 
-/// Clones share the walk.
+/// Clones share their state.
 #[derive(Clone, Default)]
-pub(crate) struct Choices(Arc<Mutex<Walk>>);
+pub(crate) struct Choices(Arc<Mutex<State>>);
 
 #[derive(Default)]
-struct Walk {
-    path: Vec<Node>,
-    /// How many of its nodes the current test has reached.
-    depth: usize,
-    /// The depth at which each of that test's runs began.
+struct State {
+    tree: Tree,
+    /// A test may run several worlds in turn. This is the depth at which each began.
     starts: Vec<usize>,
-    /// Whether something has been met that the tree does not cover.
-    is_partial: bool,
-    /// The schedule that is being replayed, instead of a walk.
+    /// The first reason found why the tree does not hold every schedule.
+    incomplete: Option<Incomplete>,
+    has_bounded_polls: bool,
+    /// If present, it is used in place of the tree.
     replay: Option<Replay>,
 }
 
-struct Node {
-    options: usize,
-    /// `options` itself stands for waiting until there are others.
-    chosen: usize,
-    /// Whether a run has shown that there can be others.
-    may_wait: bool,
-}
-
 struct Replay {
-    /// For each run of the test, the choices that are not 0, by depth.
-    runs: Result<Vec<BTreeMap<usize, usize>>>,
-    begun: usize,
+    /// For each world that the test runs, the choices that are not 0, by depth.
+    worlds: Result<Vec<BTreeMap<usize, usize>>>,
+    worlds_begun: usize,
+    depth: usize,
 }
 
 impl Choices {
@@ -46,90 +40,84 @@ impl Choices {
             let (depth, chosen) = choice.trim().split_once(':')?;
             Some((depth.parse().ok()?, chosen.parse().ok()?))
         };
-        let run =
-            |run: &str| run.split(',').filter(|it| !it.trim().is_empty()).map(choice).collect();
-        let runs: Option<_> = text.split('/').map(run).collect();
-        let runs =
-            runs.ok_or_else(|| invalid(format!("{text:?} is not a schedule, such as \"0:2,5:1\"")));
+        let world =
+            |world: &str| world.split(',').filter(|it| !it.trim().is_empty()).map(choice).collect();
+        let worlds: Option<_> = text.split('/').map(world).collect();
+        let problem = || invalid(format!("{text:?} is not a schedule, such as \"0:2,5:1\""));
+        Self::of_replay(worlds.ok_or_else(problem))
+    }
+
+    fn of_replay(worlds: Result<Vec<BTreeMap<usize, usize>>>) -> Self {
         let choices = Self::default();
-        choices.0.lock().replay = Some(Replay { runs, begun: 0 });
+        choices.0.lock().replay = Some(Replay { worlds, worlds_begun: 0, depth: 0 });
         choices
     }
 
-    /// The choices for a run that is beginning.
+    /// The choices for a world that is starting to run.
     pub(crate) fn begin_run(&self) -> Result<Self> {
-        let walk = &mut *self.0.lock();
-        let Some(Replay { runs, begun }) = &mut walk.replay else {
-            walk.starts.push(walk.depth);
+        let state = &mut *self.0.lock();
+        let Some(Replay { worlds, worlds_begun, .. }) = &mut state.replay else {
+            state.starts.push(state.tree.depth());
             return Ok(self.clone());
         };
-        let runs = runs.as_ref().map_err(Clone::clone)?;
-        let (own, run) = (Self::default(), runs[*begun % runs.len()].clone());
-        *begun += 1;
-        own.0.lock().replay = Some(Replay { runs: Ok(vec![run]), begun: 0 });
-        Ok(own)
+        let worlds = worlds.as_ref().map_err(Clone::clone)?;
+        let world = worlds[*worlds_begun % worlds.len()].clone();
+        *worlds_begun += 1;
+        Ok(Self::of_replay(Ok(vec![world])))
     }
 
-    /// Reaches the next node, and returns its depth with one of its `options`, or with none if the
-    /// choice is to wait for others.
+    /// Reaches the next node, and returns its depth with one of `0..options`, or with none if the
+    /// choice is to wait for other options.
     pub(crate) fn choose(&self, options: usize) -> (usize, Option<usize>) {
-        let walk = &mut *self.0.lock();
-        let depth = walk.depth;
-        walk.depth += 1;
-        let chosen = if let Some(Replay { runs: Ok(runs), .. }) = &walk.replay {
-            runs[0].get(&depth).copied().unwrap_or(0)
-        } else {
-            if walk.path.get(depth).is_some_and(|node| node.options != options) {
-                // The program depends on something other than the choices.
-                walk.is_partial = true;
-                walk.path.truncate(depth);
+        let State { tree, replay, .. } = &mut *self.0.lock();
+        let (depth, chosen) = match replay {
+            Some(Replay { worlds: Ok(worlds), depth, .. }) => {
+                let depth = std::mem::replace(depth, *depth + 1);
+                (depth, worlds[0].get(&depth).copied().unwrap_or(0))
             }
-            if depth == walk.path.len() {
-                walk.path.push(Node { options, chosen: 0, may_wait: false });
-            }
-            walk.path[depth].chosen
+            _ => (tree.depth(), tree.choose(options)),
         };
         (depth, Some(chosen).filter(|&chosen| chosen < options))
     }
 
     /// Notes that the node at `depth` could have had another option, had it waited.
     pub(crate) fn allow_waiting(&self, depth: usize) {
-        if let Some(node) = self.0.lock().path.get_mut(depth) {
-            node.may_wait = true;
-        }
+        self.0.lock().tree.allow_waiting(depth);
     }
 
-    pub(crate) fn note_partial(&self) {
-        self.0.lock().is_partial = true;
+    pub(crate) fn note_incomplete(&self, reason: Incomplete) {
+        self.0.lock().incomplete.get_or_insert(reason);
     }
 
-    pub(super) fn is_partial(&self) -> bool {
-        self.0.lock().is_partial
+    /// Notes that a loop of polls is not being tried with every count of failures.
+    pub(crate) fn note_bounded_polls(&self) {
+        self.0.lock().has_bounded_polls = true;
     }
 
-    /// Moves to the next path, if there is one.
-    pub(super) fn advance(&self) -> bool {
-        let walk = &mut *self.0.lock();
-        walk.is_partial |= walk.depth < walk.path.len();
-        walk.path.truncate(std::mem::take(&mut walk.depth));
-        walk.starts.clear();
-        while walk
-            .path
-            .pop_if(|node| node.chosen + 1 >= node.options + usize::from(node.may_wait))
-            .is_some()
-        {}
-        walk.path.last_mut().map(|node| node.chosen += 1).is_some()
+    pub(super) fn incomplete(&self) -> Option<Incomplete> {
+        let state = self.0.lock();
+        state.tree.has_diverged().then_some(Incomplete::Unrepeatable).or(state.incomplete)
     }
 
-    /// The current path as text: for each run, the depth and the choice wherever that is not 0.
+    pub(super) fn has_bounded_polls(&self) -> bool {
+        self.0.lock().has_bounded_polls
+    }
+
+    /// Moves to the next path, and returns whether there is one. At most `runs_left` more will be run.
+    pub(super) fn advance(&self, runs_left: usize) -> bool {
+        let state = &mut *self.0.lock();
+        state.starts.clear();
+        state.tree.advance(runs_left)
+    }
+
+    /// The current path as text: for each world, the depth and the choice wherever that is not 0.
     pub(crate) fn schedule(&self) -> String {
-        let Walk { path, depth, starts, .. } = &*self.0.lock();
-        let ends = starts.iter().skip(1).chain([depth]);
-        let runs = starts.iter().zip(ends).map(|(&start, &end)| {
-            let choices = path[start..end].iter().enumerate().filter(|(_, node)| node.chosen > 0);
-            Vec::from_iter(choices.map(|(depth, node)| format!("{depth}:{}", node.chosen)))
-                .join(",")
+        let State { tree, starts, .. } = &*self.0.lock();
+        let ends = starts.iter().copied().skip(1).chain([tree.depth()]);
+        let worlds = starts.iter().zip(ends).map(|(&start, end)| {
+            let text = |(depth, chosen)| format!("{}:{chosen}", depth - start);
+            Vec::from_iter(tree.choices(start..end).map(text)).join(",")
         });
-        Vec::from_iter(runs).join("/")
+        Vec::from_iter(worlds).join("/")
     }
 }

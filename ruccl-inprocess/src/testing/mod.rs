@@ -23,21 +23,27 @@
 //! ```
 
 mod choices;
+mod coverage;
 mod device;
 mod fault;
 mod model;
+mod random;
 mod record;
 mod recorder;
 mod search;
 mod summary;
 mod trace;
+mod tree;
 
 pub(crate) use choices::Choices;
+pub use coverage::{Coverage, Incomplete};
+pub(crate) use coverage::{LONG_LOOP, SHORT_LOOP};
 pub use device::FallibleDevice;
 pub use fault::Fault;
 pub(crate) use fault::{Event, Injector};
+pub(crate) use random::SplitMix64;
 pub use record::{Record, RecordedCall, Traffic};
 pub use recorder::Recorder;
 pub(crate) use recorder::{Entry, GroupId, Log};
 pub use ruccl_plan::Topology;
-pub use search::{Counterexample, Coverage, explore, explore_all, try_every_fault};
+pub use search::{Counterexample, explore, explore_all, try_every_fault};

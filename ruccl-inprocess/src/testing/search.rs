@@ -5,10 +5,11 @@ use std::fmt;
 use ruccl_core::backend::catch_panic;
 use ruccl_core::{Comm, Error, InProcessDevice, Result};
 
-use super::{Choices, Fault};
+use super::{Choices, Coverage, Fault, Incomplete};
 use crate::World;
 
-/// A run that failed, and what to give the world to see it again. `?` turns it into an [`Error`].
+/// A run that failed, and what to give the world to see it again, or else a search that is
+/// [`incomplete`](Self::incomplete). `?` turns it into an [`Error`].
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counterexample {
@@ -18,6 +19,8 @@ pub struct Counterexample {
     pub schedule: Option<String>,
     /// The fault, if [`try_every_fault`] chose one.
     pub fault: Option<Fault>,
+    /// If no run failed, why [`explore_all`] could not try every schedule.
+    pub incomplete: Option<Incomplete>,
     /// The error, or the message of the panic.
     pub error: Error,
 }
@@ -53,37 +56,19 @@ pub fn explore<D: InProcessDevice, T>(
     })
 }
 
-/// How far [`explore_all`] got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Coverage {
-    /// How many times it ran the test.
-    pub runs: usize,
-    /// Whether it tried every way, provided that ranks share nothing outside ruccl. It has not if it
-    /// reached its limit, if the test depended on something other than the schedule, or if a run outlived
-    /// a fatal error, since it does not vary when one strikes.
-    pub complete: bool,
-}
-
-impl fmt::Display for Coverage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = if self.runs == 1 { "1 run".to_owned() } else { format!("{} runs", self.runs) };
-        match self.complete {
-            true => write!(f, "every schedule in {runs}, if ranks share nothing outside ruccl"),
-            false => write!(f, "only some schedules, in {runs}"),
-        }
-    }
-}
-
-/// Runs `test` on `world` once for each way in which timing can change what it sees, up to `limit`
-/// times. At the first failure or panic it prints a schedule to standard error and returns it;
-/// [`World::with_schedule`] replays that run.
+/// Runs `test` on `world` once for each way in which timing can change what it sees. `Ok` means that it
+/// tried them all, provided that ranks and threads share nothing outside ruccl.
 ///
-/// It varies which sender a receive or probe from any gets, how `test`, `try_probe`, `wait_any` and
-/// `cancel` come out, and the order of calls from one rank's threads. A program with none of these takes
-/// one run. It assumes that ranks and threads share nothing outside ruccl. A loop on one poll is tried
-/// with that succeeding as early as it can, and with it failing for up to 100 tries. A time limit passes
-/// only when nothing else can happen.
+/// It varies which sender a receive or probe from any gets, how `test`, `try_probe`, `wait_any`, `cancel`
+/// and futures come out, and the order of calls from one rank's threads. A program with none of these takes
+/// one run. A loop that polls 100 times or more is [bounded](Coverage::has_bounded_polls). A time limit
+/// passes only when nothing else can happen.
+///
+/// # Errors
+///
+/// At the first failure or panic it prints a schedule to standard error and returns it;
+/// [`World::with_schedule`] replays that run. A search that needs more than `limit` runs, or is
+/// [`Incomplete`] for another reason, is an error too. [`explore`] can sample such a test.
 ///
 /// ```
 /// use ruccl_inprocess::testing::explore_all;
@@ -95,7 +80,7 @@ impl fmt::Display for Coverage {
 ///         _ => comm.send(&[0u8], 0, 0).map(drop),
 ///     })
 /// })?;
-/// assert_eq!((coverage.runs, coverage.complete), (6, true));
+/// assert_eq!(coverage.runs, 6);
 /// # Ok::<(), ruccl_inprocess::Error>(())
 /// ```
 pub fn explore_all<D: InProcessDevice, T>(
@@ -105,13 +90,21 @@ pub fn explore_all<D: InProcessDevice, T>(
 ) -> Result<Coverage, Counterexample> {
     let choices = Choices::default();
     let world = world.clone().with_choices(choices.clone());
-    for runs in 1..=limit {
+    let (mut runs, mut has_more) = (0, true);
+    while has_more && runs < limit {
         attempt(|found| found.schedule = Some(choices.schedule()), || test(&world))?;
-        if !choices.advance() {
-            return Ok(Coverage { runs, complete: !choices.is_partial() });
-        }
+        runs += 1;
+        has_more = choices.advance(limit - runs);
     }
-    Ok(Coverage { runs: limit, complete: false })
+    match choices.incomplete().or(has_more.then_some(Incomplete::Limit)) {
+        None => {
+            Ok(Coverage { runs, complete: true, has_bounded_polls: choices.has_bounded_polls() })
+        }
+        Some(reason) => Err(Counterexample {
+            incomplete: Some(reason),
+            ..Counterexample::new(reason.error(runs))
+        }),
+    }
 }
 
 /// Runs `program` once for each way in which one rank can fail, and gives `check` the fault and
@@ -170,7 +163,7 @@ fn attempt<T>(
     catch_panic(run)
         .unwrap_or_else(|panic| Err(Error::other(format!("panicked: {panic}"))))
         .map_err(|error| {
-            let mut found = Counterexample { seed: None, schedule: None, fault: None, error };
+            let mut found = Counterexample::new(error);
             describe(&mut found);
             eprintln!("{found}");
             found
@@ -178,8 +171,15 @@ fn attempt<T>(
 }
 
 impl Counterexample {
+    fn new(error: Error) -> Self {
+        Self { seed: None, schedule: None, fault: None, incomplete: None, error }
+    }
+
     fn circumstances(&self) -> String {
         match (self.seed, &self.schedule, self.fault) {
+            _ if self.incomplete.is_some() => {
+                "`explore_all` cannot cover this test, so sample it with `explore`".to_owned()
+            }
             (Some(seed), ..) => format!("failed in a world `.with_seed({seed})`"),
             (_, Some(schedule), _) => format!("failed in a world `.with_schedule({schedule:?})`"),
             (.., Some(fault)) => format!("failed in a world `.with_fault(Fault::{fault:?})`"),

@@ -10,7 +10,7 @@ use std::sync::{LazyLock, Mutex};
 use std::{fs, io};
 
 use ruccl_inprocess::backend::{RankList, panic_message};
-use ruccl_inprocess::testing::{Recorder, explore_all};
+use ruccl_inprocess::testing::{Counterexample, Incomplete, Recorder, explore_all};
 use ruccl_inprocess::{Comm, Communicator, World};
 
 use super::Options;
@@ -45,7 +45,13 @@ pub(super) fn run(ranks: usize, must_finalize: bool, program: Program<'_>) -> ! 
             *lock(&SEARCHED) = Some(world.clone());
             run_once(world)
         });
-        eprintln!("ruccl: tried {}", coverage.unwrap_or_else(|found| fail(&found.error)));
+        match coverage {
+            Ok(coverage) => eprintln!("ruccl: tried {coverage}"),
+            Err(Counterexample { incomplete: Some(reason), error, .. }) => {
+                fail_incomplete(reason, &error)
+            }
+            Err(found) => fail(&found.error),
+        }
     } else {
         let _ = run_once(&world);
     }
@@ -118,6 +124,14 @@ pub(crate) fn fail(error: &Error) -> ! {
          if the program is only slow, raise `--time-limit`",
     );
     end(Some(format!("{error}{}", hint.unwrap_or_default())))
+}
+
+/// Ends a search that could not try every schedule, although none of its runs failed.
+fn fail_incomplete(reason: Incomplete, error: &Error) -> ! {
+    // There is no run to see again.
+    *lock(&SEARCHED) = None;
+    let raise = if reason == Incomplete::Limit { "raise `--explore=RUNS`, or " } else { "" };
+    end(Some(format!("{error}\n  hint: {raise}sample schedules with `--seed`")))
 }
 
 fn end(mut report: Option<String>) -> ! {

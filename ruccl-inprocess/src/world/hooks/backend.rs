@@ -12,7 +12,7 @@ use ruccl_core::backend::{
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 use super::Hooks;
-use super::explorer::{Part, Pattern, Question};
+use super::explorer::{Answer, Part, Pattern, Poll, Question};
 use super::rank::{Begun, RankHooks};
 use super::thread_order::{Channel, Use};
 use super::ticket::HookedTicket;
@@ -209,15 +209,21 @@ impl Backend for Hooked {
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
         let ((place, pattern), thread) = (self.envelope(&probe), self.endpoint.thread());
         self.hooks.yield_to_poll(thread, self.failed_probes.fetch_add(1, Ordering::Relaxed));
-        let question =
-            Question::TryProbe { place, pattern, line: Line::of(probe.site, &probe.names).place() };
-        let sender =
-            match self.hooks.explorer().and_then(|it| it.ask(self.hooks.rank, thread, question)) {
-                Some(answer) => answer.checked_sub(1).map_or(Sender::Undecided, Sender::Only),
-                None if self.hooks.seeded().is_some_and(|it| it.pick(2) == 0) => Sender::Undecided,
-                None => self.pick_sender(pattern),
-            };
-        let result = self.endpoint.try_probe_with(probe, sender);
+        let line = Line::of(probe.site, &probe.names).place();
+        let question = Question::Poll(Poll::TryProbe { place, pattern, line });
+        let answer = self.hooks.explorer().and_then(|it| it.ask(self.hooks.rank, thread, question));
+        let sender = match answer {
+            Some(Answer::Sender(member)) => Sender::Only(member),
+            Some(_) => Sender::Undecided,
+            None if self.hooks.seeded().is_some_and(|it| it.pick(2) == 0) => Sender::Undecided,
+            None => self.pick_sender(pattern),
+        };
+        let result = if answer == Some(Answer::Block) && probe.direction == Direction::Probe {
+            // SAFETY: a probe lends nothing.
+            unsafe { self.endpoint.post_with(probe, None, sender) }.wait().map(Some)
+        } else {
+            self.endpoint.try_probe_with(probe, sender)
+        };
         let begun = Begun::hearing(place.0);
         self.hooks.end(thread, begun, result, Option::clone)
     }

@@ -1,4 +1,4 @@
-//! A posted call whose tests, waits and cancelling the tools decide and record.
+//! A posted call in a world with test tools, which decide and record how it is tested, awaited and cancelled.
 
 use std::any::Any;
 use std::task::Waker;
@@ -6,7 +6,7 @@ use std::task::Waker;
 use ruccl_core::Result;
 use ruccl_core::backend::{Dropped, Outcome, Pending};
 
-use super::explorer::Question;
+use super::explorer::{Answer, Poll, Question, RequestId};
 use super::rank::{Begun, RankHooks};
 use crate::world::matching::Ticket;
 
@@ -21,7 +21,7 @@ pub(super) struct HookedTicket {
 }
 
 impl HookedTicket {
-    /// If it is doomed its peers still find it, but its rank is lost.
+    /// If a fault is due inside the call, its peers still find the call, but its rank is lost.
     pub(super) fn new(hooks: &RankHooks, begun: Begun, ticket: Box<Ticket>) -> Box<Self> {
         if let Some((explorer, request)) = hooks.explorer().zip(begun.request) {
             explorer.with_model(|model| model.observe(request, ticket.observer()));
@@ -37,20 +37,22 @@ impl HookedTicket {
         })
     }
 
-    fn ask(&self, question: impl FnOnce(usize) -> Question) -> Option<usize> {
-        self.hooks.explorer()?.ask(
-            self.hooks.rank,
-            self.ticket.thread(),
-            question(self.begun.request?),
-        )
+    /// The explorer's answer, if there is an explorer.
+    fn ask(&self, question: impl FnOnce(RequestId) -> Question) -> Option<Answer> {
+        let question = question(self.begun.request?);
+        self.hooks.explorer()?.ask(self.hooks.rank, self.ticket.thread(), question)
     }
 
-    /// `line` tells apart the places where the program tests.
-    fn test_from(&mut self, line: usize) -> bool {
+    /// Tests it. A seed or the explorer may make the test fail although the call has ended.
+    fn test_as(&mut self, poll: impl FnOnce(RequestId) -> Poll) -> bool {
         self.hooks.yield_to_poll(self.ticket.thread(), self.failed_tests);
         if !self.has_ended {
-            let answer = self.ask(|request| Question::Test { request, line });
-            let is_noticed = || self.hooks.seeded().map_or(answer != Some(0), |it| it.pick(2) == 0);
+            let answer = self.ask(|request| Question::Poll(poll(request)));
+            if answer == Some(Answer::Block) {
+                Ticket::wait_any(&[&self.ticket]);
+            }
+            let is_allowed = answer != Some(Answer::No);
+            let is_noticed = || self.hooks.seeded().map_or(is_allowed, |it| it.pick(2) == 0);
             self.has_ended = self.ticket.test() && is_noticed();
             self.failed_tests += usize::from(!self.has_ended);
         }
@@ -70,8 +72,10 @@ impl HookedTicket {
             ended[scheduler.pick(ended.len())]
         });
         let requests = || all.iter().filter_map(|hooked| hooked.begun.request).collect();
-        let index =
-            picked.or_else(|| all[0].ask(|_| Question::WaitAny(requests()))).unwrap_or(first);
+        let index = match all[0].ask(|_| Question::WaitAny(requests())) {
+            Some(Answer::Index(index)) => index,
+            _ => picked.unwrap_or(first),
+        };
         all[index].has_ended = true;
         Some(index)
     }
@@ -85,11 +89,11 @@ impl HookedTicket {
 
 impl Pending for HookedTicket {
     fn test(&mut self) -> bool {
-        self.test_from(0)
+        self.test_at(0)
     }
 
     fn test_at(&mut self, place: usize) -> bool {
-        self.test_from(place)
+        self.test_as(|request| Poll::Test { request, line: place })
     }
 
     fn poll(&mut self, waker: &Waker) -> bool {
@@ -97,7 +101,7 @@ impl Pending for HookedTicket {
             return self.ticket.poll(waker);
         }
         // An executor that slept would keep the turn, so it must go on polling.
-        self.test() || {
+        self.test_as(Poll::Future) || {
             waker.wake_by_ref();
             false
         }
@@ -105,18 +109,28 @@ impl Pending for HookedTicket {
 
     fn cancel(&mut self) -> bool {
         self.hooks.yield_now(self.ticket.thread());
-        let may_withdraw = self.ticket.is_message() && self.ask(Question::Cancel) != Some(0);
+        let may_withdraw =
+            self.ticket.is_message() && self.ask(Question::Cancel) != Some(Answer::No);
         self.is_cancelled = may_withdraw && self.ticket.cancel();
         self.is_cancelled
     }
 
-    /// To the explorer, finishing it early would be an order between events that the program lacks.
+    /// Always false under the explorer. The thread that asks would otherwise finish the call, and seem to
+    /// have waited for its peers.
     fn has_succeeded(&mut self) -> bool {
         self.hooks.explorer().is_none() && self.ticket.has_succeeded()
     }
 
     fn give_back(&mut self) -> bool {
+        let thread = self.ticket.thread();
+        self.hooks.yield_now(thread);
+        self.ask(Question::GiveBack);
         self.is_cancelled = self.ticket.give_back();
+        if self.is_cancelled
+            && let Some((explorer, request)) = self.hooks.explorer().zip(self.begun.request)
+        {
+            explorer.with_model(|model| model.give_back(thread, request));
+        }
         self.is_cancelled
     }
 

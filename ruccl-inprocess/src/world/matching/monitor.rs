@@ -291,6 +291,11 @@ impl Monitor {
         self.gone[rank].load(Ordering::Acquire)
     }
 
+    /// Whether a rank has ended with an error.
+    pub(crate) fn has_crashes(&self) -> bool {
+        self.roster.lock().has_crashes
+    }
+
     pub(super) fn has_departures(&self) -> bool {
         self.has_departures.load(Ordering::Acquire)
     }

@@ -395,6 +395,18 @@ impl Observer {
         self.0.would_end()
     }
 
+    /// Whether it is a message that would try a channel before the mailbox, in a world without hooks.
+    pub(crate) fn fits_a_channel(&self) -> bool {
+        matches!(&self.0.posting.part, Part::Message(it) if it.is_plain() && !it.background)
+    }
+
+    /// For a message, the other ranks that could match it. It tests as ended once they are all gone.
+    pub(crate) fn peers(&self) -> Vec<usize> {
+        let Caller { group, rank, .. } = self.0.caller();
+        let peers = if self.0.is_message() { self.0.posting.peers(&group.members) } else { &[] };
+        peers.iter().copied().filter(|peer| peer != rank).collect()
+    }
+
     /// Lets a receive that was held take the send of `sender`.
     pub(crate) fn release(&self, sender: usize) {
         let (caller, posting) = (self.0.caller(), &self.0.posting);

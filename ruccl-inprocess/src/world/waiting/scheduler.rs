@@ -5,11 +5,12 @@
 //! and take no real time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::ThreadId;
 use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::testing::SplitMix64;
 
 const TURN: Duration = Duration::from_micros(1);
 
@@ -30,9 +31,15 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 40);
 pub(crate) trait Arbiter: Send + Sync {
     /// Called whenever no thread can run. Returns false if it can do nothing about that.
     fn decide(&self) -> bool;
+
+    /// Called last, when every thread has ended.
+    fn conclude(&self);
+
+    /// Called in place of [`conclude`](Self::conclude) if the threads are let run freely.
+    fn give_up(&self);
 }
 
-/// A thread that it does not know, such as a fork's, takes no turns. Its lock is taken last.
+/// A thread that was never added, such as a fork's, takes no turns. No other lock is taken under this one.
 pub(crate) struct Scheduler(Mutex<State>);
 
 struct State {
@@ -45,8 +52,8 @@ struct State {
     random: SplitMix64,
     /// How many turns have begun.
     turns: usize,
-    /// With one, a thread keeps its turn until it blocks.
-    arbiter: Option<Weak<dyn Arbiter>>,
+    /// With an arbiter, a thread keeps its turn until it blocks.
+    arbiter: Option<Arc<dyn Arbiter>>,
 }
 
 #[derive(Default)]
@@ -79,7 +86,7 @@ impl Scheduler {
         Self(Mutex::new(state))
     }
 
-    pub(crate) fn set_arbiter(&self, arbiter: Weak<dyn Arbiter>) {
+    pub(crate) fn set_arbiter(&self, arbiter: Arc<dyn Arbiter>) {
         self.0.lock().arbiter = Some(arbiter);
     }
 
@@ -107,10 +114,10 @@ impl Scheduler {
     /// Lets every thread run freely from now on.
     pub(crate) fn give_up(&self) {
         let mut state = self.0.lock();
-        state.arbiter = None;
-        std::mem::take(&mut state.threads)
-            .into_values()
-            .for_each(|thread| thread.turn.notify_all());
+        let (arbiter, threads) = (state.arbiter.take(), std::mem::take(&mut state.threads));
+        drop(state);
+        arbiter.inspect(|arbiter| arbiter.give_up());
+        threads.into_values().for_each(|thread| thread.turn.notify_all());
     }
 
     /// Adds a thread that the running one is about to start.
@@ -141,7 +148,12 @@ impl Scheduler {
         // A thread that was left behind with a clone of its handle may be waiting for a turn.
         state.threads.remove(&id).inspect(|thread| thread.turn.notify_all());
         state.of_rank[rank].retain(|&other| other != id);
-        if state.running == Some(id) {
+        if state.threads.is_empty()
+            && let Some(arbiter) = state.arbiter.take()
+        {
+            drop(state);
+            arbiter.conclude();
+        } else if state.running == Some(id) {
             self.hand_on(state, id);
         }
     }
@@ -211,7 +223,7 @@ impl Scheduler {
     /// Ends the turn of `id`, which is running.
     fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>, id: ThreadId) {
         while state.runnable.is_empty()
-            && let Some(arbiter) = state.arbiter.as_ref().and_then(Weak::upgrade)
+            && let Some(arbiter) = state.arbiter.clone()
         {
             drop(state);
             let has_acted = arbiter.decide();
@@ -264,17 +276,5 @@ impl State {
                 return Some(Arc::clone(&next.turn));
             }
         }
-    }
-}
-
-/// A seed must mean the same schedule on every platform, whatever a dependency does.
-struct SplitMix64(u64);
-
-impl SplitMix64 {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mix = |bits: u64, shift: u32, by: u64| (bits ^ (bits >> shift)).wrapping_mul(by);
-        let bits = mix(mix(self.0, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
-        (mix(bits, 31, 1) % bound as u64) as usize
     }
 }

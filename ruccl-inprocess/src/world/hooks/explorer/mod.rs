@@ -1,56 +1,68 @@
 //! Making, one at a time, the choices that timing would make.
 //!
 //! Every thread runs until it blocks, and receives are held back. When no thread can run, the
-//! explorer makes one *decision*: which send a receive takes, or how a `test`, `try_probe`,
-//! `wait_any` or `cancel` comes out. Its options are those that exist by then.
+//! explorer makes one *decision*: which send a receive takes, how a poll, a `wait_any` or a `cancel` comes
+//! out, or when a message is given back. Its options are those that exist by then.
 //!
-//! Another option may appear later, such as a sender that first needs some other match. If that event
-//! does not follow from the decision, the two *race*, and the walk gains a branch in which the decision
-//! sleeps until it has a new option. Decisions that do not race are made in one order only.
+//! A later event may change those options, as a send does that first needs some other match. If that event
+//! does not follow from the decision, the two *race*. The search then gains a branch in which the decision
+//! passes over its options, and *waits* for a new one. Decisions that do not race are made in one order only.
 
 mod decision;
 mod model;
+mod outcome;
+mod part;
 mod past;
+mod polls;
+mod races;
+mod stall;
 
-use std::collections::HashSet;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
 
-pub(super) use self::decision::Question;
-use self::decision::{Asked, Decision, LONGEST_LOOP};
+pub(super) use self::decision::{Answer, Question};
+use self::decision::{Asked, Choice, Decision};
 use self::model::Model;
-pub(super) use self::model::{Part, Pattern, RequestId};
+pub(super) use self::model::RequestId;
+use self::outcome::Effect;
+pub(super) use self::part::{Part, Pattern};
+pub(super) use self::polls::Poll;
+use self::stall::Stall;
 use crate::sync::plain::Mutex;
 use crate::testing::Choices;
 use crate::world::matching::{Observer, Shared};
 use crate::world::waiting::{Arbiter, Scheduler, ThreadId, Topics, Waiter};
 
-const UNANSWERED: usize = usize::MAX;
-
 pub(super) struct Explorer {
-    shared: Arc<Shared>,
+    /// The world's scheduler owns the explorer.
+    shared: Weak<Shared>,
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     model: Model,
-    /// The options that decisions have passed over, to wait for others.
-    asleep: HashSet<(Decision, usize)>,
-    /// Whether they have waited in vain, so that this run repeats another.
+    /// The options that waiting decisions have passed over. Other branches take those.
+    passed_over: HashMap<Decision, Vec<Choice>>,
+    /// Whether decisions have waited in vain. The rest of this run then repeats another, and has no choices.
     is_repeat: bool,
+    stall: Option<Stall>,
+}
+
+fn scheduler(shared: &Shared) -> &Scheduler {
+    shared.waiting.scheduler.as_ref().expect("an explored world has a scheduler")
 }
 
 impl Explorer {
     pub(super) fn new(shared: &Arc<Shared>, choices: Choices) -> Arc<Self> {
-        let state = State { model: Model::new(choices), asleep: HashSet::new(), is_repeat: false };
-        let explorer = Arc::new(Self { shared: Arc::clone(shared), state: Mutex::new(state) });
-        explorer.scheduler().set_arbiter(Arc::downgrade(&explorer) as _);
+        let state = Mutex::new(State { model: Model::new(choices), ..State::default() });
+        let explorer = Arc::new(Self { shared: Arc::downgrade(shared), state });
+        scheduler(shared).set_arbiter(Arc::clone(&explorer) as _);
         explorer
     }
 
-    fn scheduler(&self) -> &Scheduler {
-        self.shared.waiting.scheduler.as_ref().expect("an explored world has a scheduler")
+    fn shared(&self) -> Arc<Shared> {
+        self.shared.upgrade().expect("only a running world calls its explorer")
     }
 
     /// Gives `work` the model, to tell it what a thread has done.
@@ -58,24 +70,24 @@ impl Explorer {
         work(&mut self.state.lock().model)
     }
 
-    /// Waits for the answer to `question`. There is none once the rank or the schedule is lost.
-    pub(super) fn ask(&self, rank: usize, thread: ThreadId, question: Question) -> Option<usize> {
-        if self.shared.monitor.is_gone(rank) {
+    /// Waits for the answer to `question`. There is none if the rank is gone, or the scheduler has given up.
+    pub(super) fn ask(&self, rank: usize, thread: ThreadId, question: Question) -> Option<Answer> {
+        let shared = self.shared();
+        if shared.monitor.is_gone(rank) {
             return None;
         }
-        let answer = Arc::new(AtomicUsize::new(UNANSWERED));
+        let answer = Arc::new(OnceLock::new());
         self.with_model(|model| {
             model.ask(Asked { rank, thread, question, answer: Arc::clone(&answer) })
         });
-        let answer = || Some(answer.load(Ordering::Relaxed)).filter(|&it| it != UNANSWERED);
-        let ready = || answer().is_some() || !self.scheduler().has_arbiter();
-        self.shared.waiting.until(
+        let ready = || answer.get().is_some() || !scheduler(&shared).has_arbiter();
+        shared.waiting.until(
             Waiter { rank, thread, peers: &[], bytes: 0, topics: Topics::ALL },
             |_| false,
             ready,
             || || None,
         );
-        answer()
+        answer.get().copied()
     }
 
     /// Notes a call that is about to be posted. If its rank has other threads, it first waits for its
@@ -87,70 +99,81 @@ impl Explorer {
         self.with_model(|model| model.post(thread, part))
     }
 
-    fn carry_out(&self, effect: Effect) -> bool {
+    /// Carries out the effect that `step` returns, and returns whether there was one.
+    fn act(&self, step: impl FnOnce(&mut State) -> Option<Effect>) -> bool {
+        let Some(effect) = step(&mut self.state.lock()) else { return false };
         match effect {
             Effect::Release(receive, sender) => receive.release(sender),
-            Effect::Wake(rank) => self.shared.waiting.wake(&[rank]),
+            Effect::Wake(rank) => self.shared().waiting.wake(&[rank]),
         }
         true
     }
 }
 
-/// What a decision needs done once the model is unlocked.
-enum Effect {
-    Release(Arc<Observer>, usize),
-    Wake(usize),
-}
-
 impl State {
-    /// Makes the first decision that has an option and does not choose to wait.
-    fn decide(&mut self) -> Option<Effect> {
-        let Self { model, asleep, is_repeat } = self;
+    /// Makes the first decision that has a new option and does not choose to wait.
+    fn decide_unless_waiting(&mut self) -> Option<Effect> {
+        let Self { model, passed_over, is_repeat, .. } = self;
         model.decisions().into_iter().find_map(|decision| {
-            let all = model.options(decision);
-            let awake =
-                Vec::from_iter(all.iter().copied().filter(|&it| !asleep.contains(&(decision, it))));
-            awake.first()?;
-            let (node, chosen) = match *is_repeat {
-                true => (usize::MAX, Some(0)),
-                false => model.choices.choose(awake.len()),
-            };
+            let old = passed_over.get(&decision);
+            let mut options = model.options(decision, old.is_some());
+            options.retain(|option| old.is_none_or(|old| !old.contains(option)));
+            let &first = options.first()?;
+            if *is_repeat {
+                return Some(model.apply(decision, first, None));
+            }
+            let (node, chosen) = model.choices.choose(options.len());
             let Some(chosen) = chosen else {
-                asleep.extend(awake.into_iter().map(|option| (decision, option)));
+                passed_over.entry(decision).or_default().extend(options);
                 return None;
             };
-            Some(model.apply(decision, awake[chosen], &all, node))
+            Some(model.apply(decision, options[chosen], Some(node)))
         })
     }
 
-    fn next(&mut self) -> Option<Effect> {
-        self.decide().or_else(|| self.model.repeat_a_poll(LONGEST_LOOP)).or_else(|| {
+    /// Makes a decision, if any has an option.
+    fn decide(&mut self) -> Option<Effect> {
+        let effect = self.decide_unless_waiting().or_else(|| {
             let due = self.model.decisions();
-            self.is_repeat |= due.into_iter().any(|it| !self.model.options(it).is_empty());
-            self.asleep.clear();
-            self.decide()
-        })
+            due.into_iter().find(|&it| !self.model.options(it, true).is_empty())?;
+            self.is_repeat = true;
+            self.passed_over.clear();
+            self.model.polls.end_all();
+            self.decide_unless_waiting()
+        });
+        effect.inspect(|_| self.stall = None)
+    }
+
+    /// Lets a poll fail once more and moves the clock, or makes the poll block if its loop seems endless.
+    fn force_a_poll(&mut self, scheduler: &Scheduler) -> Option<Effect> {
+        let posted = self.model.requests.len();
+        self.stall.take_if(|stall| stall.posted != posted);
+        let tick = self.stall.get_or_insert_with(|| Stall::new(posted)).tick();
+        let effect = self.model.force_a_poll(tick.is_none())?;
+        scheduler.advance(tick.unwrap_or_default());
+        Some(effect)
     }
 }
 
 impl Arbiter for Explorer {
     fn decide(&self) -> bool {
-        let next = self.state.lock().next();
-        if let Some(effect) = next {
-            return self.carry_out(effect);
-        }
-        // Nothing is being held back, so a wait that looks hopeless is.
-        let tested = self.with_model(|model| model.tested());
-        Observer::review(&self.shared, &Vec::from_iter(tested.iter().map(|it| &**it)));
-        if self.scheduler().can_any_run() {
+        if self.act(State::decide) {
             return true;
         }
-        // Only loops are left, and only time can end them.
-        let next = self.state.lock().next();
-        let next = next.or_else(|| self.with_model(|model| model.repeat_a_poll(usize::MAX)));
-        next.is_some_and(|effect| {
-            self.scheduler().advance(Duration::from_millis(1));
-            self.carry_out(effect)
-        })
+        // Nothing is being held back, so diagnosis can be trusted.
+        let (shared, tested) = (self.shared(), self.with_model(|model| model.tested()));
+        Observer::review(&shared, &Vec::from_iter(tested.iter().map(|it| &**it)));
+        let scheduler = scheduler(&shared);
+        scheduler.can_any_run()
+            || self.act(|state| state.decide().or_else(|| state.force_a_poll(scheduler)))
+    }
+
+    fn conclude(&self) {
+        let has_crashes = self.shared().monitor.has_crashes();
+        self.with_model(|model| model.conclude(has_crashes));
+    }
+
+    fn give_up(&self) {
+        self.with_model(|model| model.note_failure());
     }
 }

@@ -1,21 +1,29 @@
-//! What an event follows from.
+//! The events that happened before an event, in the causal sense.
 
-/// A set of events, which are numbered as they happen.
+/// Events are numbered from 1, as they happen.
+pub(super) type Event = usize;
+
+/// A set of events.
 #[derive(Clone, Default)]
-pub(super) struct Past(Vec<u64>);
+pub(super) struct Past {
+    bits: Vec<u64>,
+    /// The latest event after which one of its polls failed because nothing else could happen, or 0.
+    pub(super) stalled_after: Event,
+}
 
 impl Past {
-    pub(super) fn contains(&self, event: usize) -> bool {
-        self.0.get(event / 64).is_some_and(|word| word >> (event % 64) & 1 == 1)
+    pub(super) fn contains(&self, event: Event) -> bool {
+        self.bits.get(event / 64).is_some_and(|word| word >> (event % 64) & 1 == 1)
     }
 
-    pub(super) fn insert(&mut self, event: usize) {
-        self.0.resize(self.0.len().max(event / 64 + 1), 0);
-        self.0[event / 64] |= 1 << (event % 64);
+    pub(super) fn insert(&mut self, event: Event) {
+        self.bits.resize(self.bits.len().max(event / 64 + 1), 0);
+        self.bits[event / 64] |= 1 << (event % 64);
     }
 
     pub(super) fn include(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(own, other)| *own |= other);
+        self.bits.resize(self.bits.len().max(other.bits.len()), 0);
+        self.bits.iter_mut().zip(&other.bits).for_each(|(own, other)| *own |= other);
+        self.stalled_after = self.stalled_after.max(other.stalled_after);
     }
 }
