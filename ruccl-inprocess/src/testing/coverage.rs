@@ -47,9 +47,9 @@ pub enum Incomplete {
     FatalError,
     /// The test did not repeat itself under one schedule.
     Unrepeatable,
-    /// The test gives up on a poll only after hundreds of tries, and what it does then races with another
-    /// thread. The search lets a poll fail that often only when nothing else can happen.
-    LongPoll,
+    /// Two events race, but one comes only after hundreds of failed polls or thousands of calls. The search
+    /// does not hold the other back for that long.
+    LongRace,
 }
 
 impl Incomplete {
@@ -63,8 +63,8 @@ impl Incomplete {
             Self::Unrepeatable => {
                 "the test depends on something other than the schedule, such as a clock or an earlier run"
             }
-            Self::LongPoll => {
-                "the test gives up on a poll after hundreds of tries, and then races with another thread"
+            Self::LongRace => {
+                "the test has a race that spans hundreds of failed polls or thousands of calls"
             }
         };
         let kind = if self == Self::Limit { ErrorKind::TooLarge } else { ErrorKind::Unsupported };

@@ -121,7 +121,7 @@ fn sends_after_giving_up(tries: usize) -> impl Fn(Comm) -> Result<usize> + Sync 
 fn a_race_after_many_failed_polls_is_covered_or_else_an_error() {
     assert_eq!(outcomes(3, sends_after_giving_up(200)).0, [1, 2]);
     let found = explore_all(&World::cpu(3), 100, |world| world.run(sends_after_giving_up(1000)));
-    assert_eq!(found.unwrap_err().incomplete, Some(Incomplete::LongPoll));
+    assert_eq!(found.unwrap_err().incomplete, Some(Incomplete::LongRace));
 }
 
 #[test]

@@ -156,6 +156,32 @@ fn deadlocks_lost_ranks_and_time_limits_are_still_found() {
 }
 
 #[test]
+fn ranks_that_communicate_until_another_stops_them_do_not_keep_a_run_from_ending() {
+    let pings_until_stopped = |comm: Comm| match comm.rank() {
+        0 => {
+            while comm.recv_any(&mut [0u8], 0)?.0 == 1 {
+                comm.send(&[1u8], 1, 0)?;
+            }
+            comm.recv(&mut [0u8], 1, 0)?;
+            comm.send(&[0u8], 1, 0)
+        }
+        1 => loop {
+            let sent = comm.send(&[0u8], 0, 0)?;
+            if comm.recv_vec::<u8>(0, 0)? == [0] {
+                break Ok(sent);
+            }
+        },
+        // The explorer puts a cancel after every match.
+        _ => {
+            comm.nonblocking().recv([0u8], 0, 0).cancel();
+            comm.send(&[0u8], 0, 0)
+        }
+    };
+    let found = explore_all(&World::cpu(3), 3, |world| world.run(pings_until_stopped));
+    assert_eq!(found.unwrap_err().incomplete, Some(Incomplete::Limit));
+}
+
+#[test]
 fn a_test_that_outlives_a_failure_is_incomplete() {
     let faulty = World::cpu(2).with_fault(Fault::BeforeCall { rank: 0, number: 1 });
     let found = explore_all(&faulty, 100, |world| world.run_each(|comm| comm.barrier()));

@@ -26,10 +26,11 @@ use self::model::Model;
 pub(super) use self::model::RequestId;
 use self::outcome::Effect;
 pub(super) use self::part::{Part, Pattern};
+use self::past::Event;
 pub(super) use self::polls::Poll;
 use self::stall::Stall;
 use crate::sync::plain::Mutex;
-use crate::testing::Choices;
+use crate::testing::{Choices, Incomplete};
 use crate::world::matching::{Observer, Shared};
 use crate::world::waiting::{Arbiter, Scheduler, ThreadId, Topics, Waiter};
 
@@ -39,14 +40,33 @@ pub(super) struct Explorer {
     state: Mutex<State>,
 }
 
+/// Some threads may communicate for ever until another has its way. So after every this many events, the
+/// order of the decisions and of their options is rotated. Any order finds every outcome.
+const TURN: Event = 1000;
+
+/// For the same reason, a decision waits for at most this many events.
+const LONGEST_WAIT: Event = 20_000;
+
 #[derive(Default)]
 struct State {
     model: Model,
-    /// The options that waiting decisions have passed over. Other branches take those.
-    passed_over: HashMap<Decision, Vec<Choice>>,
+    waits: HashMap<Decision, Wait>,
     /// Whether decisions have waited in vain. The rest of this run then repeats another, and has no choices.
     is_repeat: bool,
+    /// How often the order has been rotated.
+    turns: usize,
     stall: Option<Stall>,
+}
+
+/// A decision's wait for a new option.
+struct Wait {
+    since: Event,
+    /// Other branches take these.
+    passed_over: Vec<Choice>,
+}
+
+fn rotate<T>(items: &mut [T], by: usize) {
+    items.rotate_left(by.checked_rem(items.len()).unwrap_or(0));
 }
 
 fn scheduler(shared: &Shared) -> &Scheduler {
@@ -113,22 +133,40 @@ impl Explorer {
 impl State {
     /// Makes the first decision that has a new option and does not choose to wait.
     fn decide_unless_waiting(&mut self) -> Option<Effect> {
-        let Self { model, passed_over, is_repeat, .. } = self;
-        model.decisions().into_iter().find_map(|decision| {
-            let old = passed_over.get(&decision);
-            let mut options = model.options(decision, old.is_some());
-            options.retain(|option| old.is_none_or(|old| !old.contains(option)));
+        let (now, mut due) = (self.model.last_event, self.model.decisions());
+        if now / TURN > self.turns {
+            self.turns += 1;
+            rotate(&mut due, self.turns);
+        }
+        due.into_iter().find_map(|decision| {
+            let mut options = self.new_options(decision);
+            rotate(&mut options, self.turns);
             let &first = options.first()?;
-            if *is_repeat {
-                return Some(model.apply(decision, first, None));
+            if self.is_repeat {
+                return Some(self.model.apply(decision, first, None));
             }
-            let (node, chosen) = model.choices.choose(options.len());
+            let (node, chosen) = self.model.choices.choose(options.len());
             let Some(chosen) = chosen else {
-                passed_over.entry(decision).or_default().extend(options);
+                let wait = Wait { since: now, passed_over: Vec::new() };
+                self.waits.entry(decision).or_insert(wait).passed_over.extend(options);
                 return None;
             };
-            Some(model.apply(decision, options[chosen], Some(node)))
+            Some(self.model.apply(decision, options[chosen], Some(node)))
         })
+    }
+
+    /// The options of `decision` that it has not passed over. After the longest wait, it gets them all.
+    fn new_options(&self, decision: Decision) -> Vec<Choice> {
+        let Some(wait) = self.waits.get(&decision) else {
+            return self.model.options(decision, false);
+        };
+        let mut options = self.model.options(decision, true);
+        if self.model.last_event - wait.since <= LONGEST_WAIT {
+            options.retain(|option| !wait.passed_over.contains(option));
+        } else {
+            self.model.choices.note_incomplete(Incomplete::LongRace);
+        }
+        options
     }
 
     /// Makes a decision, if any has an option.
@@ -137,7 +175,7 @@ impl State {
             let due = self.model.decisions();
             due.into_iter().find(|&it| !self.model.options(it, true).is_empty())?;
             self.is_repeat = true;
-            self.passed_over.clear();
+            self.waits.clear();
             self.model.polls.end_all();
             self.decide_unless_waiting()
         });

@@ -259,7 +259,7 @@ impl Model {
             self.note_failure();
         }
         if self.races.has_stalled {
-            self.choices.note_incomplete(Incomplete::LongPoll);
+            self.choices.note_incomplete(Incomplete::LongRace);
         }
         if self.polls.bound(&mut self.races) {
             self.choices.note_bounded_polls();
