@@ -68,7 +68,7 @@ struct Checks {
     /// Run one rank at a time, in an order that this number decides.
     #[arg(long, group = "order")]
     seed: Option<u64>,
-    /// Run once for each way in which timing can change the result, up to this many times.
+    /// Run once for each way in which timing can change the result, and fail if that takes more runs than this.
     #[arg(long, group = "order", value_name = "RUNS", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "1000", value_parser = value_parser!(u64).range(1..))]
     explore: Option<u64>,
