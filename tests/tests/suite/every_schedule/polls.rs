@@ -82,6 +82,21 @@ fn a_loop_that_gives_up_is_tried_with_every_count() {
 }
 
 #[test]
+fn every_count_is_combined_with_the_races_that_follow_it() {
+    let (seen, _) = outcomes(3, |comm| {
+        if comm.rank() > 0 {
+            return comm.send(&[0u8], 0, 0).and_then(|_| comm.send(&[0u8], 0, 1)).map(|_| (0, 0));
+        }
+        let requests = [1, 2].map(|peer| comm.nonblocking().recv([0u8], peer, 0));
+        let tries = (0..6).take_while(|_| !requests[0].test()).count();
+        let (first, _) = comm.recv_any(&mut [0u8], 1)?;
+        comm.recv_any(&mut [0u8], 1)?;
+        requests.into_iter().try_for_each(|it| it.finish().map(drop)).map(|()| (tries, first))
+    });
+    assert_eq!(seen, Vec::from_iter((0..=6).flat_map(|tries| [(tries, 1), (tries, 2)])));
+}
+
+#[test]
 fn a_loop_that_communicates_between_its_polls_is_bounded_too() {
     let (steps, coverage) = outcomes(2, |comm| {
         let mut steps = 0;

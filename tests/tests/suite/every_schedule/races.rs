@@ -1,6 +1,7 @@
 //! Pairs of events whose order a program can see, and orders that it never can.
 
-use ruccl_inprocess::{Communicator, ReduceOp};
+use ruccl_inprocess::testing::explore_all;
+use ruccl_inprocess::{Comm, Communicator, ErrorKind, ReduceOp, World};
 
 use super::outcomes;
 
@@ -127,6 +128,22 @@ fn received_behind_a_dropped_future(are_both_sent_first: bool) -> Vec<u8> {
 fn a_message_that_is_given_back_races_with_the_next_one() {
     assert_eq!(received_behind_a_dropped_future(false), [1, 2]);
     assert_eq!(received_behind_a_dropped_future(true), [2]);
+}
+
+#[test]
+fn a_message_that_is_given_back_races_with_the_return_of_its_sender() {
+    // The thread fails if it looks for the message while the dropped future still has it.
+    let program = |comm: Comm| {
+        if comm.rank() == 1 {
+            return comm.send(&[0u8], 0, 0);
+        }
+        let dropped = comm.nonblocking().recv([0u8], 1, 0).into_future();
+        let thread = comm.spawn(|comm| comm.recv(&mut [0u8], 1, 0));
+        drop(dropped);
+        thread.join()
+    };
+    let found = explore_all(&World::cpu(2), 100, |world| world.run(program)).unwrap_err();
+    assert_eq!(found.error.kind(), ErrorKind::RankLost);
 }
 
 #[test]

@@ -132,27 +132,33 @@ impl Explorer {
 
 impl State {
     /// Makes the first decision that has a new option and does not choose to wait.
-    fn decide_unless_waiting(&mut self) -> Option<Effect> {
-        let (now, mut due) = (self.model.last_event, self.model.decisions());
-        if now / TURN > self.turns {
+    fn decide(&mut self) -> Option<Effect> {
+        let mut due = self.model.decisions();
+        if self.model.last_event / TURN > self.turns {
             self.turns += 1;
             rotate(&mut due, self.turns);
         }
-        due.into_iter().find_map(|decision| {
+        let effect = due.into_iter().find_map(|decision| self.offer(decision))?;
+        self.stall = None;
+        Some(effect)
+    }
+
+    /// Makes `decision`, unless it has no new option or chooses to wait.
+    fn offer(&mut self, decision: Decision) -> Option<Effect> {
+        // Waiting can itself give a poll a new option: the success that it had deferred.
+        loop {
             let mut options = self.new_options(decision);
             rotate(&mut options, self.turns);
             let &first = options.first()?;
             if self.is_repeat {
                 return Some(self.model.apply(decision, first, None));
             }
-            let (node, chosen) = self.model.choices.choose(options.len());
-            let Some(chosen) = chosen else {
-                let wait = Wait { since: now, passed_over: Vec::new() };
-                self.waits.entry(decision).or_insert(wait).passed_over.extend(options);
-                return None;
-            };
-            Some(self.model.apply(decision, options[chosen], Some(node)))
-        })
+            if let (node, Some(chosen)) = self.model.choices.choose(options.len()) {
+                return Some(self.model.apply(decision, options[chosen], Some(node)));
+            }
+            let wait = Wait { since: self.model.last_event, passed_over: Vec::new() };
+            self.waits.entry(decision).or_insert(wait).passed_over.extend(options);
+        }
     }
 
     /// The options of `decision` that it has not passed over. After the longest wait, it gets them all.
@@ -169,17 +175,20 @@ impl State {
         options
     }
 
-    /// Makes a decision, if any has an option.
-    fn decide(&mut self) -> Option<Effect> {
-        let effect = self.decide_unless_waiting().or_else(|| {
-            let due = self.model.decisions();
-            due.into_iter().find(|&it| !self.model.options(it, true).is_empty())?;
-            self.is_repeat = true;
-            self.waits.clear();
-            self.model.polls.end_all();
-            self.decide_unless_waiting()
-        });
-        effect.inspect(|_| self.stall = None)
+    /// The decisions that have options. Once [`decide`](Self::decide) has failed, they are all waiting.
+    fn possible(&mut self) -> Vec<Decision> {
+        let mut due = self.model.decisions();
+        due.retain(|&decision| !self.model.options(decision, true).is_empty());
+        due
+    }
+
+    /// Makes a decision that has waited in vain, if there is one.
+    fn stop_waiting(&mut self) -> Option<Effect> {
+        self.possible().first()?;
+        self.is_repeat = true;
+        self.waits.clear();
+        self.model.polls.end_all();
+        self.decide()
     }
 
     /// Lets a poll fail once more and moves the clock, or makes the poll block if its loop seems endless.
@@ -198,12 +207,17 @@ impl Arbiter for Explorer {
         if self.act(State::decide) {
             return true;
         }
-        // Nothing is being held back, so diagnosis can be trusted.
-        let (shared, tested) = (self.shared(), self.with_model(|model| model.tested()));
-        Observer::review(&shared, &Vec::from_iter(tested.iter().map(|it| &**it)));
+        let shared = self.shared();
         let scheduler = scheduler(&shared);
+        // A match that is held back would look like a deadlock. A thread that waits for an answer does not.
+        if !self.state.lock().possible().iter().any(|it| matches!(it, Decision::Match(_))) {
+            let tested = self.with_model(|model| model.tested());
+            Observer::review(&shared, &Vec::from_iter(tested.iter().map(|it| &**it)));
+        }
         scheduler.can_any_run()
-            || self.act(|state| state.decide().or_else(|| state.force_a_poll(scheduler)))
+            || self.act(State::decide)
+            || self.act(State::stop_waiting)
+            || self.act(|state| state.force_a_poll(scheduler))
     }
 
     fn conclude(&self) {
