@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::gather::Gathered;
 use crate::packet::Signature;
 use crate::span::Span;
+use crate::threads::ThreadName;
 
 /// A hash that is the same in every process, and never zero.
 #[inline]
@@ -52,8 +53,9 @@ fn fingerprint(call: &Call<'_>) -> u64 {
 const REFUSED: u64 = 0;
 const IN_PLACE: u8 = 1;
 const HAS_INPUT: u8 = 2;
-/// A rank's block starts with its fingerprint and those flags. Pairwise counts and its input follow.
-const PREFIX: usize = size_of::<u64>() + 1;
+/// A rank's block starts with its fingerprint, the name of its thread, and those flags. Pairwise
+/// counts and its input follow.
+const PREFIX: usize = 2 * size_of::<u64>() + 1;
 
 /// What the ranks of a call tell each other.
 pub(crate) struct Comparison {
@@ -67,10 +69,11 @@ pub(crate) struct Comparison {
 impl Comparison {
     /// Every rank will get this one's `input`, if it gives one.
     #[inline]
-    pub(crate) fn new(rank: usize, call: &Call<'_>, input: Option<Span>) -> Self {
+    pub(crate) fn new(context: &Context<'_>, call: &Call<'_>, input: Option<Span>) -> Self {
         let mut input_from = PREFIX;
-        let blocks = Gathered::new(rank, |block| {
-            block.extend_from_slice(&fingerprint(call).to_le_bytes());
+        let blocks = Gathered::new(context.group.rank, |block| {
+            let words = [fingerprint(call), context.turn.thread.0];
+            block.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
             block.push(IN_PLACE * u8::from(call.in_place) + HAS_INPUT * u8::from(input.is_some()));
             if let Shares::Pairwise { send, recv } = &call.form.shares {
                 let start = block.len();
@@ -94,13 +97,38 @@ impl Comparison {
                 self.read_counts()?;
             }
         }
-        Ok(())
+        self.check_threads(context, call)
+    }
+
+    /// Fails if this rank's threads and the next rank's use the group in different orders.
+    #[inline]
+    fn check_threads(&self, context: &Context<'_>, call: &Call<'_>) -> Result<()> {
+        let (group, own) = (context.group, context.turn.thread);
+        let next = if group.rank + 1 == group.size() { 0 } else { group.rank + 1 };
+        let theirs = ThreadName(self.word(next, 1).unwrap_or_default());
+        // A label says that the calls are meant to meet.
+        if own == theirs
+            || group.process.is_relaxed
+            || call.form.names.label().is_some()
+            || !group.order.have_crossed(own, theirs)
+        {
+            return Ok(());
+        }
+        let problem = format!(
+            "its threads and those of rank {} take turns on this group in different orders",
+            group.members[next]
+        );
+        Err(group.shared_by_threads(call, &problem))
+    }
+
+    #[inline]
+    fn word(&self, rank: usize, index: usize) -> Option<u64> {
+        self.blocks.of(rank).as_chunks().0.get(index).copied().map(u64::from_le_bytes)
     }
 
     #[inline]
     fn are_alike(&self) -> bool {
-        let fingerprint =
-            |rank| self.blocks.of(rank).first_chunk().map_or(REFUSED, |it| u64::from_le_bytes(*it));
+        let fingerprint = |rank| self.word(rank, 0).unwrap_or(REFUSED);
         let first = fingerprint(0);
         first != REFUSED && (1..self.blocks.ranks()).all(|rank| fingerprint(rank) == first)
     }

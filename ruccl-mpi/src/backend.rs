@@ -3,46 +3,64 @@
 use std::fmt;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Call, Form, Message, Operation, Outcome, Pending, Site, SpawnedThread, Staging,
+    Backend, Backlog, Brief, Call, Direction, Form, Message, Operation, Outcome, Pending, Site,
+    SpawnedThread, Staging,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 use ruccl_plan::Part;
 
 use crate::context::Context;
-use crate::control::{Attention, Control, Stage};
+use crate::control::{Control, Stage};
 use crate::group::{Group, Lineage, Membership};
-use crate::pending::{self, Started};
-use crate::process::Thread;
+use crate::order::Turn;
+use crate::pending::{self, Finished, Started};
 use crate::progress::lock;
+use crate::threads::{Identity, Thread};
 use crate::{collectives, messages, regroup};
 
 /// A handle on a group.
 #[derive(Clone)]
 pub(crate) struct MpiBackend {
-    pub(crate) group: Arc<Group>,
-    pub(crate) limit: Option<Duration>,
+    group: Arc<Group>,
+    limit: Option<Duration>,
+    /// None for the rank's first thread.
+    thread: Option<Arc<Identity>>,
 }
 
 impl MpiBackend {
-    /// For a call that this thread waits for from the start.
-    #[inline]
-    fn blocking(&self) -> Control {
-        Control::new(self.limit, Stage::Committed, Attention::Waiting)
+    pub(crate) fn new(group: Group) -> Self {
+        Self { group: Arc::new(group), limit: None, thread: None }
     }
 
-    /// Runs such a call. A fatal error of it ends the group.
+    #[inline]
+    fn blocking(&self) -> Control {
+        Control::blocking(self.limit)
+    }
+
+    /// Runs a call that this thread waits for from the start. A fatal error of it ends the group.
     #[inline]
     fn block_on<T>(&self, call: Pin<&mut impl Future<Output = Result<T>>>) -> Result<T> {
-        let process = &self.group.process;
-        process.count_call();
-        process.progress.block_on(call).inspect_err(|error| {
-            if error.kind().is_fatal() {
-                self.group.end(error);
-            }
-            process.unseen.mark_seen(error);
+        let result = self.group.progress().block_on(call);
+        self.group.conclude(&result);
+        result.inspect_err(|error| self.group.deliver(error))
+    }
+
+    /// Gives `call` its place in the group's order. It must end that turn.
+    #[inline]
+    fn take_turn(&self, call: &Call<'_>, blocks: bool) -> Result<Turn> {
+        let thread = self.thread.as_ref().map(|it| it.name).unwrap_or_default();
+        self.group.order.join(&call.form, thread, blocks).ok_or_else(|| {
+            let problem = "another thread of this rank is in a collective of the same group, so \
+                           their order is undefined";
+            let error = self.group.shared_by_threads(call, problem);
+            self.group.end(&error);
+            // A non-blocking call may never be waited for.
+            self.group.deliver(&error);
+            error
         })
     }
 
@@ -67,17 +85,17 @@ impl MpiBackend {
         call: &Call<'_>,
         part: Option<&Arc<Part>>,
     ) -> Result<CollectiveStats> {
-        let (control, turn) = (self.blocking(), self.group.order.join(&call.form));
+        let (control, turn) = (self.blocking(), self.take_turn(call, true)?);
         let context = Context::new(&self.group, &control, call).at(turn);
         // SAFETY: the regions are on the host and lent until the future is complete.
         let stats = self.block_on(pin!(unsafe { collectives::perform(&context, call, part) }));
-        self.group.order.leave(turn);
+        self.group.end_turn(turn);
         stats
     }
 
     fn join(&self, membership: Membership, lineage: Option<Arc<Lineage>>) -> Arc<dyn Backend> {
         let group = Group::new(&self.group.process, membership, lineage);
-        Arc::new(Self { group: Arc::new(group), limit: self.limit })
+        Arc::new(Self { group: Arc::new(group), ..self.clone() })
     }
 }
 
@@ -103,39 +121,45 @@ impl Backend for MpiBackend {
         let (staging, part) = unsafe { self.prepare(&mut call) };
         // SAFETY: the staging has put the regions on the host, and lives until the call has ended.
         let stats = unsafe { self.run_on_host(&call, part.as_ref()) }?;
-        pending::store(group, staging, usize::MAX)
-            .inspect_err(|error| group.process.unseen.mark_seen(error))?;
+        pending::store(group, staging, usize::MAX).inspect_err(|error| group.deliver(error))?;
         Ok(stats)
     }
 
     unsafe fn start(&self, mut call: Call<'static>) -> Box<dyn Pending> {
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
         let (staging, part) = unsafe { self.prepare(&mut call) };
-        let turn = self.group.order.join(&call.form);
-        let control = Control::new(self.limit, Stage::Committed, Attention::None);
-        let started = Started::new(&self.group, control, move |group, control| async move {
+        let turn = match self.take_turn(&call, false) {
+            Ok(turn) => turn,
+            Err(error) => return Box::new(Err(error)),
+        };
+        let brief = Brief::from(&call);
+        let perform = move |group: Arc<Group>, control: Arc<Control>| async move {
             let context = Context::new(&group, &control, &call).at(turn);
             // SAFETY: the staging has put the regions on the host, and this future owns it.
             let stats = unsafe { collectives::perform(&context, &call, part.as_ref()) }.await;
-            group.order.leave(turn);
+            group.end_turn(turn);
             let mut outcome = Outcome::default();
             (outcome.stats, outcome.len) = (stats?, call.output.len());
-            Ok((outcome, staging))
-        });
-        started.in_background()
+            Ok(Finished { outcome, staging, message: None })
+        };
+        Started::new(&self.group, (self.limit, Stage::Committed), brief, perform).in_background()
     }
 
     unsafe fn post(&self, mut message: Message) -> Box<dyn Pending> {
         // SAFETY: the loans last until the call has been waited for, and the future owns the staging.
         let staging = unsafe { Staging::of_message(&mut message) };
-        let background = message.background;
-        let stage = if background { Stage::Unmatched } else { Stage::Committed };
-        let control = Control::new(self.limit, stage, Attention::None);
-        let started = Started::new(&self.group, control, move |group, control| async move {
+        let (background, brief) = (message.background, Brief::from(&message));
+        let sends = usize::from(background && message.direction == Direction::Send);
+        self.group.process.open_sends.fetch_add(sends, Ordering::Relaxed);
+        let perform = move |group: Arc<Group>, control: Arc<Control>| async move {
             let context = Context::new(&group, &control, &message);
             // SAFETY: the staging has put the region on the host, and this future owns it.
-            Ok((unsafe { messages::perform(context, &message) }.await?, staging))
-        });
+            let outcome = unsafe { messages::perform(context, &message) }.await;
+            group.process.open_sends.fetch_sub(sends, Ordering::Relaxed);
+            Ok(Finished { outcome: outcome?, staging, message: Some(message) })
+        };
+        let stage = if background { Stage::Unmatched } else { Stage::Committed };
+        let started = Started::new(&self.group, (self.limit, stage), brief, perform);
         if background { started.in_background() } else { Box::new(started) }
     }
 
@@ -155,14 +179,18 @@ impl Backend for MpiBackend {
         true
     }
 
-    /// It is a call like any other, so that earlier receives have taken their messages first.
+    /// It never counts as a call that has ended, or a loop of them would hide a stall.
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
-        let probing = self.group.process.time_spent_probing();
-        let expired = self.limit.filter(|&limit| probing >= limit);
+        // Earlier receives take their messages first.
         self.group.progress().pass();
         let control = self.blocking();
         let context = Context::new(&self.group, &control, &probe);
-        self.block_on(pin!(messages::try_probe(context, &probe, expired)))
+        messages::try_probe(context, &probe).inspect_err(|error| {
+            if error.kind().is_fatal() {
+                self.group.end(error);
+            }
+            self.group.deliver(error);
+        })
     }
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
@@ -186,12 +214,12 @@ impl Backend for MpiBackend {
         color: Option<usize>,
         key: usize,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        let (turn, call) = (self.group.order.join(&form), Call::new(form));
-        self.group.order.leave(turn);
-        let control = self.blocking();
+        let call = Call::new(form);
+        let (control, turn) = (self.blocking(), self.take_turn(&call, true)?);
         let context = Context::new(&self.group, &control, &call).at(turn);
-        let membership = self.block_on(pin!(regroup::split(context, &call, color, key)))?;
-        Ok(membership.map(|membership| self.join(membership, None)))
+        let membership = self.block_on(pin!(regroup::split(context, &call, color, key)));
+        self.group.end_turn(turn);
+        Ok(membership?.map(|membership| self.join(membership, None)))
     }
 
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
@@ -215,7 +243,7 @@ impl Backend for MpiBackend {
             group.aborted(format!("rank {} ended the group with {call}", group.world_rank()));
         let (_, latest) = lock(&group.lineage.latest).clone();
         group.progress().endpoint().end(latest.id, &latest.members, &error);
-        group.process.unseen.mark_seen(&error);
+        group.process.deliver(None, &error);
         let control = self.blocking();
         let survivors =
             self.block_on(pin!(regroup::shrink(Context::new(group, &control, &call))))?;
@@ -223,11 +251,17 @@ impl Backend for MpiBackend {
     }
 
     fn fork(&self) -> Arc<dyn Backend> {
-        Arc::new(self.clone())
+        Arc::new(Self { thread: Some(Identity::new(&self.group.process, None)), ..self.clone() })
     }
 
     fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
-        (self.fork(), Some(Arc::new(Thread::new(&self.group.process, self.limit, site))))
+        let identity = Identity::new(&self.group.process, Some(site));
+        let handle = Self { thread: Some(Arc::clone(&identity)), ..self.clone() };
+        (Arc::new(handle), Some(Arc::new(Thread::new(identity, self.limit, site))))
+    }
+
+    fn backlog(&self) -> Option<Arc<Backlog>> {
+        Some(Arc::clone(&self.group.process.backlog))
     }
 
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend> {
@@ -237,13 +271,13 @@ impl Backend for MpiBackend {
     fn abort(&self, reason: &str, site: Site) {
         let (rank, file, line) = (self.group.world_rank(), site.file(), site.line());
         let error = self.group.aborted(format!("rank {rank} aborted at {file}:{line}: {reason}"));
-        self.group.process.unseen.mark_seen(&error);
-        self.group.progress().endpoint().abort(error);
+        self.group.progress().endpoint().abort(&error);
+        self.group.process.deliver(None, &error);
     }
 
     fn device_failed(&self, error: &Error) {
-        self.group.process.unseen.mark_seen(error);
         self.group.end(error);
+        self.group.process.deliver(None, error);
     }
 }
 

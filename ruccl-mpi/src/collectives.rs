@@ -94,7 +94,7 @@ pub(crate) async unsafe fn perform(
     if let (false, Some(refusal)) = (is_checked, &call.refusal) {
         return Err(unchecked(&format!("{}: {refusal}", context.rank_and_call())));
     }
-    let compare = || Comparison::new(group.rank, call, is_small.then_some(input));
+    let compare = || Comparison::new(context, call, is_small.then_some(input));
     let mut comparison = (is_checked || is_small).then(compare);
     if let Some(comparison) = &mut comparison {
         match comparison.run(context, call).await {

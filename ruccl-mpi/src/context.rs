@@ -6,19 +6,17 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ruccl_core::backend::{Encode, RankList, table};
+use ruccl_core::backend::{Encode, RankList, Site, table};
 use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::control::{Control, Question, Readiness};
+use crate::control::{Attention, Control, Readiness};
 use crate::endpoint::Endpoint;
-use crate::group::{Group, Turn};
+use crate::group::Group;
+use crate::order::Turn;
 use crate::packet::{Envelope, Signature, Topic};
 use crate::raw::{self, Request};
 use crate::span::Span;
 use crate::survey::Wait;
-
-/// How long a call that has run out of time gives the other processes to say what they wait for.
-const SURVEY_TIME: Duration = Duration::from_secs(2);
 
 /// How long a failed rank gives its peers to hear of it and answer.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);
@@ -30,6 +28,15 @@ pub(crate) enum Waiting {
     ForAny(Vec<usize>),
     /// For every member, by way of this one.
     ForGroup(usize),
+}
+
+/// What makes the task of a call due for its next attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trigger {
+    /// A packet with the context's envelope, or the call's turn in its group's order.
+    Packet,
+    /// Whatever the attempt has arranged, by posting a receive or by joining a queue of the schedule.
+    Other,
 }
 
 /// Why an attempt has given no value.
@@ -99,7 +106,7 @@ impl<'a> Context<'a> {
     fn report_failure(&self, endpoint: &Endpoint) -> Result<()> {
         // A shrink is how one goes on from a group that has ended.
         let ended =
-            endpoint.failure(self.group.id).filter(|_| self.envelope.topic != Topic::Shrink);
+            endpoint.failures.of(self.group.id).filter(|_| self.envelope.topic != Topic::Shrink);
         ended.cloned().map_or(Ok(()), Err)?;
         self.check_present(endpoint, &[self.group.world_rank()])
     }
@@ -129,23 +136,39 @@ impl<'a> Context<'a> {
         self.group.peers().map(|peer| self.group.members[peer]).collect()
     }
 
-    /// Makes `attempt` on each pass until it succeeds or fails.
+    /// Makes `attempt`, which looks for packets with this envelope, until it succeeds or fails.
     #[inline]
     pub(crate) fn until<T>(
         &self,
+        attempt: impl FnMut(&mut Endpoint) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T>> {
+        self.retry(Trigger::Packet, attempt)
+    }
+
+    /// Makes `attempt` until it succeeds or fails.
+    #[inline]
+    pub(crate) fn retry<T>(
+        &self,
+        trigger: Trigger,
         mut attempt: impl FnMut(&mut Endpoint) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T>> {
+        let mut is_asleep = false;
         poll_fn(move |_| {
             let mut endpoint = self.group.progress().endpoint();
-            match attempt(&mut endpoint) {
-                Ok(value) => Poll::Ready(Ok(value)),
-                Err(Stop::Failed(error)) => Poll::Ready(Err(error)),
-                Err(_) if endpoint.is_untroubled() && !self.control.has_limit() => Poll::Pending,
-                Err(Stop::Waiting(waiting)) => match self.may_wait(&mut endpoint, &waiting) {
-                    Ok(()) => Poll::Pending,
-                    Err(error) => Poll::Ready(Err(error)),
-                },
+            if std::mem::take(&mut is_asleep) {
+                endpoint.schedule.stop_sleeping(self.envelope);
             }
+            match attempt(&mut endpoint) {
+                Ok(value) => return Poll::Ready(Ok(value)),
+                Err(Stop::Failed(error)) => return Poll::Ready(Err(error)),
+                Err(_) if endpoint.is_untroubled() && self.control.limit.is_none() => {}
+                Err(Stop::Waiting(waiting)) => self.may_wait(&mut endpoint, &waiting)?,
+            }
+            if let (Some(task), Trigger::Packet) = (self.control.task, trigger) {
+                endpoint.schedule.sleep(task, self.envelope);
+                is_asleep = true;
+            }
+            Poll::Pending
         })
     }
 
@@ -168,60 +191,69 @@ impl<'a> Context<'a> {
             self.group.progress().wake_later(self.control.become_ready(readiness));
             return Ok(());
         }
-        self.check_time(endpoint, waiting, self.control.expired_limit())
+        if endpoint.questions.are_open() {
+            self.note_in_answer(endpoint, waiting);
+        }
+        let Some((limit, since)) = self.control.running_limit() else { return Ok(()) };
+        endpoint.schedule.timed.join(self.control.task);
+        self.check_time(endpoint, waiting, (limit, since))
     }
 
-    /// Fails at `limit`, as a wait for `ranks` would that had begun that long ago.
-    pub(crate) async fn time_out(&self, limit: Duration, ranks: Vec<usize>) -> Error {
-        let waiting = Waiting::ForAny(ranks);
-        poll_fn(|_| {
-            let mut endpoint = self.group.progress().endpoint();
-            let checked = self.check_time(&mut endpoint, &waiting, Some(limit));
-            checked.err().map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+    /// For a call at `site` that returns at once, but that the program may make in a loop. It fails
+    /// once such a loop has run out of time.
+    pub(crate) fn note_poll(
+        &self,
+        endpoint: &mut Endpoint,
+        waiting: &Waiting,
+        site: Site,
+    ) -> Result<()> {
+        let describe = || Wait { is_polled: true, ..self.describe(waiting) };
+        let since = endpoint.watch.note_poll(site, describe);
+        self.control.limit.map_or(Ok(()), |it| self.check_time(endpoint, waiting, (it, since)))
     }
 
-    /// Answers others' questions. Once a limit has expired it asks its own, and then fails.
-    #[inline]
     fn check_time(
         &self,
         endpoint: &mut Endpoint,
         waiting: &Waiting,
-        expired: Option<Duration>,
+        (limit, since): (Duration, Instant),
     ) -> Result<()> {
-        let question = self.control.question.get();
-        if endpoint.questions.are_open() {
-            let wait = self.describe(waiting, question.is_some());
-            endpoint.questions.note(std::ptr::from_ref(self.control).addr(), wait);
-        }
-        let Some(&Question { number, asked, limit }) = question else {
-            if let Some(limit) = expired {
-                let ask = || Question { number: endpoint.ask(), asked: Instant::now(), limit };
-                self.control.question.get_or_init(ask);
-            }
-            return Ok(());
-        };
-        let survey = endpoint.survey(number);
-        if !survey.is_complete() && asked.elapsed() < SURVEY_TIME {
+        if !endpoint.has_expired(limit, since) {
             return Ok(());
         }
-        let (call, absent) = (self.rank_and_call(), survey.absent(&self.describe(waiting, true)));
+        let survey = endpoint.survey();
+        let (call, absent) = (self.rank_and_call(), survey.absent(&self.describe(waiting)));
         let report = format!("{call} waited {limit:?} for {}{}", RankList(&absent), survey.table());
         Err(Error::new(ErrorKind::TimedOut, report).with_ranks(absent))
     }
 
     #[cold]
-    fn describe(&self, waiting: &Waiting, has_timed_out: bool) -> Wait {
-        let (group, Turn { number, call }) = (self.group, self.turn);
-        let text = (has_timed_out || self.control.is_attended()).then(|| match call {
-            0 if group.is_world() => self.call.to_string(),
-            0 => format!("{}, in {group}", self.call),
-            _ => format!("{}, call {call} of {group}", self.call),
-        });
+    fn note_in_answer(&self, endpoint: &mut Endpoint, waiting: &Waiting) {
+        let (questions, attention) = (&mut endpoint.questions, self.control.attention());
+        if self.turn.number > 0 {
+            questions.note_collective(self.group.id, self.turn.number);
+        }
+        if attention.is_blocked() || attention != Attention::None && questions.have_room() {
+            questions.note_wait(std::ptr::from_ref(self.control).addr(), self.describe(waiting));
+        }
+    }
+
+    #[cold]
+    fn describe(&self, waiting: &Waiting) -> Wait {
+        let (group, Turn { number, call, .. }) = (self.group, self.turn);
+        let (mut text, attention) = (self.call.to_string(), self.control.attention());
+        match call {
+            0 if group.is_world() => {}
+            0 => text += &format!(", in {group}"),
+            _ => text += &format!(", call {call} of {group}"),
+        }
+        if attention == Attention::Dropping {
+            text += ", whose request has been dropped";
+        }
         let members = if let Waiting::ForGroup(_) = waiting { self.others() } else { Vec::new() };
         Wait {
             text,
+            is_polled: matches!(attention, Attention::Tested | Attention::Testing),
             ranks: waiting.ranks().to_vec(),
             needs_any: matches!(waiting, Waiting::ForAny(_)),
             collective: (number > 0).then_some((group.id, number)),
@@ -325,6 +357,7 @@ impl<'a> Context<'a> {
         let mut finished = |endpoint: &mut Endpoint| {
             requests.retain_mut(|request| !request.test());
             endpoint.is_busy |= !requests.is_empty();
+            endpoint.schedule.polling.join(self.control.task.filter(|_| !requests.is_empty()));
             requests.is_empty()
         };
         // A peer that has left may have done its part, and if not it still discards what it is sent.
@@ -335,7 +368,8 @@ impl<'a> Context<'a> {
         let attempt = |endpoint: &mut Endpoint| {
             if finished(endpoint) { Ok(()) } else { Err(awaited(endpoint).into()) }
         };
-        let result = if so_far.is_ok() { self.until(attempt).await } else { so_far };
+        let result =
+            if so_far.is_ok() { self.retry(Trigger::Other, attempt).await } else { so_far };
         let Err(error) = &result else { return result };
 
         self.group.end(error);

@@ -4,7 +4,9 @@ use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use crate::mailbox::Entry;
 use crate::progress::lock;
+use crate::schedule::TaskId;
 
 /// How far a call is from being withdrawn.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,9 +24,21 @@ pub(crate) enum Stage {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Attention {
     None,
-    /// It tests the call, awaits it, or waits for any of several, and may yet cancel it.
+    /// It has tested the call, and may well do so again.
+    Tested,
+    Testing,
+    /// It awaits the call, or waits for any of several, and may yet cancel it.
     Watching,
     Waiting,
+    /// It has dropped the request, and that waits.
+    Dropping,
+}
+
+impl Attention {
+    /// Whether a thread waits for this call alone, until it ends.
+    pub(crate) fn is_blocked(self) -> bool {
+        matches!(self, Self::Waiting | Self::Dropping)
+    }
 }
 
 /// Whether a wait for a call would end at once, and why.
@@ -40,39 +54,44 @@ pub(crate) enum Readiness {
 
 /// Shared by a call's future and its handle.
 pub(crate) struct Control {
-    limit: Option<Duration>,
+    /// None for a call that only its own thread polls.
+    pub(crate) task: Option<TaskId>,
+    pub(crate) limit: Option<Duration>,
     state: Mutex<State>,
-    /// A call asks once, however many waits it is made of.
-    pub(crate) question: OnceLock<Question>,
-}
-
-/// What a call that has run out of time has asked the other processes.
-pub(crate) struct Question {
-    pub(crate) number: u64,
-    pub(crate) asked: Instant,
-    pub(crate) limit: Duration,
+    /// The offer that a non-blocking receive has taken, in case it must give the message back.
+    pub(crate) taken: OnceLock<Entry>,
 }
 
 struct State {
     stage: Stage,
     attention: Attention,
-    /// When the time limit, if there is one, began to count.
+    /// When the time limit began to count, if it is running.
     since: Option<Instant>,
     readiness: Readiness,
     waker: Option<Waker>,
 }
 
 impl Control {
+    /// For a call that this thread waits for from the start.
     #[inline]
-    pub(crate) fn new(limit: Option<Duration>, stage: Stage, attention: Attention) -> Self {
-        let (readiness, since) = (Readiness::Pending, limit.map(|_| Instant::now()));
-        let state = Mutex::new(State { stage, attention, since, readiness, waker: None });
-        Self { limit, state, question: OnceLock::new() }
+    pub(crate) fn blocking(limit: Option<Duration>) -> Self {
+        Self::new(None, limit, Stage::Committed, Attention::Waiting)
+    }
+
+    pub(crate) fn of_task(task: TaskId, limit: Option<Duration>, stage: Stage) -> Self {
+        Self::new(Some(task), limit, stage, Attention::None)
     }
 
     #[inline]
-    pub(crate) fn has_limit(&self) -> bool {
-        self.limit.is_some()
+    fn new(
+        task: Option<TaskId>,
+        limit: Option<Duration>,
+        stage: Stage,
+        attention: Attention,
+    ) -> Self {
+        let since = limit.filter(|_| attention.is_blocked()).map(|_| Instant::now());
+        let state = State { stage, attention, since, readiness: Readiness::Pending, waker: None };
+        Self { task, limit, state: Mutex::new(state), taken: OnceLock::new() }
     }
 
     /// The time, if the call has a limit. Otherwise it is not worth reading.
@@ -88,23 +107,19 @@ impl Control {
         (state.attention, state.since) = (attention, since);
     }
 
-    pub(crate) fn is_attended(&self) -> bool {
-        lock(&self.state).attention != Attention::None
+    pub(crate) fn attention(&self) -> Attention {
+        lock(&self.state).attention
     }
 
-    /// The time limit, if the program has attended to the call for that long.
+    /// The time limit and when it began to count, if it is running.
     #[inline]
-    pub(crate) fn expired_limit(&self) -> Option<Duration> {
-        self.limit.filter(|&limit| {
-            let State { attention, since, .. } = *lock(&self.state);
-            attention != Attention::None && since.is_some_and(|since| since.elapsed() >= limit)
-        })
+    pub(crate) fn running_limit(&self) -> Option<(Duration, Instant)> {
+        Some((self.limit?, lock(&self.state).since?))
     }
 
     pub(crate) fn may_yet_be_cancelled(&self) -> bool {
         let state = lock(&self.state);
-        matches!(state.stage, Stage::Unmatched | Stage::Cancelling)
-            && state.attention != Attention::Waiting
+        matches!(state.stage, Stage::Unmatched | Stage::Cancelling) && !state.attention.is_blocked()
     }
 
     pub(crate) fn stage(&self) -> Stage {
@@ -132,6 +147,11 @@ impl Control {
         let mut state = lock(&self.state);
         state.readiness = readiness;
         state.waker.take()
+    }
+
+    #[must_use]
+    pub(crate) fn take_waker(&self) -> Option<Waker> {
+        lock(&self.state).waker.take()
     }
 
     /// Whether the call is ready. If not, `waker` is kept until it is.

@@ -9,18 +9,22 @@
 //! receiving. Instead it tells them that the group has *ended*, and every process receives and
 //! discards whatever is addressed to an ended group.
 
-use std::ffi::c_int;
+use std::collections::VecDeque;
+use std::time::Duration;
 
-use foldhash::HashMap;
 use ruccl_core::backend::Encode;
 use ruccl_core::{Error, Result};
 
+use crate::failures::Failures;
 use crate::inbox::Inbox;
+use crate::mailbox::Mailbox;
 use crate::packet::{Answer, Departure, Envelope, GroupId, Header, Packet, Signature, Topic};
-use crate::raw::{self, Listener, Probed, RawComm, Request};
+use crate::raw::{self, Listener, RawComm, Request};
+use crate::schedule::Schedule;
 use crate::sequence::Sequence;
 use crate::span::Span;
-use crate::survey::{Answers, Questions, Survey};
+use crate::survey::{Answers, Questions, Status, Survey};
+use crate::watch::Watch;
 
 /// Data up to this many bytes is copied in after its header, and MPI sends it without waiting.
 pub(crate) const SHORT: usize = 2048;
@@ -31,68 +35,77 @@ struct Connection {
     listener: Listener,
 }
 
-/// One of MPI's messages.
-enum Arrival {
-    Header(Box<Packet>),
-    Body(Probed),
-}
-
 /// Where one process sends and receives. Ranks here are those of the world.
 pub(crate) struct Endpoint {
     /// None once it has been closed.
     connection: Option<Connection>,
     rank: usize,
     /// One for each rank.
-    sequences: Vec<Sequence<Arrival>>,
+    sequences: Vec<Sequence<Box<Packet>>>,
     pub(crate) inbox: Inbox,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) schedule: Schedule,
     /// The memory of the last message that was sent, so that the next need not allocate any.
     spare: Vec<u8>,
-    /// For each sender, a packet whose body is its next message.
-    awaiting_body: HashMap<usize, Box<Packet>>,
-    /// Those that have arrived since the last clean-up, with the id of the offer.
-    withdrawals: Vec<(usize, Envelope, u64)>,
+    /// Packets that are next from their senders, but whose bodies have not come.
+    awaiting_body: VecDeque<Box<Packet>>,
+    /// Those that have arrived since the last clean-up, with their senders.
+    withdrawals: Vec<(usize, Envelope)>,
     /// Requests that nobody waits for, with the memory that they use.
-    detached: Vec<(Request, Vec<u8>)>,
-    ended: HashMap<GroupId, Error>,
-    /// The latest generation that has been aborted, and why.
-    aborted: Option<(u64, Error)>,
+    detached: VecDeque<(Request, Vec<u8>)>,
+    pub(crate) failures: Failures,
+    /// Whether the inbox or the mailbox may hold packets that no call will take.
+    has_unwanted: bool,
     /// For each rank, how it left, if it has.
     departures: Vec<Option<Departure>>,
     has_any_left: bool,
+    /// The first rank that has failed since the last shrink.
+    failed: Option<usize>,
+    /// Whether the rank's program has returned, so that its unfinished sends must be withdrawn.
+    pub(crate) is_returning: bool,
     has_announced_departure: bool,
+    pub(crate) watch: Watch,
     pub(crate) questions: Questions,
     answers: Answers,
     ids_given: u64,
-    packets_received: u64,
-    /// The latest generation of any group of this process.
-    pub(crate) generation: u64,
     /// Whether data is on the move, so that polling again soon is worthwhile.
     pub(crate) is_busy: bool,
 }
 
 impl Endpoint {
-    pub(crate) fn new([headers, bodies]: [RawComm; 2], rank: usize, ranks: usize) -> Self {
+    pub(crate) fn new(
+        [headers, bodies]: [RawComm; 2],
+        (rank, ranks): (usize, usize),
+        watch: Watch,
+    ) -> Self {
         Self {
             connection: Some(Connection { listener: Listener::new(&headers), headers, bodies }),
             spare: Vec::new(),
             rank,
             sequences: (0..ranks).map(|_| Sequence::new()).collect(),
             inbox: Inbox::default(),
-            awaiting_body: HashMap::default(),
+            mailbox: Mailbox::default(),
+            schedule: Schedule::default(),
+            awaiting_body: VecDeque::new(),
             withdrawals: Vec::new(),
-            detached: Vec::new(),
-            ended: HashMap::default(),
-            aborted: None,
+            detached: VecDeque::new(),
+            failures: Failures::default(),
+            has_unwanted: false,
             departures: vec![None; ranks],
             has_any_left: false,
+            failed: None,
+            is_returning: false,
             has_announced_departure: false,
+            watch,
             questions: Questions::default(),
             answers: Answers::default(),
             ids_given: 0,
-            packets_received: 0,
-            generation: 0,
             is_busy: false,
         }
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
     }
 
     /// A number that no process has had before, and that is not zero.
@@ -115,16 +128,17 @@ impl Endpoint {
         envelope: Envelope,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
-        let header = Header { envelope, signature: Signature::NONE, has_body: false };
+        let sequence = self.sequences[to].next_number();
+        let header = Header { envelope, signature: Signature::NONE, sequence, has_body: false };
         let mut bytes = self.start_message(&header);
         write(&mut bytes);
         let is_long = bytes.len() > Listener::CAPACITY;
         if is_long {
             bytes.drain(..Header::LEN);
             let header = self.start_message(&Header { has_body: true, ..header });
-            self.send_detached(to, header, false);
+            self.send_detached(to, header, None);
         }
-        self.send_detached(to, bytes, is_long);
+        self.send_detached(to, bytes, is_long.then_some(sequence));
     }
 
     /// Sends `data`, which is in use until the request, if there is one, completes.
@@ -134,13 +148,13 @@ impl Endpoint {
         (envelope, signature): (Envelope, Signature),
         data: Span,
     ) -> Option<Request> {
-        let has_body = data.len() > SHORT;
-        let mut bytes = self.start_message(&Header { envelope, signature, has_body });
+        let (sequence, has_body) = (self.sequences[to].next_number(), data.len() > SHORT);
+        let mut bytes = self.start_message(&Header { envelope, signature, sequence, has_body });
         if !has_body {
             data.append_to(&mut bytes);
         }
-        self.send_detached(to, bytes, false);
-        has_body.then(|| self.send_message(to, data, true))?
+        self.send_detached(to, bytes, None);
+        has_body.then(|| self.send_message(to, data, Some(sequence)))?
     }
 
     #[inline]
@@ -151,19 +165,20 @@ impl Endpoint {
         bytes
     }
 
-    /// Sends nothing once this process has announced its departure.
+    /// Sends a header, or the body of the packet that has the number `body_of`. It sends nothing
+    /// once this process has announced its departure.
     #[inline]
-    fn send_message(&mut self, to: usize, data: Span, is_body: bool) -> Option<Request> {
+    fn send_message(&mut self, to: usize, data: Span, body_of: Option<u64>) -> Option<Request> {
         let connection = self.connection.as_ref().filter(|_| !self.has_announced_departure)?;
-        let comm = if is_body { &connection.bodies } else { &connection.headers };
-        Some(comm.send(data, to, self.sequences[to].next_tag()))
+        let comm = if body_of.is_some() { &connection.bodies } else { &connection.headers };
+        Some(comm.send(data, to, body_of.unwrap_or(0)))
     }
 
-    fn send_detached(&mut self, to: usize, bytes: Vec<u8>, is_body: bool) {
+    fn send_detached(&mut self, to: usize, bytes: Vec<u8>, body_of: Option<u64>) {
         // SAFETY: `detached` keeps the vector, unchanged, until the request is complete.
-        let request = self.send_message(to, unsafe { Span::reading(&bytes) }, is_body);
+        let request = self.send_message(to, unsafe { Span::reading(&bytes) }, body_of);
         match request.and_then(|mut request| (!request.test()).then_some(request)) {
-            Some(request) => self.detached.push((request, bytes)),
+            Some(request) => self.detached.push_back((request, bytes)),
             None => self.spare = bytes,
         }
     }
@@ -182,99 +197,138 @@ impl Endpoint {
 
     #[inline]
     fn receive_one(&mut self) -> bool {
-        let Some(Connection { bodies, listener, .. }) = &mut self.connection else { return false };
-        let taken = if let Some(body) =
-            (!self.awaiting_body.is_empty()).then(|| bodies.probe()).flatten()
-        {
-            self.admit(body.from, body.tag, Arrival::Body(body))
-        } else if let Some((from, tag, bytes)) = listener.poll() {
-            Packet::read(from, bytes).and_then(|it| self.admit(from, tag, Arrival::Header(it)))
-        } else {
-            return false;
-        };
-        if let Err(error) = taken {
-            raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"));
+        let has_come = self.try_to_receive().unwrap_or_else(|error| {
+            raw::end_job(&format!("{error}; do all ranks run the same version of ruccl?"))
+        });
+        self.is_busy |= has_come;
+        has_come
+    }
+
+    /// Takes in a header, or else the bodies that are awaited. Returns whether anything had come.
+    #[inline]
+    fn try_to_receive(&mut self) -> Result<bool> {
+        let Some(Connection { listener, .. }) = &mut self.connection else { return Ok(false) };
+        if let Some((from, bytes)) = listener.poll() {
+            let packet = Packet::read(from, bytes)?;
+            let next = self.sequences[from].admit(packet.header.sequence, packet);
+            return self.accept_in_order(next).map(|_| true);
         }
-        self.is_busy = true;
-        true
+        let mut has_come = false;
+        for _ in 0..self.awaiting_body.len() {
+            let next = self.awaiting_body.pop_front();
+            has_come |= self.accept_in_order(next)?;
+        }
+        Ok(has_come)
+    }
+
+    /// Accepts the `next` packet of a sender and those behind it, up to one whose body has not come.
+    /// Returns whether it accepted any.
+    #[inline]
+    fn accept_in_order(&mut self, mut next: Option<Box<Packet>>) -> Result<bool> {
+        let mut has_accepted = false;
+        while let Some(mut packet) = next {
+            let (from, Header { sequence, has_body, .. }) = (packet.from, &packet.header);
+            if *has_body {
+                let probe = |it: &Connection| it.bodies.probe(from, *sequence);
+                let Some(body) = self.connection.as_ref().and_then(probe) else {
+                    self.awaiting_body.push_back(packet);
+                    break;
+                };
+                packet.set_body(body);
+            }
+            self.accept(packet)?;
+            (next, has_accepted) = (self.sequences[from].advance(), true);
+        }
+        Ok(has_accepted)
     }
 
     #[inline]
-    fn admit(&mut self, from: usize, tag: c_int, message: Arrival) -> Result<()> {
-        let mut next = self.sequences[from].admit(tag, message);
-        while let Some(message) = next {
-            match message {
-                Arrival::Header(packet) if !packet.header.has_body => self.accept(packet)?,
-                Arrival::Header(packet) => drop(self.awaiting_body.insert(from, packet)),
-                Arrival::Body(body) => {
-                    let packet = self.awaiting_body.remove(&from);
-                    let mut packet =
-                        packet.ok_or_else(|| Error::device("a peer sent no header"))?;
-                    packet.set_body(body);
-                    self.accept(packet)?;
-                }
-            }
-            next = self.sequences[from].next_early();
+    fn accept(&mut self, packet: Box<Packet>) -> Result<()> {
+        let envelope = packet.header.envelope;
+        if envelope.topic.is_for_a_call() {
+            self.inbox.add(packet);
+            self.schedule.wake_for(envelope);
+        } else if envelope.topic != Topic::Offer {
+            return self.take_notice(&packet);
+        } else if let Some(receive) = self.mailbox.add(packet)? {
+            self.schedule.wake(receive);
+        }
+        if self.has_announced_departure || !self.failures.is_empty() {
+            self.has_unwanted |= self.is_unwanted(envelope);
         }
         Ok(())
-    }
-
-    #[inline]
-    fn accept(&mut self, mut packet: Box<Packet>) -> Result<()> {
-        self.packets_received += 1;
-        packet.arrival = self.packets_received;
-        if packet.header.envelope.topic.is_for_a_call() {
-            self.inbox.add(packet);
-            return Ok(());
-        }
-        self.take_notice(&packet)
     }
 
     fn take_notice(&mut self, packet: &Packet) -> Result<()> {
         let (from, envelope) = (packet.from, packet.header.envelope);
         match envelope.topic {
-            Topic::Ended => drop(self.ended.entry(envelope.group).or_insert(packet.decode()?)),
-            Topic::Aborted => self.record_abort(envelope.group.generation, packet.decode()?),
-            Topic::Departure => {
-                (self.departures[from], self.has_any_left) = (Some(packet.decode()?), true)
+            Topic::Ended => {
+                self.failures.end(envelope.group, &packet.decode()?);
+                self.note_trouble();
             }
-            Topic::Withdrawal => self.withdrawals.push((from, envelope, packet.decode()?)),
-            Topic::Question => self.questions.add(from, envelope.number),
-            Topic::Waits => self.answers.add(from, envelope.number, packet.decode()?),
+            Topic::Aborted => {
+                self.failures.abort(envelope.group.generation, &packet.decode()?);
+                self.note_trouble();
+            }
+            Topic::Departure => {
+                self.note_departure(from, packet.decode()?);
+                // It can no longer say when it last ended a call.
+                self.watch.hear(Duration::ZERO);
+            }
+            Topic::LeftOut => self.failures.leave_out(),
+            Topic::Withdrawal => self.withdrawals.push((from, envelope)),
+            Topic::Question => {
+                self.questions.add(from, envelope.number);
+                self.schedule.wake_all();
+            }
+            Topic::Status => {
+                let status: Status = packet.decode()?;
+                self.watch.hear(status.activity.quiet_for);
+                self.answers.add(from, envelope.number, status);
+            }
+            Topic::StallReported => self.watch.note_report(),
             _ => {}
         }
         Ok(())
     }
 
+    /// Has the next pass tell every call that a group has ended, and discard that group's packets.
+    fn note_trouble(&mut self) {
+        self.schedule.wake_all();
+        self.has_unwanted = true;
+    }
+
     /// Gives back the offers that their senders have asked for, unless a receive has taken them.
     fn answer_withdrawals(&mut self) {
-        for (from, envelope, id) in std::mem::take(&mut self.withdrawals) {
-            let offers = Envelope { topic: Topic::Offer, ..envelope };
-            if self.inbox.take_first(offers, |offer| offer.decode() == Ok(id)).is_some() {
-                let answer = Envelope { topic: Topic::Answer, number: id, ..envelope };
-                self.write(from, answer, &Answer::Withdrawn);
+        for (from, envelope) in std::mem::take(&mut self.withdrawals) {
+            if self.mailbox.withdraw(envelope.number) {
+                self.write(from, Envelope { topic: Topic::Answer, ..envelope }, &Answer::Withdrawn);
             }
         }
     }
 
-    /// Asks every process what it waits for, and returns the number of the question.
-    pub(crate) fn ask(&mut self) -> u64 {
-        let number = self.unique_id();
-        let envelope = Envelope { group: GroupId::default(), topic: Topic::Question, number };
-        (0..self.departures.len()).for_each(|rank| self.write_with(rank, envelope, |_| {}));
-        number
+    /// Starts a new survey of every process.
+    pub(crate) fn ask(&mut self) {
+        let question = Envelope::of_process(Topic::Question, self.unique_id());
+        self.answers = Answers::to(question.number);
+        (0..self.departures.len()).for_each(|rank| self.write_with(rank, question, |_| {}));
     }
 
-    pub(crate) fn survey(&self, number: u64) -> Survey<'_> {
-        Survey { number, answers: &self.answers, departures: &self.departures }
+    pub(crate) fn survey(&self) -> Survey<'_> {
+        Survey { answers: &self.answers, departures: &self.departures }
     }
 
-    fn answer_questions(&mut self, waiters: usize) {
-        let questions = std::mem::take(&mut self.questions);
-        self.questions = questions.close(waiters, |asker, number, waits| {
-            let envelope = Envelope { group: GroupId::default(), topic: Topic::Waits, number };
-            self.write(asker, envelope, waits);
-        });
+    fn answer_questions(&mut self) {
+        let (status, askers) = std::mem::take(&mut self.questions).close(self.watch.activity());
+        for (asker, number) in askers {
+            self.write(asker, Envelope::of_process(Topic::Status, number), &status);
+        }
+    }
+
+    /// Tells every process that this one is printing the notice of a stall.
+    pub(crate) fn announce_report(&mut self) {
+        self.watch.note_report();
+        self.announce(0..self.departures.len(), GroupId::default(), Topic::StallReported, &0u64);
     }
 
     /// Deals with the packets that no call has taken, and frees the requests that are complete.
@@ -284,27 +338,34 @@ impl Endpoint {
         if !self.withdrawals.is_empty() {
             self.answer_withdrawals();
         }
-        if self.questions.are_open() {
-            self.answer_questions(waiters);
+        if self.questions.are_open() && self.questions.note_pass(waiters) {
+            self.answer_questions();
         }
-        if self.has_any_ended() || self.has_announced_departure {
+        if self.has_unwanted {
             self.discard_unwanted();
         }
-        if !self.detached.is_empty() {
-            self.detached.retain_mut(|(request, _)| !request.test());
+        // They take turns, so that a pass tests only one that is not complete.
+        while let Some((mut request, bytes)) = self.detached.pop_front() {
+            if !request.test() {
+                return self.detached.push_back((request, bytes));
+            }
         }
     }
 
+    fn is_unwanted(&self, envelope: Envelope) -> bool {
+        self.has_announced_departure
+            || envelope.topic != Topic::Shrink && self.failures.of(envelope.group).is_some()
+    }
+
     fn discard_unwanted(&mut self) {
-        let is_unwanted = |envelope: &Envelope| {
-            self.has_announced_departure
-                || envelope.topic != Topic::Shrink && self.failure(envelope.group).is_some()
-        };
-        for envelope in Vec::from_iter(self.inbox.envelopes().filter(is_unwanted)) {
+        self.has_unwanted = false;
+        for envelope in Vec::from_iter(self.inbox.envelopes().filter(|&it| self.is_unwanted(it))) {
             while let Some(packet) = self.inbox.take_first(envelope, |_| true) {
                 self.discard(*packet);
             }
         }
+        let Self { mailbox, failures, has_announced_departure, .. } = self;
+        mailbox.discard(|group| *has_announced_departure || failures.of(group).is_some());
     }
 
     pub(crate) fn discard(&mut self, packet: Packet) {
@@ -318,43 +379,41 @@ impl Endpoint {
         !self.detached.is_empty()
     }
 
-    #[inline]
-    fn has_any_ended(&self) -> bool {
-        !self.ended.is_empty() || self.aborted.is_some()
-    }
-
     /// Whether no group has ended, no rank has left, and no process has a question.
     #[inline]
     pub(crate) fn is_untroubled(&self) -> bool {
-        !(self.has_any_ended() || self.has_any_left || self.questions.are_open())
+        self.failures.is_empty() && !self.has_any_left && !self.questions.are_open()
     }
 
-    /// Why the group has ended, if it has.
-    pub(crate) fn failure(&self, group: GroupId) -> Option<&Error> {
-        let aborted = self.aborted.as_ref().filter(|(latest, _)| group.generation <= *latest);
-        self.ended.get(&group).or(aborted.map(|(_, error)| error))
+    /// One line about a failure that this process has heard of since its last shrink.
+    pub(crate) fn failure_heard(&self) -> Option<String> {
+        let failed = |rank| Some(format!("rank {rank} {}", self.departure(rank)?.text()));
+        let report = self.failed.and_then(failed).or(self.failures.heard().map(Error::to_string));
+        report?.lines().next().map(str::to_owned)
     }
 
     /// Ends the group on all of its members, unless it has ended already.
     pub(crate) fn end(&mut self, group: GroupId, members: &[usize], error: &Error) {
-        if self.failure(group).is_none() {
-            // A source is a user's value, whose destructor must not run under this lock.
-            self.ended.insert(group, error.without_source());
+        if self.failures.of(group).is_none() {
+            self.failures.end(group, error);
+            self.note_trouble();
             self.announce(members.iter().copied(), group, Topic::Ended, error);
         }
     }
 
     /// Ends every group on every process.
-    pub(crate) fn abort(&mut self, error: Error) {
-        let all_groups = GroupId { number: 0, generation: self.generation };
-        self.announce(0..self.departures.len(), all_groups, Topic::Aborted, &error);
-        self.record_abort(self.generation, error);
+    pub(crate) fn abort(&mut self, error: &Error) {
+        let all_groups = GroupId { number: 0, generation: self.failures.generation() };
+        self.announce(0..self.departures.len(), all_groups, Topic::Aborted, error);
+        self.failures.abort(all_groups.generation, error);
+        self.note_trouble();
     }
 
-    fn record_abort(&mut self, generation: u64, error: Error) {
-        if self.aborted.as_ref().is_none_or(|(known, _)| *known < generation) {
-            self.aborted = Some((generation, error));
-        }
+    /// Notes a shrink that has made the group `survivors`, and tells the ranks that it has `left_out`.
+    pub(crate) fn recover(&mut self, survivors: GroupId, left_out: impl Iterator<Item = usize>) {
+        self.failures.recover(survivors.generation);
+        self.failed = None;
+        self.announce(left_out, survivors, Topic::LeftOut, &0u64);
     }
 
     fn announce(
@@ -384,17 +443,24 @@ impl Endpoint {
         ranks.iter().any(|&rank| self.departure(rank).is_some_and(Departure::is_failure))
     }
 
+    fn note_departure(&mut self, rank: usize, how: Departure) {
+        if self.departures[rank].get_or_insert(how).is_failure() {
+            self.failed.get_or_insert(rank);
+        }
+        self.has_any_left = true;
+        self.schedule.wake_all();
+    }
+
     /// Makes this process's unfinished calls fail.
     pub(crate) fn leave(&mut self, how: Departure) {
-        self.departures[self.rank].get_or_insert(how);
-        self.has_any_left = true;
+        self.note_departure(self.rank, how);
     }
 
     /// Sends this process's last packet, which tells the others how it left.
     pub(crate) fn announce_departure(&mut self) {
         let how = self.departure(self.rank).expect("it has left").clone();
         self.announce(0..self.departures.len(), GroupId::default(), Topic::Departure, &how);
-        self.has_announced_departure = true;
+        (self.has_announced_departure, self.has_unwanted) = (true, true);
     }
 
     /// Whether every process has left, and nothing is on its way.

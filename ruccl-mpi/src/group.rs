@@ -1,16 +1,16 @@
 //! What the handles on one group share.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ruccl_core::backend::{Form, RankList};
-use ruccl_core::{Error, ErrorKind};
+use ruccl_core::backend::RankList;
+use ruccl_core::{Error, ErrorKind, Result};
 
-use crate::packet::GroupId;
+use crate::order::{Order, Turn};
+use crate::packet::{Envelope, GroupId, Topic};
 use crate::plans::Plans;
 use crate::process::Process;
-use crate::progress::{Progress, lock};
+use crate::progress::Progress;
 use crate::raw::RawComm;
 
 /// A group as its members have agreed on it.
@@ -95,6 +95,40 @@ impl Group {
         self.progress().endpoint().end(self.id, &self.members, error);
     }
 
+    /// Notes that a call has ended with `result`. A fatal error ends the group.
+    #[inline]
+    pub(crate) fn conclude<T>(&self, result: &Result<T>) {
+        match result {
+            Err(error) if error.kind().is_fatal() => self.end(error),
+            Err(error) if error.kind() == ErrorKind::Cancelled => {}
+            _ => self.process.count_ended_call(),
+        }
+    }
+
+    /// Notes that a call on this group has given the program `error`.
+    pub(crate) fn deliver(&self, error: &Error) {
+        self.process.deliver(Some(self.id), error);
+    }
+
+    /// Ends a collective's turn, and wakes the call that may be waiting for the next.
+    #[inline]
+    pub(crate) fn end_turn(&self, turn: Turn) {
+        if let Some(number) = self.order.leave(turn) {
+            let next = Envelope { group: self.id, topic: Topic::Collective, number };
+            self.progress().endpoint().schedule.wake_for(next);
+        }
+    }
+
+    /// The error for a rank whose threads share this group in no fixed order. It ends the group, since
+    /// nobody can tell any more which calls belong together.
+    #[cold]
+    pub(crate) fn shared_by_threads(&self, call: &dyn fmt::Display, problem: &str) -> Error {
+        self.aborted(format!(
+            "rank {}, {call}: {problem}; give each thread a group of its own with `split`",
+            self.world_rank()
+        ))
+    }
+
     /// An error that says that this rank has ended the group.
     pub(crate) fn aborted(&self, report: String) -> Error {
         Error::new(ErrorKind::Aborted, report).with_ranks([self.world_rank()])
@@ -116,40 +150,6 @@ impl Drop for Group {
     fn drop(&mut self) {
         if let Some(comm) = self.native.take() {
             self.process.free_native_comm(comm);
-        }
-    }
-}
-
-/// Numbers a group's collectives. Large ones move data one at a time, in that order, which bounds the
-/// scratch in use and is what MPI demands of its own reductions.
-#[derive(Default)]
-pub(crate) struct Order(Mutex<(Turn, VecDeque<u64>)>);
-
-/// A collective's place in its group's order, from 1.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Turn {
-    pub(crate) number: u64,
-    /// As the program counts, to which a method that is made of several collectives is one call.
-    pub(crate) call: u64,
-}
-
-impl Order {
-    pub(crate) fn join(&self, form: &Form<'_>) -> Turn {
-        let (last, unfinished) = &mut *lock(&self.0);
-        last.number += 1;
-        last.call += u64::from(form.phase.is_none_or(|phase| phase == 0));
-        unfinished.push_back(last.number);
-        *last
-    }
-
-    pub(crate) fn is_next(&self, turn: Turn) -> bool {
-        lock(&self.0).1.front() == Some(&turn.number)
-    }
-
-    pub(crate) fn leave(&self, turn: Turn) {
-        let unfinished = &mut lock(&self.0).1;
-        if let Ok(index) = unfinished.binary_search(&turn.number) {
-            unfinished.remove(index);
         }
     }
 }

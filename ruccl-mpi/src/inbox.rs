@@ -1,4 +1,4 @@
-//! The packets that have arrived, and that no call has taken yet.
+//! The packets that have arrived, and that no call has taken yet. Offers go to the mailbox instead.
 
 use std::collections::VecDeque;
 
@@ -27,12 +27,6 @@ impl Inbox {
         let latest = self.latest.iter().filter(|packet| packet.header.envelope == envelope);
         let mut packets = self.queues.get(&envelope).into_iter().flatten().chain(latest);
         packets.find(|packet| from.is_none_or(|from| packet.from == from)).map(|packet| &**packet)
-    }
-
-    /// Like [`peek`](Self::peek), whatever the envelope's number.
-    pub(crate) fn peek_any_number(&self, like: Envelope, from: Option<usize>) -> Option<&Packet> {
-        let alike = self.envelopes().filter(|it| (it.group, it.topic) == (like.group, like.topic));
-        alike.filter_map(|envelope| self.peek(envelope, from)).min_by_key(|packet| packet.arrival)
     }
 
     /// The envelope of every packet, at least once.

@@ -19,21 +19,26 @@
 //!
 //! Building needs an MPI library and libclang. `docs/mpi.md` lists what differs from threads.
 
-// From the bottom up: `raw` calls MPI; `endpoint` sorts its messages into packets; `progress` polls
-// each call, which is a future; `context` and `gather` have the waits that those futures are made
-// of; `agreement`, `collectives`, `native`, `messages` and `regroup` are the calls; `backend` starts
-// them; and `pending` waits for them.
+// From the bottom up: `raw` calls MPI; `endpoint` sorts its messages into packets, which wait in the
+// `inbox` or the `mailbox`; `progress` polls the calls that are due by the `schedule`, each of which
+// is a future; `context` and `gather` have the waits that those futures are made of; `agreement`,
+// `collectives`, `native`, `messages` and `regroup` are the calls; `backend` starts them; and
+// `pending` waits for them. `watch` and `survey` find a job that is stuck, and `failures` and
+// `unseen` keep what fails a run.
 mod agreement;
 mod backend;
 mod collectives;
 mod context;
 mod control;
 mod endpoint;
+mod failures;
 mod gather;
 mod group;
 mod inbox;
+mod mailbox;
 mod messages;
 mod native;
+mod order;
 mod packet;
 mod pending;
 mod plans;
@@ -41,10 +46,13 @@ mod process;
 mod progress;
 mod raw;
 mod regroup;
+mod schedule;
 mod sequence;
 mod span;
 mod survey;
+mod threads;
 mod unseen;
+mod watch;
 mod world;
 
 pub use ruccl_core::{

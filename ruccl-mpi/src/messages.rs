@@ -5,53 +5,18 @@
 //! receive at every size, as it does on threads. If the hashes differ, the halves swap summaries and
 //! both judge the pair. To cancel, a sender asks for its offer back.
 
-use std::time::Duration;
+use std::num::NonZeroU64;
 
-use ruccl_core::backend::{Direction, Encode, Message, Outcome, Summary};
+use ruccl_core::backend::{Claim, Direction, Encode, Message, Outcome, Summary};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::agreement::hash;
-use crate::context::{Context, Stop, Waiting};
-use crate::control::Stage;
+use crate::context::{Context, Stop, Trigger, Waiting};
+use crate::control::{Control, Stage};
 use crate::endpoint::{Endpoint, SHORT};
-use crate::packet::{Answer, Packet, Signature, Topic};
+use crate::mailbox::{Offered, Pattern, Source};
+use crate::packet::{Answer, Offer, Signature, Topic};
 use crate::span::Span;
-
-#[derive(Clone, Copy)]
-struct Offer {
-    /// Numbers the packets that follow. It is encoded first, where a withdrawal looks for it.
-    id: u64,
-    /// The sender's rank in the group.
-    sender: usize,
-    tag: u32,
-    len: usize,
-    width: usize,
-    /// See [`fingerprint`].
-    fingerprint: u64,
-}
-
-impl Offer {
-    const LEN: usize = 6 * size_of::<u64>();
-}
-
-impl Encode for Offer {
-    #[inline]
-    fn encode(&self, bytes: &mut Vec<u8>) {
-        let Self { id, sender, tag, len, width, fingerprint } = *self;
-        let words = [id, sender as u64, tag.into(), len as u64, width as u64, fingerprint];
-        bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
-    }
-
-    #[inline]
-    fn decode(bytes: &mut &[u8]) -> Result<Self> {
-        let cut = || Error::device("a peer sent a cut offer");
-        let words = bytes.split_off(..Self::LEN).ok_or_else(cut)?.as_chunks().0;
-        let [id, sender, tag, len, width, fingerprint] =
-            std::array::from_fn(|index| u64::from_le_bytes(words[index]));
-        let [sender, len, width] = [sender, len, width].map(|word| word as usize);
-        Ok(Self { id, sender, tag: tag as u32, len, width, fingerprint })
-    }
-}
 
 /// A word that two halves share only if they agree on all but the length, or 0 for a refusal.
 #[inline]
@@ -79,42 +44,47 @@ pub(crate) async unsafe fn perform(context: Context<'_>, message: &Message) -> R
     };
     match (message.direction, message.peer) {
         (Direction::Send, Some(peer)) => send(&context, message, peer, data).await,
-        (Direction::Probe, _) => {
-            let offer = context.until(|endpoint| match find_offer(&context, endpoint, message) {
-                Some(packet) => Ok(packet.decode()?),
-                None => Err(no_offer(&context, message)),
-            });
-            Ok(report(&context, offer.await?, None))
-        }
+        (Direction::Probe, _) => probe(&context, message).await,
         _ => receive(&context, message, data).await,
     }
 }
 
-/// A rank that has returned has merely not sent, but nobody should poll for one that has failed.
-/// `expired` is the time limit, if the program has done nothing but probe for that long.
-pub(crate) async fn try_probe(
-    context: Context<'_>,
-    probe: &Message,
-    expired: Option<Duration>,
-) -> Result<Option<Outcome>> {
-    let context = begin(context, probe)?;
-    let senders = senders(&context, probe);
-    {
-        let endpoint = context.group.progress().endpoint();
-        if let Some(packet) = find_offer(&context, &endpoint, probe) {
-            return Ok(Some(report(&context, packet.decode()?, None)));
+async fn probe(context: &Context<'_>, probe: &Message) -> Result<Outcome> {
+    let pattern = pattern(context, probe);
+    let found = context.retry(Trigger::Other, |endpoint| {
+        let Some(offer) = endpoint.mailbox.find(pattern) else {
+            // A probe always blocks, so a process has no more of them than it has threads.
+            endpoint.schedule.polling.join(context.control.task);
+            return Err(no_offer(context, probe));
+        };
+        let mut outcome = report(context, offer, None);
+        if probe.claims {
+            endpoint.mailbox.claim(offer.id);
+            outcome.claim = NonZeroU64::new(offer.id).map(Claim);
         }
-        if endpoint.has_any_failed(&senders)
-            && senders.iter().all(|&it| endpoint.departure(it).is_some())
-        {
-            context.check_present(&endpoint, &senders)?;
-        }
-    }
-    let Some(limit) = expired else { return Ok(None) };
-    Err(context.time_out(limit, senders).await)
+        Ok(outcome)
+    });
+    found.await
 }
 
-/// The context for offers with the message's tag, unless it has no peer to be matched with.
+/// A rank that has returned has merely not sent, but nobody should poll for one that has failed.
+pub(crate) fn try_probe(context: Context<'_>, probe: &Message) -> Result<Option<Outcome>> {
+    let context = begin(context, probe)?;
+    let mut endpoint = context.group.progress().endpoint();
+    if let Some(offer) = endpoint.mailbox.find(pattern(&context, probe)) {
+        endpoint.watch.end_poll(probe.site);
+        return Ok(Some(report(&context, offer, None)));
+    }
+    let senders = senders(&context, probe);
+    if endpoint.has_any_failed(&senders)
+        && senders.iter().all(|&it| endpoint.departure(it).is_some())
+    {
+        context.check_present(&endpoint, &senders)?;
+    }
+    context.note_poll(&mut endpoint, &Waiting::ForAny(senders), probe.site).map(|()| None)
+}
+
+/// The context for offers, unless the message has no peer to be matched with.
 #[inline]
 fn begin<'a>(context: Context<'a>, message: &Message) -> Result<Context<'a>> {
     context.check(&context.group.progress().endpoint())?;
@@ -123,7 +93,7 @@ fn begin<'a>(context: Context<'a>, message: &Message) -> Result<Context<'a>> {
             let rank = context.group.world_rank();
             Err(refusal.clone().context(format!("rank {rank}, {message}")).with_ranks([rank]))
         }
-        _ => Ok(context.on(Topic::Offer, message.tag.into())),
+        _ => Ok(context.on(Topic::Offer, 0)),
     }
 }
 
@@ -136,26 +106,26 @@ async fn send(
 ) -> Result<Outcome> {
     let (tag, len, width) = (message.tag, message.region.len(), message.width());
     let (sender, fingerprint) = (context.group.rank, fingerprint(message));
-    let mut offer = Offer { id: 0, sender, tag, len, width, fingerprint };
-    let (to, mut has_asked) = (context.group.members[peer], false);
-    let answer = context.until(|endpoint| {
-        if offer.id == 0 {
-            offer.id = endpoint.unique_id();
-            endpoint.write_with(to, context.envelope, |bytes| {
-                offer.encode(bytes);
-                data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
-            });
-        }
-        if let Some(packet) = endpoint.inbox.take(context.on(Topic::Answer, offer.id).envelope, to)
-        {
+    let to = context.group.members[peer];
+    let offer = {
+        let mut endpoint = context.group.progress().endpoint();
+        let offer = Offer { id: endpoint.unique_id(), sender, tag, len, width, fingerprint };
+        endpoint.write_with(to, context.envelope, |bytes| {
+            offer.encode(bytes);
+            data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
+        });
+        offer
+    };
+    let (answers, mut has_asked) = (context.on(Topic::Answer, offer.id), false);
+    let answer = answers.until(|endpoint| {
+        if let Some(packet) = endpoint.inbox.take(answers.envelope, to) {
             return Ok(packet.decode()?);
         }
-        if is_cancelling(context, message) {
+        if is_cancelling(context, message) || message.background && endpoint.is_returning {
             if endpoint.departure(to).is_some() {
                 return Ok(Answer::Withdrawn);
             } else if !std::mem::replace(&mut has_asked, true) {
-                let withdrawal = context.on(Topic::Withdrawal, context.envelope.number);
-                endpoint.write(to, withdrawal.envelope, &offer.id);
+                endpoint.write_with(to, context.on(Topic::Withdrawal, offer.id).envelope, |_| {});
             }
         }
         Err(Waiting::For(to).into())
@@ -163,9 +133,15 @@ async fn send(
     let answer = answer.await?;
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Withdrawn = answer {
-        return Err(withdraw(context));
+        if !is_cancelling(context, message) {
+            let ranks = [context.group.world_rank(), to];
+            context.group.process.report_lost_message(ranks, message);
+        }
+        return Err(withdraw(context.control));
     }
-    commit(context, message);
+    if message.background {
+        context.control.set_stage(Stage::Committed);
+    }
     if let Answer::Doubted(receive) = answer {
         let own = message.summary();
         delivery.write(peer, &own);
@@ -179,33 +155,50 @@ async fn send(
 
 #[inline]
 async fn receive(context: &Context<'_>, message: &Message, data: Span) -> Result<Outcome> {
-    let own = fingerprint(message);
-    let taken = context.until(|endpoint| {
-        let Some(packet) = take_offer(context, endpoint, message) else {
-            return Err(no_offer(context, message));
-        };
-        let offer: Offer = packet.decode()?;
-        let room = message.region.len();
+    let (own, pattern) = (fingerprint(message), pattern(context, message));
+    let taken = context.retry(Trigger::Other, |endpoint| {
+        let offered @ Offered { entry, .. } = take_offer(context, endpoint, message, pattern)?;
+        let (offer, room) = (entry.offer, message.region.len());
         let fits = offer.len == room || message.may_be_shorter && offer.len < room;
         let is_sure = fits && own != 0 && offer.fingerprint == own;
         let answer =
             if is_sure { Answer::Accepted } else { Answer::Doubted(message.summary().into()) };
-        endpoint.write(packet.from, context.on(Topic::Answer, offer.id).envelope, &answer);
-        Ok((offer, packet, answer))
+        if let Source::Sender(_) = offered.source {
+            endpoint.write(entry.from, context.on(Topic::Answer, offer.id).envelope, &answer);
+        }
+        Ok((offered, answer))
     });
-    let (offer, packet, answer) = taken.await?;
-    commit(context, message);
+    let (Offered { entry, source }, answer) = taken.await.inspect_err(|_| {
+        context.group.progress().endpoint().mailbox.unpost(pattern, context.control.task);
+    })?;
+    if message.background {
+        context.control.taken.get_or_init(|| entry);
+        context.control.set_stage(Stage::Committed);
+    }
+    let (offer, ranks) = (entry.offer, [entry.from, context.group.world_rank()]);
     let delivery = context.on(Topic::Delivery, offer.id);
     if let Answer::Doubted(own) = answer {
-        let send: Summary = Box::pin(delivery.read(offer.sender)).await?;
-        Message::judge_pair(&send, &own, [packet.from, context.group.world_rank()])?;
+        let send: Summary = match &source {
+            Source::Sender(_) => Box::pin(delivery.read(offer.sender)).await?,
+            Source::Returned(returned) => returned.send().summary(),
+        };
+        Message::judge_pair(&send, &own, ranks)?;
     }
     let data = data.part(0..offer.len * message.element.size());
-    match &packet.payload()[Offer::LEN..] {
-        _ if data.len() > SHORT => Box::pin(deliver(delivery, message, offer.sender, data)).await?,
-        sent if sent.len() == data.len() => data.fill(sent),
-        _ => return Err(context.wrong_signature(packet.from)),
+    let sent = match &source {
+        Source::Sender(_) if data.len() > SHORT => {
+            Box::pin(deliver(delivery, message, offer.sender, data)).await?;
+            data
+        }
+        // SAFETY: the packet is only read, and outlives the copy.
+        Source::Sender(packet) => unsafe { Span::reading(&packet.payload()[Offer::LEN..]) },
+        // SAFETY: a returned message owns its data on the host, which is only read.
+        Source::Returned(it) => unsafe { Span::of(it.send().region, it.send().element) },
+    };
+    if sent.len() != data.len() {
+        return Err(context.wrong_signature(entry.from));
     }
+    data.copy_from(sent);
     Ok(report(context, offer, Some((context.group.rank, data))))
 }
 
@@ -226,23 +219,16 @@ async fn deliver(context: Context<'_>, message: &Message, peer: usize, data: Spa
 #[inline]
 fn no_offer(context: &Context<'_>, message: &Message) -> Stop {
     match message.peer {
-        _ if is_cancelling(context, message) => withdraw(context).into(),
+        _ if is_cancelling(context, message) => withdraw(context.control).into(),
         Some(peer) => Waiting::For(context.group.members[peer]).into(),
         None => Waiting::ForAny(context.others()).into(),
     }
 }
 
-/// The earliest offer that suits a receive or a probe.
-fn find_offer<'a>(
-    context: &Context<'_>,
-    endpoint: &'a Endpoint,
-    message: &Message,
-) -> Option<&'a Packet> {
+#[inline]
+fn pattern(context: &Context<'_>, message: &Message) -> Pattern {
     let from = message.peer.map(|peer| context.group.members[peer]);
-    match message.any_tag {
-        true => endpoint.inbox.peek_any_number(context.envelope, from),
-        false => endpoint.inbox.peek(context.envelope, from),
-    }
+    Pattern { group: context.group.id, from, tag: (!message.any_tag).then_some(message.tag) }
 }
 
 #[inline]
@@ -250,12 +236,15 @@ fn take_offer(
     context: &Context<'_>,
     endpoint: &mut Endpoint,
     message: &Message,
-) -> Option<Box<Packet>> {
-    let (envelope, from) = match message.peer {
-        Some(peer) if !message.any_tag => (context.envelope, context.group.members[peer]),
-        _ => find_offer(context, endpoint, message).map(|it| (it.header.envelope, it.from))?,
+    pattern: Pattern,
+) -> Result<Offered, Stop> {
+    let Some(Claim(id)) = message.claimed else {
+        let offered = endpoint.mailbox.take(pattern, context.control.task);
+        return offered.ok_or_else(|| no_offer(context, message));
     };
-    endpoint.inbox.take(envelope, from)
+    context.check(endpoint)?;
+    let unknown = || Error::new(ErrorKind::InvalidArgument, "no probe made this claim");
+    Ok(endpoint.mailbox.take_claimed(id.get()).ok_or_else(unknown)?)
 }
 
 /// The ranks of the world that a receive or a probe waits for.
@@ -268,16 +257,9 @@ fn is_cancelling(context: &Context<'_>, message: &Message) -> bool {
     message.background && context.control.stage() == Stage::Cancelling
 }
 
-/// A blocking message is committed from the start.
-#[inline]
-fn commit(context: &Context<'_>, message: &Message) {
-    if message.background {
-        context.control.set_stage(Stage::Committed);
-    }
-}
-
-fn withdraw(context: &Context<'_>) -> Error {
-    context.control.set_stage(Stage::Withdrawn);
+/// Marks a message as one that no peer will see, and returns the error that it ends with.
+pub(crate) fn withdraw(control: &Control) -> Error {
+    control.set_stage(Stage::Withdrawn);
     Error::new(ErrorKind::Cancelled, "the message was cancelled")
 }
 

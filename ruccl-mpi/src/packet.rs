@@ -8,7 +8,7 @@ use crate::raw::{Probed, Request};
 use crate::span::Span;
 
 /// Identifies a group on all of its members.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct GroupId {
     pub(crate) number: u64,
     /// Rises with each shrink, so that an abort does not end the groups that are made after it.
@@ -56,6 +56,43 @@ impl Encode for Departure {
     }
 }
 
+/// A send that waits for its receive. Short data follows it in its packet.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer {
+    /// Numbers the packets that follow.
+    pub(crate) id: u64,
+    /// The sender's rank in the group.
+    pub(crate) sender: usize,
+    pub(crate) tag: u32,
+    pub(crate) len: usize,
+    pub(crate) width: usize,
+    /// A word that a receive shares only if the two agree on all but the length.
+    pub(crate) fingerprint: u64,
+}
+
+impl Offer {
+    pub(crate) const LEN: usize = 6 * size_of::<u64>();
+}
+
+impl Encode for Offer {
+    #[inline]
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        let Self { id, sender, tag, len, width, fingerprint } = *self;
+        let words = [id, sender as u64, tag.into(), len as u64, width as u64, fingerprint];
+        bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+    }
+
+    #[inline]
+    fn decode(bytes: &mut &[u8]) -> Result<Self> {
+        let cut = || Error::device("a peer sent a cut offer");
+        let words = bytes.split_off(..Self::LEN).ok_or_else(cut)?.as_chunks().0;
+        let [id, sender, tag, len, width, fingerprint] =
+            std::array::from_fn(|index| u64::from_le_bytes(words[index]));
+        let [sender, len, width] = [sender, len, width].map(|word| word as usize);
+        Ok(Self { id, sender, tag: tag as u32, len, width, fingerprint })
+    }
+}
+
 /// What has become of an offer.
 pub(crate) enum Answer {
     Withdrawn,
@@ -89,9 +126,9 @@ impl Encode for Answer {
 pub(crate) enum Topic {
     /// Numbered by the collective's place in its group's order.
     Collective,
-    /// A send that waits for its receive, numbered by the tag.
+    /// A send that waits for its receive.
     Offer,
-    /// The id of an offer that its sender wants back, numbered by the tag.
+    /// The sender wants an offer back, numbered by its id.
     Withdrawal,
     /// What has become of an offer, numbered by its id.
     Answer,
@@ -103,6 +140,8 @@ pub(crate) enum Topic {
     ListsDiffer,
     /// The sender is a survivor, numbered by the shrinks that came before.
     Shrink,
+    /// The survivors have gone on without the receiver.
+    LeftOut,
     /// The group has ended.
     Ended,
     /// Every group of this generation or an earlier one has ended.
@@ -110,17 +149,19 @@ pub(crate) enum Topic {
     /// The sender asks what the receiver waits for, numbered by the sender.
     Question,
     /// The answer to that, with its number.
-    Waits,
+    Status,
+    /// The sender has printed the notice of a stall.
+    StallReported,
     /// The sender will send no more.
     Departure,
 }
 
 impl Topic {
-    /// Whether a call takes it. The process itself deals with the others.
+    /// Whether it waits in the inbox for a call to take it.
     #[inline]
     pub(crate) fn is_for_a_call(self) -> bool {
         use Topic::*;
-        !matches!(self, Withdrawal | Ended | Aborted | Question | Waits | Departure)
+        matches!(self, Collective | Answer | Delivery | Listing | ListsDiffer | Shrink)
     }
 
     /// Each at the position that it casts to.
@@ -135,10 +176,12 @@ impl Topic {
             Listing,
             ListsDiffer,
             Shrink,
+            LeftOut,
             Ended,
             Aborted,
             Question,
-            Waits,
+            Status,
+            StallReported,
             Departure,
         ]
     };
@@ -150,6 +193,13 @@ pub(crate) struct Envelope {
     pub(crate) group: GroupId,
     pub(crate) topic: Topic,
     pub(crate) number: u64,
+}
+
+impl Envelope {
+    /// For a packet that concerns no group.
+    pub(crate) fn of_process(topic: Topic, number: u64) -> Self {
+        Self { group: GroupId::default(), topic, number }
+    }
 }
 
 /// A hash of a call's arguments, so that no data is taken for another call's or another type.
@@ -164,20 +214,22 @@ impl Signature {
 pub(crate) struct Header {
     pub(crate) envelope: Envelope,
     pub(crate) signature: Signature,
-    /// Whether the data is the sender's next message.
+    /// Its place among all that its sender has sent to its receiver.
+    pub(crate) sequence: u64,
+    /// Whether the data is a message of its own.
     pub(crate) has_body: bool,
 }
 
 impl Header {
-    pub(crate) const LEN: usize = 34;
+    pub(crate) const LEN: usize = 42;
 
     #[inline]
     pub(crate) fn to_bytes(&self) -> [u8; Self::LEN] {
         let Envelope { group, topic, number } = self.envelope;
-        let (mut bytes, words) =
-            ([0; Self::LEN], [group.number, group.generation, number, self.signature.0]);
-        bytes[..32].copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
-        (bytes[32], bytes[33]) = (topic as u8, self.has_body.into());
+        let words = [group.number, group.generation, number, self.signature.0, self.sequence];
+        let mut bytes = [0; Self::LEN];
+        bytes[..40].copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
+        (bytes[40], bytes[41]) = (topic as u8, self.has_body.into());
         bytes
     }
 
@@ -186,8 +238,9 @@ impl Header {
         let word = |index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
         let group = GroupId { number: word(0), generation: word(1) };
         let envelope =
-            Envelope { group, topic: *Topic::ALL.get(usize::from(bytes[32]))?, number: word(2) };
-        Some(Self { envelope, signature: Signature(word(3)), has_body: bytes[33] != 0 })
+            Envelope { group, topic: *Topic::ALL.get(usize::from(bytes[40]))?, number: word(2) };
+        let (signature, sequence) = (Signature(word(3)), word(4));
+        Some(Self { envelope, signature, sequence, has_body: bytes[41] != 0 })
     }
 }
 
@@ -196,8 +249,6 @@ pub(crate) struct Packet {
     /// The sender's rank in the world.
     pub(crate) from: usize,
     pub(crate) header: Header,
-    /// Its place among all that this process has received.
-    pub(crate) arrival: u64,
     /// What followed the header in its message.
     payload: SmallVec<[u8; 96]>,
     /// Data that is a message of its own, and is still with the sender.
@@ -210,8 +261,7 @@ impl Packet {
         let parts = message.split_first_chunk();
         let parts = parts.and_then(|(header, rest)| Some((Header::from_bytes(header)?, rest)));
         let (header, payload) = parts.ok_or_else(|| Error::device("a peer sent no packet"))?;
-        let mut packet =
-            Box::new(Self { from, header, arrival: 0, payload: SmallVec::new(), body: None });
+        let mut packet = Box::new(Self { from, header, payload: SmallVec::new(), body: None });
         packet.payload.extend_from_slice(payload);
         Ok(packet)
     }

@@ -3,61 +3,65 @@
 use std::any::Any;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ruccl_core::backend::{Dropped, Outcome, Pending, Staging, poll_any};
+use ruccl_core::backend::{Brief, Dropped, Message, Outcome, Pending, Returned, Staging, poll_any};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::control::{Attention, Control, Readiness, Stage};
 use crate::group::Group;
+use crate::messages;
 use crate::progress::{Completion, Progress};
 
 /// A call that is being advanced.
-pub(crate) struct Started<T> {
+pub(crate) struct Started {
     group: Arc<Group>,
     control: Arc<Control>,
-    completion: Arc<Completion<Result<T>>>,
+    completion: Arc<Completion<Result<Finished>>>,
+    brief: Brief,
     first_tested: Option<Instant>,
-    /// How many failures the rank had seen when it started the call.
-    failures_seen: u64,
+    is_awaited: bool,
+    /// How many fatal errors the rank had seen when it started the call.
+    fatal_errors_seen: u64,
 }
 
-/// A call with buffers. Its future owns their staging, and gives it back with the length to store.
-pub(crate) type Staged = Started<(Outcome, Staging)>;
+/// What the future of a call that has succeeded gives.
+pub(crate) struct Finished {
+    pub(crate) outcome: Outcome,
+    /// It has yet to store the result.
+    pub(crate) staging: Staging,
+    /// The call, if it is a message. Its region is on the host.
+    pub(crate) message: Option<Message>,
+}
 
-impl<T: Send + 'static> Started<T> {
+impl Started {
     /// Starts the future that `call` makes. A fatal error of it ends the group.
-    pub(crate) fn new<F: Future<Output = Result<T>> + Send + 'static>(
+    pub(crate) fn new<F: Future<Output = Result<Finished>> + Send + 'static>(
         group: &Arc<Group>,
-        control: Control,
+        (limit, stage): (Option<Duration>, Stage),
+        brief: Brief,
         call: impl FnOnce(Arc<Group>, Arc<Control>) -> F + Send + 'static,
     ) -> Self {
-        let (control, failures_seen) = (Arc::new(control), group.process.unseen.failures_seen());
-        group.process.count_call();
+        let task = group.progress().next_task();
+        let control = Arc::new(Control::of_task(task, limit, stage));
+        let fatal_errors_seen = group.process.unseen.fatal_errors_seen();
         let own = (Arc::clone(group), Arc::clone(&control));
-        let completion = group.progress().spawn(|| async move {
+        let completion = group.progress().spawn(task, || async move {
             let (group, control) = own;
             let result = call(Arc::clone(&group), Arc::clone(&control)).await;
-            if let Some(error) = result.as_ref().err().filter(|error| error.kind().is_fatal()) {
-                group.end(error);
-            }
+            group.conclude(&result);
             group.progress().wake_later(control.become_ready(Readiness::Ended));
             result
         });
-        Self { group: Arc::clone(group), control, completion, first_tested: None, failures_seen }
+        let group = Arc::clone(group);
+        let (first_tested, is_awaited) = (None, false);
+        Self { group, control, completion, brief, first_tested, is_awaited, fatal_errors_seen }
     }
 
     fn progress(&self) -> &Progress {
         self.group.progress()
     }
 
-    fn result(&self) -> Result<T> {
-        self.control.attend(Attention::Waiting, self.control.now());
-        self.progress().wait(&self.completion)
-    }
-}
-
-impl Staged {
     /// Sends its first packets now, and leaves the rest to the background thread.
     pub(crate) fn in_background(self) -> Box<dyn Pending> {
         self.progress().pass();
@@ -65,31 +69,101 @@ impl Staged {
         Box::new(self)
     }
 
+    fn has_ended(&self) -> bool {
+        self.control.readiness() == Readiness::Ended
+    }
+
+    /// Has the next pass poll the call, which then acts on what the program has asked of it.
+    fn wake(&self) {
+        if let Some(task) = self.control.task.filter(|_| !self.has_ended()) {
+            self.progress().endpoint().schedule.wake(task);
+        }
+    }
+
+    /// Notes what the program is doing about the call. Its time limit counts from `since`.
+    fn watch(&self, attention: Attention, since: Option<Instant>) {
+        self.control.attend(attention, since);
+        if since.is_some() {
+            self.wake();
+        }
+    }
+
+    /// Makes a pass in which the time limit counts from the first such pass.
+    fn look(&mut self, attention: Attention) {
+        self.first_tested = self.first_tested.or_else(|| self.control.now());
+        self.watch(attention, self.first_tested);
+        self.progress().pass();
+    }
+
+    fn set_awaited(&mut self, is_awaited: bool) {
+        if std::mem::replace(&mut self.is_awaited, is_awaited) != is_awaited {
+            let count = &mut self.progress().endpoint().watch.futures_awaited;
+            *count = if is_awaited { *count + 1 } else { *count - 1 };
+        }
+    }
+
+    fn result(&mut self, attention: Attention) -> Result<Finished> {
+        self.set_awaited(false);
+        self.watch(attention, self.control.now());
+        // A message whose peers have left has been waiting to see whether it is cancelled.
+        if self.control.stage() != Stage::Committed {
+            self.wake();
+        }
+        self.progress().wait(&self.completion)
+    }
+
     /// Waits for it, and stores its result.
-    pub(crate) fn finish(self, loses_error: bool) -> Result<Outcome> {
-        let group = &self.group;
-        let result = self
-            .result()
-            .and_then(|(outcome, staging)| store(group, staging, outcome.len).map(|()| outcome));
-        let unseen = &group.process.unseen;
+    fn finish(mut self, dropped: Dropped) -> Result<Outcome> {
+        let attention = if dropped.loses_error { Attention::Dropping } else { Attention::Waiting };
+        let result = self.result(attention).and_then(|Finished { outcome, staging, .. }| {
+            store(&self.group, staging, outcome.len).map(|()| outcome)
+        });
+        let process = &self.group.process;
+        let is_excused = || process.unseen.fatal_errors_seen() != self.fatal_errors_seen;
         match &result {
             Err(_) if self.control.stage() == Stage::Withdrawn => {}
-            Err(error) if !loses_error => unseen.mark_seen(error),
-            Err(error) if unseen.failures_seen() == self.failures_seen => unseen.add_dropped(error),
+            Err(error) if !dropped.loses_error => self.group.deliver(error),
+            Err(error) if !is_excused() => {
+                process.unseen.add_of_request(error, "a dropped request failed");
+            }
+            Ok(_) if dropped.loses_result && !is_excused() => self.report_lost_result(),
             _ => {}
         }
         result
     }
 
-    /// Makes a pass in which the time limit counts from the first such pass.
-    fn watch(&mut self) {
-        self.first_tested = self.first_tested.or_else(|| self.control.now());
-        self.control.attend(Attention::Watching, self.first_tested);
-        self.progress().pass();
+    fn report_lost_result(&self) {
+        let (process, call) = (&self.group.process, &self.brief);
+        if process.is_relaxed || std::thread::panicking() {
+            return;
+        }
+        let problem = format!(
+            "rank {}, {call} owns its buffer; lend it with `&mut` in a scope, or take it back with \
+             `wait`",
+            process.rank
+        );
+        let error = Error::new(ErrorKind::InvalidArgument, problem).with_ranks([process.rank]);
+        process.unseen.add_of_request(&error, "a request was dropped with its result");
     }
 
-    fn has_ended(&self) -> bool {
-        self.control.readiness() == Readiness::Ended
+    /// Puts back in the mailbox what a receive has `finished` with. Returns whether it did.
+    fn return_message(&self, Finished { outcome, message, .. }: &Finished) -> bool {
+        let (Some(receive), Some(&entry)) = (message, self.control.taken.get()) else {
+            return false;
+        };
+        // SAFETY: the receive has succeeded. Its region is still lent, or belongs to its staging.
+        let Ok(data) = (unsafe { Returned::new(receive, self.group.rank, outcome) }) else {
+            return false;
+        };
+        let mut endpoint = self.progress().endpoint();
+        // Once the rank has left, no receive can come.
+        if endpoint.departure(self.group.world_rank()).is_some() {
+            let ranks = [entry.from, self.group.world_rank()];
+            self.group.process.report_lost_message(ranks, data.send());
+        } else if let Some(task) = endpoint.mailbox.give_back(entry, data) {
+            endpoint.schedule.wake(task);
+        }
+        true
     }
 }
 
@@ -104,17 +178,23 @@ pub(crate) fn store(group: &Group, staging: Staging, len: usize) -> Result<()> {
     })
 }
 
-impl Pending for Staged {
+impl Pending for Started {
     fn test(&mut self) -> bool {
-        self.watch();
-        self.control.attend(Attention::None, None);
-        self.control.readiness() != Readiness::Pending
+        self.look(Attention::Testing);
+        self.control.attend(Attention::Tested, None);
+        let is_ready = self.control.readiness() != Readiness::Pending;
+        if !is_ready {
+            self.progress().endpoint().watch.has_polled = true;
+        }
+        is_ready
     }
 
     /// The call stays watched, so that its time limit wakes the task.
     fn poll(&mut self, waker: &Waker) -> bool {
-        self.watch();
-        self.control.poll(waker)
+        self.look(Attention::Watching);
+        let is_ready = self.control.poll(waker);
+        self.set_awaited(!is_ready);
+        is_ready
     }
 
     /// For a send this takes a round trip, since only the receiver knows whether it has been matched.
@@ -123,6 +203,7 @@ impl Pending for Staged {
         control.ask_to_cancel();
         if control.stage() == Stage::Cancelling {
             control.attend(Attention::Watching, control.now());
+            self.wake();
             let is_decided = || self.has_ended() || control.stage() == Stage::Committed;
             self.progress().drive(|| is_decided().then_some(()));
             control.attend(Attention::None, None);
@@ -130,8 +211,29 @@ impl Pending for Staged {
         control.stage() == Stage::Withdrawn
     }
 
+    fn has_succeeded(&mut self) -> bool {
+        self.completion.holds(Result::is_ok)
+    }
+
+    /// It waits for long data, which the sender's background thread sends whatever its rank is doing.
+    fn give_back(&mut self) -> bool {
+        let mut result = self.result(Attention::Dropping);
+        let is_given_back = result.as_ref().is_ok_and(|finished| self.return_message(finished));
+        if is_given_back {
+            result = Err(messages::withdraw(&self.control));
+        }
+        self.completion.fill(result);
+        is_given_back
+    }
+
+    fn detach(&mut self) {
+        self.set_awaited(false);
+        self.control.attend(Attention::None, None);
+        drop(self.control.take_waker());
+    }
+
     fn wait(self: Box<Self>) -> Result<Outcome> {
-        self.finish(false)
+        self.finish(Dropped::default())
     }
 
     fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
@@ -140,10 +242,10 @@ impl Pending for Staged {
             let rank = self.group.world_rank();
             let report = format!("rank {rank} panicked, and left a call unfinished");
             let error = Error::new(ErrorKind::RankLost, report).with_ranks([rank]);
-            self.group.process.unseen.mark_seen(&error);
             self.group.end(&error);
+            self.group.deliver(&error);
         }
-        self.finish(dropped.loses_error)
+        self.finish(dropped)
     }
 
     fn as_any(&mut self) -> Option<&mut dyn Any> {
@@ -156,19 +258,18 @@ impl Pending for Staged {
 /// A message whose peers have returned counts only if all are like it.
 pub(crate) fn wait_any(progress: &Progress, pending: &mut [&mut dyn Pending]) -> usize {
     let own = pending.iter_mut().map(|it| {
-        it.as_any()?.downcast_ref::<Staged>().filter(|it| std::ptr::eq(it.progress(), progress))
+        it.as_any()?.downcast_ref::<Started>().filter(|it| std::ptr::eq(it.progress(), progress))
     });
     let Some(calls) = own.collect::<Option<Vec<_>>>() else { return poll_any(pending) };
-    let attend = |attention| {
-        calls.iter().for_each(|call| call.control.attend(attention, call.control.now()))
-    };
     let states = || calls.iter().map(|call| call.control.readiness());
     let choose = || {
         let ended = states().position(|it| matches!(it, Readiness::Ended | Readiness::PeerFailed));
         ended.or_else(|| states().all(|it| it == Readiness::PeersReturned).then_some(0))
     };
-    attend(Attention::Watching);
-    let index = choose().unwrap_or_else(|| progress.drive(choose));
-    attend(Attention::None);
-    index
+    choose().unwrap_or_else(|| {
+        calls.iter().for_each(|call| call.watch(Attention::Watching, call.control.now()));
+        let index = progress.drive(choose);
+        calls.iter().for_each(|call| call.control.attend(Attention::None, None));
+        index
+    })
 }

@@ -1,21 +1,23 @@
 //! What all the groups of one run in one process share.
 
-use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Duration;
 
-use ruccl_core::backend::{Site, SpawnedThread, ThreadEnding};
-use ruccl_core::{Error, ErrorKind, Result};
+use ruccl_core::backend::{Backlog, Message};
+use ruccl_core::{Error, ErrorKind};
 use ruccl_plan::selection::Preferences;
 
 use crate::endpoint::Endpoint;
 use crate::group::Membership;
-use crate::packet::Departure;
-use crate::progress::{Progress, lock};
+use crate::packet::{Departure, GroupId};
+use crate::progress::Progress;
 use crate::raw::RawComm;
 use crate::span::Scratch;
+use crate::threads::Threads;
 use crate::unseen::UnseenErrors;
+use crate::watch::Watch;
+use crate::world::Settings;
 
 /// MPICH ends the job at about 2,044 communicators, and the program may have its own.
 const MAX_NATIVE_COMMS: usize = 512;
@@ -31,52 +33,84 @@ pub(crate) struct Process {
     pub(crate) scratch: Mutex<Scratch>,
     /// Whether every collective starts by comparing the ranks' calls.
     pub(crate) checked: bool,
+    /// Whether results may be dropped, and threads may cross.
+    pub(crate) is_relaxed: bool,
     /// If MPI is to do the reducing, the world, of which each group's communicator is made.
     native: RwLock<Option<RawComm>>,
     /// How many of those communicators there are.
     native_comms: AtomicUsize,
     pub(crate) unseen: UnseenErrors,
     pub(crate) threads: Threads,
-    calls_started: AtomicU64,
-    /// The count of calls after the last `try_probe`, and when the first of those in a row was made.
-    probing: Mutex<Option<(u64, Instant)>>,
+    pub(crate) backlog: Arc<Backlog>,
+    /// How many non-blocking sends have not ended.
+    pub(crate) open_sends: AtomicUsize,
+    /// Shared with the endpoint's watch.
+    calls_ended: Arc<AtomicU64>,
 }
 
 impl Process {
+    /// `copy` makes a communicator of all the ranks.
     pub(crate) fn new(
-        endpoint: Endpoint,
         rank: usize,
         nodes: Vec<usize>,
-        (checked, preferences): (bool, Preferences),
-        native: Option<RawComm>,
+        settings: Settings,
+        copy: impl Fn() -> RawComm,
     ) -> Self {
+        let calls_ended = Arc::<AtomicU64>::default();
+        let watch = Watch::new(Arc::clone(&calls_ended), settings.patience);
         Self {
-            progress: Progress::new(endpoint),
+            progress: Progress::new(Endpoint::new([copy(), copy()], (rank, nodes.len()), watch)),
             rank,
             nodes,
-            preferences: Arc::new(preferences),
+            preferences: Arc::new(settings.preferences),
             scratch: Mutex::default(),
-            checked,
-            native: RwLock::new(native),
+            checked: settings.mismatch_check,
+            is_relaxed: settings.relaxed_checks,
+            native: RwLock::new(settings.native_reduction.then(copy)),
             native_comms: AtomicUsize::new(0),
             unseen: UnseenErrors::default(),
-            calls_started: AtomicU64::new(0),
-            probing: Mutex::new(None),
             threads: Threads::default(),
+            backlog: Arc::default(),
+            open_sends: AtomicUsize::new(0),
+            calls_ended,
         }
     }
 
-    pub(crate) fn count_call(&self) {
-        self.calls_started.fetch_add(1, Ordering::Relaxed);
+    #[inline]
+    pub(crate) fn count_ended_call(&self) {
+        self.calls_ended.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// For how long the process has made no call but `try_probe`, which it is about to make.
-    pub(crate) fn time_spent_probing(&self) -> Duration {
-        let (mut probing, calls) =
-            (lock(&self.probing), self.calls_started.load(Ordering::Relaxed));
-        let since = probing.filter(|&(then, _)| then == calls).map_or_else(Instant::now, |it| it.1);
-        *probing = Some((calls + 1, since));
-        since.elapsed()
+    /// Notes that the program has been given `error`, perhaps by a call on `group`.
+    #[cold]
+    pub(crate) fn deliver(&self, group: Option<GroupId>, error: &Error) {
+        self.unseen.mark_seen(error);
+        if error.kind().is_fatal() {
+            self.progress.endpoint().failures.deliver(group, error);
+        }
+    }
+
+    /// Fails the run for a `message` between these ranks of the world.
+    pub(crate) fn report_lost_message(&self, ranks @ [from, to]: [usize; 2], message: &Message) {
+        let report = format!("from rank {from} to rank {to}\n  rank {}: {message}", self.rank);
+        let error = Error::new(ErrorKind::Mismatch, report).with_ranks(ranks);
+        self.unseen.add_of_request(&error, "a message was never received");
+    }
+
+    /// Settles what a program that has returned `Ok` has left, and returns the error that it missed.
+    pub(crate) fn settle(&self) -> Option<Error> {
+        self.threads.wait_for_all();
+        // Only its receiver knows whether a send has been matched, so each is cancelled to find out.
+        {
+            let mut endpoint = self.progress.endpoint();
+            endpoint.is_returning = true;
+            endpoint.schedule.wake_all();
+        }
+        self.progress.drive(|| (self.open_sends.load(Ordering::Relaxed) == 0).then_some(()));
+        if let Some((entry, data)) = self.progress.endpoint().mailbox.first_returned() {
+            self.report_lost_message([entry.from, self.rank], data.send());
+        }
+        self.unseen.close()
     }
 
     pub(crate) fn has_room_for_native_comm(&self) -> bool {
@@ -102,78 +136,5 @@ impl Process {
         let world = self.native.write().unwrap_or_else(PoisonError::into_inner).take();
         world.into_iter().filter(|_| all_left).for_each(RawComm::free);
         all_left
-    }
-}
-
-/// The ids of the spawned threads that are running.
-#[derive(Default)]
-pub(crate) struct Threads {
-    running: Mutex<HashSet<u64>>,
-    exited: Condvar,
-}
-
-impl Threads {
-    /// Waits while `is_awaited` holds of the running threads, and returns whether that ended in time.
-    fn wait(&self, limit: Option<Duration>, is_awaited: impl Fn(&HashSet<u64>) -> bool) -> bool {
-        let limit = limit.unwrap_or(Duration::MAX);
-        let waited =
-            self.exited.wait_timeout_while(lock(&self.running), limit, |it| is_awaited(it));
-        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
-    }
-
-    pub(crate) fn wait_for_all(&self) {
-        self.wait(None, |running| !running.is_empty());
-    }
-}
-
-/// A thread from `spawn`.
-pub(crate) struct Thread {
-    process: Arc<Process>,
-    id: u64,
-    limit: Option<Duration>,
-    name: String,
-}
-
-impl Thread {
-    pub(crate) fn new(process: &Arc<Process>, limit: Option<Duration>, site: Site) -> Self {
-        let id = process.progress.endpoint().unique_id();
-        lock(&process.threads.running).insert(id);
-        let name = format!("the thread spawned at {}:{}", site.file(), site.line());
-        Self { process: Arc::clone(process), id, limit, name }
-    }
-}
-
-impl SpawnedThread for Thread {
-    fn enter(&self) {}
-
-    fn exit(&self, ending: ThreadEnding<'_>) {
-        let Process { progress, rank, unseen, threads, .. } = &*self.process;
-        let error = match ending {
-            ThreadEnding::Failed(error) => Some(error.without_source().context(&self.name)),
-            ThreadEnding::Panicked(message) => {
-                let how = format!("{} panicked: {message}", self.name);
-                let error = Error::new(ErrorKind::RankLost, format!("rank {rank}: {how}"));
-                progress.depart(Departure::Failed(how));
-                Some(error.with_ranks([*rank]))
-            }
-            _ => None,
-        };
-        if let Some(error) = error {
-            unseen.add_of_thread(self.id, &error);
-        }
-        lock(&threads.running).remove(&self.id);
-        threads.exited.notify_all();
-    }
-
-    fn join(&self, site: Site) -> Result<()> {
-        let Process { rank, unseen, threads, .. } = &*self.process;
-        if threads.wait(self.limit, |running| running.contains(&self.id)) {
-            unseen.mark_joined(self.id);
-            return Ok(());
-        }
-        let (file, line, limit) = (site.file(), site.line(), self.limit.unwrap_or_default());
-        let report =
-            format!("rank {rank}, join() at {file}:{line} waited {limit:?} for {}", self.name);
-        Err(Error::new(ErrorKind::TimedOut, report).with_ranks([*rank]))
     }
 }

@@ -1,7 +1,8 @@
 //! Advancing a process's calls.
 //!
-//! Each call is a future, and nothing wakes it: a *pass* takes in new packets and then polls every
-//! call, oldest first, which is also what matches receives in the order that they were posted.
+//! Each call is a future, and a non-blocking one is a *task*. A *pass* takes in new packets, and then
+//! polls the tasks that are due by the [schedule](crate::schedule). Tasks are first polled in the
+//! order of their starts, which is what matches receives in the order that they were posted.
 //! Whoever waits makes passes, and a blocking collective is polled only in its own thread's. A
 //! background thread makes them when nobody does, so that non-blocking calls advance, and a peer's
 //! failure is heard, while the rank computes.
@@ -9,8 +10,9 @@
 //! A pass runs no code of the user's. The program's own wakers are left to the background thread,
 //! which holds no lock and no loan while it calls them.
 
+use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
@@ -20,6 +22,8 @@ use ruccl_core::backend::catch_panic;
 
 use crate::endpoint::Endpoint;
 use crate::packet::Departure;
+use crate::schedule::TaskId;
+use crate::unseen::print_error;
 
 /// This many passes of a waiter come without a pause, and each takes in only one message.
 const FIRST_PASSES: u64 = 4;
@@ -34,11 +38,17 @@ const SHORT_SLEEP: Duration = Duration::from_micros(50);
 /// The background thread's sleep while it has no call to advance.
 const IDLE_SLEEP: Duration = Duration::from_millis(5);
 
-type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+#[derive(Default)]
+struct Tasks {
+    all: BTreeMap<TaskId, Pin<Box<dyn Future<Output = ()> + Send>>>,
+    /// Those that a pass is polling. It is kept for its memory.
+    due: Vec<TaskId>,
+}
 
 pub(crate) struct Progress {
     /// Locked before `endpoint`, never after it.
-    tasks: Mutex<Vec<Task>>,
+    tasks: Mutex<Tasks>,
+    tasks_started: AtomicU64,
     endpoint: Mutex<Endpoint>,
     /// Whether MPI may still be called. Held for reading by calls that bypass the endpoint.
     open: RwLock<bool>,
@@ -53,6 +63,16 @@ pub(crate) struct Progress {
 
 /// Where a call leaves its result.
 pub(crate) struct Completion<T>(Mutex<Option<T>>);
+
+impl<T> Completion<T> {
+    pub(crate) fn fill(&self, result: T) {
+        *lock(&self.0) = Some(result);
+    }
+
+    pub(crate) fn holds(&self, is_it: impl FnOnce(&T) -> bool) -> bool {
+        lock(&self.0).as_ref().is_some_and(is_it)
+    }
+}
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -71,6 +91,7 @@ impl Progress {
     pub(crate) fn new(endpoint: Endpoint) -> Self {
         Self {
             tasks: Mutex::default(),
+            tasks_started: AtomicU64::new(0),
             endpoint: Mutex::new(endpoint),
             open: RwLock::new(true),
             wakers: Mutex::default(),
@@ -91,19 +112,23 @@ impl Progress {
         open.then(call)
     }
 
+    pub(crate) fn next_task(&self) -> TaskId {
+        TaskId(self.tasks_started.fetch_add(1, Ordering::Relaxed))
+    }
+
     /// Adds a call, which will be polled until it is complete whatever becomes of its completion.
     ///
     /// The future is made in its final place, since a future that holds another holds it twice.
     pub(crate) fn spawn<T: Send + 'static, F: Future<Output = T> + Send>(
         &self,
+        id: TaskId,
         call: impl FnOnce() -> F + Send + 'static,
     ) -> Arc<Completion<T>> {
         let completion = Arc::new(Completion(Mutex::new(None)));
         let filled = Arc::clone(&completion);
-        lock(&self.tasks).push(Box::pin(async move {
-            let result = call().await;
-            *lock(&filled.0) = Some(result);
-        }));
+        let mut tasks = lock(&self.tasks);
+        tasks.all.insert(id, Box::pin(async move { filled.fill(call().await) }));
+        self.endpoint().schedule.wake(id);
         completion
     }
 
@@ -114,19 +139,29 @@ impl Progress {
         self.poll(&mut tasks, || {}).is_busy
     }
 
-    /// The second half of a pass. `own` comes after the calls, which are all older.
+    /// The second half of a pass. `own` comes after the tasks, which are all older.
     #[inline]
-    fn poll(&self, tasks: &mut Vec<Task>, own: impl FnOnce()) -> MutexGuard<'_, Endpoint> {
+    fn poll(&self, tasks: &mut Tasks, own: impl FnOnce()) -> MutexGuard<'_, Endpoint> {
         let guard = AbortOnUnwind;
-        let mut context = Context::from_waker(Waker::noop());
-        if !tasks.is_empty() {
-            tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        if !tasks.all.is_empty() {
+            self.poll_due(tasks);
         }
         own();
         let mut endpoint = self.endpoint();
         endpoint.clean_up(self.waiters.load(Ordering::Relaxed));
+        endpoint.is_busy |= !tasks.all.is_empty() && endpoint.schedule.has_woken_any();
         std::mem::forget(guard);
         endpoint
+    }
+
+    fn poll_due(&self, Tasks { all, due }: &mut Tasks) {
+        self.endpoint().schedule.take_due(all.keys().copied(), due);
+        let mut context = Context::from_waker(Waker::noop());
+        for id in due.drain(..) {
+            if all.get_mut(&id).is_some_and(|task| task.as_mut().poll(&mut context).is_ready()) {
+                all.remove(&id);
+            }
+        }
     }
 
     pub(crate) fn wait<T>(&self, completion: &Completion<T>) -> T {
@@ -186,8 +221,15 @@ impl Progress {
     /// The background thread's work, until [`close`](Self::close).
     pub(crate) fn run_background(&self) {
         self.background.get_or_init(thread::current);
+        let mut last_look = Instant::now();
         while !self.is_closing.load(Ordering::Acquire) {
             self.wake_tasks();
+            if last_look.elapsed() >= IDLE_SLEEP {
+                last_look = Instant::now();
+                let is_blocked = self.waiters.load(Ordering::Relaxed) > 0;
+                let notice = self.endpoint().look_for_stall(is_blocked);
+                notice.inspect(|notice| print_error(notice));
+            }
             if self.waiters.load(Ordering::Relaxed) > 0 {
                 thread::park_timeout(IDLE_SLEEP);
             } else if self.pass() {
@@ -220,7 +262,7 @@ impl Progress {
     }
 
     fn is_idle(&self) -> bool {
-        lock(&self.tasks).is_empty()
+        lock(&self.tasks).all.is_empty()
     }
 
     /// Fails this process's calls, now and later, and tells the others `how` it left.

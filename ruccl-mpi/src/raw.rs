@@ -35,6 +35,11 @@ fn count(len: usize) -> c_int {
     c_int::try_from(len).expect("a piece is shorter than 2^31")
 }
 
+/// The tag for something that has this number.
+fn tag_of(number: u64) -> c_int {
+    (number % TAGS) as c_int
+}
+
 /// An MPI communicator of this crate's own.
 #[derive(Debug)]
 pub(crate) struct RawComm(ffi::MPI_Comm);
@@ -47,8 +52,6 @@ pub(crate) struct Request(ffi::MPI_Request);
 #[must_use]
 pub(crate) struct Probed {
     handle: ffi::MPI_Message,
-    pub(crate) from: usize,
-    pub(crate) tag: c_int,
     pub(crate) len: usize,
 }
 
@@ -108,9 +111,9 @@ impl Listener {
         Self { request, is_started: false, buffer }
     }
 
-    /// The sender, tag and bytes of the next message, if it has come.
+    /// The sender and bytes of the next message, if it has come.
     #[inline]
-    pub(crate) fn poll(&mut self) -> Option<(usize, c_int, &[u8])> {
+    pub(crate) fn poll(&mut self) -> Option<(usize, &[u8])> {
         let (request, mut status) = (&raw mut self.request.0, MaybeUninit::zeroed());
         // SAFETY: the request is started only when it is inactive. MPI writes the flag, and zeros are
         // a valid status. It leaves the buffer alone until the next start, which needs `self` again.
@@ -122,7 +125,7 @@ impl Listener {
             (!self.is_started).then(|| {
                 let status: ffi::MPI_Status = status.assume_init();
                 let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
-                (status.MPI_SOURCE as usize, status.MPI_TAG, &(&*self.buffer)[..len as usize])
+                (status.MPI_SOURCE as usize, &(&*self.buffer)[..len as usize])
             })
         }
     }
@@ -157,7 +160,7 @@ impl RawComm {
     /// A communicator of these distinct ranks, each of which calls it with the same `number`,
     /// which tells it from others that threads are making at the same time.
     pub(crate) fn subgroup(&self, ranks: &[usize], number: u64) -> Self {
-        let tag = (number % TAGS) as c_int;
+        let tag = tag_of(number);
         let ranks: Vec<c_int> = ranks.iter().map(|&rank| count(rank)).collect();
         // SAFETY: the handles are live, the list is as long as stated, and MPI writes each output.
         unsafe {
@@ -177,7 +180,8 @@ impl RawComm {
         unsafe { ffi::MPI_Comm_free(&raw mut self.0) };
     }
 
-    pub(crate) fn send(&self, bytes: Span, to: usize, tag: c_int) -> Request {
+    pub(crate) fn send(&self, bytes: Span, to: usize, number: u64) -> Request {
+        let tag = tag_of(number);
         let (address, len, to) = (bytes.address().cast(), count(bytes.len()), count(to));
         // SAFETY: a span outlives the requests made on it.
         Request(unsafe {
@@ -185,20 +189,20 @@ impl RawComm {
         })
     }
 
-    /// Claims the next message from anyone.
-    pub(crate) fn probe(&self) -> Option<Probed> {
+    /// Claims the message that `from` has sent with this number, if it has come. Numbers share tags,
+    /// so those with a lower one must have been claimed.
+    pub(crate) fn probe(&self, from: usize, number: u64) -> Option<Probed> {
         let (mut handle, mut status) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
         // SAFETY: MPI writes the flag, and if it is set the handle. Zeros are a valid status.
         unsafe {
-            let (from, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let (from, tag) = (count(from), tag_of(number));
             let found = output(|found| {
                 ffi::MPI_Improbe(from, tag, self.0, found, handle.as_mut_ptr(), status.as_mut_ptr())
             });
             (found != 0).then(|| {
                 let status: ffi::MPI_Status = status.assume_init();
                 let len = output(|len| ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, len));
-                let (from, tag, len) = (status.MPI_SOURCE as usize, status.MPI_TAG, len as usize);
-                Probed { handle: handle.assume_init(), from, tag, len }
+                Probed { handle: handle.assume_init(), len: len as usize }
             })
         }
     }

@@ -52,7 +52,7 @@ pub(crate) async fn split(
     key: usize,
 ) -> Result<Option<Membership>> {
     let group = context.group;
-    Comparison::new(group.rank, call, None).run(&context, call).await?;
+    Comparison::new(&context, call, None).run(&context, call).await?;
     let all =
         context.gather_values(((color, key), Proposal::new(group, group.id.generation))).await?;
 
@@ -137,7 +137,7 @@ pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
     let envelope = Envelope { group: lineage.first.id, topic: Topic::Shrink, number: shrinks };
     context.envelope = envelope;
     context.check(&group.progress().endpoint())?;
-    let generation = group.progress().endpoint().generation + 1;
+    let generation = group.progress().endpoint().failures.generation() + 1;
     let proposal = Proposal::new(group, generation);
     members.iter().for_each(|&rank| group.progress().endpoint().write(rank, envelope, &proposal));
 
@@ -154,8 +154,11 @@ pub(crate) async fn shrink(mut context: Context<'_>) -> Result<Membership> {
         Ok(packets.map(|packet| Ok((packet.from, packet.decode()?))).collect::<Result<Vec<_>>>()?)
     });
     let survivors = membership(&proposals.await?);
-    let mut endpoint = group.progress().endpoint();
-    endpoint.generation = endpoint.generation.max(survivors.id.generation);
-    *lock(&lineage.latest) = (shrinks + 1, survivors.clone());
+    let (_, before) =
+        std::mem::replace(&mut *lock(&lineage.latest), (shrinks + 1, survivors.clone()));
+    // One survivor tells those that have left, whose runs may now succeed.
+    let is_first = survivors.members[0] == group.world_rank();
+    let left_out = before.members.iter().filter(|it| is_first && !survivors.members.contains(it));
+    group.progress().endpoint().recover(survivors.id, left_out.copied());
     Ok(survivors)
 }

@@ -1,19 +1,15 @@
-//! Keeping the messages between two processes in order.
+//! Keeping the packets between two processes in order.
 //!
-//! MPI keeps the order of one thread's sends, and any thread may make a pass. So each message has
-//! its number as its tag, and the receiver holds back those that come early.
-
-use std::ffi::c_int;
+//! MPI keeps the order only of one thread's sends on one communicator, and any thread may make a
+//! pass. So each header carries its number, and the receiver holds back those that come early.
 
 use foldhash::HashMap;
 
-use crate::raw::TAGS;
-
-/// The messages to and from one peer. The numbers wrap, after more than MPI would ever reorder.
+/// The packets to and from one peer.
 pub(crate) struct Sequence<T> {
     sent: u64,
     received: u64,
-    early: HashMap<c_int, T>,
+    early: HashMap<u64, T>,
 }
 
 impl<T> Sequence<T> {
@@ -21,45 +17,46 @@ impl<T> Sequence<T> {
         Self { sent: 0, received: 0, early: HashMap::default() }
     }
 
-    /// The tag for the next message to the peer.
-    pub(crate) fn next_tag(&mut self) -> c_int {
+    /// The number of the next packet to the peer.
+    #[inline]
+    pub(crate) fn next_number(&mut self) -> u64 {
         self.sent += 1;
-        tag_of(self.sent - 1)
+        self.sent - 1
     }
 
-    /// Returns `message` if it is the next one. Otherwise `next_early` will, in its turn.
-    pub(crate) fn admit(&mut self, tag: c_int, message: T) -> Option<T> {
-        if tag != tag_of(self.received) {
-            self.early.insert(tag, message);
-            return None;
+    /// Returns `packet` if it is the next one. Otherwise `advance` will, in its turn.
+    #[inline]
+    pub(crate) fn admit(&mut self, number: u64, packet: T) -> Option<T> {
+        if number == self.received {
+            return Some(packet);
         }
+        self.early.insert(number, packet);
+        None
+    }
+
+    /// Moves past the packet that was last returned, and returns the next if it has come.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Option<T> {
         self.received += 1;
-        Some(message)
+        if self.early.is_empty() { None } else { self.early.remove(&self.received) }
     }
-
-    pub(crate) fn next_early(&mut self) -> Option<T> {
-        self.early.remove(&tag_of(self.received)).inspect(|_| self.received += 1)
-    }
-}
-
-fn tag_of(number: u64) -> c_int {
-    (number % TAGS) as c_int
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::raw::TAGS;
 
     #[test]
-    fn messages_come_out_in_the_order_of_sending_even_where_tags_wrap() {
+    fn packets_come_out_in_order_however_many_wait_behind_one() {
         let (mut sender, mut receiver) = (Sequence::<()>::new(), Sequence::new());
-        let mut sent = Vec::from_iter((0..TAGS + 100).map(|number| (sender.next_tag(), number)));
-        sent.chunks_mut(7).for_each(<[_]>::reverse);
+        let mut sent = Vec::from_iter((0..3 * TAGS).map(|_| sender.next_number()));
+        sent.reverse();
         let mut received = Vec::new();
-        for (tag, number) in sent {
-            received.extend(receiver.admit(tag, number));
-            received.extend(std::iter::from_fn(|| receiver.next_early()));
+        for number in sent {
+            let first = receiver.admit(number, number);
+            received.extend(std::iter::successors(first, |_| receiver.advance()));
         }
-        assert!(received.into_iter().eq(0..TAGS + 100));
+        assert!(received.into_iter().eq(0..3 * TAGS));
     }
 }

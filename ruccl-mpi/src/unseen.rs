@@ -1,5 +1,6 @@
 //! Errors that the program has not looked at, which fail its run.
 
+use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,48 +9,59 @@ use ruccl_core::Error;
 
 use crate::progress::lock;
 
-/// One is enough to fail the run, but the program may yet come to see some.
-const DROPPED_KEPT: usize = 8;
+/// How many errors of each sort are kept. One fails the run, but the program may yet see some.
+const KEPT: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct UnseenErrors {
-    failures_seen: AtomicU64,
+    fatal_errors_seen: AtomicU64,
     state: Mutex<State>,
 }
 
 /// No error here has a source, whose destructor would be a user's.
 #[derive(Default)]
 struct State {
-    last_seen: Option<Error>,
-    of_dropped_requests: Vec<Error>,
+    /// The latest that the program has been given.
+    seen: VecDeque<Error>,
+    /// Each with what the program did in place of looking.
+    of_requests: Vec<(Error, &'static str)>,
     /// With the id of the thread.
     of_threads: Vec<(u64, Error)>,
     has_run_ended: bool,
 }
 
 impl UnseenErrors {
-    pub(crate) fn failures_seen(&self) -> u64 {
-        self.failures_seen.load(Ordering::Relaxed)
+    /// Once this has changed, the program may drop the requests that it had started.
+    pub(crate) fn fatal_errors_seen(&self) -> u64 {
+        self.fatal_errors_seen.load(Ordering::Relaxed)
     }
 
-    /// The program has learnt of `error`, and may well drop the requests that it had started.
     pub(crate) fn mark_seen(&self, error: &Error) {
-        self.failures_seen.fetch_add(1, Ordering::Relaxed);
         let mut state = lock(&self.state);
-        state.of_dropped_requests.retain(|unseen| unseen != error);
-        state.last_seen = Some(error.without_source());
+        if error.kind().is_fatal() {
+            self.fatal_errors_seen.fetch_add(1, Ordering::Relaxed);
+            state.of_requests.retain(|(unseen, _)| unseen != error);
+        }
+        state.seen.truncate(KEPT - 1);
+        state.seen.push_front(error.without_source());
     }
 
-    pub(crate) fn add_dropped(&self, error: &Error) {
+    /// Whether `report` passes on an error that the program was given lately.
+    pub(crate) fn is_passed_on_by(&self, report: &str) -> bool {
+        lock(&self.state).seen.iter().any(|error| report.contains(&error.to_string()))
+    }
+
+    /// Adds an error of a request. `context` says why nobody has seen it.
+    pub(crate) fn add_of_request(&self, error: &Error, context: &'static str) {
         let mut state = lock(&self.state);
         // Every call on a group that has ended fails with the same error, which is news only once.
-        if error.kind().is_fatal() && state.last_seen.as_ref() == Some(error) {
+        if error.kind().is_fatal() && state.seen.contains(error) {
             return;
         }
         if state.has_run_ended {
-            print_error(&of_dropped_request(error.without_source()));
-        } else if state.of_dropped_requests.len() < DROPPED_KEPT {
-            state.of_dropped_requests.push(error.without_source());
+            print_error(&error.without_source().context(context));
+        } else if state.of_requests.len() < KEPT {
+            state.of_requests.push((error.without_source(), context));
         }
     }
 
@@ -69,12 +81,9 @@ impl UnseenErrors {
         let mut state = lock(&self.state);
         state.has_run_ended = true;
         let of_thread = state.of_threads.first().map(|(_, error)| error.clone());
-        of_thread.or_else(|| state.of_dropped_requests.first().cloned().map(of_dropped_request))
+        let of_request = state.of_requests.first();
+        of_thread.or_else(|| of_request.map(|(error, context)| error.clone().context(context)))
     }
-}
-
-fn of_dropped_request(error: Error) -> Error {
-    error.context("a dropped request failed")
 }
 
 /// Unlike `eprintln!`, this cannot panic, and no test harness captures it.

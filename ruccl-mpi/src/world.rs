@@ -3,25 +3,30 @@
 use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use mpi::environment::{self, Threading, Universe};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, CommunicatorCollectives as _, Root as _};
 use ruccl_core::backend::catch_panic;
-use ruccl_core::{Comm, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result};
+use ruccl_core::{
+    Comm, Communicator as _, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result,
+};
 use ruccl_plan::selection::Preferences;
 use ruccl_plan::{Plan, Registry, Strategy};
 
 use crate::agreement::hash;
 use crate::backend::MpiBackend;
 use crate::context::GRACE;
-use crate::endpoint::Endpoint;
 use crate::group::{Group, Membership};
 use crate::packet::{Departure, GroupId};
 use crate::plans::Contents;
 use crate::process::Process;
 use crate::raw::{self, RawComm};
+use crate::unseen::print_error;
+use crate::watch::PATIENCE;
 
 /// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
 ///
@@ -43,11 +48,13 @@ pub struct MpiWorld<D = CpuDevice> {
 }
 
 #[derive(Default)]
-struct Settings {
-    mismatch_check: bool,
-    native_reduction: bool,
+pub(crate) struct Settings {
+    pub(crate) mismatch_check: bool,
+    pub(crate) relaxed_checks: bool,
+    pub(crate) native_reduction: bool,
     ranks_per_node: Option<usize>,
-    preferences: Preferences,
+    pub(crate) preferences: Preferences,
+    pub(crate) patience: Duration,
 }
 
 impl MpiWorld {
@@ -63,7 +70,7 @@ impl<D: InProcessDevice> MpiWorld<D> {
     /// `device` is given this process's number among those on its machine, from 0, which is the
     /// usual way to choose a GPU. `CudaDevice::for_local_rank` does so however many it can see.
     pub fn new(device: impl FnOnce(usize) -> Result<D> + 'static) -> Self {
-        let settings = Settings { mismatch_check: true, ..Settings::default() };
+        let settings = Settings { mismatch_check: true, patience: PATIENCE, ..Settings::default() };
         Self { device: Box::new(device), communicator: None, settings }
     }
 
@@ -123,6 +130,20 @@ impl<D: InProcessDevice> MpiWorld<D> {
         self
     }
 
+    /// Allows two things that are usually mistakes. A request that owns the buffer for its result may
+    /// be dropped. The threads of different ranks may take turns on one group in different orders.
+    pub fn with_relaxed_checks(mut self) -> Self {
+        self.settings.relaxed_checks = true;
+        self
+    }
+
+    /// Sets how long the job is stalled before the first notice, for tests of that notice.
+    #[doc(hidden)]
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        self.settings.patience = patience;
+        self
+    }
+
     /// Whether MPI does the reducing, where it has the type and operator.
     ///
     /// It folds in an order of its own, so floats may then differ in their last bits from those of
@@ -142,13 +163,32 @@ impl<D: InProcessDevice> MpiWorld<D> {
     ///
     /// # Errors
     ///
-    /// Those of `body`, or else one that only a dropped request or a thread that nobody joined knew
-    /// of. When this rank fails or panics, ranks that wait for it get
+    /// Those of `body`. One that no call of ruccl's gave it also goes to standard error at once, with
+    /// the rank, since the launcher may end this process as soon as another has failed.
+    ///
+    /// If `body` returns `Ok`, this still fails when:
+    /// - an error was known only to a dropped request, or to a thread that nobody joined;
+    /// - a request was dropped with the buffer for its result, unless checks are relaxed;
+    /// - a message was never received;
+    /// - the rank aborted or was given a fatal error, and no `shrink` followed, with it or without it.
+    ///
+    /// When this rank fails or panics, ranks that wait for it get
     /// [`ErrorKind::RankLost`]. If they have not all finished ten seconds later, this returns
     /// without finalising MPI, and `mpirun` ends the job when the process exits. If the program
     /// initialised MPI, this instead prints the error and ends the job itself.
     pub fn run<R>(self, body: impl FnOnce(Comm<D>) -> Result<R>) -> Result<R> {
-        self.run_with(body)
+        let mut failed_rank = None;
+        let result = self.run_with(|comm| {
+            let rank = comm.rank();
+            body(comm).inspect_err(|_| failed_rank = Some(rank))
+        });
+        // A note leaves the error equal to the one that the body returned.
+        match (result, failed_rank) {
+            (Err(error), Some(rank)) if error.ranks().is_empty() => {
+                Err(error.with_notes(format!("\n  returned by rank {rank}")))
+            }
+            (result, _) => result,
+        }
     }
 
     /// Like [`run`](Self::run), with an error type of the caller's own.
@@ -160,35 +200,40 @@ impl<D: InProcessDevice> MpiWorld<D> {
         let (group, local_rank) =
             join(self.communicator.unwrap_or_else(SimpleCommunicator::world), self.settings)?;
         let process = Arc::clone(&group.process);
-        let Process { progress, threads, unseen, .. } = &*process;
-        let backend = Arc::new(MpiBackend { group: Arc::new(group), limit: None });
+        let Process { progress, rank, .. } = &*process;
+        let backend = Arc::new(MpiBackend::new(group));
 
         let (result, all_left) = thread::scope(|scope| {
-            let result = catch_unwind(AssertUnwindSafe(|| {
+            let result = catch_unwind(AssertUnwindSafe(|| -> Result<R, E> {
                 let background = thread::Builder::new().name("ruccl-mpi".into());
                 background
                     .spawn_scoped(scope, || progress.run_background())
                     .map_err(Error::other)?;
                 let value = body(Comm::new((self.device)(local_rank)?, backend))?;
-                threads.wait_for_all();
                 // A value that is not returned may hold requests, which must not wait for peers.
                 let fail = |error: Error| {
-                    progress.depart(failed(&error));
+                    progress.depart(Departure::Failed(failed(&error)));
                     Err(error.into())
                 };
-                unseen.close().map_or(Ok(()), fail).map(|()| value)
+                process.settle().map_or(Ok(()), fail).map(|()| value)
             }));
             let all_left = match &result {
                 Ok(Ok(_)) => process.close(Departure::Returned, None),
-                Ok(Err(error)) => process.close(failed(error), Some(GRACE)),
+                Ok(Err(error)) => {
+                    let how = failed(error);
+                    if !process.unseen.is_passed_on_by(&how) {
+                        print_error(&format_args!("rank {rank} {how}"));
+                    }
+                    process.close(Departure::Failed(how), Some(GRACE))
+                }
                 Err(_) => process.close(Departure::Failed("panicked".into()), Some(GRACE)),
             };
             (result, all_left)
         });
         if !all_left && universe.is_none() {
             // The program would finalise MPI before it showed the error, and wait there for ever.
-            let how = progress.endpoint().departure(process.rank).map(|it| it.text().to_owned());
-            let (rank, how) = (process.rank, how.unwrap_or_default());
+            let how = progress.endpoint().departure(*rank).map(|it| it.text().to_owned());
+            let how = how.unwrap_or_default();
             raw::end_job(&format!(
                 "rank {rank} {how}\nother ranks have not finished after {GRACE:?}"
             ));
@@ -196,15 +241,18 @@ impl<D: InProcessDevice> MpiWorld<D> {
             // Finalising would wait for the others, and the error would never be seen.
             std::mem::forget(universe);
         }
-        result.unwrap_or_else(|panic| resume_unwind(panic))
+        let value = result.unwrap_or_else(|panic| resume_unwind(panic))?;
+        // Only now that all have left is it known whether others went on without this rank.
+        let Some(error) = progress.endpoint().failures.unrecovered().cloned() else {
+            return Ok(value);
+        };
+        Err(error.context(format!("rank {rank} returned Ok with no shrink after this")).into())
     }
 }
 
-fn failed(error: &dyn Display) -> Departure {
+fn failed(error: &dyn Display) -> String {
     // A `Display` that unwound would leave the background thread running.
-    Departure::Failed(
-        catch_panic(|| format!("failed: {error}")).unwrap_or_else(|_| "failed".into()),
-    )
+    catch_panic(|| format!("failed: {error}")).unwrap_or_else(|_| "failed".into())
 }
 
 /// Starts MPI, unless the program has.
@@ -239,10 +287,28 @@ fn check_launcher() -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, problem))
 }
 
+/// The first call that needs every process. If one keeps it waiting for `patience`, it says so.
+fn meet(original: &SimpleCommunicator, patience: Duration) -> Result<SimpleCommunicator> {
+    let (rank, (met, meeting)) = (original.rank(), mpsc::channel::<()>());
+    let give_notice = move || {
+        if meeting.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            print_error(&format_args!(
+                "rank {rank} has waited {patience:?} for every process to call `MpiWorld::run`"
+            ));
+        }
+    };
+    thread::scope(move |scope| {
+        // Without the thread, only the notice is lost.
+        let _ = thread::Builder::new().spawn_scoped(scope, give_notice);
+        let _met = met;
+        // SAFETY: `initialize` has found MPI running.
+        unsafe { raw::copy(original) }
+    })
+}
+
 /// The group of all processes, and this one's number among those on its machine.
 fn join(original: SimpleCommunicator, settings: Settings) -> Result<(Group, usize)> {
-    // SAFETY: `initialize` has found MPI running.
-    let world = unsafe { raw::copy(&original) }?;
+    let world = meet(&original, settings.patience)?;
     let (rank, ranks) = (world.rank() as usize, world.size() as usize);
     if SimpleCommunicator::world().size() == 1 {
         check_launcher()?;
@@ -251,8 +317,10 @@ fn join(original: SimpleCommunicator, settings: Settings) -> Result<(Group, usiz
     let mut node = rank;
     machine.process_at_rank(0).broadcast_into(&mut node);
 
-    let Settings { mismatch_check, native_reduction, ranks_per_node, preferences } = settings;
-    let digest = hash((mismatch_check, native_reduction, ranks_per_node, Contents(&preferences)));
+    let Settings { mismatch_check, relaxed_checks, native_reduction, ranks_per_node, .. } =
+        settings;
+    let switches = [mismatch_check, relaxed_checks, native_reduction];
+    let digest = hash((switches, ranks_per_node, Contents(&settings.preferences)));
     let own = [node, digest as usize];
     let mut all = vec![0; own.len() * ranks];
     world.all_gather_into(&own[..], &mut all[..]);
@@ -278,9 +346,7 @@ fn join(original: SimpleCommunicator, settings: Settings) -> Result<(Group, usiz
     // SAFETY: errors of `world` are fatal, and MPI runs with `Threading::Multiple` until the process,
     // which guards every use, is closed.
     let comm = || unsafe { RawComm::copy_of(&world) };
-    let endpoint = Endpoint::new([comm(), comm()], rank, ranks);
-    let (settings, native) = ((mismatch_check, preferences), native_reduction.then(comm));
-    let process = Arc::new(Process::new(endpoint, rank, nodes, settings, native));
+    let process = Arc::new(Process::new(rank, nodes, settings, comm));
     let everyone =
         Membership { id: GroupId::default(), members: (0..ranks).collect(), may_be_native: true };
     let group = Group::new(&process, everyone, None);
@@ -289,13 +355,14 @@ fn join(original: SimpleCommunicator, settings: Settings) -> Result<(Group, usiz
 
 impl<D> fmt::Debug for MpiWorld<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Settings { mismatch_check, native_reduction, ranks_per_node, preferences } =
+        let Settings { mismatch_check, relaxed_checks, native_reduction, ranks_per_node, .. } =
             &self.settings;
         f.debug_struct("MpiWorld")
             .field("mismatch_check", mismatch_check)
+            .field("relaxed_checks", relaxed_checks)
             .field("native_reduction", native_reduction)
             .field("ranks_per_node", ranks_per_node)
-            .field("strategy", &preferences.strategy)
+            .field("strategy", &self.settings.preferences.strategy)
             .finish_non_exhaustive()
     }
 }

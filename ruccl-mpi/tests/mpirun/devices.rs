@@ -142,6 +142,26 @@ fn device_memory_travels_through_the_host() {
 }
 
 #[test]
+fn a_dropped_future_gives_back_what_it_received_for_a_device() {
+    in_job(2, || {
+        let result = Remote::world().run(|comm| {
+            if comm.rank() == 0 {
+                return comm.send(&comm.upload(&[7u8; 5000])?, 1, 0).and_then(|_| comm.barrier());
+            }
+            let mut buffers = [comm.upload(&[0u8; 5000])?, comm.upload(&[0u8; 5000])?];
+            let stats = comm.scope(|calls| {
+                let _future = calls.recv(&mut buffers[0], 0, 0).into_future();
+                comm.barrier()
+            })?;
+            comm.recv(&mut buffers[1], 0, 0)?;
+            assert!(buffers[0].download()? == [0; 5000] && buffers[1].download()? == [7; 5000]);
+            Ok(stats)
+        });
+        result.unwrap();
+    });
+}
+
+#[test]
 fn a_device_that_fails_or_panics_before_or_after_the_exchange_ends_the_group() {
     in_job(2, || {
         for (before, panics) in [(true, false), (false, false), (true, true), (false, true)] {

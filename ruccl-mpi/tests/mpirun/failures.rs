@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Result};
 
-use crate::launch::{BOTH, Transport, in_job, in_jobs, is_rank, launch, run};
+use crate::launch::{BOTH, Transport, in_job, in_jobs, is_rank, launch, run, run_to_fatal_error};
 
 /// Long enough that MPI leaves the data with its sender until it is asked for.
 pub(crate) const LONG: usize = 300_000;
@@ -89,7 +89,8 @@ fn without_the_check_small_calls_that_differ_end_the_group() {
             let mut ones = vec![1u8; 1 + comm.rank()];
             let error = comm.all_reduce(&mut ones, ReduceOp::Sum).unwrap_err();
             assert!(error.to_string().contains("ranks disagree on the length"), "{error}");
-            Ok((error.kind(), ones[0], comm.barrier().is_err()))
+            let seen = (error.kind(), ones[0], comm.barrier().is_err());
+            comm.shrink().map(|_| seen)
         });
         assert_eq!(result, Ok((ErrorKind::Aborted, 1, true)));
     });
@@ -110,7 +111,7 @@ fn without_the_check_data_of_another_type_or_length_is_never_stored() {
                     fails(result, ErrorKind::Aborted, &[1])
                         .contains("rank 0 made a different call")
                 );
-                Ok(flags == [false; LONG] && bytes == [0; LONG])
+                comm.shrink().map(|_| flags == [false; LONG] && bytes == [0; LONG])
             });
             assert_eq!(result, Ok(true));
         }
@@ -174,7 +175,7 @@ fn an_abort_ends_waits_in_every_group_but_not_in_one_shrunk_later() {
 #[test]
 fn a_time_limit_names_the_absent_rank_which_hears_of_it_later() {
     in_job(2, || {
-        run(|comm| {
+        run_to_fatal_error(|comm| {
             let side = comm.split(0, 0)?;
             if comm.rank() == 0 {
                 let impatient = comm.with_time_limit(Duration::from_millis(20));
@@ -190,7 +191,7 @@ fn a_time_limit_names_the_absent_rank_which_hears_of_it_later() {
 #[test]
 fn the_report_of_a_stuck_job_says_what_each_rank_waits_for() {
     in_job(5, || {
-        run(|world| {
+        run_to_fatal_error(|world| {
             let comm = world.split(world.rank() / 4, 0)?;
             let folder = tempfile::tempdir().unwrap();
             let path = world.broadcast_vec(folder.path().to_str().unwrap().as_bytes(), 3)?;

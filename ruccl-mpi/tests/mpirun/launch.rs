@@ -26,6 +26,11 @@ pub(crate) fn test_name<F>(_closure: &F) -> &'static str {
 
 /// Runs the test in which `closure` was written under Open MPI, on this machine alone.
 pub(crate) fn launch<F>(closure: &F, ranks: usize, transport: Transport) -> Output {
+    mpirun(closure, ranks, transport).output().expect("these tests need Open MPI's mpirun")
+}
+
+/// The command that [`launch`] runs.
+pub(crate) fn mpirun<F>(closure: &F, ranks: usize, transport: Transport) -> Command {
     let test = test_name(closure);
     let btl = match transport {
         Transport::SharedMemory => "self,vader",
@@ -40,7 +45,7 @@ pub(crate) fn launch<F>(closure: &F, ranks: usize, transport: Transport) -> Outp
     mpirun.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
     mpirun.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().unwrap());
     mpirun.args(["--exact", test, "--include-ignored", "--nocapture"]).env(INSIDE, "1");
-    mpirun.output().expect("these tests need Open MPI's mpirun")
+    mpirun
 }
 
 fn is_root() -> bool {
@@ -68,11 +73,35 @@ pub(crate) fn in_jobs(sizes: &[usize], transports: &[Transport], body: impl Fn()
     }
 }
 
+/// Runs `body` in every process of a job, and returns the job's standard error outside that job.
+pub(crate) fn standard_error(ranks: usize, body: impl Fn()) -> Option<String> {
+    if is_rank() {
+        in_job(ranks, body);
+        return None;
+    }
+    let job = launch(&body, ranks, Transport::SharedMemory);
+    let said = String::from_utf8_lossy(&job.stderr).into_owned();
+    assert!(job.status.success(), "{said}");
+    Some(said)
+}
+
 pub(crate) const BOTH: &[Transport] = &[Transport::SharedMemory, Transport::Tcp];
 
 /// Like [`in_jobs`], for one size, on shared memory.
 pub(crate) fn in_job(ranks: usize, body: impl Fn()) {
     in_jobs(&[ranks], &[Transport::SharedMemory], body);
+}
+
+/// Runs `body` in a world with the default settings, which must fail on the ranks that it gives a fatal
+/// error, since no shrink follows.
+pub(crate) fn run_to_fatal_error(body: impl FnOnce(Comm) -> Result<()>) {
+    let mut own = None;
+    let result = MpiWorld::cpu().run(|comm| {
+        own = Some(body(comm));
+        Ok(())
+    });
+    own.unwrap().unwrap();
+    assert!(result.as_ref().err().is_none_or(|error| error.kind().is_fatal()), "{result:?}");
 }
 
 /// Runs `body` in a world with the default settings.

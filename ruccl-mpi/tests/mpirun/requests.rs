@@ -9,7 +9,7 @@ use std::time::Duration;
 use ruccl_mpi::{Comm, Communicator, Error, ErrorKind, MpiWorld, ReduceOp, Request, Result};
 
 use crate::failures::{LONG, fails};
-use crate::launch::{in_job, run};
+use crate::launch::{in_job, run, run_to_fatal_error};
 
 #[test]
 fn messages_can_be_probed_cancelled_and_awaited() {
@@ -18,12 +18,12 @@ fn messages_can_be_probed_cancelled_and_awaited() {
         run(a_sparse_exchange_ends_with_a_barrier);
         run(a_cancelled_message_is_seen_by_no_peer);
         run(a_send_is_either_cancelled_or_received);
-        run(a_receive_can_be_cancelled_after_its_peer_has_returned);
+        run_to_fatal_error(a_receive_can_be_cancelled_after_its_peer_has_returned);
         run(wait_any_gives_the_request_that_has_ended);
         run(a_future_is_woken_once);
-        run(a_time_limit_reaches_a_test);
-        run(a_time_limit_reaches_a_future);
-        run(a_time_limit_reaches_a_loop_of_probes);
+        run_to_fatal_error(a_time_limit_reaches_a_test);
+        run_to_fatal_error(a_time_limit_reaches_a_future);
+        run_to_fatal_error(a_time_limit_reaches_a_loop_of_probes);
     });
 }
 
@@ -161,7 +161,10 @@ impl Wake for Signal {
 }
 
 /// Polls `request` and, unless it has ended, runs `release` and polls again after the first wake.
-fn await_once<B>(request: Request<'_, B>, release: impl FnOnce() -> Result<()>) -> Result<B> {
+pub(crate) fn await_once<B>(
+    request: Request<'_, B>,
+    release: impl FnOnce() -> Result<()>,
+) -> Result<B> {
     let (sender, woken) = channel();
     let waker = Waker::from(Arc::new(Signal(sender)));
     let (mut future, mut context) = (pin!(request.into_future()), Context::from_waker(&waker));
@@ -234,12 +237,6 @@ fn no_error_of_a_dropped_request_or_a_spawned_thread_is_lost() {
             &[1],
         );
         assert!(report.starts_with("a dropped request failed: ranks disagree"), "{report}");
-        // One that was started before a failure that the rank has seen does not count.
-        run(|comm| {
-            let requests = [(); 2].map(|()| mismatch(&comm));
-            requests.into_iter().next().unwrap().wait().unwrap_err();
-            Ok(())
-        });
         let later = world().run(|comm| {
             mismatch(&comm).wait().unwrap_err();
             mismatch(&comm);
@@ -252,7 +249,8 @@ fn no_error_of_a_dropped_request_or_a_spawned_thread_is_lost() {
             run(|comm| {
                 let _never_sent = (comm.rank() == 0).then(|| comm.nonblocking().recv([0u8], 1, 0));
                 assert!(comm.rank() == 1, "on purpose");
-                Ok(comm.barrier().unwrap_err().kind())
+                let kind = comm.barrier().unwrap_err().kind();
+                comm.shrink().map(|_| kind)
             })
         });
         let rank = run(|comm| Ok(comm.rank()));
@@ -290,7 +288,7 @@ fn no_error_of_a_dropped_request_or_a_spawned_thread_is_lost() {
         });
         assert!(fails(panicked, ErrorKind::RankLost, &[0]).contains("panicked: on purpose"));
 
-        run(|comm| {
+        run_to_fatal_error(|comm| {
             let (release, released) = channel::<()>();
             let stuck =
                 comm.with_time_limit(Duration::from_millis(1)).spawn(move |_| Ok(released.recv()));

@@ -1,4 +1,5 @@
-//! How many messages a small call takes, counted through MPI's profiling interface.
+//! How many messages a small call takes, counted through MPI's profiling interface, and great numbers
+//! of requests.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -7,7 +8,7 @@ use mpi::ffi::{MPI_Comm, MPI_Datatype, MPI_Request, PMPI_Isend};
 use ruccl_mpi::{Communicator, ReduceOp};
 
 use crate::collectives::{compare, float};
-use crate::launch::{Transport, in_jobs, run};
+use crate::launch::{Transport, in_job, in_jobs, run};
 
 thread_local! {
     static SENT: Cell<u32> = const { Cell::new(0) };
@@ -43,6 +44,45 @@ fn a_small_call_and_its_check_take_a_message_for_each_doubling_of_the_ranks() {
             let calls = compare(&comm, (2, ReduceOp::Sum), float)?.len() as u32;
             assert_eq!(SENT.replace(0), calls * rounds);
             comm.barrier().map(drop)
+        });
+    });
+}
+
+#[test]
+fn more_long_messages_than_mpi_has_tags_can_be_outstanding_and_keep_their_order() {
+    const COUNT: u32 = 40_000;
+    in_job(2, || {
+        run(|comm| {
+            let (calls, other) = (comm.nonblocking(), 1 - comm.rank());
+            let start = |number| match comm.rank() {
+                0 => calls.send(vec![number; 513], other, number % 3),
+                _ => calls.recv(vec![0; 513], other, number % 3),
+            };
+            if comm.rank() == 1 {
+                comm.barrier()?;
+            }
+            let requests = Vec::from_iter((0..COUNT).map(start));
+            if comm.rank() == 0 {
+                comm.barrier()?;
+            }
+            for (number, request) in (0..COUNT).zip(requests) {
+                assert!(request.finish()? == [number; 513]);
+            }
+            Ok(())
+        });
+    });
+}
+
+#[test]
+fn thousands_of_large_collectives_each_get_their_turn() {
+    in_job(2, || {
+        run(|comm| {
+            let start = |number| comm.nonblocking().all_reduce(vec![number; 300], ReduceOp::Sum);
+            let requests = Vec::from_iter((0..2000u32).map(start));
+            for (number, request) in (0..2000).zip(requests).rev() {
+                assert!(request.finish()? == [2 * number; 300]);
+            }
+            Ok(())
         });
     });
 }

@@ -1,0 +1,77 @@
+//! The order of a group's collectives, and the checks that a rank's threads keep to one.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use foldhash::HashSet;
+use ruccl_core::backend::Form;
+
+use crate::progress::lock;
+use crate::threads::ThreadName;
+
+/// Numbers a group's collectives. Large ones move data one at a time, in that order, which bounds the
+/// scratch in use and is what MPI demands of its own reductions.
+#[derive(Default)]
+pub(crate) struct Order(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    last: Turn,
+    unfinished: VecDeque<u64>,
+    /// The number of the blocking call that a thread is in.
+    blocking: Option<u64>,
+    /// This rank's threads whose calls have met another thread of the next rank.
+    own_threads: HashSet<ThreadName>,
+    /// The threads that they met.
+    next_threads: HashSet<ThreadName>,
+}
+
+/// A collective's place in its group's order, from 1.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Turn {
+    pub(crate) number: u64,
+    /// As the program counts, to which a method that is made of several collectives is one call.
+    pub(crate) call: u64,
+    pub(crate) thread: ThreadName,
+}
+
+impl Order {
+    /// The next turn, or none while another thread is in a blocking call.
+    #[inline]
+    pub(crate) fn join(&self, form: &Form<'_>, thread: ThreadName, blocks: bool) -> Option<Turn> {
+        let State { last, unfinished, blocking: blocking @ None, .. } = &mut *lock(&self.0) else {
+            return None;
+        };
+        last.number += 1;
+        last.call += u64::from(form.phase.is_none_or(|phase| phase == 0));
+        unfinished.push_back(last.number);
+        *blocking = blocks.then_some(last.number);
+        Some(Turn { thread, ..*last })
+    }
+
+    pub(crate) fn is_next(&self, turn: Turn) -> bool {
+        lock(&self.0).unfinished.front() == Some(&turn.number)
+    }
+
+    /// Ends a turn, and returns the number of the call that becomes next, if one does.
+    #[inline]
+    pub(crate) fn leave(&self, turn: Turn) -> Option<u64> {
+        let State { unfinished, blocking, .. } = &mut *lock(&self.0);
+        blocking.take_if(|number| *number == turn.number);
+        let index = unfinished.binary_search(&turn.number).ok()?;
+        unfinished.remove(index);
+        unfinished.front().copied().filter(|_| index == 0)
+    }
+
+    /// Notes that a call of this rank's thread `own` has met one of the next rank's thread `next`,
+    /// which has another name. Returns whether the two ranks' threads have crossed.
+    ///
+    /// One rank may well leave a call to a thread that the other does not have. But if both have a
+    /// thread, and each of the two has met a third, they have taken their turns in different orders.
+    pub(crate) fn have_crossed(&self, own: ThreadName, next: ThreadName) -> bool {
+        let State { own_threads, next_threads, .. } = &mut *lock(&self.0);
+        own_threads.insert(own);
+        next_threads.insert(next);
+        next_threads.contains(&own) || own_threads.contains(&next)
+    }
+}
