@@ -18,7 +18,7 @@ use crate::control::{Control, Stage};
 use crate::group::{Group, Lineage, Membership};
 use crate::order::Turn;
 use crate::pending::{self, Finished, Started};
-use crate::progress::lock;
+use crate::progress::{both, lock};
 use crate::threads::{Identity, Thread};
 use crate::{collectives, messages, regroup};
 
@@ -140,7 +140,7 @@ impl Backend for MpiBackend {
             group.end_turn(turn);
             let mut outcome = Outcome::default();
             (outcome.stats, outcome.len) = (stats?, call.output.len());
-            Ok(Finished { outcome, staging, message: None })
+            Ok(Finished { outcome, staging, receive: None })
         };
         Started::new(&self.group, (self.limit, Stage::Committed), brief, perform).in_background()
     }
@@ -156,19 +156,34 @@ impl Backend for MpiBackend {
             // SAFETY: the staging has put the region on the host, and this future owns it.
             let outcome = unsafe { messages::perform(context, &message) }.await;
             group.process.open_sends.fetch_sub(sends, Ordering::Relaxed);
-            Ok(Finished { outcome: outcome?, staging, message: Some(message) })
+            let receive = control.taken.get().map(|_| Box::new(message));
+            Ok(Finished { outcome: outcome?, staging, receive })
         };
         let stage = if background { Stage::Unmatched } else { Stage::Committed };
         let started = Started::new(&self.group, (self.limit, stage), brief, perform);
         if background { started.in_background() } else { Box::new(started) }
     }
 
-    /// A single message needs no task, since nothing else of this thread's has to advance beside it.
+    /// One message, or the two of `send_recv`, need no tasks, since this thread can poll them itself.
     unsafe fn exchange(&self, messages: &[&Message]) -> Option<Result<Outcome>> {
-        let (&[message], control) = (messages, self.blocking()) else { return None };
-        let context = Context::new(&self.group, &control, message);
-        // SAFETY: a plain message is on the host, and its loan lasts until this returns.
-        Some(self.block_on(pin!(unsafe { messages::perform(context, message) })))
+        let perform = async |message: &Message| {
+            let control = self.blocking();
+            let context = Context::new(&self.group, &control, message);
+            // SAFETY: a plain message is on the host, and its loan lasts until this returns.
+            let result = unsafe { messages::perform(context, message) }.await;
+            self.group.conclude(&result);
+            result.inspect_err(|error| self.group.deliver(error))
+        };
+        let progress = self.group.progress();
+        match *messages {
+            [message] => Some(progress.block_on(pin!(perform(message)))),
+            [first, last] => {
+                let (first, last) = (pin!(perform(first)), pin!(perform(last)));
+                let [first, last] = progress.block_on(pin!(both([first, last])));
+                Some(first.and_then(|first| Ok(messages::total(&first, last?))))
+            }
+            _ => None,
+        }
     }
 
     fn has_element(&self, _: ElementType) -> bool {

@@ -12,6 +12,9 @@ use ruccl_core::backend::Returned;
 use crate::packet::{GroupId, Offer, Packet};
 use crate::schedule::TaskId;
 
+/// To look at this many receives is quicker than to look up each pattern of an offer.
+const FEW: usize = 8;
+
 /// The offers that a receive or a probe fits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Pattern {
@@ -116,6 +119,10 @@ impl Mailbox {
     }
 
     fn oldest_receive(&self, entry: &Entry) -> Option<(Pattern, TaskId)> {
+        if self.posted.len() <= FEW {
+            let fitting = self.posted.iter().filter(|(pattern, _)| entry.fits(*pattern));
+            return fitting.min_by_key(|(_, task)| task).copied();
+        }
         let first = |pattern| {
             self.posted.range((pattern, TaskId(0))..).next().filter(|it| it.0 == pattern).copied()
         };

@@ -276,3 +276,12 @@ fn report(context: &Context<'_>, offer: Offer, delivered: Option<(usize, Span)>)
     (outcome.len, outcome.width) = (offer.len, offer.width);
     outcome
 }
+
+/// The traffic of two messages that ran at the same time, with what else the `last` reports.
+#[inline]
+pub(crate) fn total(first: &Outcome, mut last: Outcome) -> Outcome {
+    last.stats.steps = last.stats.steps.max(first.stats.steps);
+    last.stats.transferred_bytes += first.stats.transferred_bytes;
+    last.stats.inter_node_bytes += first.stats.inter_node_bytes;
+    last
+}

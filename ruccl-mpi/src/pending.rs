@@ -30,8 +30,8 @@ pub(crate) struct Finished {
     pub(crate) outcome: Outcome,
     /// It has yet to store the result.
     pub(crate) staging: Staging,
-    /// The call, if it is a message. Its region is on the host.
-    pub(crate) message: Option<Message>,
+    /// The call, if it is a receive that may have to give its message back. Its region is on the host.
+    pub(crate) receive: Option<Box<Message>>,
 }
 
 impl Started {
@@ -147,8 +147,8 @@ impl Started {
     }
 
     /// Puts back in the mailbox what a receive has `finished` with. Returns whether it did.
-    fn return_message(&self, Finished { outcome, message, .. }: &Finished) -> bool {
-        let (Some(receive), Some(&entry)) = (message, self.control.taken.get()) else {
+    fn return_message(&self, Finished { outcome, receive, .. }: &Finished) -> bool {
+        let (Some(receive), Some(&entry)) = (receive, self.control.taken.get()) else {
             return false;
         };
         // SAFETY: the receive has succeeded. Its region is still lent, or belongs to its staging.
@@ -199,15 +199,18 @@ impl Pending for Started {
 
     /// For a send this takes a round trip, since only the receiver knows whether it has been matched.
     fn cancel(&mut self) -> bool {
+        // Dropping a future starts with this, and nobody awaits the call from then on.
+        self.set_awaited(false);
         let control = &self.control;
+        drop(control.take_waker());
         control.ask_to_cancel();
         if control.stage() == Stage::Cancelling {
             control.attend(Attention::Watching, control.now());
             self.wake();
             let is_decided = || self.has_ended() || control.stage() == Stage::Committed;
             self.progress().drive(|| is_decided().then_some(()));
-            control.attend(Attention::None, None);
         }
+        control.attend(Attention::None, None);
         control.stage() == Stage::Withdrawn
     }
 
@@ -224,12 +227,6 @@ impl Pending for Started {
         }
         self.completion.fill(result);
         is_given_back
-    }
-
-    fn detach(&mut self) {
-        self.set_awaited(false);
-        self.control.attend(Attention::None, None);
-        drop(self.control.take_waker());
     }
 
     fn wait(self: Box<Self>) -> Result<Outcome> {

@@ -11,6 +11,7 @@
 //! which holds no lock and no loan while it calls them.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
@@ -78,6 +79,22 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Polls two calls, in this order, until both have ended.
+#[inline]
+pub(crate) fn both<F: Future>(mut calls: [Pin<&mut F>; 2]) -> impl Future<Output = [F::Output; 2]> {
+    let mut results = [None, None];
+    poll_fn(move |context| {
+        for (call, result) in calls.iter_mut().zip(&mut results).filter(|it| it.1.is_none()) {
+            if let Poll::Ready(value) = call.as_mut().poll(context) {
+                *result = Some(value);
+            }
+        }
+        let [first, last] = &mut results;
+        let ended = first.take_if(|_| last.is_some()).and_then(|it| Some([it, last.take()?]));
+        ended.map_or(Poll::Pending, Poll::Ready)
+    })
+}
+
 /// A call that unwound would free memory that MPI is still using.
 struct AbortOnUnwind;
 
@@ -126,8 +143,9 @@ impl Progress {
     ) -> Arc<Completion<T>> {
         let completion = Arc::new(Completion(Mutex::new(None)));
         let filled = Arc::clone(&completion);
+        let task = Box::write(Box::new_uninit(), async move { filled.fill(call().await) });
         let mut tasks = lock(&self.tasks);
-        tasks.all.insert(id, Box::pin(async move { filled.fill(call().await) }));
+        tasks.all.insert(id, Box::into_pin(task));
         self.endpoint().schedule.wake(id);
         completion
     }

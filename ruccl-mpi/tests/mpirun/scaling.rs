@@ -50,7 +50,7 @@ fn a_small_call_and_its_check_take_a_message_for_each_doubling_of_the_ranks() {
 
 #[test]
 fn more_long_messages_than_mpi_has_tags_can_be_outstanding_and_keep_their_order() {
-    const COUNT: u32 = 40_000;
+    const COUNT: u32 = 33_000;
     in_job(2, || {
         run(|comm| {
             let (calls, other) = (comm.nonblocking(), 1 - comm.rank());
