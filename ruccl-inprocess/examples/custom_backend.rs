@@ -251,7 +251,7 @@ struct Half {
 }
 
 impl Pending for Half {
-    fn test(&mut self) -> bool {
+    fn test(&mut self, _: usize) -> bool {
         self.backend.is_ready(self.ticket)
     }
 

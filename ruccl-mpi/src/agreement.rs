@@ -1,10 +1,10 @@
 //! The exchange in which ranks compare their calls, and which carries the data of small ones.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 
 use foldhash::quality::FixedState;
 use ruccl_core::Result;
-use ruccl_core::backend::{Call, Encode, Form, Operation, Shares, Summary, judge};
+use ruccl_core::backend::{Call, Encode, Key, Shares, Summary, different_lines, judge, table};
 
 use crate::context::Context;
 use crate::gather::Gathered;
@@ -18,44 +18,34 @@ pub(crate) fn hash(value: impl Hash) -> u64 {
     FixedState::default().hash_one(value).max(1)
 }
 
-/// What is the same on every rank that makes this call, but for counts, shapes and the group's name.
+/// What is the same on every rank that makes this call. A rank may leave out its shape and the
+/// group's name.
 #[inline]
 pub(crate) fn signature(call: &Call<'_>) -> Signature {
-    let Form { operation, op, shares, names, phase, .. } = &call.form;
-    let mut hasher = FixedState::default().build_hasher();
-    (call.element, call.len, matches!(shares, Shares::Even), names.label()).hash(&mut hasher);
-    match (operation, phase) {
-        (Operation::Standard(_) | Operation::Barrier, None) => {
-            (call.form.collective(), op).hash(&mut hasher);
-        }
-        // Only a summary shows the operator of a reduction in phases.
-        _ => {
-            let Summary { operation, op, root, .. } = Summary::from(call);
-            (operation, op, root).hash(&mut hasher);
-        }
-    }
-    call.declared.map(|it| (it.to_string(), call.width())).hash(&mut hasher);
-    Signature(hasher.finish().max(1))
+    Signature(hash(Key { group_name: None, shape: &[], ..call.key() }))
 }
 
 /// A word that is equal on all ranks only if their calls agree, pairwise counts apart.
 #[inline]
 fn fingerprint(call: &Call<'_>) -> u64 {
-    let counts = if let Shares::Counts(counts) = &call.form.shares { &counts[..] } else { &[] };
-    let (signature, group) = (signature(call).0, call.form.names.group());
-    match (&call.refusal, group, counts, call.shape()) {
-        (Some(_), ..) => REFUSED,
-        (None, None, [], []) => signature,
-        (None, group, counts, shape) => hash((signature, group, counts, shape)),
-    }
+    if call.refusal.is_some() { REFUSED } else { hash(call.key()) }
 }
 
+/// A word for the line that the rank's peers must call from too.
+#[inline]
+fn line(context: &Context<'_>, call: &Call<'_>) -> u64 {
+    let is_checked = call.form.carries_data() && !context.group.process.is_relaxed;
+    let site = call.form.shared_line(context.group.rank).filter(|_| is_checked);
+    site.map_or(ANY_LINE, |site| hash((site.file(), site.line())))
+}
+
+const ANY_LINE: u64 = 0;
 const REFUSED: u64 = 0;
 const IN_PLACE: u8 = 1;
 const HAS_INPUT: u8 = 2;
-/// A rank's block starts with its fingerprint, the name of its thread, and those flags. Pairwise
-/// counts and its input follow.
-const PREFIX: usize = 2 * size_of::<u64>() + 1;
+/// A rank's block starts with its fingerprint, the name of its thread, its line, and those flags.
+/// Pairwise counts and its input follow.
+const PREFIX: usize = 3 * size_of::<u64>() + 1;
 
 /// What the ranks of a call tell each other.
 pub(crate) struct Comparison {
@@ -72,7 +62,7 @@ impl Comparison {
     pub(crate) fn new(context: &Context<'_>, call: &Call<'_>, input: Option<Span>) -> Self {
         let mut input_from = PREFIX;
         let blocks = Gathered::new(context.group.rank, |block| {
-            let words = [fingerprint(call), context.turn.thread.0];
+            let words = [fingerprint(call), context.turn.thread.0, line(context, call)];
             block.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
             block.push(IN_PLACE * u8::from(call.in_place) + HAS_INPUT * u8::from(input.is_some()));
             if let Shares::Pairwise { send, recv } = &call.form.shares {
@@ -97,7 +87,26 @@ impl Comparison {
                 self.read_counts()?;
             }
         }
+        let mut lines = self.lines().map(|(_, line)| line);
+        if lines.next().is_some_and(|first| lines.any(|line| line != first)) {
+            return Box::pin(self.report_lines(context, call)).await;
+        }
         self.check_threads(context, call)
+    }
+
+    /// The members that must share a line, each with its own.
+    #[inline]
+    fn lines(&self) -> impl Iterator<Item = (usize, u64)> {
+        let lines = (0..self.blocks.ranks()).filter_map(|rank| Some((rank, self.word(rank, 2)?)));
+        lines.filter(|&(_, line)| line != ANY_LINE)
+    }
+
+    async fn report_lines(&self, context: &Context<'_>, call: &Call<'_>) -> Result<()> {
+        let (members, texts) = (&context.group.members, context.gather_values(call.to_string()));
+        let calls = table(members.iter().copied().zip(texts.await?));
+        let lines = Vec::from_iter(self.lines().map(|(member, line)| (members[member], line)));
+        let occasion = format!("call {}{calls}", context.turn.call);
+        Err(different_lines(&lines, &occasion, &call.form.names))
     }
 
     /// Fails if this rank's threads and the next rank's use the group in different orders.

@@ -214,17 +214,6 @@ impl Backend for MpiBackend {
 
     fn split(
         &self,
-        color: Option<usize>,
-        key: usize,
-        site: Site,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        let mut form = Form::new("split", Operation::Split);
-        form.site = site;
-        self.split_as(form, color, key)
-    }
-
-    fn split_as(
-        &self,
         form: Form<'static>,
         color: Option<usize>,
         key: usize,

@@ -7,7 +7,7 @@
 
 use std::num::NonZeroU64;
 
-use ruccl_core::backend::{Claim, Direction, Encode, Message, Outcome, Summary};
+use ruccl_core::backend::{Claim, Direction, Encode, Key, Message, Outcome, Summary};
 use ruccl_core::{Error, ErrorKind, Result};
 
 use crate::agreement::hash;
@@ -21,14 +21,12 @@ use crate::span::Span;
 /// A word that two halves share only if they agree on all but the length, or 0 for a refusal.
 #[inline]
 fn fingerprint(message: &Message) -> u64 {
-    if let (None, None, []) = (&message.refusal, message.declared, message.shape())
-        && message.names.is_empty()
-    {
-        return message.element as u64 + 1;
+    let key = Key { len: Some(0), ..message.key() };
+    match key.as_plain_message() {
+        _ if message.refusal.is_some() => 0,
+        Some((element, _)) => element as u64 + 1,
+        None => hash(key),
     }
-    let (names, declared) = (&message.names, message.declared.map(|it| it.to_string()));
-    let all = (message.element, declared, message.width(), names.label(), names.group());
-    if message.refusal.is_some() { 0 } else { hash((all, message.shape())) }
 }
 
 /// # Safety

@@ -179,7 +179,7 @@ pub(crate) fn store(group: &Group, staging: Staging, len: usize) -> Result<()> {
 }
 
 impl Pending for Started {
-    fn test(&mut self) -> bool {
+    fn test(&mut self, _: usize) -> bool {
         self.look(Attention::Testing);
         self.control.attend(Attention::Tested, None);
         let is_ready = self.control.readiness() != Readiness::Pending;

@@ -82,10 +82,10 @@ pub(crate) async fn from_list(
     let members: Vec<usize> = ranks.iter().map(|&rank| group.members[rank]).collect();
     let peers = || ranks.iter().copied().filter(|&rank| rank != group.rank);
 
-    let (mut listed, mut summary) = (members.clone(), Summary::from(call));
+    let mut summary = Summary::from(call).with("list of ranks", ranks);
+    let mut listed = members.clone();
     listed.sort_unstable();
     summary.text = summary.text.replacen("()", &format!("({ranks:?})"), 1);
-    summary.operation = Some(format!("group of {ranks:?}"));
     let listing: Listing = (listed.clone(), (summary, Proposal::new(group, group.id.generation)));
     if group.lists_differ.get().is_none() {
         peers().for_each(|peer| context.write(peer, &listing));

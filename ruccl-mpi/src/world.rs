@@ -130,8 +130,9 @@ impl<D: InProcessDevice> MpiWorld<D> {
         self
     }
 
-    /// Allows two things that are usually mistakes. A request that owns the buffer for its result may
-    /// be dropped. The threads of different ranks may take turns on one group in different orders.
+    /// Allows three things that are usually mistakes. Collectives without a label may meet from different
+    /// lines. A request that owns the buffer for its result may be dropped. The threads of different ranks
+    /// may take turns on one group in different orders.
     pub fn with_relaxed_checks(mut self) -> Self {
         self.settings.relaxed_checks = true;
         self
@@ -185,7 +186,7 @@ impl<D: InProcessDevice> MpiWorld<D> {
         // A note leaves the error equal to the one that the body returned.
         match (result, failed_rank) {
             (Err(error), Some(rank)) if error.ranks().is_empty() => {
-                Err(error.with_notes(format!("\n  returned by rank {rank}")))
+                Err(error.with_notes(&format!("\n  returned by rank {rank}")))
             }
             (result, _) => result,
         }

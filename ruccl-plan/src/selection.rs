@@ -181,7 +181,8 @@ impl Selector<'_> {
             return Ok(choice);
         };
         let (name, element) = (&plan.spec().name, call.element);
-        let problem = format!("plan {name:?} cannot compute the mean of {element}: {reason}");
+        let problem =
+            format!("plan {} cannot compute the mean of {element}: {reason}", Quoted(name));
         Err(Error::new(ErrorKind::Plan, problem))
     }
 

@@ -38,7 +38,7 @@ impl<'a> Regrouping<'a> {
 
     /// Joins the ranks of one `color`, ordered by `key`, whichever side they are on.
     fn join(self, color: Option<usize>, key: usize) -> Result<Option<Arc<dyn Backend>>> {
-        self.parent.backend.split_as(Arc::new(self.description).form(Operation::Split), color, key)
+        self.parent.backend.split(Arc::new(self.description).form(Operation::Split), color, key)
     }
 
     /// The same, where ranks of an inter-communicator keep their sides.

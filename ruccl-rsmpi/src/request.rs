@@ -123,7 +123,7 @@ impl Request {
         let Some(transfer) = &mut self.transfer else { return true };
         let since = *self.first_test.get_or_insert_with(Instant::now);
         // The world also says yes if the peer has ended, but the program may yet cancel the message.
-        transfer.pending().test_at(place)
+        transfer.pending().test(place)
             && (!self.is_unmatched()
                 || Options::get().time_limit.is_some_and(|limit| since.elapsed() > limit))
     }

@@ -2,7 +2,8 @@
 
 use std::panic::Location;
 
-use super::{Names, Original};
+use super::{Mistake, Names, Original};
+use crate::{Error, ErrorKind};
 
 /// The `file:line` of a call in the user's program.
 pub type Site = &'static Location<'static>;
@@ -44,4 +45,19 @@ impl PartialEq for Line<'_> {
     fn eq(&self, other: &Self) -> bool {
         self.place() == other.place() || self.find() == other.find()
     }
+}
+
+/// The report on calls that agree, but come from different `lines`, each of which is given with its rank.
+/// `occasion` says where they met, and lists them. One of them has these `names`.
+#[doc(hidden)]
+#[cold]
+pub fn different_lines<L: PartialEq>(lines: &[(usize, L)], occasion: &str, names: &Names) -> Error {
+    let support = |line: &&L| lines.iter().filter(|other| other.1 == **line).count();
+    let usual = lines.iter().rev().map(|it| &it.1).max_by_key(support);
+    let odd = lines.iter().filter(|it| Some(&it.1) != usual).map(|it| it.0);
+    let own = "if these are meant to meet, give them one label with `with_label`, or make the world `with_relaxed_checks`";
+    let hint = names.advice(Mistake::DifferentLines, own).map(|hint| format!("\n  hint: {hint}"));
+    let report =
+        format!("ranks come from different lines in {occasion}{}", hint.unwrap_or_default());
+    Error::new(ErrorKind::Mismatch, report).with_ranks(odd)
 }

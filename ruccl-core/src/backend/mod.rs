@@ -46,7 +46,7 @@ pub use folding::{Folding, Operator};
 pub use key::{Counts, Key};
 pub use lending::Seat;
 pub(crate) use lending::outside_group;
-pub use line::{Line, Site};
+pub use line::{Line, Site, different_lines};
 pub use message::{Claim, Direction, Message};
 pub use names::Names;
 pub use operation::{Operation, Shares};
@@ -102,14 +102,15 @@ pub trait Backend: Debug + Send + Sync + 'static {
     unsafe fn post(&self, message: Message) -> Box<dyn Pending>;
 
     /// Joins the members that give the same `color`, ordered by `key` and then by rank. It returns
-    /// a group exactly when there is a color. By default that is unsupported.
+    /// a group exactly when there is a color. Ranks compare `form` as they do that of any call. By
+    /// default this is unsupported.
     fn split(
         &self,
+        form: Form<'static>,
         color: Option<usize>,
         key: usize,
-        site: Site,
     ) -> Result<Option<Arc<dyn Backend>>> {
-        let _ = (color, key, site);
+        let _ = (form, color, key);
         Err(Error::new(ErrorKind::Unsupported, "this back end cannot split a group"))
     }
 
@@ -131,22 +132,6 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Learns that this rank's device failed after a call had finished.
     fn device_failed(&self, error: &Error) {
         let _ = error;
-    }
-
-    /// [`split`](Self::split), for a call that ranks must also compare by `form`. By default a form
-    /// with a label is first run as a call of its own.
-    fn split_as(
-        &self,
-        form: Form<'static>,
-        color: Option<usize>,
-        key: usize,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        let site = form.site;
-        if form.names.label().is_some() {
-            // SAFETY: the call has no buffers.
-            unsafe { self.run(&Call::new(form)) }?;
-        }
-        self.split(color, key, site)
     }
 
     /// Joins `ranks` of this group, in that order, which alone make this call. They are distinct and

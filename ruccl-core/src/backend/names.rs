@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Original;
+use super::{Mistake, Original};
 
 /// The label of a call and the name of its group, which ranks compare. Copying it allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -61,6 +61,12 @@ impl Names {
     #[inline]
     pub fn original(&self) -> Option<&dyn Original> {
         self.0.as_ref()?.original.as_deref()
+    }
+
+    /// What to do about `mistake`: ruccl's `own` words, unless the call is a translation.
+    #[doc(hidden)]
+    pub fn advice(&self, mistake: Mistake, own: &'static str) -> Option<&'static str> {
+        self.original().map_or(Some(own), |original| original.advice(mistake))
     }
 
     /// What [`with_label`](crate::Communicator::with_label) was given. A call without a label matches

@@ -10,21 +10,18 @@ use crate::{CollectiveStats, Error, Result};
 /// A call or message that has been started.
 pub trait Pending: Send {
     /// Whether [`wait`](Self::wait) would return at once.
-    fn test(&mut self) -> bool;
+    ///
+    /// `place` is a number that only tests from one place in the program share, or 0. A back end that
+    /// explores schedules recognises a loop by it.
+    fn test(&mut self, place: usize) -> bool;
 
     /// Blocks until nothing uses the regions any more. It is called once, perhaps while unwinding.
     fn wait(self: Box<Self>) -> Result<Outcome>;
 
-    /// [`test`](Self::test), with a number that only tests from one `place` in the program share.
-    fn test_at(&mut self, place: usize) -> bool {
-        let _ = place;
-        self.test()
-    }
-
     /// [`test`](Self::test) for a task. If the answer is no, `waker` is woken when it may have
     /// changed. By default that is at once, so the task polls in a loop.
     fn poll(&mut self, waker: &Waker) -> bool {
-        self.test() || {
+        self.test(0) || {
             waker.wake_by_ref();
             false
         }
@@ -52,7 +49,7 @@ pub trait Pending: Send {
         false
     }
 
-    /// Learns that its future has been dropped, and that a background thread is going to wait for it.
+    /// Learns that its future has been dropped, and that its scope or a background thread will wait for it.
     fn detach(&mut self) {}
 
     /// [`wait`](Self::wait), in place of which it is called for a request that the program dropped.
@@ -69,7 +66,7 @@ pub trait Pending: Send {
 
 /// A call that finished as soon as it started.
 impl Pending for Result<Outcome> {
-    fn test(&mut self) -> bool {
+    fn test(&mut self, _: usize) -> bool {
         true
     }
 
@@ -144,7 +141,7 @@ pub fn poll_any(pending: &mut [&mut dyn Pending]) -> usize {
     const LONGEST_PAUSE: Duration = Duration::from_millis(1);
     let mut pause = Duration::ZERO;
     loop {
-        if let Some(index) = pending.iter_mut().position(|pending| pending.test()) {
+        if let Some(index) = pending.iter_mut().position(|pending| pending.test(0)) {
             return index;
         }
         std::thread::sleep(pause);

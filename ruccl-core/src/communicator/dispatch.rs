@@ -57,7 +57,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     /// [`Communicator::split`](crate::Communicator::split).
     #[track_caller]
     pub(super) fn split(&self, color: usize, key: usize) -> Result<Arc<dyn Backend>> {
-        let group = self.regroup("split", |form| self.backend.split_as(form, Some(color), key))?;
+        let group = self.regroup("split", |form| self.backend.split(form, Some(color), key))?;
         group.ok_or_else(|| Error::new(ErrorKind::Unsupported, "the back end made no group"))
     }
 

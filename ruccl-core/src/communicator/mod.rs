@@ -878,7 +878,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     #[track_caller]
     fn skip_split(&self) -> Result<()> {
         let link = self.as_comm().link();
-        link.regroup("skip_split", |form| link.backend.split_as(form, None, 0)).map(drop)
+        link.regroup("skip_split", |form| link.backend.split(form, None, 0)).map(drop)
     }
 
     /// Joins `ranks` of this group in a new one, in that order. Only they call this, all with the same

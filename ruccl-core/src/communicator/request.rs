@@ -156,7 +156,7 @@ impl<B> Request<'_, B> {
     pub fn test(&self) -> bool {
         let place = Line::Site(Location::caller()).place();
         let state = self.lock_unless_awaited();
-        state.is_some_and(|mut it| it.in_flight().is_none_or(|it| it.pending().test_at(place)))
+        state.is_some_and(|mut it| it.in_flight().is_none_or(|it| it.pending().test(place)))
     }
 
     pub(super) fn poll(&self, waker: &Waker) -> bool {
@@ -238,6 +238,9 @@ impl<B> Request<'_, B> {
         *loses_result = false;
         if in_flight.give_back() {
             return state.discard();
+        }
+        if self.detach.is_none() {
+            return in_flight.pending().detach();
         }
         drop(state);
         if let Some(detach) = self.detach.take_if(|_| !self.call.has_succeeded()) {

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use ruccl_core::{Element, bf16, f16};
 use ruccl_inprocess::World;
-use ruccl_mpi::{CollectiveAlgorithm, CollectiveStats, Communicator, MpiWorld, ReduceOp, Result};
+use ruccl_mpi::{
+    CollectiveAlgorithm, CollectiveStats, Communicator, ErrorKind, MpiWorld, ReduceOp, Result,
+};
 
+use crate::failures::fails;
 use crate::launch::{BOTH, in_job, in_jobs, run};
 
 /// A call's name, its output, and its statistics.
@@ -219,4 +222,46 @@ fn threads_of_one_rank_use_different_groups_at_once() {
             Ok(())
         });
     });
+}
+
+/// Rank 1 reduces its loss and its accuracy in the other order.
+fn reduce_in_two_orders(comm: &impl Communicator) -> Result<[f32; 2]> {
+    let (mut loss, mut accuracy) = (10.0f32, 0.5f32);
+    if comm.rank() == 1 {
+        comm.all_reduce(&mut accuracy, ReduceOp::Sum)?;
+        comm.all_reduce(&mut loss, ReduceOp::Sum)?;
+    } else {
+        comm.all_reduce(&mut loss, ReduceOp::Sum)?;
+        comm.all_reduce(&mut accuracy, ReduceOp::Sum)?;
+    }
+    Ok([loss, accuracy])
+}
+
+#[test]
+fn collectives_from_different_lines_fail_unless_they_are_meant_to_meet() {
+    in_job(3, || {
+        run(|comm| {
+            let report = fails(reduce_in_two_orders(&comm), ErrorKind::Mismatch, &[1]);
+            assert!(report.starts_with("ranks come from different lines"), "{report}");
+            assert!(report.contains("with_label") && report.contains("rank 1"), "{report}");
+
+            assert_eq!(reduce_in_two_orders(&comm.with_label("mixed"))?, mixed(comm.rank()));
+            let mut value = [comm.rank()];
+            if comm.rank() == 2 {
+                comm.barrier()?;
+                comm.broadcast(&mut value, 2)?;
+            } else {
+                comm.barrier()?;
+                comm.broadcast(&mut [0usize], 2)?;
+            }
+            Ok(())
+        });
+        let relaxed = MpiWorld::cpu().with_relaxed_checks();
+        let (sums, rank) = relaxed.run(|it| Ok((reduce_in_two_orders(&it)?, it.rank()))).unwrap();
+        assert_eq!(sums, mixed(rank));
+    });
+
+    fn mixed(rank: usize) -> [f32; 2] {
+        if rank == 1 { [11.0, 20.5] } else { [20.5, 11.0] }
+    }
 }

@@ -268,9 +268,9 @@ impl Part {
             return Ok(len);
         }
         let problem = format!(
-            "plan {:?} needs an input of {inputs} equal shares and an output of {outputs}, but \
+            "plan {} needs an input of {inputs} equal shares and an output of {outputs}, but \
              these have {input} and {output} elements",
-            self.algorithm.to_string()
+            crate::Quoted(&self.algorithm.to_string())
         );
         Err(Error::new(ErrorKind::InvalidLength, problem))
     }

@@ -53,10 +53,6 @@ impl Backend for Forwarder {
         self.inner.members()
     }
 
-    fn split(&self, _: Option<usize>, _: usize, _: Site) -> Result<Option<Arc<dyn Backend>>> {
-        unreachable!("these tests make no groups")
-    }
-
     fn shrink(&self, _: Site) -> Result<Arc<dyn Backend>> {
         unreachable!("these tests make no groups")
     }

@@ -1,6 +1,6 @@
 //! The mistake behind a deadlock, where its shape gives that away.
 
-use ruccl_core::backend::{Mistake, Names, RankList};
+use ruccl_core::backend::{Mistake, RankList};
 
 use super::{Envelope, Kind, OpenCall, Snapshot};
 
@@ -31,21 +31,16 @@ pub(super) fn hint(snapshot: &Snapshot, ranks: &[usize], calls: &[usize]) -> Opt
         "dropping a request waits for it; keep it until its peers can have made their calls, or `cancel` it"
     } else if sends.len() == calls.len() {
         let own = "a send waits for its receive, however small it is; use `send_recv` or a `batch`";
-        advice(&calls[0].present[0].1.names, Mistake::AllSend, own)?
+        calls[0].present[0].1.names.advice(Mistake::AllSend, own)?
     } else if recvs.len() == calls.len() {
         let own = "every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile";
-        advice(&calls[0].present[0].1.names, Mistake::AllReceive, own)?
+        calls[0].present[0].1.names.advice(Mistake::AllReceive, own)?
     } else if calls.iter().all(|call| matches!(call.kind, Kind::Collective { .. })) {
         return between_groups(&calls);
     } else {
         return None;
     };
     Some(hint.to_owned())
-}
-
-/// What to do about `mistake`: ruccl's `own` words, unless the call with `names` is a translation.
-pub(crate) fn advice(names: &Names, mistake: Mistake, own: &'static str) -> Option<&'static str> {
-    names.original().map_or(Some(own), |original| original.advice(mistake))
 }
 
 /// Why collectives of different groups wait for each other.

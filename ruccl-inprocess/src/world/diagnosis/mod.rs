@@ -16,7 +16,6 @@ use std::collections::BTreeSet;
 use ruccl_core::Error;
 
 use self::graph::Graph;
-pub(super) use self::hint::advice;
 pub(super) use self::report::{Occasion, quotes, stall, time_out};
 pub(super) use self::snapshot::{Envelope, Fate, GroupRef, Kind, OpenCall, Snapshot, Status};
 

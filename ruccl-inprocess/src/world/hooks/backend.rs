@@ -193,8 +193,7 @@ impl Backend for Hooked {
         } else {
             self.endpoint.try_probe_with(probe, sender)
         };
-        let begun = Begun::hearing(place.0);
-        self.hooks.end(thread, begun, result, Option::clone)
+        self.hooks.end(thread, Begun::default(), result, Option::clone)
     }
 
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
@@ -205,15 +204,6 @@ impl Backend for Hooked {
     }
 
     fn split(
-        &self,
-        color: Option<usize>,
-        key: usize,
-        site: Site,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        self.split_as(form_at("split", site), color, key)
-    }
-
-    fn split_as(
         &self,
         form: Form<'static>,
         color: Option<usize>,

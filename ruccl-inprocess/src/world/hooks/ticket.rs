@@ -53,7 +53,7 @@ impl HookedTicket {
             }
             let is_allowed = answer != Some(Answer::No);
             let is_noticed = || self.hooks.seeded().map_or(is_allowed, |it| it.pick(2) == 0);
-            self.has_ended = self.ticket.test() && is_noticed();
+            self.has_ended = self.ticket.test(0) && is_noticed();
             self.failed_tests += usize::from(!self.has_ended);
         }
         self.has_ended
@@ -88,11 +88,7 @@ impl HookedTicket {
 }
 
 impl Pending for HookedTicket {
-    fn test(&mut self) -> bool {
-        self.test_at(0)
-    }
-
-    fn test_at(&mut self, place: usize) -> bool {
+    fn test(&mut self, place: usize) -> bool {
         self.test_as(|request| Poll::Test { request, line: place })
     }
 

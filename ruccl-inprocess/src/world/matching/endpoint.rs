@@ -209,15 +209,6 @@ impl Backend for Endpoint {
 
     fn split(
         &self,
-        color: Option<usize>,
-        key: usize,
-        site: Site,
-    ) -> Result<Option<Arc<dyn Backend>>> {
-        self.split_as(regroup::call_at("split", site).form, color, key)
-    }
-
-    fn split_as(
-        &self,
         form: Form<'static>,
         color: Option<usize>,
         key: usize,

@@ -2,11 +2,10 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ruccl_core::backend::{Call, Line, Mistake};
-use ruccl_core::{Error, ErrorKind, Result};
+use ruccl_core::Result;
+use ruccl_core::backend::{Call, Line, different_lines};
 
 use super::shared::{Checks, Shared};
-use crate::world::diagnosis::advice;
 use crate::world::rendezvous::group::Group;
 use crate::world::rendezvous::seats::shown_number;
 use crate::world::supervision::history::Divergence;
@@ -70,13 +69,5 @@ pub(super) fn check<'a>(
     }
     let lines =
         Vec::from_iter(group.members.iter().zip(lines()).filter_map(|it| Some((*it.0, it.1?))));
-    let support = |line| lines.iter().filter(|other| other.1 == line).count();
-    let usual =
-        lines.iter().rev().map(|it| it.1).max_by_key(|&line| support(line)).expect("they differ");
-    let own = "if these are meant to meet, give them one label with `with_label`, or make the world `with_relaxed_checks`";
-    let hint = advice(&calls(0).form.names, Mistake::DifferentLines, own);
-    let hint = hint.map(|hint| format!("\n  hint: {hint}")).unwrap_or_default();
-    let report = format!("ranks come from different lines in {}{hint}", divergence.describe());
-    let odd = lines.iter().filter(|it| it.1 != usual).map(|it| it.0);
-    Err(Error::new(ErrorKind::Mismatch, report).with_ranks(odd))
+    Err(different_lines(&lines, &divergence.describe(), &calls(0).form.names))
 }

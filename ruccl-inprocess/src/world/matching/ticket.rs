@@ -383,7 +383,7 @@ impl Ticket {
 }
 
 impl Pending for Ticket {
-    fn test(&mut self) -> bool {
+    fn test(&mut self, _: usize) -> bool {
         if self.posting.resolution().is_none() {
             self.note_test();
         }
@@ -404,7 +404,7 @@ impl Pending for Ticket {
             [self.polling.alarm, alarm],
         );
         (self.polling.is_awaited, self.polling.alarm) = (true, alarm);
-        self.test()
+        self.test(0)
     }
 
     fn cancel(&mut self) -> bool {

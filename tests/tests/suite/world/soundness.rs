@@ -231,9 +231,6 @@ impl Backend for Panicking {
     unsafe fn post(&self, _: Message) -> Box<dyn Pending> {
         unreachable!()
     }
-    fn split(&self, _: Option<usize>, _: usize, _: Site) -> Result<Option<Arc<dyn Backend>>> {
-        unreachable!()
-    }
     fn fork(&self) -> Arc<dyn Backend> {
         unreachable!()
     }
