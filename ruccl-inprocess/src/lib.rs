@@ -42,6 +42,7 @@ mod executor;
 mod machine;
 mod one_caller;
 mod planner;
+mod random;
 mod settings;
 mod sync;
 pub mod testing;

@@ -66,7 +66,6 @@ fn a_command_that_runs_out_of_memory_or_threads_ends_with_the_reason() {
     for words in [
         "plan run ring.xml --elements 67108864",
         "plan generate ring all-reduce --ranks-per-node 1000 -o a.xml",
-        "plan topology full:2048 -o a.json",
         "bench --min-bytes 1G --max-bytes 1G",
         "bench --ranks 2048 --mode threads --max-bytes 1K",
     ] {

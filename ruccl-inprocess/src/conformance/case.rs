@@ -5,7 +5,7 @@ use std::fmt;
 use ruccl_core::{Collective, ElementType, ReduceOp};
 
 use super::complex::is_complex;
-use super::values::hash;
+use crate::random::hash;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum CaseOperation {

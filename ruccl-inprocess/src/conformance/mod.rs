@@ -234,7 +234,7 @@ impl Suite {
             (group, world) = (group.with_window_bytes(bytes), world.with_window_bytes(bytes));
         }
 
-        let cases = self.cases(devices.len(), values::hash(strategy as u64, node));
+        let cases = self.cases(devices.len(), crate::random::hash(strategy as u64, node));
         let shared: Vec<Case> = cases.iter().copied().filter(Case::suits_communicator).collect();
         let threads = world.run(|comm| run_on_rank(&comm, &shared));
         let mut threads: Vec<_> =

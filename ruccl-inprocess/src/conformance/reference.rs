@@ -10,7 +10,7 @@ use ruccl_core::Collective::{
 use super::arithmetic;
 use super::case::CaseOperation::{CopyRange, Even, Shift, Uneven};
 use super::case::{CallStyle, Case, Choice};
-use super::values::hash;
+use crate::random::hash;
 
 /// A range is copied from here to [`RANGE_TO`], in buffers with [`RANGE_SLACK`] elements to spare.
 pub(super) const RANGE_FROM: usize = 1;

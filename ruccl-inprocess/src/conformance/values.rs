@@ -5,15 +5,7 @@ use ruccl_core::{ElementType, ReduceOp};
 use super::arithmetic::{from_float, truncate};
 use super::case::Case;
 use super::complex::{from_parts, is_complex};
-
-/// SplitMix64's output for this seed and position.
-pub(super) fn hash(seed: u64, index: usize) -> u64 {
-    let mut x =
-        seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
+use crate::random::hash;
 
 impl Case {
     /// Turns random bits into an element that tests this case's operator.

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::SplitMix64;
+use crate::random::SplitMix64;
 
 #[derive(Default)]
 pub(super) struct Tree {

@@ -73,10 +73,12 @@ fn exported(line: &str) -> Option<&str> {
     words.next()
 }
 
-/// The names that `text` takes from other files of its crate, and uses outside comments and tests.
+/// The names that `text` takes from other files of its crate, and uses outside comments, strings and tests.
 fn imported(text: &str) -> BTreeSet<String> {
     let lines = text.lines().take_while(|line| *line != "mod tests {");
-    let code = Vec::from_iter(lines.filter(|line| !line.trim_start().starts_with("//"))).join("\n");
+    let without_comments = lines.map(|line| line.split("//").next().unwrap());
+    let without_strings = without_comments.map(|line| line.split('"').step_by(2).collect());
+    let code = Vec::<String>::from_iter(without_strings).join("\n");
     let is_import = |statement: &&str| {
         statement.lines().any(|line| line.starts_with("use ") || line.starts_with("pub use "))
     };

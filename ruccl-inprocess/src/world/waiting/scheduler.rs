@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ThreadId;
+use crate::random::SplitMix64;
 use crate::sync::{Condvar, Mutex, MutexGuard};
-use crate::testing::SplitMix64;
 
 const TURN: Duration = Duration::from_micros(1);
 
@@ -77,7 +77,7 @@ impl Scheduler {
             runnable: threads().collect(),
             timers: BTreeSet::new(),
             now: Duration::ZERO,
-            random: SplitMix64(seed),
+            random: SplitMix64::new(seed),
             turns: 0,
             arbiter: None,
         };

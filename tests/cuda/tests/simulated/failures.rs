@@ -184,13 +184,13 @@ fn a_failed_launch_ends_the_call_on_every_rank() -> TestResult {
     let simulator = Simulator::start(Setup::gpus(1));
     let devices = CudaDevice::for_ranks(3)?;
     simulator.inject("cuLaunchKernel", 1, LAUNCH_FAILED);
-    World::new(devices).with_strategy(Strategy::Ring).run(|comm| {
-        let failed = comm.all_reduce(&mut comm.upload(&[1.0f32; 9])?, ReduceOp::Sum);
-        let words =
-            "cannot launch sum_f32 on GPU 0 (CUDA_ERROR_LAUNCH_FAILED): a kernel has faulted";
+    let world = World::new(devices).with_strategy(Strategy::Ring);
+    let words = "cannot launch sum_f32 on GPU 0 (CUDA_ERROR_LAUNCH_FAILED): a kernel has faulted";
+    for failed in
+        world.run_each(|comm| comm.all_reduce(&mut comm.upload(&[1.0f32; 9])?, ReduceOp::Sum))?
+    {
         assert_fails(failed, ErrorKind::Device, words);
-        Ok(())
-    })?;
+    }
     Ok(())
 }
 

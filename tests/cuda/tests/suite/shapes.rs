@@ -43,7 +43,7 @@ pub(crate) fn the_buckets_of_one_buffer_may_be_in_flight_together() -> TestResul
 pub(crate) fn ranks_may_mix_host_and_device_memory() -> TestResult {
     for strategy in [Strategy::Direct, Strategy::Ring] {
         World::new(CudaDevice::for_ranks(4)?).with_strategy(strategy).run(|comm| {
-            let (rank, sum) = (comm.rank(), ReduceOp::Sum);
+            let (comm, rank, sum) = (comm.with_label("mixed"), comm.rank(), ReduceOp::Sum);
             let (input, mut on_host) = (ramp(rank, 37), vec![-1; 37]);
             let mut on_device = comm.upload(&on_host)?;
             match rank {
@@ -61,7 +61,7 @@ pub(crate) fn ranks_may_mix_host_and_device_memory() -> TestResult {
 
 pub(crate) fn host_memory_may_be_both_input_and_output() -> TestResult {
     World::new(CudaDevice::for_ranks(3)?).run(|comm| {
-        let mut values = ramp(comm.rank(), 15);
+        let (comm, mut values) = (comm.with_label("mixed"), ramp(comm.rank(), 15));
         if comm.rank() == 0 {
             let mut resident = comm.upload(&values)?;
             comm.reduce_scatter_in_place(&mut resident, ReduceOp::Sum)?;

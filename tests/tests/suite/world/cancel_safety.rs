@@ -98,7 +98,10 @@ fn labels_scopes_and_device_buffers_lose_nothing() {
         let comm = comm.with_label("weights");
         let send = comm.nonblocking().send([3usize, 4], 0, 0);
         let mut on_device = comm.upload(&[0usize; 2])?;
-        comm.scope(|scope| Ok(drop(scope.recv(&mut on_device, 0, 0).into_future())))?;
+        comm.scope(|scope| {
+            drop(scope.recv(&mut on_device, 0, 0).into_future());
+            Ok(())
+        })?;
         send.finish()?;
         comm.recv_vec::<usize>(0, 0)
     });
@@ -109,7 +112,10 @@ fn labels_scopes_and_device_buffers_lose_nothing() {
 fn a_message_that_is_given_back_and_never_received_fails_the_run() {
     let start = |comm: &Comm| polled(comm.nonblocking().recv([0u32], 1, 0));
     let messages = [(0, vec![7])];
-    let program = around_sends(&messages, start, |_, future| Ok(drop(future)));
+    let program = around_sends(&messages, start, |_, future| {
+        drop(future);
+        Ok(())
+    });
     assert_snapshot!(report(&certain_error(World::cpu(2), |comm| program(comm.split(0, 0)?))), @"
     Mismatch [0, 1]
     rank 0 never received a message from rank 1

@@ -70,10 +70,25 @@ fn tasks_that_await_each_other_are_reported() {
             runtime.spawn(async move { comm.nonblocking().recv([0u8], 1 - comm.rank(), 0).await })
         };
         let tasks = Vec::from_iter(world.handles()?.into_iter().map(recv));
-        tasks.into_iter().try_for_each(|task| Ok(drop(runtime.block_on(task).unwrap()?)))
+        tasks.into_iter().try_for_each(|task| Ok(runtime.block_on(task).unwrap().map(drop)?))
     });
     assert_eq!(
         report,
+        "ruccl: no rank has ended a call for 500ms
+  rank 0: waiting for rank 1 in recv(1 x u8, from 1, tag 0) at SITE
+  rank 1: waiting for rank 0 in recv(1 x u8, from 0, tag 0) at SITE"
+    );
+}
+
+#[test]
+fn polls_that_cannot_succeed_are_reported_in_a_seeded_world() {
+    let program = |comm: Comm| {
+        let request = comm.nonblocking().recv([0u8], 1 - comm.rank(), 0);
+        while !request.test() {}
+        Ok(())
+    };
+    assert_eq!(
+        report_of(3, |world| world.with_seed(1).run(program).map(drop)),
         "ruccl: no rank has ended a call for 500ms
   rank 0: waiting for rank 1 in recv(1 x u8, from 1, tag 0) at SITE
   rank 1: waiting for rank 0 in recv(1 x u8, from 0, tag 0) at SITE"
@@ -133,7 +148,7 @@ fn an_early_return_reaches_a_collective_whose_other_members_poll() {
     fn start(comm: &Comm) -> Request<'static, [u8; 1]> {
         comm.with_label("sum").nonblocking().all_reduce([1u8], Sum)
     }
-    let awaits: Step = |comm| Ok(drop(block_on(start(comm)).0?));
+    let awaits: Step = |comm| Ok(block_on(start(comm)).0.map(drop)?);
     let blocks: Step = |comm| comm.with_label("sum").all_reduce(&mut [1u8], Sum).map(drop);
     let starts_late_and_receives: Step = |comm| {
         thread::sleep(SECOND / 100);
@@ -141,7 +156,8 @@ fn an_early_return_reaches_a_collective_whose_other_members_poll() {
         comm.recv(&mut [0u8], 0, 0).map(drop)
     };
     let only_receives: Step = |comm| comm.recv(&mut [0u8], 0, 0).map(drop);
-    let awaits_a_message: Step = |comm| Ok(drop(block_on(comm.nonblocking().recv([0u8], 0, 0)).0?));
+    let awaits_a_message: Step =
+        |comm| Ok(block_on(comm.nonblocking().recv([0u8], 0, 0)).0.map(drop)?);
     let pairs =
         [(awaits, starts_late_and_receives), (awaits, only_receives), (blocks, awaits_a_message)];
     thread::scope(|scope| {
@@ -186,7 +202,7 @@ fn a_rank_that_waits_or_polls_while_others_communicate_passes_no_time_limit() {
         }
         comm.recv(&mut [0u8], 1, 0).map(drop)
     };
-    let awaits = |comm: &Comm| Ok(drop(block_on(comm.nonblocking().recv([0u8], 1, 0)).0?));
+    let awaits = |comm: &Comm| Ok(block_on(comm.nonblocking().recv([0u8], 1, 0)).0.map(drop)?);
     thread::scope(|scope| {
         for idle in [waits, tests, probes, awaits] {
             let seeded = World::cpu(3).with_seed(3).with_time_limit(SECOND / 500);

@@ -7,14 +7,14 @@ use fastrand::Rng;
 
 /// The sends and the receives that a rank has started are kept apart.
 #[derive(Clone, Copy, Debug)]
-pub enum Side {
+pub(super) enum Side {
     Sends,
     Recvs,
 }
 
 /// A message as one of its two ranks names it. Only a receive may leave the peer or the tag open.
 #[derive(Clone, Copy, Debug)]
-pub struct Half {
+pub(super) struct Half {
     pub side: Side,
     pub peer: Option<usize>,
     pub tag: Option<u32>,
@@ -23,7 +23,7 @@ pub struct Half {
 
 /// Something to do with the requests of one side. Most act on the oldest.
 #[derive(Clone, Copy, Debug)]
-pub enum Action {
+pub(super) enum Action {
     /// Tests it from one line, up to this many times.
     Test(usize),
     /// Tests the firm ones in turn until all have ended.
@@ -38,7 +38,7 @@ pub enum Action {
 }
 
 #[derive(Clone, Debug)]
-pub enum Step {
+pub(super) enum Step {
     Blocking(Half),
     Start(Half),
     Batch([Half; 2]),
@@ -59,7 +59,7 @@ pub enum Step {
 }
 
 #[derive(Debug)]
-pub struct Program {
+pub(super) struct Program {
     /// Each rank's steps.
     pub steps: Vec<Vec<Step>>,
     /// Otherwise each rank returns as soon as it can.
@@ -67,7 +67,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn random(seed: u64) -> Self {
+    pub(super) fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let steps = vec![Vec::new(); rng.usize(2..=4)];
         let mut program = Self { steps, ends_with_a_barrier: rng.bool() };

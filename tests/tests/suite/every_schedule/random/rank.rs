@@ -12,10 +12,10 @@ use super::program::{Action, Half, Program, Side, Step};
 const MANY: usize = 4;
 
 /// What one rank saw.
-pub type Seen = Vec<usize>;
+pub(super) type Seen = Vec<usize>;
 
 /// Runs the rank of `comm`. With `jitter`, it yields at random between its steps.
-pub fn run(comm: &Comm, program: &Program, mut jitter: Option<Rng>) -> Result<Seen> {
+pub(super) fn run(comm: &Comm, program: &Program, mut jitter: Option<Rng>) -> Result<Seen> {
     let (mut seen, mut threads) = (Seen::new(), Vec::<JoinHandle<Seen>>::new());
     let mut sends = Started::new(comm, |comm, Half { peer, tag, .. }, value| {
         comm.nonblocking().send([value], peer.unwrap(), tag.unwrap())
