@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Backlog, Brief, Call, Direction, Form, Message, Operation, Outcome, Pending, Site,
+    Backend, Backlog, Brief, Call, Direction, Form, Message, Outcome, Pending, Site,
     SpawnedThread, Staging,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
@@ -169,7 +169,7 @@ impl Backend for MpiBackend {
         let perform = async |message: &Message| {
             let control = self.blocking();
             let context = Context::new(&self.group, &control, message);
-            // SAFETY: a plain message is on the host, and its loan lasts until this returns.
+            // SAFETY: a simple message is on the host, and its loan lasts until this returns.
             let result = unsafe { messages::perform(context, message) }.await;
             self.group.conclude(&result);
             result.inspect_err(|error| self.group.deliver(error))

@@ -22,7 +22,7 @@ use crate::span::Span;
 #[inline]
 fn fingerprint(message: &Message) -> u64 {
     let key = Key { len: Some(0), ..message.key() };
-    match key.as_plain_message() {
+    match key.as_simple_message() {
         _ if message.refusal.is_some() => 0,
         Some((element, _)) => element as u64 + 1,
         None => hash(key),

@@ -9,7 +9,7 @@ use crate::{Chunk, Origin};
 /// A transfer's place in its plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Site {
+pub struct TransferPosition {
     /// The step, from 0.
     pub step: usize,
     /// The transfer's index within that step.
@@ -18,7 +18,7 @@ pub struct Site {
     pub origin: Option<Origin>,
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for TransferPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.origin {
             // A file has steps of its own, and these would only confuse.
@@ -60,7 +60,7 @@ pub enum PlanError {
     #[non_exhaustive]
     OutOfBounds {
         /// The transfer.
-        site: Site,
+        site: TransferPosition,
         /// The last chunk of the range that does not fit.
         chunk: Chunk,
         /// The number of ranks.
@@ -74,7 +74,7 @@ pub enum PlanError {
     #[non_exhaustive]
     ReadBeforeWrite {
         /// The transfer.
-        site: Site,
+        site: TransferPosition,
         /// The chunk.
         chunk: Chunk,
     },
@@ -86,9 +86,9 @@ pub enum PlanError {
         /// The chunk.
         chunk: Chunk,
         /// One of the transfers.
-        first: Box<Site>,
+        first: Box<TransferPosition>,
         /// The other.
-        second: Box<Site>,
+        second: Box<TransferPosition>,
     },
 
     /// An output ends with the wrong value.
@@ -101,7 +101,7 @@ pub enum PlanError {
         /// The first wrong chunk.
         chunk: Chunk,
         /// The transfer that last wrote it, if any did.
-        written: Option<Box<Site>>,
+        written: Option<Box<TransferPosition>>,
         /// What it should hold.
         expected: Box<str>,
         /// What it holds.

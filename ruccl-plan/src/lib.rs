@@ -61,7 +61,7 @@ mod verify;
 
 pub use builder::{Chunks, PlanBuffer, PlanBuilder};
 pub use cost::Cost;
-pub use error::{PlanError, Site};
+pub use error::{PlanError, TransferPosition};
 pub use goal::{CustomCollective, Goal};
 pub use part::{Fold, Lengths, Part, Piece, Round};
 pub use plan::Plan;

@@ -1,4 +1,6 @@
-//! Refusing arrays whose shapes ask for a cut along a later axis, which runs of elements would scramble.
+//! Refusing arrays whose shapes imply a cut along an axis other than the first.
+//!
+//! A share is a contiguous run of elements, so such a call would scramble the array.
 
 use super::{Call, Shares};
 use crate::{Collective, Error, ErrorKind, Result};
@@ -41,7 +43,7 @@ fn joined_along(part: &[usize], whole: &[usize]) -> Option<usize> {
     (part[axis + 1..] == whole[axis + 1..]).then_some(axis)
 }
 
-/// The first place at which an axis of `ranks` makes `whole` of `part`.
+/// The first axis at which `whole` is `part` with a new dimension of `ranks` inserted.
 fn stacked_along(part: &[usize], whole: &[usize], ranks: usize) -> Option<usize> {
     (0..=part.len()).find(|&axis| whole == [&part[..axis], &[ranks], &part[axis..]].concat())
 }

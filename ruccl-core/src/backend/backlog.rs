@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A call that nobody is going to wait for. Dropping it waits, and then frees its buffers.
 pub(crate) trait Detached: Send {
-    /// Whether it has ended well, so that dropping it would return at once.
+    /// Whether the call has succeeded, so that dropping it would return at once.
     fn has_succeeded(&self) -> bool;
 }
 

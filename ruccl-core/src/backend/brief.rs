@@ -41,7 +41,7 @@ impl From<&Call<'_>> for Brief {
         let form = &call.form;
         let has_buffers = !matches!(form.operation, Operation::Barrier | Operation::Split);
         let len = if call.input.is_empty() { call.output.len() } else { call.input.len() };
-        // Of several calls, only the first of a reduction has the program's own input.
+        // In a method of several calls, only a reduction's first call has the program's own input.
         let is_given = form.phase.is_none_or(|phase| phase == 0 && form.reduction.is_some());
         Self {
             method: form.method,
@@ -92,7 +92,7 @@ impl Brief {
         Line::of(self.site, &self.names)
     }
 
-    /// Writes it after the `leading` argument, with `shape` or `counts` in place of its length.
+    /// Writes the call after the `leading` argument, with `shape` or `counts` in place of its length.
     pub(crate) fn write(
         &self,
         f: &mut dyn fmt::Write,

@@ -35,9 +35,9 @@ pub struct Form<'a> {
     /// If the method is made of several calls, which of them this is, from 0. It then matches only
     /// the same phase of the same method.
     pub phase: Option<u16>,
-    /// In such a method, the type of the user's elements, which reports show in place of the buffer.
+    /// In a method of several calls, the user's element type. Reports show it in place of the buffer.
     pub(crate) shown_element: Option<ElementType>,
-    /// In a reduction that is made of calls that only move data, what it reduces with.
+    /// The operator and root, if this call only moves data for a reduction.
     pub(super) reduction: Option<Reduction>,
 }
 
@@ -59,8 +59,8 @@ impl<'a> Form<'a> {
         }
     }
 
-    /// Makes it call `phase` of a method that is made of several, and whose user gave it elements of
-    /// type `element`, if any.
+    /// Marks this as call number `phase` of a method that makes several calls. `element` is the type
+    /// of the elements that the user gave that method, if any.
     #[inline]
     #[must_use]
     pub fn phase(self, phase: u16, element: Option<ElementType>) -> Self {
@@ -104,7 +104,7 @@ impl<'a> Form<'a> {
             || self.reduction.is_some_and(|reduction| reduction.is_root)
     }
 
-    /// Whether the method that it belongs to moves the program's data.
+    /// Whether the method that the user called moves the program's data.
     #[inline]
     pub fn carries_data(&self) -> bool {
         match self.operation {
@@ -116,8 +116,8 @@ impl<'a> Form<'a> {
 
     /// The line that `rank`, whose form this is, should share with its peers.
     ///
-    /// It has none if a label says what the call is for, or if it has a part of its own to play, as a
-    /// root has and a rank in a split. A method's first phase speaks for the later ones.
+    /// A labelled call, a root and a split may come from any line, and so have none. In a method of
+    /// several calls, only the first is checked.
     #[inline]
     pub fn shared_line(&self, rank: usize) -> Option<Site> {
         let is_exempt = self.names.label().is_some()
@@ -142,7 +142,7 @@ impl<'a> Form<'a> {
             && self.names.is_empty()
     }
 
-    /// What makes a clone for each rank. Inlined, that is only a few stores for a known collective.
+    /// Returns a closure that clones this form. Inlined, that is only a few stores for a known collective.
     #[doc(hidden)]
     #[inline(always)]
     pub fn cloner(&self) -> impl Fn() -> Self {
@@ -191,7 +191,7 @@ impl<'a> Form<'a> {
 pub struct Call<'a> {
     /// The arguments apart from the buffers.
     pub form: Form<'a>,
-    /// The type that its lengths count, which its back end [has](super::Backend::has_element).
+    /// The type that the lengths count. The back end [supports](super::Backend::has_element) it.
     pub element: ElementType,
     /// The type of the program's own elements, unless that is basic.
     pub declared: Option<DeclaredType>,
@@ -228,7 +228,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// What its peers' calls must have too.
+    /// Everything that must be equal in the peers' calls.
     #[inline(always)]
     pub fn key(&self) -> Key<'_> {
         // Every field is named, so that a new one has to be put in the key or left out on purpose.
@@ -264,8 +264,8 @@ impl<'a> Call<'a> {
         &self.shape
     }
 
-    /// Whether it has no names, counts, plan, shape, engine or refusal. It then needs no dropping, which
-    /// the compiler can often tell from this, and not after the call has been passed on.
+    /// Whether the call has no names, counts, plan, shape, engine or refusal, and so needs no destructor.
+    /// Asking before the call is passed on often lets the compiler remove the drop code.
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_bare(&self) -> bool {
@@ -308,8 +308,8 @@ impl Call<'_> {
         DeclaredType::width(self.declared, self.element)
     }
 
-    /// Restates a call on `declared`, whose lengths have been checked, in a basic type. It keeps the
-    /// declared type only for a fold that no basic type gives.
+    /// Converts the call's lengths, which have been checked, from `declared` to a basic type. A
+    /// reduction that no basic type can compute keeps its element type.
     pub(super) fn lower(&mut self, declared: DeclaredType) {
         let element = declared.element();
         let needs_own_fold = self.form.op.is_some_and(|op| match element {
@@ -341,7 +341,7 @@ impl Call<'_> {
         }
     }
 
-    /// Refuses a fold that its back end lacks, and hides the type from it.
+    /// Refuses a reduction of a type that the back end lacks. The back end sees a basic type.
     #[cold]
     pub(crate) fn refuse_element(&mut self) {
         self.refusal = Some(self.lacks_element());

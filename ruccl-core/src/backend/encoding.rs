@@ -23,11 +23,11 @@ pub trait Encode: Sized {
     /// Appends the value to `bytes`.
     fn encode(&self, bytes: &mut Vec<u8>);
 
-    /// Reads a value from the start of `bytes`, and moves that past it. Bytes that `encode` did not
+    /// Reads a value from the start of `bytes`, and advances `bytes` past it. Bytes that `encode` did not
     /// write give an error of kind [`Device`](ErrorKind::Device), as a transport's failures do.
     fn decode(bytes: &mut &[u8]) -> Result<Self>;
 
-    /// The value alone.
+    /// Encodes the value into a new buffer.
     fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.encode(&mut bytes);

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use crate::Result;
 use crate::engine::{Engine, Fence};
 
-/// A device's engine, which a call has entered. Whoever launches a job for it must `exit` too.
+/// A device's engine, which a call has entered. The code that launches the call's job must call `exit`.
 #[derive(Clone)]
 pub struct Entered {
     /// The engine, which alone can reach the call's regions that are on the device.
     pub engine: Arc<dyn Engine>,
-    /// What its `enter` returned.
+    /// The fence that the engine's `enter` returned.
     pub fence: Fence,
 }
 

@@ -51,7 +51,7 @@ pub enum Counts<'a> {
 impl Key<'_> {
     /// The element type and the length, if that is all there is to the key of a message.
     #[inline]
-    pub fn as_plain_message(&self) -> Option<(ElementType, usize)> {
+    pub fn as_simple_message(&self) -> Option<(ElementType, usize)> {
         match *self {
             Self {
                 group_name: None,

@@ -9,19 +9,19 @@ use crate::buffer::{Lender, Shape};
 use crate::engine::Engine;
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
 
-/// A rank's place in its group.
+/// A rank's number, the size of its group, and its device.
 #[derive(Debug)]
-pub struct Seat<'a, D> {
-    /// Its number.
+pub struct Participant<'a, D> {
+    /// The rank's number in the group.
     pub rank: usize,
     /// The size of the group.
     pub ranks: usize,
-    /// Its device.
+    /// The rank's device.
     pub device: &'a D,
 }
 
-// These fill in a call where it lies, and are always inlined: for plain slices and a known
-// collective nearly all of their work then folds away.
+// These methods fill in a call in place, and are always inlined. For host slices and a known
+// collective, the compiler then removes nearly all of their work.
 impl<'a> Loans<'a> {
     /// Gives a new `call` one buffer as both input and output. Where the two differ in length, the
     /// smaller is this rank's own share of it.
@@ -29,15 +29,20 @@ impl<'a> Loans<'a> {
     pub fn in_place<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
         &mut self,
         call: &mut Call<'_>,
-        seat: Seat<'a, D>,
+        participant: Participant<'a, D>,
         buffer: &'a mut B,
     ) {
         (call.element, call.in_place) = (B::Element::TYPE, true);
-        let lender = Lender::of(seat.device);
+        let lender = Lender::of(participant.device);
         let fitted = match self.write(buffer, lender) {
             Ok((whole, shape)) => {
                 call.set_shape(shape);
-                call.fit_in_place(whole, size_of::<B::Element>(), seat.rank, seat.ranks)
+                call.fit_in_place(
+                    whole,
+                    size_of::<B::Element>(),
+                    participant.rank,
+                    participant.ranks,
+                )
             }
             Err(error) => Err(error),
         };
@@ -50,7 +55,7 @@ impl<'a> Loans<'a> {
     pub fn out_of_place<D, I, O>(
         &mut self,
         call: &mut Call<'_>,
-        seat: Seat<'a, D>,
+        participant: Participant<'a, D>,
         input: &'a I,
         output: &'a mut O,
     ) where
@@ -59,8 +64,8 @@ impl<'a> Loans<'a> {
         O: BufferMut<D, Element = I::Element> + ?Sized,
     {
         call.element = I::Element::TYPE;
-        let lender = Lender::of(seat.device);
-        let fitted = self.lend_both(call, &seat, lender, input, output);
+        let lender = Lender::of(participant.device);
+        let fitted = self.lend_both(call, &participant, lender, input, output);
         call.conclude::<I::Element>(fitted, lender.engine);
     }
 
@@ -68,16 +73,16 @@ impl<'a> Loans<'a> {
     fn lend_both<D: InProcessDevice>(
         &mut self,
         call: &mut Call<'_>,
-        seat: &Seat<'a, D>,
+        participant: &Participant<'a, D>,
         lender: Lender<'a, D>,
         input: &'a (impl Buffer<D> + ?Sized),
         output: &'a mut (impl BufferMut<D> + ?Sized),
     ) -> Result<()> {
         let (input, input_shape) = self.read(input, lender)?;
         let (output, output_shape) = self.write(output, lender)?;
-        call.fit(input, output, seat.rank, seat.ranks)?;
+        call.fit(input, output, participant.rank, participant.ranks)?;
         if !(input_shape.is_empty() && output_shape.is_empty()) {
-            call.check_axis(&input_shape, &output_shape, seat.ranks)?;
+            call.check_axis(&input_shape, &output_shape, participant.ranks)?;
             call.shape = call.common_shape(input_shape, output_shape)?;
         }
         Ok(())
@@ -85,7 +90,7 @@ impl<'a> Loans<'a> {
 }
 
 impl Call<'_> {
-    /// If it is refused for its root, says more about that, given the group's `members`.
+    /// If the root is outside the group, adds the group's `members` to the refusal.
     #[inline(always)]
     pub(crate) fn explain_root(&mut self, members: &[usize]) {
         let root = self.form.collective().and_then(Collective::root);
@@ -171,7 +176,7 @@ impl Call<'_> {
     fn common_shape(&self, input: Shape, output: Shape) -> Result<Shape> {
         let is_element_wise = match self.form.collective() {
             _ if self.form.shares != Shares::Even => return Ok(Shape::new()),
-            // Only the root of these has an input.
+            // In these collectives only the root has an input.
             Some(Collective::Scatter { .. } | Collective::Broadcast { .. }) => return Ok(output),
             Some(Collective::Reduce { .. } | Collective::AllReduce | Collective::Scan) => {
                 !self.output.is_empty()

@@ -7,7 +7,8 @@ use std::panic::Location;
 use super::entered::enter;
 use super::lending::{outside, outside_group};
 use super::{
-    Call, Counts, DeclaredType, Entered, Form, Key, Loans, Names, Operation, Region, Seat, Site,
+    Call, Counts, DeclaredType, Entered, Form, Key, Loans, Names, Operation, Participant, Region,
+    Site,
 };
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
@@ -15,11 +16,11 @@ use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcess
 /// Which half of a transfer a [`Message`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// It is complete once it has been received, at every size.
+    /// A send, which ends only once it has been received, at every size.
     Send,
-    /// It takes the first send with its peer and tag, which must have its type and length.
+    /// A receive, which takes the first send with its peer and tag. Their types and lengths must agree.
     Recv,
-    /// It waits for such a send and reports its sender and length, but leaves it to be received.
+    /// A probe, which waits for a send and reports its sender and length without receiving it.
     Probe,
 }
 
@@ -45,7 +46,7 @@ pub struct Message {
     pub element: ElementType,
     /// The type of the program's own elements, unless that is basic.
     pub declared: Option<DeclaredType>,
-    /// What it sends, or fills.
+    /// The memory that it sends, or receives into.
     pub region: Region,
     /// Whether the caller goes on with other work while it is pending.
     pub background: bool,
@@ -63,15 +64,15 @@ pub struct Message {
     /// [`Outcome::claim`](super::Outcome::claim). No other probe or receive then finds that send, and it
     /// cannot be cancelled. A back end may ignore this if no rank has two threads and nothing is cancelled.
     pub claims: bool,
-    /// For a receive that follows such a probe, the send that it takes.
+    /// For a receive that follows a claiming probe, the send that it takes.
     pub claimed: Option<Claim>,
     pub(super) shape: Shape,
-    /// The method that the user called, where that is not just the direction.
+    /// The method that the user called, unless that is `send`, `recv` or `probe`.
     pub(super) method: Option<&'static str>,
 }
 
 impl Message {
-    /// Inlined, this is only a few stores for a plain slice.
+    /// Inlined, this is only a few stores for a host slice.
     #[inline(always)]
     #[track_caller]
     fn new<T: Element>(
@@ -155,7 +156,7 @@ impl Message {
         Self { direction, ..Self::probe::<u8>(peer, 0, usize::MAX).with_tag(tag) }
     }
 
-    /// What its other half must have too. The peer and the tag decide which half that is.
+    /// Everything that must be equal in the other half. The peer and the tag only choose that half.
     #[inline(always)]
     pub fn key(&self) -> Key<'_> {
         // Every field is named, so that a new one has to be put in the key or left out on purpose.
@@ -192,21 +193,21 @@ impl Message {
         DeclaredType::width(self.declared, self.element)
     }
 
-    /// Whether it is a send or a receive on the host that needs no check but of its tag, basic type and
-    /// length, with one peer that is in the group.
+    /// Whether this is a send or a receive of host memory, with one peer that is in the group, and only
+    /// a tag, a basic type and a length to compare.
     #[doc(hidden)]
     #[inline]
-    pub fn is_plain(&self) -> bool {
+    pub fn is_simple(&self) -> bool {
         self.direction != Direction::Probe
             && self.peer.is_some()
             && self.claimed.is_none()
             && !(self.any_tag || self.region.on_device())
             && self.refusal.is_none()
             && self.entered.is_none()
-            && self.key().as_plain_message().is_some()
+            && self.key().as_simple_message().is_some()
     }
 
-    /// If it is refused for its peer, says more about that, given the group's `members`.
+    /// If the peer is outside the group, adds the group's `members` to the refusal.
     #[inline]
     pub(crate) fn explain_peer(&mut self, members: &[usize]) {
         if let Some(peer) = self.peer.filter(|&peer| peer >= members.len()) {
@@ -250,14 +251,14 @@ impl<'a> Loans<'a> {
     #[track_caller]
     pub fn send<D: InProcessDevice, I: Buffer<D> + ?Sized>(
         &mut self,
-        seat: Seat<'a, D>,
+        participant: Participant<'a, D>,
         input: &'a I,
         peer: usize,
         tag: u32,
     ) -> Message {
-        let lender = Lender::of(seat.device);
+        let lender = Lender::of(participant.device);
         let lent = self.read(input, lender).and_then(|lent| Ok((lent, enter(lender.engine)?)));
-        Message::new::<I::Element>(Direction::Send, (Some(peer), tag), seat.ranks, lent)
+        Message::new::<I::Element>(Direction::Send, (Some(peer), tag), participant.ranks, lent)
     }
 
     /// Borrows the output of a receive.
@@ -265,13 +266,13 @@ impl<'a> Loans<'a> {
     #[track_caller]
     pub fn recv<D: InProcessDevice, O: BufferMut<D> + ?Sized>(
         &mut self,
-        seat: Seat<'a, D>,
+        participant: Participant<'a, D>,
         output: &'a mut O,
         peer: Option<usize>,
         tag: u32,
     ) -> Message {
-        let lender = Lender::of(seat.device);
+        let lender = Lender::of(participant.device);
         let lent = self.write(output, lender).and_then(|lent| Ok((lent, enter(lender.engine)?)));
-        Message::new::<O::Element>(Direction::Recv, (peer, tag), seat.ranks, lent)
+        Message::new::<O::Element>(Direction::Recv, (peer, tag), participant.ranks, lent)
     }
 }

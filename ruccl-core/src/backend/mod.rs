@@ -14,7 +14,6 @@ mod call;
 mod declared;
 mod encoding;
 mod entered;
-mod folding;
 mod key;
 mod lending;
 mod line;
@@ -23,6 +22,7 @@ mod names;
 mod operation;
 mod original;
 mod pending;
+mod phased;
 mod ranks;
 mod returned;
 mod staging;
@@ -42,9 +42,8 @@ pub use call::{Call, Form};
 pub use declared::DeclaredType;
 pub use encoding::Encode;
 pub use entered::Entered;
-pub use folding::{Folding, Operator};
 pub use key::{Counts, Key};
-pub use lending::Seat;
+pub use lending::Participant;
 pub(crate) use lending::outside_group;
 pub use line::{Line, Site, different_lines};
 pub use message::{Claim, Direction, Message};
@@ -52,6 +51,7 @@ pub use names::Names;
 pub use operation::{Operation, Shares};
 pub use original::{Conflict, Mistake, Original};
 pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
+pub use phased::{Operator, PhasedReduction};
 pub use ranks::RankList;
 pub use returned::Returned;
 pub use staging::Staging;
@@ -65,7 +65,7 @@ use crate::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 /// One rank's connection to one group.
 ///
-/// A call or message with a `refusal` must still meet its peers where it can, and fail on all.
+/// A call or message with a `refusal` must still meet its peers where it can, and fail on every rank.
 /// No method may return while anything still uses regions that are about to expire. If one that
 /// has been lent memory panics, or its [`Pending`] does, the process is aborted.
 pub trait Backend: Debug + Send + Sync + 'static {
@@ -101,9 +101,9 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// As for [`start`](Self::start).
     unsafe fn post(&self, message: Message) -> Box<dyn Pending>;
 
-    /// Joins the members that give the same `color`, ordered by `key` and then by rank. It returns
-    /// a group exactly when there is a color. Ranks compare `form` as they do that of any call. By
-    /// default this is unsupported.
+    /// Makes a group of the members that give the same `color`, ordered by `key` and then by rank.
+    /// It returns `None` exactly when `color` is `None`. The ranks' forms must agree, as in any call.
+    /// By default this is unsupported.
     fn split(
         &self,
         form: Form<'static>,
@@ -123,19 +123,20 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// Ends every wait in the world.
     fn abort(&self, reason: &str, site: Site);
 
-    /// Joins the members that are left. By default that is unsupported.
+    /// Makes a group of the members that have not left. By default this is unsupported.
     fn shrink(&self, site: Site) -> Result<Arc<dyn Backend>> {
         let _ = site;
         Err(Error::new(ErrorKind::Unsupported, "this back end cannot shrink a group"))
     }
 
-    /// Learns that this rank's device failed after a call had finished.
+    /// Tells the back end that this rank's device failed after a call had finished.
     fn device_failed(&self, error: &Error) {
         let _ = error;
     }
 
-    /// Joins `ranks` of this group, in that order, which alone make this call. They are distinct and
-    /// in the group, and include this one. Ranks whose lists or labels differ must get an error.
+    /// Makes a group of `ranks`, in that order. Only those ranks make this call. They are distinct
+    /// members of this group, and include this rank.
+    /// Ranks whose lists or labels differ must get an error.
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
         let _ = (form, ranks);
         Err(Error::new(
@@ -144,20 +145,20 @@ pub trait Backend: Debug + Send + Sync + 'static {
         ))
     }
 
-    /// Whether it folds elements of this type, as [`Kernel`](crate::kernel::Kernel) does for all. By
-    /// default it has the [basic](ElementType::ALL) ones, and is given no other: a blocking reduction
-    /// becomes two calls that move data, and a non-blocking one is refused.
+    /// Whether the back end can reduce elements of this type. [`Kernel`](crate::kernel::Kernel) can reduce
+    /// every type, and the default is the [basic](ElementType::ALL) types. For any other type, a blocking
+    /// reduction becomes two calls that move data, and a non-blocking reduction is refused.
     fn has_element(&self, element: ElementType) -> bool {
         element.is_basic()
     }
 
-    /// Whether it honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in
+    /// Whether the back end honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in
     /// [`Outcome::tag`] and [`Outcome::len`] for them. Otherwise it is given no such message.
     fn has_wildcards(&self) -> bool {
         false
     }
 
-    /// What posting `probe` would report, if that would end at once.
+    /// Probes without waiting. Returns `None` if no matching send has arrived.
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
         let _ = probe;
         Err(Error::new(ErrorKind::Unsupported, "this back end cannot probe without waiting"))
@@ -176,9 +177,9 @@ pub trait Backend: Debug + Send + Sync + 'static {
         (self.fork(), None)
     }
 
-    /// Runs [plain](Message::is_plain) messages as if each were posted and then waited for, if it has a
-    /// faster way for these. It returns the first error, or else the total traffic with what else the
-    /// last one reports.
+    /// Runs [simple](Message::is_simple) messages as if each were posted and then waited for. Returns `None`
+    /// if the back end has no faster path for them. Otherwise it returns the first error, or the last
+    /// message's outcome with the traffic of all.
     ///
     /// # Safety
     ///
@@ -189,8 +190,8 @@ pub trait Backend: Debug + Send + Sync + 'static {
         None
     }
 
-    /// What a request should keep in place of this connection, if keeping this one would count as
-    /// a thread that is running. It has the same rank and group.
+    /// A connection to the same rank and group for a request to keep. A back end needs this if it counts
+    /// each connection as a running thread. By default a request keeps this connection.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
         None
     }
@@ -201,7 +202,7 @@ pub trait Backend: Debug + Send + Sync + 'static {
         None
     }
 
-    /// If ranks have come from different lines, what a report should add about that.
+    /// A note for reports, if calls from different lines have met in this world.
     #[doc(hidden)]
     fn divergence(&self) -> Option<String> {
         None

@@ -1,4 +1,4 @@
-//! What a program has said about a call: its label, and the name of its group.
+//! A call's label, and the name of its group.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ struct Parts {
     original: Option<Arc<dyn Original>>,
 }
 
-/// Only an original can tell whether another agrees with it, so two never count as equal.
+/// Names that have an original are never equal, since only `Original::meet` can compare two.
 impl PartialEq for Parts {
     fn eq(&self, other: &Self) -> bool {
         let address = |it: &Self| it.original.as_ref().map(|it| Arc::as_ptr(it).addr());
@@ -48,8 +48,8 @@ impl Names {
         self.0.as_deref().cloned().unwrap_or_default()
     }
 
-    /// For the translation of `original`. A back end must check such a call with [`agree`](super::agree)
-    /// or [`Message::check_pair`], and by no shorter way.
+    /// The names of a call that translates `original`. A back end must check such a call with [`agree`](super::agree)
+    /// or [`Message::check_pair`], and must not take a fast path.
     #[doc(hidden)]
     pub fn of_original(original: Arc<dyn Original>, label: Option<&str>) -> Self {
         let (label, original) = (label.map(Arc::from), Some(original));
@@ -82,13 +82,13 @@ impl Names {
         self.0.as_ref()?.group.as_deref()
     }
 
-    /// Whether there is neither.
+    /// Whether there is no label, no name of a group and no original.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
-    /// These, with whatever they lack taken from `inner`.
+    /// A copy of these names, in which each missing one is taken from `inner`.
     #[inline]
     pub(crate) fn or(self, inner: &Self) -> Self {
         if self.is_empty() {

@@ -20,16 +20,16 @@ pub trait Original: Any + Debug + Display + Send + Sync + RefUnwindSafe {
     /// Its file and line, if they can be found, which may be slow.
     fn line(&self) -> Option<(&str, u32)>;
 
-    /// Whether it has a part of its own to play, as a root has, and so may come from any line.
+    /// Whether the rank has a role of its own, as a root does, and so may call from any line.
     fn is_root(&self) -> bool;
 
-    /// Whether it is a later call of one that has been translated into several.
+    /// Whether this is the second or a later call of an original that was translated into several.
     fn is_continuation(&self) -> bool;
 
-    /// What every rank must give alike, by name. Calls of one method have the same names, as far as they go.
+    /// The named values that must be equal on all ranks. Calls of one method list them in one order.
     fn terms(&self) -> &[(&'static str, String)];
 
-    /// Learns that it has met `sender`, and checks that it can take what that sends it.
+    /// Called when this call meets `sender`. Checks that it can receive the data that `sender` sends it.
     fn meet(&self, sender: &dyn Original) -> Result<(), Conflict>;
 
     /// What to do about `mistake`, in this interface's words.

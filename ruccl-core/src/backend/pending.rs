@@ -1,4 +1,4 @@
-//! What a back end hands out for things that are under way.
+//! A back end's handles on started calls and spawned threads, and what they report.
 
 use std::any::Any;
 use std::task::Waker;
@@ -33,8 +33,8 @@ pub trait Pending: Send {
         false
     }
 
-    /// Whether `wait` would return `Ok` at once. It is ruccl that asks, to free early the buffers of a
-    /// call that the program has let go of. By default the answer is always no.
+    /// Whether `wait` would return `Ok` at once. ruccl asks this about dropped requests, to free their
+    /// buffers early. By default the answer is always no.
     fn has_succeeded(&mut self) -> bool {
         false
     }
@@ -49,16 +49,16 @@ pub trait Pending: Send {
         false
     }
 
-    /// Learns that its future has been dropped, and that its scope or a background thread will wait for it.
+    /// Called when the future is dropped. A scope or a background thread will wait for the call.
     fn detach(&mut self) {}
 
-    /// [`wait`](Self::wait), in place of which it is called for a request that the program dropped.
+    /// Called in place of [`wait`](Self::wait) for a request that the program dropped.
     fn wait_dropped(self: Box<Self>, dropped: Dropped) -> Result<Outcome> {
         let _ = dropped;
         self.wait()
     }
 
-    /// Itself, for a [`wait_any`](super::Backend::wait_any) that must recognise its own.
+    /// Lets [`wait_any`](super::Backend::wait_any) downcast this to the back end's own request type.
     fn as_any(&mut self) -> Option<&mut dyn Any> {
         None
     }
@@ -85,12 +85,12 @@ pub struct Outcome {
     pub sender: usize,
     /// For a probe, and a receive that may be shorter, the number of elements that are being sent.
     pub len: usize,
-    /// For a probe, the [width](super::Message::width) of the send, by which a program's status
-    /// divides `len`. 0 counts as 1.
+    /// For a probe, the [width](super::Message::width) of the send. A status divides `len` by it.
+    /// 0 counts as 1.
     pub width: usize,
     /// For a probe, and a receive that may be shorter, the tag of the send.
     pub tag: u32,
-    /// For a probe that [claims](super::Message::claims) its send, what the receive must show for it.
+    /// For a probe that [claims](super::Message::claims) its send, the claim to give the receive.
     pub claim: Option<Claim>,
 }
 
@@ -105,9 +105,9 @@ impl Outcome {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Dropped {
-    /// Whether nobody will see its error, as is so unless a scope goes on to return it.
+    /// Whether the request's error is lost. It is not lost if a scope will return it.
     pub loses_error: bool,
-    /// Whether its result goes to a buffer that is dropped with it.
+    /// Whether the result goes to a buffer that is dropped with the request.
     pub loses_result: bool,
 }
 

@@ -16,9 +16,9 @@ pub struct Staging(Option<Box<Copies>>);
 struct Copies {
     element: ElementType,
     entered: Option<Entered>,
-    /// The output as it was lent, and as the back end sees it.
+    /// The output region that was lent, and its host copy.
     output: [Region; 2],
-    /// In words, so that it is aligned for every element type.
+    /// The host copies. `u64` aligns them for every element type.
     memory: Vec<Vec<u64>>,
 }
 
@@ -91,7 +91,7 @@ impl Copies {
         Ok(())
     }
 
-    /// `region` if it is on the host, and otherwise as much room there.
+    /// Returns `region` if it is on the host, and otherwise allocates a host region of its length.
     fn on_host(&mut self, region: Region) -> Result<Region> {
         if !region.on_device() {
             return Ok(region);
@@ -139,7 +139,7 @@ impl Copies {
 
 impl Drop for Copies {
     fn drop(&mut self) {
-        // The fence is the device's own value. The panic hook has shown any panic of its destructor.
+        // The fence's destructor is the device's code. If it panics, the panic hook has printed the message.
         let _ = catch_panic(|| drop(self.entered.take()));
     }
 }

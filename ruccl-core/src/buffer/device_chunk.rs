@@ -63,7 +63,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// One chunk's elements, for one loan.
-enum Part<'l, 'a, T, M> {
+enum Elements<'l, 'a, T, M> {
     Staged(Vec<T>),
     Host(NonNull<[u8]>, Claim<'l, 'a, M>),
     Device(Resident<'l>, Claim<'l, 'a, M>),
@@ -91,7 +91,7 @@ impl<'a, T: Element, D: InProcessDevice> DeviceChunk<'a, T, D> {
         self.range.clone()
     }
 
-    fn part(&self, caller: &D) -> Result<Part<'_, 'a, T, D::Memory>> {
+    fn part(&self, caller: &D) -> Result<Elements<'_, 'a, T, D::Memory>> {
         let bytes = self.range.start * size_of::<T>()..self.range.end * size_of::<T>();
         let mut allocation = lock(&self.allocation);
         let whole = match allocation.lent.take() {
@@ -104,7 +104,7 @@ impl<'a, T: Element, D: InProcessDevice> DeviceChunk<'a, T, D> {
                 let view = DeviceView::<T, D>::new(self.device, memory, self.range());
                 // The whole may outlive this call, so the buffer's own device lends it.
                 match view.route(self.device)? {
-                    Route::Staged => return Ok(Part::Staged(view.download()?)),
+                    Route::Staged => return Ok(Elements::Staged(view.download()?)),
                     Route::Host(_, all) => Whole::Host(NonNull::from(all(memory))),
                     Route::Engine(engine) => Whole::Device(engine.lend_mut(memory)?),
                 }
@@ -115,9 +115,9 @@ impl<'a, T: Element, D: InProcessDevice> DeviceChunk<'a, T, D> {
             Whole::Host(all) => (bytes.end <= all.len()).then(|| {
                 // SAFETY: the range lies within the slice.
                 let start = unsafe { all.cast::<u8>().add(bytes.start) };
-                Part::Host(NonNull::slice_from_raw_parts(start, bytes.len()), claim())
+                Elements::Host(NonNull::slice_from_raw_parts(start, bytes.len()), claim())
             }),
-            Whole::Device(all) => all.alias().slice(bytes).map(|it| Part::Device(it, claim())),
+            Whole::Device(all) => all.alias().slice(bytes).map(|it| Elements::Device(it, claim())),
         };
         allocation.claims += usize::from(part.is_some());
         part.ok_or_else(too_short)
@@ -139,13 +139,13 @@ impl<T: Element, D: InProcessDevice> Buffer<D> for DeviceChunk<'_, T, D> {
 
     fn lend<'l>(&'l self, device: &'l D) -> Result<Loan<'l, T>> {
         Ok(match self.part(device)? {
-            Part::Staged(values) => Loan::staged(values),
-            Part::Host(bytes, claim) => {
+            Elements::Staged(values) => Loan::staged(values),
+            Elements::Host(bytes, claim) => {
                 // SAFETY: the claim keeps them lent, and only this chunk, which is borrowed, has them.
                 let values = checked::try_cast_slice(unsafe { bytes.as_ref() });
                 Loan::host(values.map_err(invalid_elements)?).guarded_by(claim)
             }
-            Part::Device(memory, claim) => Loan::resident(memory).guarded_by(claim),
+            Elements::Device(memory, claim) => Loan::resident(memory).guarded_by(claim),
         })
     }
 }
@@ -154,14 +154,14 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceChunk<'_, T, D> {
     fn lend_mut<'l>(&'l mut self, device: &'l D) -> Result<LoanMut<'l, T>> {
         let this = &*self;
         Ok(match this.part(device)? {
-            Part::Staged(values) => LoanMut::staged(values, |values| this.write_back(values)),
-            Part::Host(mut bytes, claim) => {
+            Elements::Staged(values) => LoanMut::staged(values, |values| this.write_back(values)),
+            Elements::Host(mut bytes, claim) => {
                 // SAFETY: the claim keeps them lent, and only this chunk, which is borrowed mutably,
                 // has them.
                 let values = checked::try_cast_slice_mut(unsafe { bytes.as_mut() });
                 LoanMut::host(values.map_err(invalid_elements)?).guarded_by(claim)
             }
-            Part::Device(memory, claim) => LoanMut::resident(memory)?.guarded_by(claim),
+            Elements::Device(memory, claim) => LoanMut::resident(memory)?.guarded_by(claim),
         })
     }
 }

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::context::Context;
 use super::span::Span;
 use crate::backend::{
-    Backend, Call, Direction, Dropped, Folding, Form, Loans, Message, Operation, Operator, Outcome,
-    Pending, Seat, Site, abort_on_unwind,
+    Backend, Call, Direction, Dropped, Form, Loans, Message, Operation, Operator, Outcome,
+    Participant, Pending, PhasedReduction, Site, abort_on_unwind,
 };
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, Element, Error, ErrorKind, InProcessDevice,
@@ -25,8 +25,12 @@ pub(super) struct Link<'a, D> {
 
 impl<'a, D: InProcessDevice> Link<'a, D> {
     #[inline]
-    pub(super) fn seat(&self) -> Seat<'a, D> {
-        Seat { rank: self.backend.rank(), ranks: self.backend.members().len(), device: self.device }
+    pub(super) fn participant(&self) -> Participant<'a, D> {
+        Participant {
+            rank: self.backend.rank(),
+            ranks: self.backend.members().len(),
+            device: self.device,
+        }
     }
 
     #[inline]
@@ -70,7 +74,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.lend_and_run::<B::Element>(
             form,
             #[inline(always)]
-            |loans, call, seat| loans.in_place(call, seat, buffer),
+            |loans, call, participant| loans.in_place(call, participant, buffer),
         )
     }
 
@@ -84,7 +88,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.lend_and_run::<I::Element>(
             form,
             #[inline(always)]
-            |loans, call, seat| loans.out_of_place(call, seat, input, output),
+            |loans, call, participant| loans.out_of_place(call, participant, input, output),
         )
     }
 
@@ -96,7 +100,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         operator: Operator<'_>,
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
-        loans.in_place(&mut call, self.seat(), buffer);
+        loans.in_place(&mut call, self.participant(), buffer);
         fold_between_calls((self.backend, self.context), call, loans, operator)
     }
 
@@ -109,7 +113,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         operator: Operator<'_>,
     ) -> Result<CollectiveStats> {
         let (mut call, mut loans) = (Call::new(form), Loans::default());
-        loans.out_of_place(&mut call, self.seat(), input, output);
+        loans.out_of_place(&mut call, self.participant(), input, output);
         fold_between_calls((self.backend, self.context), call, loans, operator)
     }
 
@@ -122,7 +126,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         tag: u32,
     ) -> Lent<'a> {
         let mut loans = Loans::default();
-        Lent(loans.send(self.seat(), input, peer, tag), loans)
+        Lent(loans.send(self.participant(), input, peer, tag), loans)
     }
 
     #[inline]
@@ -134,12 +138,12 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         tag: u32,
     ) -> Lent<'a> {
         let mut loans = Loans::default();
-        Lent(loans.recv(self.seat(), output, peer, tag), loans)
+        Lent(loans.recv(self.participant(), output, peer, tag), loans)
     }
 
     #[track_caller]
     pub(super) fn probe<T: Element>(&self, peer: Option<usize>, tag: u32) -> Lent<'a> {
-        Lent(Message::probe::<T>(peer, tag, self.seat().ranks), Loans::default())
+        Lent(Message::probe::<T>(peer, tag, self.participant().ranks), Loans::default())
     }
 
     /// Fails unless the back end has wildcards, which others would take for tag 0 and a whole buffer.
@@ -161,7 +165,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         match self
             .context
             .is_empty()
-            .then(|| exchange_plain(self.backend, messages.as_ref()))
+            .then(|| exchange_simple(self.backend, messages.as_ref()))
             .flatten()
         {
             Some(result) => result,
@@ -216,14 +220,14 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     fn lend_and_run<T: Element>(
         self,
         form: Form<'_>,
-        lend: impl FnOnce(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>),
+        lend: impl FnOnce(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>),
     ) -> Result<CollectiveStats> {
         // Most checks of a known form fold away, as long as the back end is asked first, and its panic
         // has no form to drop.
         let form = ManuallyDrop::new(form);
-        let (seat, mut loans) = (self.seat(), Loans::default());
+        let (participant, mut loans) = (self.participant(), Loans::default());
         let mut call = Call::new(ManuallyDrop::into_inner(form));
-        lend(&mut loans, &mut call, seat);
+        lend(&mut loans, &mut call, participant);
         if const { !T::TYPE.is_basic() } && lacks_element(self.backend, &call) {
             return fold_between_calls(
                 (self.backend, self.context),
@@ -253,18 +257,18 @@ fn complete((backend, context): (&dyn Backend, &Context), call: &mut Call<'_>) {
     }
 }
 
-/// Has the back end run `messages` in one call, if they are plain and it can.
+/// Has the back end run `messages` in one call, if they are simple and it can.
 #[inline]
-fn exchange_plain(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result<Outcome>> {
+fn exchange_simple(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Result<Outcome>> {
     const MOST: usize = 8;
-    let is_plain = |Lent(message, loans): &Lent<'_>| message.is_plain() && loans.is_settled();
-    if messages.len() > MOST || Span::is_wanted() || !messages.iter().all(is_plain) {
+    let is_simple = |Lent(message, loans): &Lent<'_>| message.is_simple() && loans.is_settled();
+    if messages.len() > MOST || Span::is_wanted() || !messages.iter().all(is_simple) {
         return None;
     }
-    let mut plain = [messages.first()?.message(); MOST];
-    plain.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
+    let mut simple = [messages.first()?.message(); MOST];
+    simple.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
     // SAFETY: the loans that made them are alive until after it returns.
-    abort_on_unwind(true, || unsafe { backend.exchange(&plain[..messages.len()]) })
+    abort_on_unwind(true, || unsafe { backend.exchange(&simple[..messages.len()]) })
 }
 
 #[inline(always)]
@@ -282,16 +286,17 @@ fn fold_between_calls(
     whole.explain_root(backend.members());
     let run = |mut call: Call<'_>| {
         context.stamp(&mut call.form);
-        // SAFETY: each call's regions are the loans' or the folding's, which both outlive it.
+        // SAFETY: each call's regions are the loans' or the reduction's, which both outlive it.
         let run = || abort_on_unwind(call.lends(), || unsafe { backend.run(&call) });
         Span::of_call(backend, &call).around(run)
     };
-    let mut folding = Folding::new(whole, &operator, backend.rank(), backend.members().len());
-    let exchange = run(folding.exchange())?;
-    folding.fold(&mut operator);
-    let delivery = run(folding.deliver())?;
+    let mut reduction =
+        PhasedReduction::new(whole, &operator, backend.rank(), backend.members().len());
+    let exchange = run(reduction.exchange())?;
+    reduction.fold(&mut operator);
+    let delivery = run(reduction.deliver())?;
     settle(backend, loans)?;
-    Ok(Folding::stats(&exchange, delivery))
+    Ok(PhasedReduction::stats(&exchange, delivery))
 }
 
 #[inline]

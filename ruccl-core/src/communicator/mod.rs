@@ -791,8 +791,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
         let link = self.as_comm().link();
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
-        let mut probe =
-            Message::probe::<u8>(peer, 0, link.seat().ranks).with_tag(tag).of_method("try_probe");
+        let mut probe = Message::probe::<u8>(peer, 0, link.participant().ranks)
+            .with_tag(tag)
+            .of_method("try_probe");
         link.context.stamp_message(&mut probe);
         probe.explain_peer(self.members());
         Ok(link.backend.try_probe(probe)?.map(|outcome| Status::new(&outcome, tag)))

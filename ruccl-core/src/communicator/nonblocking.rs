@@ -8,7 +8,7 @@ use super::dispatch::Start;
 use super::request::{Detach, StartedCall, finish_in_background};
 #[cfg(doc)]
 use crate::Communicator;
-use crate::backend::{Call, Form, Loans, Message, Operation, Outcome, Seat, Site};
+use crate::backend::{Call, Form, Loans, Message, Operation, Outcome, Participant, Site};
 use crate::{
     Buffer, BufferMut, Collective, Comm, Error, InProcessDevice, ReduceOp, Request, Result, Status,
 };
@@ -83,7 +83,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     fn start<'f, B: Send + 'a>(
         &self,
         buffers: B,
-        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
     ) -> Request<'a, B> {
         self.start_with((buffers, |_, _| ()), lend)
     }
@@ -91,7 +91,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     fn start_with<'f, B: Send + 'a>(
         &self,
         buffers: (B, fn(&mut B, &Outcome)),
-        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
     ) -> Request<'a, B> {
         // SAFETY: without a scope `'a` is `'static`. A scope is owned by `scoped`, which runs
         // within `'a` and finishes every call. The closures of this file return what the loans make.
@@ -112,9 +112,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
     }
 
     fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
-        self.start(buffer, |loans, seat, buffer| {
+        self.start(buffer, |loans, participant, buffer| {
             let (mut call, is_owned) = (Call::new(form), B::owns_elements(buffer));
-            loans.in_place(&mut call, seat, buffer);
+            loans.in_place(&mut call, participant, buffer);
             (Start::Collective(call), is_owned)
         })
     }
@@ -124,9 +124,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         I: Buffer<D> + Send + 'a,
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
-        self.start((input, output), |loans, seat, (input, output)| {
+        self.start((input, output), |loans, participant, (input, output)| {
             let (mut call, is_owned) = (Call::new(form), O::owns_elements(output));
-            loans.out_of_place(&mut call, seat, input, output);
+            loans.out_of_place(&mut call, participant, input, output);
             (Start::Collective(call), is_owned)
         })
     }
@@ -145,8 +145,8 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         I: Buffer<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         let site = Location::caller();
-        self.start(input, |loans, seat, input| {
-            (background(loans.send(seat, input, peer, tag), site), false)
+        self.start(input, |loans, participant, input| {
+            (background(loans.send(participant, input, peer, tag), site), false)
         })
     }
 
@@ -157,9 +157,9 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         O: BufferMut<D> + Send + 'a, // to lend a reference, start this in `Communicator::scope`
     {
         let site = Location::caller();
-        self.start(output, |loans, seat, output| {
+        self.start(output, |loans, participant, output| {
             let is_owned = O::owns_elements(output);
-            (background(loans.recv(seat, output, Some(peer), tag), site), is_owned)
+            (background(loans.recv(participant, output, Some(peer), tag), site), is_owned)
         })
     }
 
@@ -177,13 +177,16 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         let site = Location::caller();
         let complete =
             |(_, status): &mut (O, Status), outcome: &Outcome| *status = Status::new(outcome, None);
-        self.start_with(((output, Status::default()), complete), |loans, seat, (output, _)| {
-            if let Err(error) = self.comm.link().check_wildcards() {
-                return (Start::Refused(error), false);
-            }
-            let is_owned = O::owns_elements(output);
-            (background(loans.recv(seat, output, peer, 0).up_to(tag), site), is_owned)
-        })
+        self.start_with(
+            ((output, Status::default()), complete),
+            |loans, participant, (output, _)| {
+                if let Err(error) = self.comm.link().check_wildcards() {
+                    return (Start::Refused(error), false);
+                }
+                let is_owned = O::owns_elements(output);
+                (background(loans.recv(participant, output, peer, 0).up_to(tag), site), is_owned)
+            },
+        )
     }
 
     /// Starts [`Communicator::broadcast`].

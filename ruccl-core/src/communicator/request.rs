@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::dispatch::{InFlight, Start};
 use super::thread::spawn;
-use crate::backend::{Backend, Detached, Dropped, Line, Loans, Outcome, Seat};
+use crate::backend::{Backend, Detached, Dropped, Line, Loans, Outcome, Participant};
 use crate::{CollectiveStats, Comm, Error, ErrorKind, Failed, InProcessDevice, Result};
 
 /// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
@@ -95,7 +95,7 @@ impl<'a, B: Send + 'a> Request<'a, B> {
         comm: &Comm<D>,
         detach: Option<Detach<'a>>,
         (buffers, complete): (B, fn(&mut B, &Outcome)),
-        lend: impl FnOnce(&mut Loans<'a>, Seat<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
     ) -> (Self, Arc<dyn StartedCall<'a> + 'a>) {
         let (backend, link) = (&comm.backend, comm.link());
         let call = Arc::new(Started {
@@ -110,10 +110,11 @@ impl<'a, B: Send + 'a> Request<'a, B> {
         // SAFETY: the allocation outlives the state that borrows from it, because the request or its
         // scope ends the call before letting go. Nothing else uses the buffers until then.
         let (kept, lent) = unsafe { ((*Arc::as_ptr(&call)).comm.link(), &mut *call.buffers.get()) };
-        let Seat { rank, ranks, .. } = link.seat();
-        let (seat, mut loans) = (Seat { rank, ranks, device: kept.device }, Loans::default());
+        let Participant { rank, ranks, .. } = link.participant();
+        let (participant, mut loans) =
+            (Participant { rank, ranks, device: kept.device }, Loans::default());
         let (start, is_owned) =
-            lend(&mut loans, seat, lent.as_mut().expect("they were just stored"));
+            lend(&mut loans, participant, lent.as_mut().expect("they were just stored"));
         let loses_result = is_owned && start.has_result(rank);
         // SAFETY: `loans` made `start` for `backend`. A scope finishes it within `'a`, and without
         // one it borrows only what would leak with it.

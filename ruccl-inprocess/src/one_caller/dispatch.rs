@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use rayon::prelude::*;
 use ruccl_core::backend::{
-    Call, Folding, Form, Loans, Message, Operator, Seat, agree, catch_panic,
+    Call, Form, Loans, Message, Operator, Participant, PhasedReduction, agree, catch_panic,
 };
 use ruccl_core::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
 
@@ -151,22 +151,22 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// There is one folding for each rank, and the loans that made them last until this returns.
+    /// There is one reduction for each rank, and the loans that made them last until this returns.
     pub(super) unsafe fn fold(
         &self,
-        mut foldings: Vec<Folding<'_>>,
+        mut reductions: Vec<PhasedReduction<'_>>,
         mut operator: Operator<'_>,
     ) -> Result<CollectiveStats> {
         let run = |calls: Vec<Call<'_>>| {
-            // SAFETY: each call's regions are the loans' or its folding's, which both outlive it.
+            // SAFETY: each call's regions are the loans' or its reduction's, which both outlive it.
             self.with_workspace(|Workspace { job, queue, .. }| unsafe {
                 self.run((&calls, false), job, queue)
             })
         };
-        let exchange = run(foldings.iter_mut().map(Folding::exchange).collect())?;
-        foldings.iter_mut().for_each(|folding| folding.fold(&mut operator));
-        let delivery = run(foldings.iter_mut().map(Folding::deliver).collect())?;
-        Ok(Folding::stats(&exchange, delivery))
+        let exchange = run(reductions.iter_mut().map(PhasedReduction::exchange).collect())?;
+        reductions.iter_mut().for_each(|reduction| reduction.fold(&mut operator));
+        let delivery = run(reductions.iter_mut().map(PhasedReduction::deliver).collect())?;
+        Ok(PhasedReduction::stats(&exchange, delivery))
     }
 
     /// Runs a send and its receive, which `ranks` made.
@@ -255,8 +255,8 @@ fn pool_size() -> usize {
 
 impl<D: InProcessDevice> InProcessCollective<D> {
     #[inline]
-    pub(super) fn seat(&self, rank: usize) -> Seat<'_, D> {
-        Seat { rank, ranks: self.devices.len(), device: &self.devices[rank] }
+    pub(super) fn participant(&self, rank: usize) -> Participant<'_, D> {
+        Participant { rank, ranks: self.devices.len(), device: &self.devices[rank] }
     }
 
     /// Runs one `form` on every rank, each of whose calls `lend` fills in with the loans that it is given.
@@ -265,7 +265,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         &'a self,
         (calls, job, queue): (&mut Vec<Call<'static>>, &mut Job, &mut WorkQueue),
         form: impl Fn() -> Form<'f>,
-        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
+        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Participant<'a, D>),
     ) -> Result<CollectiveStats> {
         let mut loans = Loans::default();
         let mut lent = recycle(std::mem::take(calls));
@@ -277,7 +277,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
             lent.spare_capacity_mut()[0].write(Call::new(form()));
             // SAFETY: the next element has just been written.
             unsafe { lent.set_len(rank + 1) };
-            lend(&mut loans, &mut lent[rank], self.seat(rank));
+            lend(&mut loans, &mut lent[rank], self.participant(rank));
             are_alike &= lent[rank].is_bare() && lent[rank].len == lent[0].len;
         }
         // SAFETY: there is a call for each rank, and `loans`, which made them, is settled below.
@@ -294,7 +294,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     fn run<'a, 'f>(
         &'a self,
         form: &Form<'f>,
-        lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Seat<'a, D>),
+        lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Participant<'a, D>),
     ) -> Result<CollectiveStats> {
         let form = form.cloner();
         self.runner.with_workspace(
@@ -343,12 +343,12 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     ) -> Result<CollectiveStats> {
         self.check_count("outputs", outputs.len())?;
         let mut outputs = outputs.iter_mut();
-        self.run(&form, |loans, call, seat| {
+        self.run(&form, |loans, call, participant| {
             let output = next(&mut outputs);
-            if seat.rank == input.root {
-                loans.out_of_place(call, seat, &input.buffer, output);
+            if participant.rank == input.root {
+                loans.out_of_place(call, participant, &input.buffer, output);
             } else {
-                loans.out_of_place::<D, [I::Element], _>(call, seat, &[], output);
+                loans.out_of_place::<D, [I::Element], _>(call, participant, &[], output);
             }
         })
     }
@@ -371,10 +371,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
                 recv_counts.extend(counts.iter().map(|row| row.as_ref()[to]));
             }
             let mut each = inputs.iter().zip(outputs).zip(counts).zip(recv_counts.chunks(ranks));
-            self.run_with((calls, job, queue), form.cloner(), |loans, call, seat| {
+            self.run_with((calls, job, queue), form.cloner(), |loans, call, participant| {
                 let (((input, output), send), recv) = next(&mut each);
                 call.form = form.clone().pairwise(send.as_ref(), recv);
-                loans.out_of_place(call, seat, input, output);
+                loans.out_of_place(call, participant, input, output);
             })
         })
     }
@@ -390,34 +390,34 @@ impl<D: InProcessDevice> InProcessCollective<D> {
 #[inline(always)]
 pub(super) fn lend_in_place<'a, D: InProcessDevice>(
     buffers: &'a mut [impl BufferMut<D>],
-) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>) {
     let mut buffers = buffers.iter_mut();
     #[inline(always)]
-    move |loans, call, seat| loans.in_place(call, seat, next(&mut buffers))
+    move |loans, call, participant| loans.in_place(call, participant, next(&mut buffers))
 }
 
 #[inline(always)]
 pub(super) fn lend_each<'a, D: InProcessDevice, I: Buffer<D>>(
     inputs: &'a [I],
     outputs: &'a mut [impl BufferMut<D, Element = I::Element>],
-) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>) {
     let mut pairs = inputs.iter().zip(outputs);
-    move |loans, call, seat| {
+    move |loans, call, participant| {
         let (input, output) = next(&mut pairs);
-        loans.out_of_place(call, seat, input, output);
+        loans.out_of_place(call, participant, input, output);
     }
 }
 
 pub(super) fn lend_towards_root<'a, D: InProcessDevice, I: Buffer<D>>(
     inputs: &'a [I],
     output: &'a mut RootedBuffer<impl BufferMut<D, Element = I::Element>>,
-) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>) {
+) -> impl FnMut(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>) {
     let (root, mut output) = (output.root, Some(&mut output.buffer));
-    move |loans, call, seat| {
-        let input = &inputs[seat.rank];
-        match output.take_if(|_| seat.rank == root) {
-            Some(output) => loans.out_of_place(call, seat, input, output),
-            None => loans.out_of_place(call, seat, input, &mut []),
+    move |loans, call, participant| {
+        let input = &inputs[participant.rank];
+        match output.take_if(|_| participant.rank == root) {
+            Some(output) => loans.out_of_place(call, participant, input, output),
+            None => loans.out_of_place(call, participant, input, &mut []),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The reductions that the caller's own thread folds.
 
-use ruccl_core::backend::{Call, Folding, Form, Loans, Operator, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Operator, Participant, PhasedReduction};
 use ruccl_core::{
     Buffer, BufferMut, Collective, CollectiveStats, InProcessDevice, ReduceOp, Result,
 };
@@ -106,16 +106,16 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         &'a self,
         form: Form<'static>,
         operator: Operator<'_>,
-        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'_>, Seat<'a, D>),
+        mut lend: impl FnMut(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>),
     ) -> Result<CollectiveStats> {
         let (mut loans, ranks) = (Loans::default(), self.world_size());
-        let foldings = Vec::from_iter((0..ranks).map(|rank| {
+        let reductions = Vec::from_iter((0..ranks).map(|rank| {
             let mut call = Call::new(form.clone());
-            lend(&mut loans, &mut call, self.seat(rank));
-            Folding::new(call, &operator, rank, ranks)
+            lend(&mut loans, &mut call, self.participant(rank));
+            PhasedReduction::new(call, &operator, rank, ranks)
         }));
         // SAFETY: there is one for each rank, and `loans`, which made them, is settled below.
-        let stats = unsafe { self.runner.fold(foldings, operator) }?;
+        let stats = unsafe { self.runner.fold(reductions, operator) }?;
         loans.settle().map(|()| stats)
     }
 }

@@ -113,9 +113,10 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         let &PointToPointTransfer { source_rank: from, destination_rank: to, tag, .. } = transfer;
         let mut loans = Loans::default();
         let send: Message =
-            loans.send(self.seat(from), input, to, tag).slice(transfer.source_range.clone());
-        let recv =
-            loans.recv(self.seat(to), output, Some(from), tag).slice(transfer.destination_range());
+            loans.send(self.participant(from), input, to, tag).slice(transfer.source_range.clone());
+        let recv = loans
+            .recv(self.participant(to), output, Some(from), tag)
+            .slice(transfer.destination_range());
         // SAFETY: `loans` made both and is settled below. The output is borrowed exclusively.
         let stats = unsafe { self.runner.run_message(&send, &recv, [from, to]) }?;
         loans.settle().map(|()| stats)

@@ -20,12 +20,12 @@ pub(super) enum Role {
     Sender,
     /// With the type that its length counts.
     Receiver(ElementType),
-    Member(Part),
+    Member(PricedCall),
 }
 
 /// One member's part in a collective.
 #[derive(Clone)]
-pub(super) struct Part {
+pub(super) struct PricedCall {
     pub(super) group: GroupId,
     pub(super) choice: Choice,
     /// The size of the elements that the lengths count.
@@ -38,7 +38,7 @@ pub(super) struct Part {
 }
 
 /// The members' calls in one collective: for each rank of the world, a place among all calls.
-type Participants = BTreeMap<usize, (usize, Part)>;
+type Participants = BTreeMap<usize, (usize, PricedCall)>;
 
 pub(super) fn analyse(
     ranks: Vec<Vec<Entry>>,
@@ -109,7 +109,7 @@ impl Model<'_> {
         let members = Arc::clone(&calls[*first].group);
         let (compiled, cost) = self.place(&members, part.choice)?;
 
-        let parts: Vec<&Part> =
+        let parts: Vec<&PricedCall> =
             members.iter().map(|rank| meeting.get(rank).map_or(part, |(_, own)| own)).collect();
         let program = &compiled.program;
         let mut receivers = Vec::new();
@@ -145,9 +145,9 @@ impl Model<'_> {
 }
 
 /// The length of the share that `lane` takes its chunk from.
-fn share_len(compiled: &Compiled, lane: &Lane, parts: &[&Part]) -> usize {
+fn share_len(compiled: &Compiled, lane: &Lane, parts: &[&PricedCall]) -> usize {
     let (member, share) = lane.source();
-    let Part { even_len, input_len, shares, .. } = parts[member];
+    let PricedCall { even_len, input_len, shares, .. } = parts[member];
     match (shares, even_len) {
         (Some(shares), _) => shares[if compiled.program.splits_inputs() { share } else { member }],
         (_, Some(len)) => *len,

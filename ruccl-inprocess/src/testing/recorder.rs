@@ -119,7 +119,7 @@ impl Entry {
         let even_len = (!is_named).then_some(call.len);
         let role = choice.map_or(Role::Silent, |choice| {
             let size = call.element.size();
-            Role::Member(model::Part { group, choice, size, even_len, input_len, shares })
+            Role::Member(model::PricedCall { group, choice, size, even_len, input_len, shares })
         });
         Self { call: entry, role }
     }

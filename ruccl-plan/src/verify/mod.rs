@@ -11,7 +11,7 @@ use crate::limits::{MAX_ACCESSES, MAX_STEPS, within};
 use crate::memory::TryGrow;
 use crate::section::Section;
 use crate::table::Table;
-use crate::{Chunk, PlanError, Schedule, Site, Transfer};
+use crate::{Chunk, PlanError, Schedule, Transfer, TransferPosition};
 
 /// A step, and a transfer's index within it.
 type Position = (u32, u32);
@@ -60,10 +60,10 @@ impl<'a> Verifier<'a> {
         Ok(Self { schedule, layout, sums, values, writers, writes: Vec::new() })
     }
 
-    fn site(&self, (step, transfer): Position) -> Site {
+    fn site(&self, (step, transfer): Position) -> TransferPosition {
         let (step, transfer) = (step as usize, transfer as usize);
         let origin = self.schedule.steps[step][transfer].origin.clone();
-        Site { step, transfer, origin }
+        TransferPosition { step, transfer, origin }
     }
 
     fn run_step(&mut self, step: usize) -> Result<(), PlanError> {

@@ -3,7 +3,7 @@
 use ndarray::{
     Array, Array2, Array3, ArrayD, ArrayRef2, Axis, IxDyn, ShapeBuilder, arr0, array, s,
 };
-use ruccl_core::backend::{Call, Form, Loans, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Participant};
 use ruccl_inprocess::{
     Collective, Comm, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Result,
     World,
@@ -24,9 +24,9 @@ fn a_view_in_standard_layout_is_lent_where_it_lies() {
     let (input, mut output) = (input.slice(s![1.., ..]), output.slice_mut(s![..2, ..]));
     let addresses = [input.as_ptr(), output.as_ptr()];
     let form = Form::new("all_reduce_into", Collective::AllReduce).op(ReduceOp::Sum);
-    let seat = Seat { rank: 0, ranks: 1, device: &CpuDevice::default() };
+    let participant = Participant { rank: 0, ranks: 1, device: &CpuDevice::default() };
     let mut call = Call::new(form);
-    Loans::default().out_of_place(&mut call, seat, &input, &mut output);
+    Loans::default().out_of_place(&mut call, participant, &input, &mut output);
     assert_eq!(
         [call.input, call.output].map(|region| region.address().cast_const().cast()),
         addresses

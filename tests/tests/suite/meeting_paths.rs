@@ -1,6 +1,6 @@
 //! Every way in which ranks can meet gives the same result.
 
-use ruccl_core::backend::{Call, Form, Loans, Operation, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Operation, Participant};
 use ruccl_inprocess::{
     Collective, Communicator, CpuDevice, ErrorKind, InProcessCollective, ReduceOp, Strategy, World,
 };
@@ -100,8 +100,8 @@ fn a_barrier_may_be_lent_a_long_input() {
         let (input, mut output) = (vec![0xffu8; 1 << 20], [7u8]);
         let (mut loans, mut call) =
             (Loans::default(), Call::new(Form::new("barrier", Operation::Barrier)));
-        let seat = Seat { rank: comm.rank(), ranks: 2, device: comm.device() };
-        loans.out_of_place(&mut call, seat, &input, &mut output);
+        let participant = Participant { rank: comm.rank(), ranks: 2, device: comm.device() };
+        loans.out_of_place(&mut call, participant, &input, &mut output);
         // SAFETY: the loans made the call for this rank, and are dropped after it.
         let stats = unsafe { comm.backend().run(&call) }?;
         drop(loans);

@@ -12,7 +12,7 @@ use ruccl_core::backend::{
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 
 use super::Hooks;
-use super::explorer::{Answer, Part, Pattern, Poll, Question};
+use super::explorer::{Answer, Pattern, Poll, Post, Question};
 use super::rank::{Begun, RankHooks};
 use super::ticket::HookedTicket;
 use crate::testing::{Entry, RecordedCall};
@@ -35,7 +35,7 @@ impl Hooked {
         Arc::new(Self { endpoint, hooks: self.hooks.clone(), failed_probes: AtomicUsize::new(0) })
     }
 
-    /// Begins a call, whose record `entry` completes.
+    /// Begins a call. `entry` fills in its record.
     fn begin(
         &self,
         method: &'static str,
@@ -55,12 +55,12 @@ impl Hooked {
         })
     }
 
-    /// Gives a call that has begun its place in its group's order.
+    /// Tells the explorer about a collective, which orders it among the calls of the rank's threads.
     fn enter_collective(&self, begun: &mut Begun) {
         let (group, members, _) = self.endpoint.group_facts();
-        let part = Part::Collective { place: (group, self.rank()), size: members.len() };
+        let post = Post::Collective { place: (group, self.rank()), size: members.len() };
         let (rank, thread) = (self.hooks.rank, self.endpoint.thread());
-        begun.request = self.hooks.explorer().map(|explorer| explorer.post(rank, thread, part));
+        begun.request = self.hooks.explorer().map(|explorer| explorer.post(rank, thread, post));
     }
 
     fn begin_collective(&self, call: &Call<'_>) -> Begun {
@@ -71,7 +71,7 @@ impl Hooked {
         begun
     }
 
-    /// Makes a call that has no data, and so no inside to fail in.
+    /// Makes a call that creates a group. It moves no data, so a fault inside it strikes before it.
     fn regroup<T>(
         &self,
         form: &Form<'static>,
@@ -80,12 +80,12 @@ impl Hooked {
         let described = Call::new(form.clone());
         let mut begun =
             self.begin(form.method, ((&described).into(), &described), Entry::of_regrouping);
-        begun.doom.iter().for_each(|cause| self.hooks.crash(cause));
+        begun.injected_error.iter().for_each(|cause| self.hooks.crash(cause));
         let result = call(&mut begun);
         self.hooks.end(self.endpoint.thread(), begun, result, |_| Some(Outcome::default()))
     }
 
-    /// Where `message` waits, and what it matches.
+    /// The member in whose inbox `message` waits, and the pattern that it matches.
     fn envelope(&self, message: &Message) -> ((usize, usize), Pattern) {
         let (group, tag) =
             (self.endpoint.group_facts().0, (!message.any_tag).then_some(message.tag));
@@ -97,7 +97,7 @@ impl Hooked {
         }
     }
 
-    /// The send that a seed picks for a receive from any, among those that are waiting.
+    /// Lets the seed pick one of the waiting senders for a wildcard receive.
     fn pick_sender(&self, Pattern { sender, tag }: Pattern) -> Sender {
         let picked = self.hooks.seeded().filter(|_| sender.is_none()).and_then(|scheduler| {
             let senders = self.endpoint.senders(tag);
@@ -124,10 +124,10 @@ impl Backend for Hooked {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
         let begun = self.begin_collective(call);
-        if begun.doom.is_some() {
+        if begun.injected_error.is_some() {
             let call = call.clone().into_owned();
             // SAFETY: the call is lent until this returns, and it is waited for here.
-            let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
+            let ticket = unsafe { self.endpoint.start_with(call, begun.injected_error.clone()) };
             return Ok(HookedTicket::new(&self.hooks, begun, ticket).wait()?.stats);
         }
         // SAFETY: the endpoint has this rank and group, and the call is passed on as it came.
@@ -142,27 +142,28 @@ impl Backend for Hooked {
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {
         let begun = self.begin_collective(&call);
         // SAFETY: waiting for the result waits for the ticket.
-        let ticket = unsafe { self.endpoint.start_with(call, begun.doom.clone()) };
+        let ticket = unsafe { self.endpoint.start_with(call, begun.injected_error.clone()) };
         HookedTicket::new(&self.hooks, begun, ticket)
     }
 
     unsafe fn post(&self, message: Message) -> Box<dyn Pending> {
         let (place, pattern) = self.envelope(&message);
-        let (method, part) = match message.direction {
-            Direction::Send => ("send", Part::Send(place, pattern)),
-            Direction::Recv => ("recv", Part::Recv(place, pattern)),
-            // To the explorer it is the receive, since it takes its send.
-            Direction::Probe if message.claims => ("probe", Part::Recv(place, pattern)),
-            Direction::Probe => ("probe", Part::Probe(place, pattern)),
+        let (method, post) = match message.direction {
+            Direction::Send => ("send", Post::Send(place, pattern)),
+            Direction::Recv => ("recv", Post::Recv(place, pattern)),
+            // A claiming probe takes its send, so the explorer treats it as a receive.
+            Direction::Probe if message.claims => ("probe", Post::Recv(place, pattern)),
+            Direction::Probe => ("probe", Post::Probe(place, pattern)),
         };
         let mut begun =
             self.begin(method, ((&message).into(), &message), |it| Entry::of_message(it, &message));
         let thread = self.endpoint.thread();
         let explorer = self.hooks.explorer().filter(|_| message.claimed.is_none());
-        begun.request = explorer.map(|explorer| explorer.post(self.hooks.rank, thread, part));
+        begun.request = explorer.map(|explorer| explorer.post(self.hooks.rank, thread, post));
         let sender = begun.request.map_or_else(|| self.pick_sender(pattern), |_| Sender::Undecided);
         // SAFETY: waiting for the result waits for the ticket.
-        let ticket = unsafe { self.endpoint.post_with(message, begun.doom.clone(), sender) };
+        let ticket =
+            unsafe { self.endpoint.post_with(message, begun.injected_error.clone(), sender) };
         HookedTicket::new(&self.hooks, begun, ticket)
     }
 
@@ -174,7 +175,7 @@ impl Backend for Hooked {
         true
     }
 
-    /// It is neither counted nor recorded, since how often a program polls depends on timing.
+    /// A poll is neither counted nor recorded, since how often a program polls depends on timing.
     fn try_probe(&self, probe: Message) -> Result<Option<Outcome>> {
         let ((place, pattern), thread) = (self.envelope(&probe), self.endpoint.thread());
         self.hooks.yield_to_poll(thread, self.failed_probes.fetch_add(1, Ordering::Relaxed));
@@ -255,7 +256,7 @@ impl Backend for Hooked {
     fn abort(&self, reason: &str, site: Site) {
         self.hooks.yield_now(self.endpoint.thread());
         self.hooks.explorer().inspect(|explorer| explorer.with_model(|model| model.note_failure()));
-        // A rank that has been lost can do nothing to the survivors.
+        // A rank that has been lost must not abort the survivors.
         if !self.hooks.hooks.shared.monitor.is_gone(self.hooks.rank) {
             self.endpoint.abort(reason, site);
         }

@@ -23,14 +23,14 @@ use crate::testing::{Choices, Fault, Injector, Log, Recorder};
 pub(super) struct Tools {
     pub(super) faults: Vec<Fault>,
     pub(super) seed: Option<u64>,
-    /// What decides the schedule, in place of a seed.
+    /// The choices of `explore_all` or of a replayed schedule, which replace a seed.
     pub(super) choices: Option<Choices>,
     pub(super) recorder: Option<Recorder>,
-    /// Counters that someone will read after the run. Otherwise each run makes its own.
+    /// The fault counters, if `try_every_fault` reads them after the run. Otherwise each run makes its own.
     pub(super) injector: Option<Arc<Injector>>,
 }
 
-/// The tools as one run uses them.
+/// The state of the tools in one run.
 pub(super) struct Hooks {
     shared: Arc<Shared>,
     pub(super) injector: Arc<Injector>,

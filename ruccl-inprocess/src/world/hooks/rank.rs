@@ -1,4 +1,4 @@
-//! The tools as one rank uses them, at the beginning and the end of each call.
+//! What the tools do at the beginning and the end of each call of one rank.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,10 +21,10 @@ pub(super) struct RankHooks {
 /// A call that has begun.
 #[derive(Default)]
 pub(super) struct Begun {
-    /// Its place in the log.
+    /// Its index in the rank's log.
     place: Option<usize>,
-    /// The failure that is due inside it.
-    pub(super) doom: Option<Error>,
+    /// The error of a fault that strikes inside the call.
+    pub(super) injected_error: Option<Error>,
     /// Its number in the explorer's model.
     pub(super) request: Option<RequestId>,
 }
@@ -55,7 +55,7 @@ impl RankHooks {
     fn pause(&self, thread: ThreadId, duration: Duration) {
         match self.seeded() {
             Some(scheduler) => scheduler.pause(thread, duration),
-            // The explorer tries what every delay could bring about.
+            // The explorer already tries every order that a delay could cause.
             None if self.explorer().is_some() => {}
             None => std::thread::sleep(duration),
         }
@@ -69,26 +69,26 @@ impl RankHooks {
         }
     }
 
-    /// Counts a call, after whatever is due before it, and records what `entry` makes of its number.
+    /// Counts a call, applies the faults that strike before it, and records `entry` of its number.
     pub(super) fn begin(&self, thread: ThreadId, entry: impl FnOnce(usize) -> Entry) -> Begun {
         self.yield_now(thread);
         let (number, faults) = self.hooks.injector.count(self.rank, Event::Call);
-        let mut doom = None;
+        let mut injected_error = None;
         for fault in faults {
             match fault {
                 Fault::Delay { duration, .. } => self.pause(thread, duration),
-                Fault::InsideCall { .. } => doom = Some(fault.error()),
+                Fault::InsideCall { .. } => injected_error = Some(fault.error()),
                 _ => self.crash(&fault.error()),
             }
         }
         Begun {
             place: self.hooks.log.as_ref().map(|log| log.begin(entry(number))),
-            doom,
+            injected_error,
             ..Begun::default()
         }
     }
 
-    /// Records how a call ended, and lets others run before the caller hears of it.
+    /// Records how a call ended, and lets other ranks run before the caller gets the result.
     pub(super) fn end<T>(
         &self,
         thread: ThreadId,
@@ -96,7 +96,7 @@ impl RankHooks {
         result: Result<T>,
         outcome: impl Fn(&T) -> Option<Outcome>,
     ) -> Result<T> {
-        let result = begun.doom.map_or(result, Err);
+        let result = begun.injected_error.map_or(result, Err);
         if let (Some(log), Some(place)) = (&self.hooks.log, begun.place) {
             log.end(self.rank, place, result.as_ref().map(&outcome).map_err(Error::clone));
         }

@@ -21,12 +21,12 @@ pub(super) struct HookedTicket {
 }
 
 impl HookedTicket {
-    /// If a fault is due inside the call, its peers still find the call, but its rank is lost.
+    /// If a fault strikes inside the call, the rank is lost here. Its peers still meet the posted call.
     pub(super) fn new(hooks: &RankHooks, begun: Begun, ticket: Box<Ticket>) -> Box<Self> {
         if let Some((explorer, request)) = hooks.explorer().zip(begun.request) {
             explorer.with_model(|model| model.observe(request, ticket.observer()));
         }
-        begun.doom.iter().for_each(|cause| hooks.crash(cause));
+        begun.injected_error.iter().for_each(|cause| hooks.crash(cause));
         Box::new(Self {
             ticket,
             begun,
@@ -59,7 +59,7 @@ impl HookedTicket {
         self.has_ended
     }
 
-    /// Waits until one of `all` has ended, and returns its index, unless they are of several ranks.
+    /// Waits until one of `all` has ended, and returns its index. Returns `None` if they belong to several ranks.
     pub(super) fn wait_any(all: &mut [&mut Self]) -> Option<usize> {
         let tickets = Vec::from_iter(all.iter().map(|hooked| &*hooked.ticket));
         tickets.iter().all(|ticket| ticket.is_beside(tickets[0])).then_some(())?;
@@ -96,7 +96,7 @@ impl Pending for HookedTicket {
         if self.hooks.hooks.shared.waiting.scheduler.is_none() {
             return self.ticket.poll(waker);
         }
-        // An executor that slept would keep the turn, so it must go on polling.
+        // A sleeping executor would keep the scheduler's turn, so the task is woken to poll again.
         self.test_as(Poll::Future) || {
             waker.wake_by_ref();
             false

@@ -11,7 +11,7 @@ use super::leader::{Parts, lead_posted, lead_seated};
 use super::{lines, order};
 use crate::world::rendezvous::board::Arrival;
 use crate::world::rendezvous::inline::{Packed, Prepared, run_pairwise};
-use crate::world::rendezvous::posting::{Part, Posting, bytes_of};
+use crate::world::rendezvous::posting::{Content, Posting, bytes_of};
 use crate::world::rendezvous::seats::Turn;
 use crate::world::supervision::wait::Target;
 use crate::world::waiting::Topics;
@@ -209,8 +209,8 @@ unsafe fn meet(
     }
     // A peer made this call without blocking, so it will never sit down for it.
     seats.vacate(1);
-    let part = Part::Call(call.clone().into_owned());
-    Posting::new(caller.member, part, None).replace(turn.posting.get_or_insert_default());
+    let content = Content::Call(call.clone().into_owned());
+    Posting::new(caller.member, content, None).replace(turn.posting.get_or_insert_default());
     let posting = turn.posting.as_ref().expect("it was just stored");
     // SAFETY: the posting is finished here, while the call is lent.
     unsafe { post(caller, number, posting, false) };

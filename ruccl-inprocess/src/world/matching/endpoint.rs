@@ -92,7 +92,7 @@ impl Endpoint {
         self.caller().group.mailboxes[self.caller().member].senders(tag)
     }
 
-    /// [`Backend::start`], for a call that fails half-way if it has a `doom`.
+    /// [`Backend::start`], for a call that fails half-way if it has a `injected_error`.
     ///
     /// # Safety
     ///
@@ -100,10 +100,10 @@ impl Endpoint {
     pub(crate) unsafe fn start_with(
         &self,
         call: Call<'static>,
-        doom: Option<Error>,
+        injected_error: Option<Error>,
     ) -> Box<Ticket> {
         // SAFETY: the loans that made the call last until the ticket has been waited for.
-        self.keep_rank(unsafe { self.issuer.start(call, doom) })
+        self.keep_rank(unsafe { self.issuer.start(call, injected_error) })
     }
 
     /// Like [`start_with`](Self::start_with). A receive takes the send of `sender`.
@@ -114,11 +114,11 @@ impl Endpoint {
     pub(crate) unsafe fn post_with(
         &self,
         message: Message,
-        doom: Option<Error>,
+        injected_error: Option<Error>,
         sender: Sender,
     ) -> Box<Ticket> {
         // SAFETY: the loans that made the message last until the ticket has been waited for.
-        self.keep_rank(unsafe { self.issuer.post(message, doom, sender) })
+        self.keep_rank(unsafe { self.issuer.post(message, injected_error, sender) })
     }
 
     /// A call keeps its rank from being gone. It does not keep a fork counted as running.
@@ -203,7 +203,7 @@ impl Backend for Endpoint {
     }
 
     unsafe fn exchange(&self, messages: &[&Message]) -> Option<Result<Outcome>> {
-        // SAFETY: they are plain, and the loans that made them last until this returns.
+        // SAFETY: they are simple, and the loans that made them last until this returns.
         unsafe { exchange::run(&self.issuer, messages) }
     }
 

@@ -1,4 +1,4 @@
-//! A member's way through plain blocking messages: by their channels while it stays awake, and
+//! A member's way through simple blocking messages: by their channels while it stays awake, and
 //! otherwise by the mailboxes.
 
 use std::sync::Arc;
@@ -39,7 +39,7 @@ enum State<'a> {
 ///
 /// # Safety
 ///
-/// The messages are [plain](Message::is_plain), and lent for this member until this returns.
+/// The messages are [simple](Message::is_simple), and lent for this member until this returns.
 #[inline]
 pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<Result<Outcome>> {
     let caller = &issuer.caller;
@@ -62,7 +62,7 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
                 State::Offered(_) if half.mailbox.has_halves_of(half.sender) => {
                     half.state = State::Loose
                 }
-                // SAFETY: it is lent, plain and fits. The fence follows, and the loop below leaves none
+                // SAFETY: it is lent, simple and fits. The fence follows, and the loop below leaves none
                 // on offer.
                 State::Offered(claim) => unsafe { claim.offer() },
                 _ => {}

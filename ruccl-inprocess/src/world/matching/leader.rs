@@ -21,7 +21,7 @@ use crate::world::waiting::Topics;
 /// How many meetings a caller keeps for reuse.
 const SPARE_MEETINGS: usize = 16;
 
-/// The job of a doomed call is cut into at least this many items, where there are as many elements.
+/// The job of a faulty call is cut into at least this many items, where there are as many elements.
 const DOOMED_PIECES: usize = 64;
 
 /// What meets: every member's call with this number, or a send and its receive.
@@ -205,17 +205,17 @@ pub(super) unsafe fn lead_posted<'a>(
     drop(spares);
     let meeting = spare.unwrap_or_else(|| sync::Arc::new(Meeting::new()));
 
-    let doomed = postings.clone().find_map(|it| Some((it, it.doom.clone()?)));
+    let faulty = postings.clone().find_map(|it| Some((it, it.injected_error.clone()?)));
     let mut traffic = 0;
-    let bind = |job: &mut Job| match doomed {
+    let bind = |job: &mut Job| match faulty {
         // SAFETY: no posting is resolved before the meeting is open or done, and none can leave an
         // open one.
         None => unsafe { parts.bind(caller, &caller.group.planner, job, background) }
             .inspect(|_| traffic = job.traffic()),
-        Some((posting, doom)) => {
+        Some((posting, injected_error)) => {
             // SAFETY: no posting has been resolved yet.
             unsafe { parts.run_half(caller) };
-            Err(doom.context(format!(
+            Err(injected_error.context(format!(
                 "rank {}, {}",
                 caller.group.members[posting.member],
                 posting.brief()

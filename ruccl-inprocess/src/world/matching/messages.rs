@@ -11,7 +11,7 @@ use super::leader::{Parts, lead_posted};
 use crate::executor::copy_bytes;
 use crate::executor::direct::stats_of;
 use crate::world::rendezvous::mailbox::{Arrival, offer};
-use crate::world::rendezvous::posting::{Part, Posting};
+use crate::world::rendezvous::posting::{Content, Posting};
 use crate::world::rendezvous::queue::Pattern;
 
 /// Whose send a receive or probe takes.
@@ -90,9 +90,9 @@ pub(super) unsafe fn give_back(caller: &Caller, recv: &Posting) -> Result<()> {
     let outcome = caller.leave(caller.complete(recv)?, entered)?;
     // SAFETY: it has succeeded, and is still lent.
     let returned = unsafe { Returned::new(recv.message(), recv.member, &outcome) }?;
-    let part = Part::Returned(Box::new(returned), recv.serial.load(Ordering::Relaxed));
+    let content = Content::Returned(Box::new(returned), recv.serial.load(Ordering::Relaxed));
     // SAFETY: the posting owns the data, and whoever leads it holds it until it has ended.
-    unsafe { post(caller, &Arc::new(Posting::new(outcome.sender, part, None)), Sender::Oldest) };
+    unsafe { post(caller, &Arc::new(Posting::new(outcome.sender, content, None)), Sender::Oldest) };
     caller.shared.keep_while_unreceived(&caller.group);
     Ok(())
 }
@@ -106,9 +106,10 @@ pub(super) unsafe fn give_back(caller: &Caller, recv: &Posting) -> Result<()> {
 unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool {
     let (sent, due) = (send.message(), recv.message());
     let bytes = sent.region.len() * sent.element.size();
-    let is_simple = [send, recv].iter().all(|it| it.doom.is_none() && it.message().is_plain())
-        && sent.key().as_plain_message() == due.key().as_plain_message()
-        && !caller.shared.settings.is_worth_sharing(2 * bytes);
+    let is_simple =
+        [send, recv].iter().all(|it| it.injected_error.is_none() && it.message().is_simple())
+            && sent.key().as_simple_message() == due.key().as_simple_message()
+            && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
         // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.
         unsafe { copy_bytes(sent.region.address(), due.region.address(), bytes) };

@@ -16,7 +16,7 @@ use super::shared::{Checks, Presence, Shared};
 use super::{collectives, messages, order};
 use crate::sync::{plain::Mutex, thread};
 use crate::world::diagnosis::Occasion;
-use crate::world::rendezvous::posting::{Part, Posting};
+use crate::world::rendezvous::posting::{Content, Posting};
 use crate::world::rendezvous::seats::{Turn, shown_number};
 use crate::world::supervision::thread::{Origin, Probing};
 use crate::world::supervision::wait::{Target, Wait};
@@ -62,14 +62,14 @@ impl Issuer {
         Arc::new(Self { caller, spares: Mutex::default() })
     }
 
-    fn issue(self: &Arc<Self>, part: Part, doom: Option<Error>) -> Box<Ticket> {
+    fn issue(self: &Arc<Self>, content: Content, injected_error: Option<Error>) -> Box<Ticket> {
         // A peer may hold the latest spare's posting for a moment longer.
         let mut spares = self.spares.lock();
         let is_free = spares.front_mut().is_some_and(|it| Arc::get_mut(&mut it.posting).is_some());
         let spare = is_free.then(|| spares.pop_front()).flatten();
         drop(spares);
         let mut ticket = spare.unwrap_or_default();
-        Posting::new(self.caller.member, part, doom).replace(&mut ticket.posting);
+        Posting::new(self.caller.member, content, injected_error).replace(&mut ticket.posting);
         ticket.issuer = Some(Arc::clone(self));
         ticket.fatal_errors_seen = self.caller.shared.unseen.fatal_errors_seen(self.caller.rank);
         (ticket.number, ticket.is_idle) = (None, false);
@@ -83,7 +83,7 @@ impl Issuer {
     pub(super) unsafe fn start(
         self: &Arc<Self>,
         mut call: Call<'static>,
-        doom: Option<Error>,
+        injected_error: Option<Error>,
     ) -> Box<Ticket> {
         if self.caller.shared.checks == Checks::Strict {
             self.caller.shared.check_order_from_now();
@@ -95,7 +95,7 @@ impl Issuer {
             let refusal = collectives::with_turn(&self.caller, &call, begin).unwrap_or_else(Some);
             call.refusal = call.refusal.or(refusal);
         }
-        let mut ticket = self.issue(Part::Call(call), doom);
+        let mut ticket = self.issue(Content::Call(call), injected_error);
         let (caller, posting) = (&self.caller, &ticket.posting);
         let number = collectives::with_turn(caller, posting.call(), |turn| {
             let number = turn.next_number(posting.call());
@@ -114,10 +114,10 @@ impl Issuer {
     pub(super) unsafe fn post(
         self: &Arc<Self>,
         message: Message,
-        doom: Option<Error>,
+        injected_error: Option<Error>,
         sender: Sender,
     ) -> Box<Ticket> {
-        let ticket = self.issue(Part::Message(message), doom);
+        let ticket = self.issue(Content::Message(message), injected_error);
         order::post(&self.caller);
         match self.caller.admit(ticket.posting.brief()) {
             // SAFETY: waiting for the ticket is waiting for the posting.
@@ -133,7 +133,7 @@ impl Issuer {
     ///
     /// As for [`post`](Self::post).
     pub(super) unsafe fn post_admitted(self: &Arc<Self>, message: Message) -> Box<Ticket> {
-        let ticket = self.issue(Part::Message(message), None);
+        let ticket = self.issue(Content::Message(message), None);
         // SAFETY: waiting for the ticket is waiting for the posting.
         unsafe { messages::post(&self.caller, &ticket.posting, Sender::Oldest) };
         ticket
@@ -151,7 +151,7 @@ impl Issuer {
         }
         // It is not recorded, since a loop of them would crowd out the calls that a report needs.
         self.caller.deliver(self.caller.check_admission(&probe))?;
-        let mut ticket = self.issue(Part::Message(probe), None);
+        let mut ticket = self.issue(Content::Message(probe), None);
         // SAFETY: a probe lends nothing.
         unsafe { messages::post(&self.caller, &ticket.posting, sender) };
         let peer =
@@ -186,8 +186,8 @@ impl Ticket {
     /// The count that it is part of, if forgetting it could lose a result or an error.
     #[inline]
     fn open_requests(&self) -> Option<&AtomicUsize> {
-        let is_counted = match &self.posting.part {
-            Part::Message(message) => message.background && message.direction == Direction::Recv,
+        let is_counted = match &self.posting.content {
+            Content::Message(message) => message.background && message.direction == Direction::Recv,
             _ => true,
         };
         is_counted.then(|| self.caller().shared.unseen.open_requests(self.caller().rank))
@@ -357,9 +357,9 @@ impl Ticket {
             caller.shared.monitor.resume(caller.rank);
         }
         let result = caller.finish(&self.posting, || self.to_wait(is_dropped));
-        match (self.number, &self.posting.part, &result) {
+        match (self.number, &self.posting.content, &result) {
             (Some(number), ..) => order::end(caller, number, false),
-            (_, Part::Message(message), Ok(outcome)) if !self.is_idle => {
+            (_, Content::Message(message), Ok(outcome)) if !self.is_idle => {
                 order::meet(caller, message.peer.unwrap_or(outcome.sender));
             }
             _ => {}
@@ -423,8 +423,7 @@ impl Pending for Ticket {
     }
 
     fn give_back(&mut self) -> bool {
-        let is_receive =
-            matches!(&self.posting.part, Part::Message(it) if it.direction == Direction::Recv);
+        let is_receive = matches!(&self.posting.content, Content::Message(it) if it.direction == Direction::Recv);
         // SAFETY: one that cannot be withdrawn has been matched, and it is lent until it is waited for.
         is_receive
             && (self.cancel()
@@ -463,7 +462,7 @@ impl Observer {
 
     /// Whether it is a message that would try a channel before the mailbox, in a world without hooks.
     pub(crate) fn fits_a_channel(&self) -> bool {
-        matches!(&self.0.posting.part, Part::Message(it) if it.is_plain() && !it.background)
+        matches!(&self.0.posting.content, Content::Message(it) if it.is_simple() && !it.background)
     }
 
     /// For a message, the other ranks that could match it. It tests as ended once they are all gone.

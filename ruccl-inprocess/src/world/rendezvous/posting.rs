@@ -19,13 +19,13 @@ pub(crate) struct Posting {
     pub(crate) member: usize,
     /// Its place in a mailbox. Once a receive has been matched, this is the place that its send had.
     pub(crate) serial: AtomicUsize,
-    pub(crate) part: Part,
+    pub(crate) content: Content,
     /// If its rank is to fail inside it, why. It then meets its peers, and half of its work is done.
-    pub(crate) doom: Option<Error>,
+    pub(crate) injected_error: Option<Error>,
 }
 
 #[derive(Default)]
-pub(crate) enum Part {
+pub(crate) enum Content {
     /// What a spare posting holds.
     #[default]
     Nothing,
@@ -43,8 +43,14 @@ pub(crate) enum Resolution {
 }
 
 impl Posting {
-    pub(crate) fn new(member: usize, part: Part, doom: Option<Error>) -> Self {
-        Self { resolution: SetOnce::default(), member, serial: AtomicUsize::new(0), part, doom }
+    pub(crate) fn new(member: usize, content: Content, injected_error: Option<Error>) -> Self {
+        Self {
+            resolution: SetOnce::default(),
+            member,
+            serial: AtomicUsize::new(0),
+            content,
+            injected_error,
+        }
     }
 
     /// Puts it in `place`, reusing that allocation if nobody else holds it.
@@ -85,15 +91,15 @@ impl Posting {
     }
 
     pub(crate) fn call(&self) -> &Call<'static> {
-        let Part::Call(call) = &self.part else { unreachable!("a board holds only calls") };
+        let Content::Call(call) = &self.content else { unreachable!("a board holds only calls") };
         call
     }
 
     #[inline]
     pub(crate) fn message(&self) -> &Message {
-        match &self.part {
-            Part::Message(message) => message,
-            Part::Returned(returned, _) => returned.send(),
+        match &self.content {
+            Content::Message(message) => message,
+            Content::Returned(returned, _) => returned.send(),
             _ => unreachable!("it is not in a mailbox"),
         }
     }
@@ -101,7 +107,7 @@ impl Posting {
     /// If it is a send that has been given back, the place that it had in its mailbox.
     #[inline]
     pub(crate) fn returned_serial(&self) -> Option<usize> {
-        if let Part::Returned(_, serial) = self.part { Some(serial) } else { None }
+        if let Content::Returned(_, serial) = self.content { Some(serial) } else { None }
     }
 
     /// Whether it is a probe that leaves its send in the mailbox.
@@ -120,8 +126,8 @@ impl Posting {
     /// Of its group's `members`, those that it may meet. It has not been refused.
     #[inline]
     pub(crate) fn peers<'a>(&self, members: &'a [usize]) -> &'a [usize] {
-        match self.part {
-            Part::Message(Message { peer: Some(peer), .. }) => &members[peer..=peer],
+        match self.content {
+            Content::Message(Message { peer: Some(peer), .. }) => &members[peer..=peer],
             _ => members,
         }
     }
@@ -135,25 +141,27 @@ impl Posting {
     /// What its owner waits for, and its leader wakes. A receive's include those of any send that it takes.
     #[inline]
     pub(crate) fn topics(&self) -> Topics {
-        match self.part {
-            Part::Message(_) | Part::Returned(..) => self.tag().map_or(Topics::ALL, Topics::of_tag),
+        match self.content {
+            Content::Message(_) | Content::Returned(..) => {
+                self.tag().map_or(Topics::ALL, Topics::of_tag)
+            }
             _ => Topics::ALL,
         }
     }
 
     #[inline]
     pub(crate) fn brief(&self) -> Brief {
-        if let Part::Call(call) = &self.part { call.into() } else { self.message().into() }
+        if let Content::Call(call) = &self.content { call.into() } else { self.message().into() }
     }
 
     /// The size of its larger buffer, and the engine that it entered.
     #[inline]
     pub(crate) fn load(&self) -> (usize, Option<&Entered>) {
-        match &self.part {
-            Part::Nothing => (0, None),
-            Part::Returned(returned, _) => (0, returned.send().entered.as_ref()),
-            Part::Call(call) => (bytes_of(call), call.entered.as_ref()),
-            Part::Message(it) => (it.region.len() * it.element.size(), it.entered.as_ref()),
+        match &self.content {
+            Content::Nothing => (0, None),
+            Content::Returned(returned, _) => (0, returned.send().entered.as_ref()),
+            Content::Call(call) => (bytes_of(call), call.entered.as_ref()),
+            Content::Message(it) => (it.region.len() * it.element.size(), it.entered.as_ref()),
         }
     }
 }
@@ -178,7 +186,7 @@ impl Drop for Posting {
     fn drop(&mut self) {
         // Any rank may drop it, while that rank has memory lent, and a fence is a device's code.
         if self.load().1.is_some() {
-            let _ = catch_panic(|| drop(std::mem::take(&mut self.part)));
+            let _ = catch_panic(|| drop(std::mem::take(&mut self.content)));
             let _ = catch_panic(|| drop(std::mem::take(&mut self.resolution)));
         }
     }

@@ -1,4 +1,4 @@
-//! A plain call in one word, by which members can tell that they agree without a leader.
+//! A simple call in one word, by which members can tell that they agree without a leader.
 
 use std::num::NonZeroU64;
 
@@ -29,7 +29,7 @@ pub(crate) struct Signature(NonZeroU64);
 const _: () = assert!(NAMES_CAPACITY < 1 << 8 && SMALL_GROUP <= 1 << 8);
 
 impl Signature {
-    /// The signature of a plain call in a small group of `ranks`.
+    /// The signature of a simple call in a small group of `ranks`.
     #[inline]
     pub(crate) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
         #[rustfmt::skip]
@@ -57,7 +57,7 @@ impl Signature {
         let mut names_len = 0;
         write_names(key, |bytes| names_len += bytes.len());
         let element = declared.map_or(element, |declared| declared.element());
-        let is_plain = call.refusal.is_none()
+        let is_simple = call.refusal.is_none()
             && element != ElementType::Plain
             && !is_translation
             && names_len <= NAMES_CAPACITY
@@ -75,7 +75,7 @@ impl Signature {
             (kind + usize::from(is_striped) * STRIPED, 56),
         ];
         let word = fields.iter().fold(0, |word, &(field, shift)| word | (field as u64) << shift);
-        NonZeroU64::new(word).filter(|_| is_plain).map(Self)
+        NonZeroU64::new(word).filter(|_| is_simple).map(Self)
     }
 
     fn uneven_kind(call: &Call<'_>) -> Option<usize> {

@@ -96,7 +96,7 @@ impl Wait {
         matches!(self.target, Target::Shrink(_))
     }
 
-    /// Whether a rank that it lacks may be gone without that dooming it.
+    /// Whether a rank that it lacks may be gone without making it fail.
     pub(crate) fn outlasts_losses(&self) -> bool {
         matches!(self.target, Target::Shrink(_) | Target::Join(..))
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use ruccl_core::backend::{Call, Form, Loans, Seat};
+use ruccl_core::backend::{Call, Form, Loans, Participant};
 use ruccl_cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use ruccl_cuda::cudarc::driver::{CudaContext, DriverError};
 use ruccl_cuda::{CudaDevice, Inventory};
@@ -153,7 +153,7 @@ fn errors_left_by_destructors_do_not_let_a_buffer_go_before_its_job_ends() -> Te
     let engines = devices.each_ref().map(|device| device.access().engine().unwrap());
     let mut slice = devices[1].stream().alloc_zeros::<u8>(2)?;
     let (mut call, mut loans) = (Call::new(Form::new("test", Collective::Scan)), Loans::default());
-    loans.in_place(&mut call, Seat { rank: 1, ranks: 2, device: &devices[1] }, &mut slice);
+    loans.in_place(&mut call, Participant { rank: 1, ranks: 2, device: &devices[1] }, &mut slice);
 
     let mut job = Job::new(ElementType::U8, ReduceOp::Sum, false);
     for (engine, output) in engines.iter().zip([Region::EMPTY, call.output]) {

@@ -3,9 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use super::model::{Inbox, Model, RequestId};
-use super::part::{Part, Pattern, Place};
 use super::past::Event;
 use super::polls::Poll;
+use super::post::{Member, Pattern, Post};
 use crate::testing::LONG_LOOP;
 use crate::world::matching::Observer;
 use crate::world::waiting::ThreadId;
@@ -39,7 +39,7 @@ pub(crate) enum Question {
     /// When this receive may put its message back.
     GiveBack(RequestId),
     /// When this may be posted, among the calls of the rank's other threads.
-    Post(Part),
+    Post(Post),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -137,7 +137,7 @@ impl Model {
             }
             Question::Cancel(id) => vec![Choice::After(self.requests[id].times_found)],
             Question::GiveBack(id) => vec![Choice::After(self.overtakers(id).len())],
-            Question::Post(part) => vec![Choice::After(self.conflicting_posts(part).len())],
+            Question::Post(post) => vec![Choice::After(self.conflicting_posts(post).len())],
         }
     }
 
@@ -146,11 +146,11 @@ impl Model {
     }
 
     pub(super) fn sender(&self, send: RequestId) -> usize {
-        self.requests[send].part.poster().1
+        self.requests[send].post.poster().1
     }
 
     /// Each sender's oldest send that fits `pattern`.
-    pub(super) fn oldest_sends(&self, place: Place, pattern: Pattern) -> Vec<RequestId> {
+    pub(super) fn oldest_sends(&self, place: Member, pattern: Pattern) -> Vec<RequestId> {
         let sends = self.inboxes.get(&place).into_iter().flat_map(|inbox| &inbox.sends).copied();
         let mut oldest = Vec::from_iter(sends.filter(|&it| self.envelope(it).1.overlaps(pattern)));
         oldest.sort_by_key(|&send| self.sender(send));
@@ -161,7 +161,7 @@ impl Model {
     /// The sends that `recv`, or else a `try_probe`, may find. An older receive or probe goes first.
     pub(super) fn sends_for(
         &self,
-        place: Place,
+        place: Member,
         pattern: Pattern,
         recv: Option<RequestId>,
     ) -> impl Iterator<Item = RequestId> {

@@ -11,9 +11,9 @@
 mod decision;
 mod model;
 mod outcome;
-mod part;
 mod past;
 mod polls;
+mod post;
 mod races;
 mod stall;
 
@@ -25,9 +25,9 @@ use self::decision::{Asked, Choice, Decision};
 use self::model::Model;
 pub(super) use self::model::RequestId;
 use self::outcome::Effect;
-pub(super) use self::part::{Part, Pattern};
 use self::past::Event;
 pub(super) use self::polls::Poll;
+pub(super) use self::post::{Pattern, Post};
 use self::stall::Stall;
 use crate::sync::plain::Mutex;
 use crate::testing::{Choices, Incomplete};
@@ -112,11 +112,11 @@ impl Explorer {
 
     /// Notes a call that is about to be posted. If its rank has other threads, it first waits for its
     /// place among their calls.
-    pub(super) fn post(&self, rank: usize, thread: ThreadId, part: Part) -> RequestId {
+    pub(super) fn post(&self, rank: usize, thread: ThreadId, post: Post) -> RequestId {
         if self.with_model(|model| model.has_threads(rank)) {
-            self.ask(rank, thread, Question::Post(part));
+            self.ask(rank, thread, Question::Post(post));
         }
-        self.with_model(|model| model.post(thread, part))
+        self.with_model(|model| model.post(thread, post))
     }
 
     /// Carries out the effect that `step` returns, and returns whether there was one.

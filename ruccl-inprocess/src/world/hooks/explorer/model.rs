@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::decision::Asked;
-use super::part::{Part, Pattern, Place};
 use super::past::{Event, Past};
 use super::polls::Polls;
+use super::post::{Member, Pattern, Post};
 use super::races::{Made, Races};
 use crate::testing::{Choices, Incomplete};
 use crate::world::matching::Observer;
@@ -16,7 +16,7 @@ use crate::world::waiting::ThreadId;
 pub(crate) type RequestId = usize;
 
 pub(super) struct Request {
-    pub(super) part: Part,
+    pub(super) post: Post,
     /// None for a message that was given back, and once the request has been waited for.
     pub(super) observer: Option<Arc<Observer>>,
     /// Its place in its inbox. That is its own number, unless it was given back.
@@ -57,15 +57,15 @@ pub(crate) struct Model {
     pub(super) last_event: Event,
     pub(super) pasts: HashMap<ThreadId, Past>,
     pub(super) requests: Vec<Request>,
-    pub(super) inboxes: BTreeMap<Place, Inbox>,
+    pub(super) inboxes: BTreeMap<Member, Inbox>,
     /// How many collectives each member has posted.
-    calls_made: HashMap<Place, usize>,
+    calls_made: HashMap<Member, usize>,
     /// The requests of each collective that lacks a member, by its group and number.
     collectives: HashMap<(usize, usize), Vec<RequestId>>,
     /// For each rank, its spawned threads that have not been joined.
     spawned: HashMap<usize, Vec<ThreadId>>,
     /// The decisions that put a member's calls from different threads in order.
-    pub(super) ordered_posts: HashMap<Place, Vec<(Made, Part)>>,
+    pub(super) ordered_posts: HashMap<Member, Vec<(Made, Post)>>,
     /// The failed tests that would have succeeded, had all of these ranks returned.
     pub(super) want_returns: Vec<(Made, Vec<usize>)>,
     /// The questions that threads are waiting on, by the event that asked.
@@ -99,8 +99,8 @@ impl Model {
     }
 
     /// Where the message `id` waits, and what it matches.
-    pub(super) fn envelope(&self, id: RequestId) -> (Place, Pattern) {
-        self.requests[id].part.envelope().expect("it is a message")
+    pub(super) fn envelope(&self, id: RequestId) -> (Member, Pattern) {
+        self.requests[id].post.envelope().expect("it is a message")
     }
 
     /// Whether `past` proves that the message `id` has reached the mailbox.
@@ -108,11 +108,11 @@ impl Model {
         self.requests[id].arrival.is_some_and(|event| past.contains(event))
     }
 
-    fn add_request(&mut self, thread: ThreadId, part: Part) -> RequestId {
+    fn add_request(&mut self, thread: ThreadId, post: Post) -> RequestId {
         let (id, event) = (self.requests.len(), self.next_event());
         self.past_of(thread).insert(event);
         self.requests.push(Request {
-            part,
+            post,
             observer: None,
             order: id,
             arrival: Some(event),
@@ -126,36 +126,36 @@ impl Model {
         id
     }
 
-    /// The ordered posts of the same member that conflict with `part`.
-    pub(super) fn conflicting_posts(&self, part: Part) -> Vec<Made> {
-        let earlier = self.ordered_posts.get(&part.poster()).into_iter().flatten();
-        earlier.filter(|it| it.1.conflicts(part)).map(|it| it.0).collect()
+    /// The ordered posts of the same member that conflict with `post`.
+    pub(super) fn conflicting_posts(&self, post: Post) -> Vec<Made> {
+        let earlier = self.ordered_posts.get(&post.poster()).into_iter().flatten();
+        earlier.filter(|it| it.1.conflicts(post)).map(|it| it.0).collect()
     }
 
-    pub(super) fn post(&mut self, thread: ThreadId, part: Part) -> RequestId {
-        let id = self.add_request(thread, part);
-        let mut affected = self.conflicting_posts(part);
-        match part {
-            Part::Send(place, pattern) => {
+    pub(super) fn post(&mut self, thread: ThreadId, post: Post) -> RequestId {
+        let id = self.add_request(thread, post);
+        let mut affected = self.conflicting_posts(post);
+        match post {
+            Post::Send(place, pattern) => {
                 let inbox = self.inboxes.entry(place).or_default();
                 inbox.sends.push(id);
                 let wanting = inbox.want_sends.iter().filter(|(_, wanted, senders)| {
-                    wanted.overlaps(pattern) && !senders.contains(&part.poster().1)
+                    wanted.overlaps(pattern) && !senders.contains(&post.poster().1)
                 });
                 affected.extend(wanting.map(|it| it.0));
             }
-            Part::Recv(place, pattern) | Part::Probe(place, pattern) => {
+            Post::Recv(place, pattern) | Post::Probe(place, pattern) => {
                 let inbox = self.inboxes.entry(place).or_default();
                 inbox.recvs.push(id);
                 affected.extend(inbox.wanting_recv(pattern));
             }
-            Part::Collective { place, size } => self.join_collective(id, place, size),
+            Post::Collective { place, size } => self.join_collective(id, place, size),
         }
         self.races.check(affected, &self.pasts[&thread]);
         id
     }
 
-    fn join_collective(&mut self, id: RequestId, place: Place, size: usize) {
+    fn join_collective(&mut self, id: RequestId, place: Member, size: usize) {
         let number = *self.calls_made.entry(place).and_modify(|made| *made += 1).or_default();
         let posted = self.collectives.entry((place.0, number)).or_default();
         posted.push(id);
@@ -184,7 +184,7 @@ impl Model {
         let Some((_, send)) = self.requests[recv].matched else { return };
         let ((place, pattern), order) = (self.envelope(send), self.requests[send].order);
         let (id, mut affected) =
-            (self.add_request(thread, Part::Send(place, pattern)), self.overtakers(recv));
+            (self.add_request(thread, Post::Send(place, pattern)), self.overtakers(recv));
         self.requests[id].order = order;
         let Inbox { sends, want_sends, .. } = self.inboxes.entry(place).or_default();
         sends.insert(sends.partition_point(|&other| self.requests[other].order < order), id);
@@ -205,7 +205,7 @@ impl Model {
     }
 
     pub(super) fn dequeue(&mut self, id: RequestId) {
-        let inbox = self.requests[id].part.envelope().and_then(|it| self.inboxes.get_mut(&it.0));
+        let inbox = self.requests[id].post.envelope().and_then(|it| self.inboxes.get_mut(&it.0));
         if let Some(Inbox { sends, recvs, .. }) = inbox {
             sends.retain(|&other| other != id);
             recvs.retain(|&other| other != id);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::decision::{Answer, Asked, Choice, Decision, Question};
 use super::model::{Inbox, Model, RequestId};
-use super::part::{Part, Pattern, Place};
 use super::polls::Poll;
+use super::post::{Member, Pattern, Post};
 use super::races::Made;
 use crate::world::matching::Observer;
 use crate::world::waiting::ThreadId;
@@ -57,8 +57,8 @@ impl Model {
                 self.requests[recv].matched.inspect(|&(_, send)| self.want_other_half(made, send));
                 Answer::Yes
             }
-            (&Question::Post(part), _) => {
-                self.order_post(made, part);
+            (&Question::Post(post), _) => {
+                self.order_post(made, post);
                 Answer::Yes
             }
         };
@@ -87,8 +87,8 @@ impl Model {
         request.watchers.extend((!request.is_done).then_some(made));
     }
 
-    fn order_post(&mut self, made: Made, part: Part) {
-        self.ordered_posts.entry(part.poster()).or_default().push((made, part));
+    fn order_post(&mut self, made: Made, post: Post) {
+        self.ordered_posts.entry(post.poster()).or_default().push((made, post));
     }
 
     fn poll(&mut self, made: Made, thread: ThreadId, poll: Poll, choice: Choice) -> Answer {
@@ -128,19 +128,19 @@ impl Model {
         &mut self,
         made: Made,
         thread: ThreadId,
-        (place, pattern): (Place, Pattern),
+        (place, pattern): (Member, Pattern),
         choice: Choice,
     ) -> Answer {
         self.can_race_with_crash = true;
         self.look(made, place, pattern, None);
         // It might have come before a cancel, a give-back, or a receive on another thread.
-        let part = Part::Probe(place, pattern);
-        let mut affected = self.conflicting_posts(part);
+        let post = Post::Probe(place, pattern);
+        let mut affected = self.conflicting_posts(post);
         affected.extend(self.inboxes[&place].wanting_recv(pattern));
         self.races.check(affected, &self.pasts[&thread]);
 
         let Choice::Find(send) = choice else { return Answer::No };
-        self.order_post(made, part);
+        self.order_post(made, post);
         self.inboxes.entry(place).or_default().finds.push((made, pattern));
         self.requests[send].times_found += 1;
         self.learn(thread, send);
@@ -148,7 +148,7 @@ impl Model {
     }
 
     /// Notes which sends `recv`, or else a `try_probe`, had to choose from, and which it lacked.
-    fn look(&mut self, made: Made, place: Place, pattern: Pattern, recv: Option<RequestId>) {
+    fn look(&mut self, made: Made, place: Member, pattern: Pattern, recv: Option<RequestId>) {
         let sends = Vec::from_iter(self.sends_for(place, pattern, recv));
         // A send that an older receive holds back becomes an option if that takes another.
         if sends.len() < self.oldest_sends(place, pattern).len() {
@@ -169,7 +169,7 @@ impl Model {
         self.requests[recv].pairings.push((made, Some(send)));
         let mut past = self.requests[send].past.clone();
         past.insert(made.event);
-        if let Part::Probe(..) = self.requests[recv].part {
+        if let Post::Probe(..) = self.requests[recv].post {
             self.requests[send].times_found += 1;
             self.complete(&[recv], past);
         } else {
@@ -196,10 +196,10 @@ impl Model {
         Answer::Yes
     }
 
-    /// Notes that `made` races with every half that fits `id`, whether it is there or has yet to come.
+    /// Notes that `made` races with every send or receive that could match `id`, posted or not.
     fn want_other_half(&mut self, made: Made, id: RequestId) {
         let (place, pattern) = self.envelope(id);
-        let is_send = matches!(self.requests[id].part, Part::Send(..));
+        let is_send = matches!(self.requests[id].post, Post::Send(..));
         let Inbox { sends, recvs, .. } = &self.inboxes[&place];
         if (if is_send { recvs } else { sends }).iter().any(|&other| self.fit(id, other)) {
             self.races.insert(made);

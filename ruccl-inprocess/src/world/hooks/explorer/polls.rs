@@ -10,7 +10,7 @@
 use std::collections::HashMap;
 
 use super::model::RequestId;
-use super::part::{Pattern, Place};
+use super::post::{Member, Pattern};
 use super::races::{Made, Races};
 use crate::testing::{LONG_LOOP, SHORT_LOOP};
 use crate::world::waiting::ThreadId;
@@ -24,7 +24,7 @@ const PATIENCE: usize = 3 * LONG_LOOP;
 pub(crate) enum Poll {
     Test { request: RequestId, line: usize },
     Future(RequestId),
-    TryProbe { place: Place, pattern: Pattern, line: usize },
+    TryProbe { place: Member, pattern: Pattern, line: usize },
 }
 
 impl Poll {

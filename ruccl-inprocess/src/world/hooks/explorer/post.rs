@@ -1,7 +1,7 @@
 //! What a thread posts, reduced to what decides its match.
 
 /// A group, and one of its members.
-pub(super) type Place = (usize, usize);
+pub(super) type Member = (usize, usize);
 
 /// A sender and a tag. In a receive, either may be left open.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -10,13 +10,13 @@ pub(crate) struct Pattern {
     pub(crate) tag: Option<u32>,
 }
 
-/// One member's part in a collective or a message. A message's place is that of its receiver.
+/// A collective or a message that a member posts. A message's `Member` is its receiver.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Part {
-    Collective { place: Place, size: usize },
-    Send(Place, Pattern),
-    Recv(Place, Pattern),
-    Probe(Place, Pattern),
+pub(crate) enum Post {
+    Collective { place: Member, size: usize },
+    Send(Member, Pattern),
+    Recv(Member, Pattern),
+    Probe(Member, Pattern),
 }
 
 impl Pattern {
@@ -27,17 +27,17 @@ impl Pattern {
     }
 }
 
-impl Part {
+impl Post {
     /// The member that posts it.
-    pub(super) fn poster(self) -> Place {
+    pub(super) fn poster(self) -> Member {
         match self {
             Self::Send((group, _), pattern) => (group, pattern.sender.unwrap_or_default()),
             Self::Collective { place, .. } | Self::Recv(place, _) | Self::Probe(place, _) => place,
         }
     }
 
-    /// For a message, where it waits and what it matches.
-    pub(super) fn envelope(self) -> Option<(Place, Pattern)> {
+    /// For a message, its receiver and the pattern that it matches.
+    pub(super) fn envelope(self) -> Option<(Member, Pattern)> {
         match self {
             Self::Send(at, it) | Self::Recv(at, it) | Self::Probe(at, it) => Some((at, it)),
             Self::Collective { .. } => None,

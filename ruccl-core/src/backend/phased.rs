@@ -1,7 +1,7 @@
 //! A reduction made of two calls that only move data, with the fold between them.
 //!
 //! Each rank is sent one slice of every input, folds those on its own thread, and hands the results
-//! out. So it needs room for about one more buffer, and nothing of the back end or the device.
+//! out. That takes about one more buffer of memory. The back end and the device only copy.
 
 use std::borrow::Cow;
 
@@ -15,13 +15,13 @@ use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, ReduceOp, Re
 /// Replaces each element of the second slice with the fold of the first's and its own.
 type Combine<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]);
 
-/// How a [`Folding`] combines elements.
+/// How a [`PhasedReduction`] combines elements.
 #[doc(hidden)]
 #[derive(Default)]
 pub struct Operator<'a> {
     /// None for the call's own [`ReduceOp`].
     combine: Option<Combine<'a>>,
-    /// What rank 0 gets in an exclusive scan. None for that of the call's own operator.
+    /// What rank 0 gets in an exclusive scan. None for the identity of the call's `ReduceOp`.
     identity: Option<&'a [u8]>,
     is_exclusive: bool,
 }
@@ -32,7 +32,7 @@ impl Operator<'_> {
         Self { is_exclusive: true, ..Self::default() }
     }
 
-    /// Gives `run` the program's operator, with its type erased. An `identity` makes a scan exclusive.
+    /// Calls `run` with the program's operator, with its type erased. An `identity` makes a scan exclusive.
     pub fn with<T: Element, R>(
         mut op: impl FnMut(T, T) -> T,
         identity: Option<T>,
@@ -59,8 +59,8 @@ impl std::fmt::Debug for Operator<'_> {
 /// [`deliver`](Self::deliver). Only the last call writes to the program's buffers.
 #[doc(hidden)]
 #[derive(Debug)]
-pub struct Folding<'a> {
-    /// The reduction, as its loans made it.
+pub struct PhasedReduction<'a> {
+    /// The reduction as the program called it, with its regions.
     whole: Call<'a>,
     rank: usize,
     /// The length of the slice that each rank folds, in basic elements.
@@ -69,14 +69,14 @@ pub struct Folding<'a> {
     parts: Vec<u64>,
 }
 
-impl<'a> Folding<'a> {
-    /// Prepares `rank` of `ranks`. A failure becomes the refusal of its first call.
+impl<'a> PhasedReduction<'a> {
+    /// Prepares the reduction on `rank` of `ranks`. A failure becomes the refusal of its first call.
     pub fn new(whole: Call<'a>, operator: &Operator<'_>, rank: usize, ranks: usize) -> Self {
-        let mut folding = Self { whole, rank, slices: vec![0; ranks], parts: Vec::new() };
-        if folding.whole.refusal.is_none() {
-            folding.whole.refusal = folding.prepare(operator).err();
+        let mut reduction = Self { whole, rank, slices: vec![0; ranks], parts: Vec::new() };
+        if reduction.whole.refusal.is_none() {
+            reduction.whole.refusal = reduction.prepare(operator).err();
         }
-        folding
+        reduction
     }
 
     fn prepare(&mut self, operator: &Operator<'_>) -> Result<()> {
@@ -121,21 +121,21 @@ impl<'a> Folding<'a> {
         Region { len: region.len * basic_per_element(&self.whole), ..region }
     }
 
-    /// `count` of the parts, from the `first`.
+    /// The region of `count` slices in `parts`, starting at slice `first`.
     fn parts(&mut self, first: usize, count: usize) -> Region {
         let start = self.parts.as_mut_ptr().cast::<u8>().wrapping_add(first * self.part_bytes());
         Region::host(start, count * self.slices[self.rank])
     }
 
-    /// The call that brings this rank its slice of every input. It is lent for as long as the whole
-    /// is, until `self` is next used or dropped.
+    /// The call that brings this rank its slice of every input. Its regions stay valid while those
+    /// of the whole reduction do, and until `self` is next used or dropped.
     pub fn exchange(&mut self) -> Call<'static> {
         let (own, ranks) = (self.slices[self.rank], self.slices.len());
         let shares = pairwise(self.slices.clone(), vec![own; ranks]);
         let mut call = self.phase(0, Collective::AllToAll, shares);
         call.refusal.clone_from(&self.whole.refusal);
         if call.refusal.is_none() {
-            // With the length and shape of the whole, a difference is reported as one in those.
+            // The call carries the whole reduction's length and shape, so that a mismatch names those.
             call.len = self.whole.len * basic_per_element(&self.whole);
             call.shape.clone_from(&self.whole.shape);
             call.entered.clone_from(&self.whole.entered);
@@ -145,7 +145,7 @@ impl<'a> Folding<'a> {
         call
     }
 
-    /// Leaves the reduction of all parts in the last, or for a scan, each rank's result in its own.
+    /// Reduces the slices into the last one. A scan leaves each rank's result in that rank's slice.
     pub fn fold(&mut self, operator: &mut Operator<'_>) {
         let (bytes, ranks) = (self.part_bytes(), self.slices.len());
         if bytes == 0 {
@@ -185,7 +185,7 @@ impl<'a> Folding<'a> {
         }
     }
 
-    /// The call that takes the results to the outputs. It is lent as that of `exchange` is.
+    /// The call that takes the results to the outputs. Its regions stay valid as those of `exchange` do.
     pub fn deliver(&mut self) -> Call<'static> {
         let (own, ranks) = (self.slices[self.rank], self.slices.len());
         let (slices, last) = (self.slices.clone(), self.parts(ranks - 1, 1));
@@ -199,7 +199,8 @@ impl<'a> Folding<'a> {
             Some(Collective::Scan) => {
                 (Collective::AllToAll, pairwise(vec![own; ranks], slices), self.parts(0, ranks))
             }
-            // Each rank has its own result, but a call reaches device memory, and fails on all or none.
+            // Each rank already has its result. A call still copies it, since a call can reach device memory
+            // and fails on every rank or on none.
             _ => {
                 let mut to_itself = vec![0; ranks];
                 to_itself[self.rank] = own;
