@@ -23,10 +23,10 @@ pub enum Loss {
 }
 
 impl Loss {
-    fn shared(self) -> adapter::Loss {
+    fn shared(self) -> ruccl_tensor::Loss {
         match self {
-            Self::PerRank => adapter::Loss::PerRank,
-            Self::Replicated => adapter::Loss::Replicated,
+            Self::PerRank => ruccl_tensor::Loss::PerRank,
+            Self::Replicated => ruccl_tensor::Loss::Replicated,
         }
     }
 }

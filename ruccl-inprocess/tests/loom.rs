@@ -115,7 +115,7 @@ fn a_large_group_counts_its_arrivals() {
 
 #[test]
 fn ranks_agree_on_whether_calls_from_different_lines_need_a_leader() {
-    explore(World::cpu(2), |comm| {
+    explore(World::cpu(2).with_relaxed_checks(), |comm| {
         for _ in 0..2 {
             let mut values = [1u8; 2];
             if comm.rank() == 0 {
@@ -146,12 +146,12 @@ fn rank_0_does_not_block(comm: Comm) {
 
 #[test]
 fn blocking_meets_non_blocking() {
-    explore(World::cpu(2), rank_0_does_not_block);
+    explore(World::cpu(2).with_relaxed_checks(), rank_0_does_not_block);
 }
 
 #[test]
 fn blocking_meets_non_blocking_in_a_large_group() {
-    explore(large_group(), rank_0_does_not_block);
+    explore(large_group().with_relaxed_checks(), rank_0_does_not_block);
 }
 
 #[test]

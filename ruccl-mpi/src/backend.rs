@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ruccl_core::backend::{
-    Backend, Backlog, Brief, Call, Direction, Form, Message, Outcome, Pending, Site,
-    SpawnedThread, Staging,
+    Backend, Backlog, Brief, Call, Direction, Form, Message, Outcome, Pending, Site, SpawnedThread,
+    Staging,
 };
 use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
 use ruccl_plan::Part;

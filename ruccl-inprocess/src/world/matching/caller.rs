@@ -67,7 +67,7 @@ impl Caller {
         if self.is_admitted() { Ok(()) } else { self.check_unusual(call) }
     }
 
-    /// Whether a call is plainly welcome, as it is on the handle's own thread.
+    /// Whether a call needs no further check, as on the handle's own thread.
     #[inline]
     pub(super) fn is_admitted(&self) -> bool {
         let (monitor, owner) = (&self.shared.monitor, &self.owner);
@@ -93,18 +93,25 @@ impl Caller {
     /// Hands the rank the `result` of a call.
     #[inline]
     pub(super) fn deliver<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| {
-            self.shared.unseen.note_seen(self.rank, error);
-            if error.kind().is_fatal() {
-                self.shared.monitor.tell(self.rank, self.group.name.id, error);
-            }
-        })
+        result.inspect_err(|error| self.note_delivery(error))
+    }
+
+    #[cold]
+    fn note_delivery(&self, error: &Error) {
+        self.shared.unseen.note_seen(self.rank, error);
+        if error.kind().is_fatal() {
+            self.shared.monitor.tell(self.rank, self.group.name.id, error);
+        }
     }
 
     /// [`deliver`](Self::deliver), for a call whose success restarts the world's time limits.
     #[inline]
     pub(super) fn conclude<T>(&self, result: Result<T>) -> Result<T> {
-        self.deliver(result).inspect(|_| self.shared.note_activity())
+        match &result {
+            Ok(_) => self.shared.note_activity(),
+            Err(error) => self.note_delivery(error),
+        }
+        result
     }
 
     /// Names this rank and its call in an error that concerns it alone.

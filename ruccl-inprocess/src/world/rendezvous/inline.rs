@@ -48,10 +48,12 @@ impl Packed {
             // SAFETY: a call with a signature has its input on the host. Its names are within their capacity,
             // and so is its input unless it is striped. Having no refusal, it has a count for each member.
             unsafe {
-                write_names(call.key(), |bytes| {
-                    next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-                    next = next.add(bytes.len());
-                });
+                if signature.names_len() > 0 {
+                    write_names(call.key(), |bytes| {
+                        next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                        next = next.add(bytes.len());
+                    });
+                }
                 if let Shares::Pairwise { send, recv } = &call.form.shares {
                     let bytes = |count: usize| (count * call.element.size()) as u16;
                     for (&sent, &due) in send.iter().zip(&**recv) {
