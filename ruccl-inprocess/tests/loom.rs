@@ -322,9 +322,10 @@ fn race_an_abort(comm: Comm, call: fn(&Comm) -> Result<()>) {
     assert_fails(call(&comm).and_then(never_sent), Aborted, &[0]);
 }
 
+/// Two preemptions take a minute, so `.ci/deep` tries those.
 #[test]
 fn an_abort_races_a_led_call() {
-    explore(sharing_pair(), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
+    explore_within(1, sharing_pair(), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
 }
 
 #[test]
