@@ -77,8 +77,8 @@ fn sum(comm: &Comm, len: usize, in_place: bool) -> Result<(Vec<f32>, CollectiveS
     let input = Vec::from_iter((0..len).map(value));
     let mut output = input.clone();
     let stats = match in_place {
-        true => comm.all_reduce(&mut output, ReduceOp::Sum)?,
-        false => comm.all_reduce_into(&input, &mut output, ReduceOp::Sum)?,
+        true => comm.with_label("mixed").all_reduce(&mut output, ReduceOp::Sum)?,
+        false => comm.with_label("mixed").all_reduce_into(&input, &mut output, ReduceOp::Sum)?,
     };
     Ok((output, stats))
 }
