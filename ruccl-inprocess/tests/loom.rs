@@ -245,7 +245,8 @@ fn a_sleeper_is_woken_by_the_tag_that_it_waits_for() {
         if comm.rank() == 0 {
             let first = comm.nonblocking().send([1u8], 1, 1);
             comm.nonblocking().send([2u8], 1, 2).finish().and(first.finish()).unwrap();
-            return drop(comm.nonblocking().send([3u8], 1, 3).finish().unwrap());
+            comm.nonblocking().send([3u8], 1, 3).finish().unwrap();
+            return;
         }
         let take = |tag| comm.recv_up_to(&mut [0u8], Some(0), tag).unwrap().tag;
         assert_eq!([Some(1), Some(2), None].map(take), [1, 2, 3]);

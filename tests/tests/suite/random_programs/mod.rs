@@ -256,7 +256,12 @@ fn is_explained(program: &Program, error: &Error) -> bool {
         return program.standoff().is_some() || program.exit.is_some() && is_unserved;
     }
     let names_exit = |exit: program::Exit| match exit.how {
-        Leaving::Returns => text.contains("never arrived") && text.contains("returned"),
+        // A rank that returns early drops the requests that it had meant to wait for later.
+        Leaving::Returns => {
+            text.contains("never arrived") && text.contains("returned")
+                || !program.is_relaxed
+                    && text.contains(&format!("rank {} never took a result", exit.rank))
+        }
         _ => text.contains(PLANTED_EXIT) || text.contains(&format!("rank {} panicked", exit.rank)),
     };
     // A rank that leaves early passes on a mistake that it never looked at.

@@ -152,7 +152,8 @@ fn post(rng: &mut Rng, half: Half) -> Step {
     let step = match half.side {
         Side::Sends => Step::Blocking(half),
         Side::Recvs => {
-            pick(rng, [Step::Blocking, Step::RecvVec, Step::Probe, Step::TryProbeUntilFound])(half)
+            let steps = [Step::Blocking, Step::RecvVec, Step::Probe, Step::TryProbeUntilFound];
+            pick(rng, steps)(half)
         }
     };
     if rng.u8(..4) == 0 { Step::Spawn(Box::new(step)) } else { step }
