@@ -1,6 +1,8 @@
 //! The types that buffers hold.
 
+use std::any::{TypeId, type_name};
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
 use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
@@ -62,8 +64,43 @@ impl<T: Plain> Sealed for T {}
 impl<T: Plain> Element for T {
     const TYPE: ElementType = {
         assert!(size_of::<T>() > 0, "a `Plain` type needs at least one byte");
-        ElementType::Plain
+        ElementType::Plain(PlainType(&Facts {
+            size: size_of::<T>(),
+            name: type_name::<T>,
+            id: TypeId::of::<T>,
+        }))
     };
+}
+
+/// A [`Plain`] type as a value.
+#[derive(Clone, Copy)]
+pub struct PlainType(&'static Facts);
+
+struct Facts {
+    size: usize,
+    name: fn() -> &'static str,
+    id: fn() -> TypeId,
+}
+
+impl PartialEq for PlainType {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0) || (self.0.id)() == (other.0.id)()
+    }
+}
+
+impl Eq for PlainType {}
+
+/// The name and size stand for the type in another process, whose `TypeId` could differ.
+impl Hash for PlainType {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        ((self.0.name)(), self.0.size).hash(state);
+    }
+}
+
+impl fmt::Debug for PlainType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} bytes", (self.0.name)(), self.0.size)
+    }
 }
 
 macro_rules! elements {
@@ -71,19 +108,23 @@ macro_rules! elements {
         basic: $($basic:ident $rust:ident),*;
         others: $($(#[$doc:meta])* $other:ident $name:literal $size:expr,)*
     ) => {
-        /// An [`Element`] type as a value. It prints and parses as its Rust name.
+        /// An [`Element`] type as a value. It prints as its Rust name, and a built-in one parses from that.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
             $(#[doc = concat!("`", stringify!($rust), "`")] $basic,)*
             $($(#[$doc])* $other,)*
+            /// One of the program's own types.
+            Plain(PlainType),
         }
 
+        enum Code { $($basic,)* $($other,)* }
+
         impl ElementType {
-            /// The basic types, which every engine and back end has. The others travel as these.
+            /// The basic types, which every engine has. An engine is given the others as these.
             pub const ALL: &[Self] = &[$(Self::$basic),*];
 
-            const NAMED: &[Self] = &[$(Self::$basic,)* $(Self::$other),*];
+            const BUILT_IN: &[Self] = &[$(Self::$basic,)* $(Self::$other),*];
 
             /// The size of one element in bytes.
             #[inline]
@@ -91,7 +132,24 @@ macro_rules! elements {
                 match self {
                     $(Self::$basic => size_of::<$rust>(),)*
                     $(Self::$other => $size,)*
+                    Self::Plain(plain) => plain.0.size,
                 }
+            }
+
+            /// A number that identifies a built-in type. A [`Plain`] type has none.
+            #[inline]
+            pub const fn code(self) -> Option<u8> {
+                match self {
+                    $(Self::$basic => Some(Code::$basic as u8),)*
+                    $(Self::$other => Some(Code::$other as u8),)*
+                    Self::Plain(_) => None,
+                }
+            }
+
+            /// Whether this is one of [`ALL`](Self::ALL).
+            #[inline]
+            pub const fn is_basic(self) -> bool {
+                matches!(self, $(Self::$basic)|*)
             }
         }
 
@@ -100,6 +158,7 @@ macro_rules! elements {
                 f.pad(match self {
                     $(Self::$basic => stringify!($rust),)*
                     $(Self::$other => $name,)*
+                    Self::Plain(plain) => (plain.0.name)(),
                 })
             }
         }
@@ -137,8 +196,6 @@ elements! {
     F8E4M3 "F8E4M3" 1,
     /// float8's `F8E5M2`
     F8E5M2 "F8E5M2" 1,
-    /// Any [`Plain`] type. Its [`size`](Self::size) is that of the bytes that it travels as, 1.
-    Plain "Plain" 1,
 }
 
 implement!(Isize isize, Usize usize);
@@ -154,16 +211,9 @@ impl ElementType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
     }
 
-    /// Whether this is one of [`ALL`](Self::ALL).
+    /// The basic type that can copy this one: an integer of its size, its real and imaginary parts, or bytes.
     #[inline]
-    pub const fn is_basic(self) -> bool {
-        (self as usize) < Self::ALL.len()
-    }
-
-    /// The basic type that this one travels as: an integer of its size, its real and imaginary parts,
-    /// or bytes.
-    #[inline]
-    pub(crate) const fn basic(self) -> Self {
+    pub const fn basic(self) -> Self {
         match self {
             Self::Isize if isize::BITS == 64 => Self::I64,
             Self::Usize if usize::BITS == 64 => Self::U64,
@@ -171,14 +221,19 @@ impl ElementType {
             Self::Usize => Self::U32,
             Self::Complex32 => Self::F32,
             Self::Complex64 => Self::F64,
-            Self::F8E4M3 | Self::F8E5M2 | Self::Plain => Self::U8,
+            Self::F8E4M3 | Self::F8E5M2 | Self::Plain(_) => Self::U8,
             basic => basic,
         }
     }
 
     /// The size of `len` elements in bytes, or an error if no buffer could be that large.
     pub fn bytes(self, len: usize) -> Result<usize> {
-        checked_bytes(len, self.size(), &self)
+        len.checked_mul(self.size()).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(
+            || {
+                let problem = format!("{len} elements of {self} are more than a buffer can hold");
+                Error::new(ErrorKind::TooLarge, problem)
+            },
+        )
     }
 }
 
@@ -188,13 +243,6 @@ impl FromStr for ElementType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        names::parse("element type", text, Self::NAMED)
+        names::parse("element type", text, Self::BUILT_IN)
     }
-}
-
-pub(crate) fn checked_bytes(len: usize, size: usize, name: &dyn fmt::Display) -> Result<usize> {
-    len.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(|| {
-        let problem = format!("{len} elements of {name} are more than a buffer can hold");
-        Error::new(ErrorKind::TooLarge, problem)
-    })
 }

@@ -28,7 +28,7 @@ pub use communicator::{
 };
 pub use cpu::{CpuDevice, HostMemory};
 pub use device::InProcessDevice;
-pub use element::{Element, ElementType, Plain};
+pub use element::{Element, ElementType, Plain, PlainType};
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use half::{bf16, f16};
 pub use reduce_op::ReduceOp;

@@ -63,11 +63,22 @@ impl ReduceOp {
             {
                 "sum, product or mean"
             }
-            ElementType::Plain => "an operator of your own, as in `all_reduce_with`",
+            ElementType::Plain(_) => "an operator of your own, as in `all_reduce_with`",
             _ if bitwise && element.is_float() => "sum, product, min, max or mean",
             _ => return Ok(()),
         };
         Err(self.unsupported(element, alternatives))
+    }
+
+    /// The type that can be folded in place of `element`, with the same result. That is its
+    /// [basic](ElementType::basic) type, except for 8-bit floats and complex products.
+    #[inline]
+    pub const fn folded_type(self, element: ElementType) -> ElementType {
+        match (element, self) {
+            (ElementType::F8E4M3 | ElementType::F8E5M2, _) => element,
+            (ElementType::Complex32 | ElementType::Complex64, Self::Product) => element,
+            _ => element.basic(),
+        }
     }
 
     /// The bytes of the element that leaves any other as it is. The type has this operator, which is

@@ -10,7 +10,7 @@ use ruccl_core::backend::{
     Backend, Backlog, Brief, Call, Direction, Form, Message, Outcome, Pending, Site, SpawnedThread,
     Staging,
 };
-use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 use ruccl_plan::Part;
 
 use crate::context::Context;
@@ -184,10 +184,6 @@ impl Backend for MpiBackend {
             }
             _ => None,
         }
-    }
-
-    fn has_element(&self, _: ElementType) -> bool {
-        true
     }
 
     fn has_wildcards(&self) -> bool {

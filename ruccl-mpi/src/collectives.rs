@@ -170,7 +170,8 @@ async fn run(
         part = group.plans.relay(call).map_err(fatal)?.unwrap_or(part);
     }
 
-    let (kernel, signature, window) = (kernel(call), signature(call), context.window() / size);
+    let (kernel, signature, packet) = (kernel(call), signature(call), context.window());
+    let window = (packet / size).max(1);
     let mut scratch = std::mem::take(&mut *lock(&group.process.scratch));
     let bytes = part.scratch_len(lengths, window).saturating_mul(size);
     // SAFETY: the scratch lives to the end of the function, and `exchange` leaves no request.
@@ -179,7 +180,11 @@ async fn run(
     let span =
         |it: &Piece| areas[it.area as usize].part(it.range.start * size..it.range.end * size);
     let spans = |pieces: &[(usize, Piece)]| {
-        Vec::from_iter(pieces.iter().map(|(peer, piece)| (*peer, span(piece))))
+        // A piece takes several packets only if one element is larger than a packet.
+        Vec::from_iter(pieces.iter().flat_map(|(peer, piece)| {
+            let whole = span(piece);
+            (0..whole.len().div_ceil(packet)).map(move |index| (*peer, whole.window(index, packet)))
+        }))
     };
     for round in part.rounds(lengths, window) {
         context.exchange(signature, &spans(&round.sends), spans(&round.receives)).await?;

@@ -24,7 +24,7 @@ fn fingerprint(message: &Message) -> u64 {
     let key = Key { len: Some(0), ..message.key() };
     match key.as_simple_message() {
         _ if message.refusal.is_some() => 0,
-        Some((element, _)) => element as u64 + 1,
+        Some((code, _)) => u64::from(code) + 1,
         None => hash(key),
     }
 }
@@ -102,12 +102,12 @@ async fn send(
     peer: usize,
     data: Span,
 ) -> Result<Outcome> {
-    let (tag, len, width) = (message.tag, message.region.len(), message.width());
+    let (tag, len) = (message.tag, message.region.len());
     let (sender, fingerprint) = (context.group.rank, fingerprint(message));
     let to = context.group.members[peer];
     let offer = {
         let mut endpoint = context.group.progress().endpoint();
-        let offer = Offer { id: endpoint.unique_id(), sender, tag, len, width, fingerprint };
+        let offer = Offer { id: endpoint.unique_id(), sender, tag, len, fingerprint };
         endpoint.write_with(to, context.envelope, |bytes| {
             offer.encode(bytes);
             data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
@@ -270,8 +270,7 @@ fn report(context: &Context<'_>, offer: Offer, delivered: Option<(usize, Span)>)
         (stats.steps, stats.transferred_bytes) = (usize::from(data.len() > 0), data.len());
         stats.inter_node_bytes = data.len() * usize::from(nodes[receiver] != nodes[offer.sender]);
     }
-    (outcome.sender, outcome.tag) = (offer.sender, offer.tag);
-    (outcome.len, outcome.width) = (offer.len, offer.width);
+    (outcome.sender, outcome.tag, outcome.len) = (offer.sender, offer.tag, offer.len);
     outcome
 }
 

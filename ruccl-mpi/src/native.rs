@@ -25,7 +25,8 @@ impl<'a> Native<'a> {
     pub(crate) fn choose(group: &'a Group, call: &'a Call<'a>) -> Option<Self> {
         let comm = group.native.as_ref().filter(|_| !group.plans.depend_on_placement())?;
         let collective = call.form.collective()?;
-        let operator = Operator::new(call.element, call.form.op?)?;
+        let operator =
+            call.form.op.and_then(|op| Operator::new(op.folded_type(call.element), op))?;
         Some(Self { comm, call, collective, operator })
     }
 
@@ -73,7 +74,7 @@ impl<'a> Native<'a> {
                 let (input, result) = match scale {
                     Some(scale) => {
                         let scaled = temporary.part(0..input.len());
-                        divide(self.call.element, input, scaled, scale as f64);
+                        divide(self.call.element.basic(), input, scaled, scale as f64);
                         (scaled, output)
                     }
                     None if self.call.in_place => (input, temporary.part(0..output.len())),
@@ -88,7 +89,7 @@ impl<'a> Native<'a> {
         }
         if let Some(scale) = scale {
             let terms = if self.collective == Collective::Scan { rank + 1 } else { ranks };
-            divide(self.call.element, output, output, terms as f64 / scale as f64);
+            divide(self.call.element.basic(), output, output, terms as f64 / scale as f64);
         }
         let mut stats = CollectiveStats::default();
         stats.algorithm = CollectiveAlgorithm::Native;

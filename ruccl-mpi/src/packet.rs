@@ -65,20 +65,19 @@ pub(crate) struct Offer {
     pub(crate) sender: usize,
     pub(crate) tag: u32,
     pub(crate) len: usize,
-    pub(crate) width: usize,
     /// A word that a receive shares only if the two agree on all but the length.
     pub(crate) fingerprint: u64,
 }
 
 impl Offer {
-    pub(crate) const LEN: usize = 6 * size_of::<u64>();
+    pub(crate) const LEN: usize = 5 * size_of::<u64>();
 }
 
 impl Encode for Offer {
     #[inline]
     fn encode(&self, bytes: &mut Vec<u8>) {
-        let Self { id, sender, tag, len, width, fingerprint } = *self;
-        let words = [id, sender as u64, tag.into(), len as u64, width as u64, fingerprint];
+        let Self { id, sender, tag, len, fingerprint } = *self;
+        let words = [id, sender as u64, tag.into(), len as u64, fingerprint];
         bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
@@ -86,10 +85,10 @@ impl Encode for Offer {
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
         let cut = || Error::device("a peer sent a cut offer");
         let words = bytes.split_off(..Self::LEN).ok_or_else(cut)?.as_chunks().0;
-        let [id, sender, tag, len, width, fingerprint] =
+        let [id, sender, tag, len, fingerprint] =
             std::array::from_fn(|index| u64::from_le_bytes(words[index]));
-        let [sender, len, width] = [sender, len, width].map(|word| word as usize);
-        Ok(Self { id, sender, tag: tag as u32, len, width, fingerprint })
+        let [sender, len] = [sender, len].map(|word| word as usize);
+        Ok(Self { id, sender, tag: tag as u32, len, fingerprint })
     }
 }
 

@@ -98,7 +98,7 @@ impl Selector<'_> {
         Ok(Some(match self.preferences.strategy {
             Strategy::Direct => direct,
             // An 8-bit float that was rounded at every step would keep few of its digits.
-            _ if is_integer_mean(call) || !call.element.is_basic() => direct,
+            _ if is_integer_mean(call) || has_own_fold(call) => direct,
             Strategy::Auto if self.preferences.registry.plans().is_empty() => direct,
             Strategy::Auto => self.registered(collective, call, lower).unwrap_or(direct),
             Strategy::Ring => Choice::Ring(collective),
@@ -317,7 +317,12 @@ impl Choice {
 
 #[inline]
 fn is_integer_mean(call: &Call<'_>) -> bool {
-    call.form.op == Some(ReduceOp::Mean) && call.element.is_basic() && !call.element.is_float()
+    call.form.op == Some(ReduceOp::Mean) && !ReduceOp::Mean.folded_type(call.element).is_float()
+}
+
+/// Whether the call reduces 8-bit floats, or multiplies complex numbers.
+fn has_own_fold(call: &Call<'_>) -> bool {
+    call.form.op.is_some_and(|op| !op.folded_type(call.element).is_basic())
 }
 
 /// A message is a collective of two, in which the second rank gets the first one's input.

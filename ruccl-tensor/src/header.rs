@@ -19,7 +19,7 @@ pub fn send_header<T>(
     let mut header = vec![MAGIC];
     let prepared = tensor.element().and_then(|element| {
         let prepared = prepare()?;
-        header.push(element as u64);
+        header.push(element.code().map_or(u64::MAX, u64::from));
         header.extend(tensor.dims.iter().map(|&dim| dim as u64));
         Ok(prepared)
     });
@@ -36,13 +36,15 @@ pub fn recv_header<T: Copy>(
     let header: Vec<u64> = comm.recv_vec(peer, tag)?;
     let (kind, problem) = match header[..] {
         [MAGIC] => (ErrorKind::Unsupported, "could not send its tensor"),
-        [MAGIC, code, ref dims @ ..] => match dtypes.iter().find(|it| it.1 as u64 == code) {
-            Some(&(dtype, element)) => {
-                let dims = Vec::from_iter(dims.iter().map(|&dim| dim as usize));
-                return check_size(element, &dims).map(|()| (dtype, dims));
+        [MAGIC, code, ref dims @ ..] => {
+            match dtypes.iter().find(|it| it.1.code().map(u64::from) == Some(code)) {
+                Some(&(dtype, element)) => {
+                    let dims = Vec::from_iter(dims.iter().map(|&dim| dim as usize));
+                    return check_size(element, &dims).map(|()| (dtype, dims));
+                }
+                None => (ErrorKind::Unsupported, "sent a type of tensor that this framework lacks"),
             }
-            None => (ErrorKind::Unsupported, "sent a type of tensor that this framework lacks"),
-        },
+        }
         _ => (ErrorKind::Mismatch, "sent something other than a tensor"),
     };
     let sender = comm.members()[peer];

@@ -58,12 +58,14 @@ fn check_type_ids<'a>(
     summaries: &[Summary],
     ranks: &[usize],
 ) -> Result<()> {
-    let types = Vec::from_iter(keys.map(|key| key.declared));
+    let types = Vec::from_iter(keys.map(|key| key.element));
     let others =
         Vec::from_iter((0..ranks.len()).filter(|&at| types[at] != types[0]).map(|at| ranks[at]));
-    let Some(first) = types[0].filter(|_| !others.is_empty()) else { return Ok(()) };
+    if others.is_empty() {
+        return Ok(());
+    }
     let table = table(ranks.iter().copied().zip(summaries.iter().map(|call| &call.text)));
-    let report = format!("ranks gave different types called {first}{table}");
+    let report = format!("ranks gave different types called {}{table}", types[0]);
     Err(Error::new(ErrorKind::Mismatch, report).with_ranks(others))
 }
 
@@ -117,7 +119,6 @@ fn judge_counts(summaries: &[Summary], members: &[usize], occasion: &dyn Display
         for ((to, receiver), sent) in calls().zip(&sender.send) {
             let expected = receiver.recv.get(index).unwrap_or(&0);
             if sent != expected {
-                let [sent, expected] = [sent, expected].map(|count| count / sender.width.max(1));
                 lines.push(format!(
                     "rank {from} sends {sent} to rank {to}, which expects {expected}"
                 ));

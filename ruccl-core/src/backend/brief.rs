@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use super::{
-    Call, DeclaredType, Direction, Line, Message, Names, Operation, Original, Shares, Site,
-};
+use super::{Call, Direction, Line, Message, Names, Operation, Original, Shares, Site};
 use crate::{Collective, ElementType, ReduceOp};
 
 /// A call or message without its buffers, counts and shape. Making one allocates nothing.
@@ -18,9 +16,6 @@ pub struct Brief {
     pub is_continuation: bool,
     /// None for a call without buffers.
     element: Option<ElementType>,
-    declared: Option<DeclaredType>,
-    /// The type that `len` counts.
-    unit: ElementType,
     /// None if it is unknown, as after a refusal.
     len: Option<usize>,
     op: Option<ReduceOp>,
@@ -49,9 +44,7 @@ impl From<&Call<'_>> for Brief {
             names: form.names.clone(),
             is_continuation: form.phase.is_some_and(|phase| phase > 0),
             element: form.phase.map_or(has_buffers.then_some(call.element), |_| form.shown_element),
-            declared: call.declared,
             len: (call.refusal.is_none() && is_given).then_some(len),
-            unit: call.element,
             op: form.given_op(),
             role: form.collective().and_then(Collective::root).map_or(Role::Member, Role::Root),
         }
@@ -77,9 +70,7 @@ impl From<&Message> for Brief {
             is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value"))
                 || message.names.original().is_some_and(Original::is_continuation),
             element: (!is_probe || message.method.is_none()).then_some(element),
-            declared: message.declared,
             len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
-            unit: element,
             op: None,
             role,
         }
@@ -103,11 +94,8 @@ impl Brief {
         if let Some(original) = self.names.original() {
             return write!(f, "{original}");
         }
-        let name =
-            |element: ElementType| self.declared.map_or(element.to_string(), |it| it.to_string());
-        let len = self.len.map(|len| len / DeclaredType::width(self.declared, self.unit));
-        let buffer = self.element.map(name).map(|element| match (len, counts) {
-            (None, _) => element,
+        let buffer = self.element.map(|element| match (self.len, counts) {
+            (None, _) => element.to_string(),
             (_, Some(counts)) => format!("{element}, counts {counts:?}"),
             (Some(len), _) if shape.is_empty() => format!("{len} x {element}"),
             _ => format!("{shape:?} x {element}"),
@@ -145,15 +133,11 @@ impl fmt::Display for Call<'_> {
             Operation::Custom(name) => Some(format!("{name:?}")),
             _ => None,
         };
-        // A refused call keeps the counts as they were given.
-        let width = if self.refusal.is_some() { 1 } else { self.width() };
         let counts = match &self.form.shares {
-            Shares::Counts(counts) => {
-                Some(Vec::from_iter(counts.iter().map(|count| count / width)))
-            }
+            Shares::Counts(counts) => Some(&**counts),
             _ => None,
         };
-        Brief::from(self).write(f, plan, &self.shape, counts.as_deref())
+        Brief::from(self).write(f, plan, &self.shape, counts)
     }
 }
 

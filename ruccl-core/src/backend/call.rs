@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::panic::Location;
 
-use super::{Counts, DeclaredType, Entered, Key, Names, Operation, Region, Shares, Site};
+use super::{Counts, Entered, Key, Names, Operation, Region, Shares, Site};
 use crate::buffer::Shape;
-use crate::{Collective, ElementType, Error, ErrorKind, ReduceOp};
+use crate::{Collective, ElementType, Error, ReduceOp};
 
 /// The reduction that a call is a phase of.
 #[derive(Clone, Copy, Debug)]
@@ -191,10 +191,8 @@ impl<'a> Form<'a> {
 pub struct Call<'a> {
     /// The arguments apart from the buffers.
     pub form: Form<'a>,
-    /// The type that the lengths count. The back end [supports](super::Backend::has_element) it.
+    /// The type of the program's elements, which all lengths count.
     pub element: ElementType,
-    /// The type of the program's own elements, unless that is basic.
-    pub declared: Option<DeclaredType>,
     /// The length of a share when shares are even, or of the input of a custom collective.
     pub len: usize,
     /// Whether the input and output are parts of one buffer.
@@ -217,7 +215,6 @@ impl<'a> Call<'a> {
         Self {
             form,
             element: ElementType::U8,
-            declared: None,
             len: 0,
             in_place: false,
             input: Region::EMPTY,
@@ -237,7 +234,7 @@ impl<'a> Call<'a> {
             form: form @ Form {
                 method, operation, shares, names, phase, op: _, reduction: _, site: _, shown_element: _,
             },
-            element, declared, len, shape, in_place: _, input: _, output: _, refusal: _, entered: _,
+            element, len, shape, in_place: _, input: _, output: _, refusal: _, entered: _,
         } = self;
         Key {
             group_name: names.group(),
@@ -246,7 +243,6 @@ impl<'a> Call<'a> {
             phase: phase.map(|phase| (*method, phase)),
             is_translation: names.original().is_some(),
             element: *element,
-            declared: *declared,
             op: form.given_op(),
             len: Some(*len),
             counts: match shares {
@@ -284,75 +280,8 @@ impl<'a> Call<'a> {
 
     /// Copies the counts and the name that it borrows. The regions stay as they are.
     pub fn into_owned(self) -> Call<'static> {
-        let Self { form, element, declared, len, in_place, input, output, refusal, entered, shape } =
-            self;
-        Call {
-            form: form.into_owned(),
-            element,
-            declared,
-            len,
-            in_place,
-            input,
-            output,
-            refusal,
-            entered,
-            shape,
-        }
-    }
-}
-
-impl Call<'_> {
-    /// How many of [`element`](Self::element) make up one of the program's own elements.
-    #[inline]
-    pub fn width(&self) -> usize {
-        DeclaredType::width(self.declared, self.element)
-    }
-
-    /// Converts the call's lengths, which have been checked, from `declared` to a basic type. A
-    /// reduction that no basic type can compute keeps its element type.
-    pub(super) fn lower(&mut self, declared: DeclaredType) {
-        let element = declared.element();
-        let needs_own_fold = self.form.op.is_some_and(|op| match element {
-            ElementType::F8E4M3 | ElementType::F8E5M2 => true,
-            // A plan that is called by name could cut a pair of floats in two.
-            ElementType::Complex32 | ElementType::Complex64 => {
-                op == ReduceOp::Product || matches!(self.form.operation, Operation::Custom(_))
-            }
-            _ => false,
-        });
-        self.declared = Some(declared);
-        self.element =
-            if needs_own_fold && self.refusal.is_none() { element } else { element.basic() };
-        let width = self.width();
-        if width == 1 || self.refusal.is_some() {
-            return;
-        }
-        self.len *= width;
-        self.input.len *= width;
-        self.output.len *= width;
-        let lists = match &mut self.form.shares {
-            Shares::Even => [None, None],
-            Shares::Counts(counts) => [Some(counts), None],
-            Shares::Pairwise { send, recv } => [Some(send), Some(recv)],
-        };
-        // Other ranks' counts have not been checked against any buffer here.
-        for count in lists.into_iter().flatten().flat_map(|list| list.to_mut()) {
-            *count = count.saturating_mul(width);
-        }
-    }
-
-    /// Refuses a reduction of a type that the back end lacks. The back end sees a basic type.
-    #[cold]
-    pub(crate) fn refuse_element(&mut self) {
-        self.refusal = Some(self.lacks_element());
-        self.element = self.element.basic();
-    }
-
-    pub(super) fn lacks_element(&self) -> Error {
-        let problem = format!(
-            "this back end reduces {} in this way only in a standard collective that blocks",
-            self.element
-        );
-        Error::new(ErrorKind::Unsupported, problem)
+        let Self { form, element, len, in_place, input, output, refusal, entered, shape } = self;
+        let form = form.into_owned();
+        Call { form, element, len, in_place, input, output, refusal, entered, shape }
     }
 }

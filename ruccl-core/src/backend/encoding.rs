@@ -154,7 +154,7 @@ macro_rules! summary_fields {
     };
 }
 
-summary_fields!(text, terms, width, len, send, recv, refusal);
+summary_fields!(text, terms, len, send, recv, refusal);
 
 #[cfg(test)]
 mod tests {

@@ -1,6 +1,6 @@
 //! All that ranks must agree on.
 
-use super::{DeclaredType, Operation};
+use super::Operation;
 use crate::{ElementType, ReduceOp};
 
 /// What the calls of one collective, or the two halves of one message, have in common.
@@ -23,10 +23,8 @@ pub struct Key<'a> {
     pub phase: Option<(&'static str, u16)>,
     /// Whether the call translates one of another interface, which must be compared too.
     pub is_translation: bool,
-    /// The type that the lengths count.
+    /// The type of the elements.
     pub element: ElementType,
-    /// The type of the program's own elements, unless that is basic.
-    pub declared: Option<DeclaredType>,
     /// The operator that the program gave.
     pub op: Option<ReduceOp>,
     /// The length of a share or a message. None for a receive that takes a shorter one.
@@ -49,9 +47,10 @@ pub enum Counts<'a> {
 }
 
 impl Key<'_> {
-    /// The element type and the length, if that is all there is to the key of a message.
+    /// The [code](ElementType::code) of the element type and the length, if that is all there is to the
+    /// key of a message.
     #[inline]
-    pub fn as_simple_message(&self) -> Option<(ElementType, usize)> {
+    pub fn as_simple_message(&self) -> Option<(u8, usize)> {
         match *self {
             Self {
                 group_name: None,
@@ -60,12 +59,11 @@ impl Key<'_> {
                 phase: None,
                 is_translation: false,
                 element,
-                declared: None,
                 op: None,
                 len: Some(len),
                 counts: Counts::Even,
                 shape: [],
-            } => Some((element, len)),
+            } => Some((element.code()?, len)),
             _ => None,
         }
     }

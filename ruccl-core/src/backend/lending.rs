@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::entered::enter;
-use super::{Call, DeclaredType, Loans, RankList, Region, Shares};
+use super::{Call, Loans, RankList, Region, Shares};
 use crate::buffer::{Lender, Shape};
 use crate::engine::Engine;
 use crate::{Buffer, BufferMut, Collective, Element, Error, ErrorKind, InProcessDevice, Result};
@@ -37,16 +37,11 @@ impl<'a> Loans<'a> {
         let fitted = match self.write(buffer, lender) {
             Ok((whole, shape)) => {
                 call.set_shape(shape);
-                call.fit_in_place(
-                    whole,
-                    size_of::<B::Element>(),
-                    participant.rank,
-                    participant.ranks,
-                )
+                call.fit_in_place(whole, participant.rank, participant.ranks)
             }
             Err(error) => Err(error),
         };
-        call.conclude::<B::Element>(fitted, lender.engine);
+        call.conclude(fitted, lender.engine);
     }
 
     /// Gives a new `call` an input and an output. Whichever the collective does not use on this
@@ -66,7 +61,7 @@ impl<'a> Loans<'a> {
         call.element = I::Element::TYPE;
         let lender = Lender::of(participant.device);
         let fitted = self.lend_both(call, &participant, lender, input, output);
-        call.conclude::<I::Element>(fitted, lender.engine);
+        call.conclude(fitted, lender.engine);
     }
 
     #[inline(always)]
@@ -100,14 +95,11 @@ impl Call<'_> {
     }
 
     #[inline(always)]
-    fn conclude<T: Element>(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
+    fn conclude(&mut self, fitted: Result<()>, engine: Option<&Arc<dyn Engine>>) {
         match fitted.and_then(|()| enter(engine)) {
             Ok(None) => {}
             Ok(entered) => self.entered = entered,
             Err(error) => self.refusal = Some(error),
-        }
-        if let Some(declared) = DeclaredType::unless_basic::<T>() {
-            self.lower(declared);
         }
     }
 
@@ -119,17 +111,11 @@ impl Call<'_> {
     }
 
     #[inline(always)]
-    fn fit_in_place(
-        &mut self,
-        whole: Region,
-        size: usize,
-        rank: usize,
-        ranks: usize,
-    ) -> Result<()> {
+    fn fit_in_place(&mut self, whole: Region, rank: usize, ranks: usize) -> Result<()> {
         let own_share = || {
             let len = self.share_of("buffer", whole.len(), ranks)?;
             let own: Range<usize> = rank * len..(rank + 1) * len;
-            whole.slice_by_size(own, size).ok_or_else(|| outside("rank", rank, ranks))
+            whole.slice(own, self.element).ok_or_else(|| outside("rank", rank, ranks))
         };
         let (input, output) = match self.form.collective() {
             Some(Collective::AllGather) => (own_share()?, whole),

@@ -6,10 +6,7 @@ use std::panic::Location;
 
 use super::entered::enter;
 use super::lending::{outside, outside_group};
-use super::{
-    Call, Counts, DeclaredType, Entered, Form, Key, Loans, Names, Operation, Participant, Region,
-    Site,
-};
+use super::{Call, Counts, Entered, Form, Key, Loans, Names, Operation, Participant, Region, Site};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -42,10 +39,8 @@ pub struct Message {
     pub peer: Option<usize>,
     /// The tag that both halves must have.
     pub tag: u32,
-    /// The basic type that its length counts.
+    /// The type of the program's elements.
     pub element: ElementType,
-    /// The type of the program's own elements, unless that is basic.
-    pub declared: Option<DeclaredType>,
     /// The memory that it sends, or receives into.
     pub region: Region,
     /// Whether the caller goes on with other work while it is pending.
@@ -81,14 +76,12 @@ impl Message {
         ranks: usize,
         lent: Result<((Region, Shape), Option<Entered>)>,
     ) -> Self {
-        let element = T::TYPE.basic();
         let mut message = Self {
             site: Location::caller(),
             direction,
             peer,
             tag,
-            element,
-            declared: DeclaredType::unless_basic::<T>(),
+            element: T::TYPE,
             region: Region::EMPTY,
             background: false,
             refusal: None,
@@ -105,9 +98,7 @@ impl Message {
             (Some(stranger), _) => message.refusal = Some(outside("peer", stranger, ranks)),
             (None, Err(error)) => message.refusal = Some(error),
             (None, Ok(((region, shape), entered))) => {
-                let len = region.len * (size_of::<T>() / element.size());
-                (message.region, message.shape) = (Region { len, ..region }, shape);
-                message.entered = entered;
+                (message.region, message.shape, message.entered) = (region, shape, entered);
             }
         }
         message
@@ -162,7 +153,7 @@ impl Message {
         // Every field is named, so that a new one has to be put in the key or left out on purpose.
         #[rustfmt::skip]
         let Self {
-            element, declared, region, names, may_be_shorter, shape,
+            element, region, names, may_be_shorter, shape,
             site: _, direction: _, peer: _, tag: _, any_tag: _, claims: _, claimed: _,
             background: _, refusal: _, entered: _, method: _,
         } = self;
@@ -173,7 +164,6 @@ impl Message {
             phase: None,
             is_translation: names.original().is_some(),
             element: *element,
-            declared: *declared,
             op: None,
             len: (!may_be_shorter).then_some(region.len),
             counts: Counts::Even,
@@ -187,14 +177,8 @@ impl Message {
         &self.shape
     }
 
-    /// How many of [`element`](Self::element) make up one of the program's own elements.
-    #[inline]
-    pub fn width(&self) -> usize {
-        DeclaredType::width(self.declared, self.element)
-    }
-
     /// Whether this is a send or a receive of host memory, with one peer that is in the group, and only
-    /// a tag, a basic type and a length to compare.
+    /// a tag, a built-in type and a length to compare.
     #[doc(hidden)]
     #[inline]
     pub fn is_simple(&self) -> bool {
@@ -215,15 +199,13 @@ impl Message {
         }
     }
 
-    /// Narrows it to the program's elements in `range`, or refuses it if they are not all there.
+    /// Narrows it to the elements in `range`, or refuses it if they are not all there.
     #[must_use]
     pub fn slice(mut self, range: Range<usize>) -> Self {
-        let width = self.width();
-        let scaled = range.start.saturating_mul(width)..range.end.saturating_mul(width);
-        match self.region.slice(scaled, self.element) {
+        match self.region.slice(range.clone(), self.element) {
             Some(region) => (self.region, self.shape) = (region, Shape::new()),
             None => {
-                let len = self.region.len() / width;
+                let len = self.region.len();
                 let problem =
                     format!("the range {range:?} is not within a buffer of {len} elements");
                 self.refusal.get_or_insert_with(|| Error::new(ErrorKind::OutOfBounds, problem));
@@ -241,7 +223,7 @@ impl Message {
             Direction::Recv | Direction::Probe => (Region::EMPTY, self.region),
         };
         let (element, len, entered) = (self.element, self.region.len(), self.entered.clone());
-        Call { element, declared: self.declared, len, input, output, entered, ..Call::new(form) }
+        Call { element, len, input, output, entered, ..Call::new(form) }
     }
 }
 

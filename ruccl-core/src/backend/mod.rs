@@ -11,7 +11,6 @@ mod axes;
 mod backlog;
 mod brief;
 mod call;
-mod declared;
 mod encoding;
 mod entered;
 mod key;
@@ -39,7 +38,6 @@ pub use backlog::Backlog;
 pub(crate) use backlog::Detached;
 pub use brief::Brief;
 pub use call::{Call, Form};
-pub use declared::DeclaredType;
 pub use encoding::Encode;
 pub use entered::Entered;
 pub use key::{Counts, Key};
@@ -57,11 +55,10 @@ pub use returned::Returned;
 pub use staging::Staging;
 pub use summary::Summary;
 pub use table::table;
-pub(crate) use unwind::abort_on_unwind;
-pub use unwind::{catch_panic, panic_message};
+pub use unwind::{abort_on_unwind, catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
-use crate::{CollectiveStats, ElementType, Error, ErrorKind, Result};
+use crate::{CollectiveStats, Error, ErrorKind, Result};
 
 /// One rank's connection to one group.
 ///
@@ -143,13 +140,6 @@ pub trait Backend: Debug + Send + Sync + 'static {
             ErrorKind::Unsupported,
             "this back end cannot make a group from a list; use `split`",
         ))
-    }
-
-    /// Whether the back end can reduce elements of this type. [`Kernel`](crate::kernel::Kernel) can reduce
-    /// every type, and the default is the [basic](ElementType::ALL) types. For any other type, a blocking
-    /// reduction becomes two calls that move data, and a non-blocking reduction is refused.
-    fn has_element(&self, element: ElementType) -> bool {
-        element.is_basic()
     }
 
     /// Whether the back end honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in

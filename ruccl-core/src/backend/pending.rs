@@ -85,20 +85,10 @@ pub struct Outcome {
     pub sender: usize,
     /// For a probe, and a receive that may be shorter, the number of elements that are being sent.
     pub len: usize,
-    /// For a probe, the [width](super::Message::width) of the send. A status divides `len` by it.
-    /// 0 counts as 1.
-    pub width: usize,
     /// For a probe, and a receive that may be shorter, the tag of the send.
     pub tag: u32,
     /// For a probe that [claims](super::Message::claims) its send, the claim to give the receive.
     pub claim: Option<Claim>,
-}
-
-impl Outcome {
-    /// The number of the program's own elements that are being sent.
-    pub(crate) fn declared_len(&self) -> usize {
-        self.len / self.width.max(1)
-    }
 }
 
 /// What is lost with a request that the program dropped.

@@ -17,7 +17,6 @@ type Combine<'a> = &'a mut dyn FnMut(&[u8], &mut [u8]);
 
 /// How a [`PhasedReduction`] combines elements.
 #[doc(hidden)]
-#[derive(Default)]
 pub struct Operator<'a> {
     /// None for the call's own [`ReduceOp`].
     combine: Option<Combine<'a>>,
@@ -29,7 +28,7 @@ pub struct Operator<'a> {
 impl Operator<'_> {
     /// The call's own operator, in an exclusive scan.
     pub fn exclusive() -> Self {
-        Self { is_exclusive: true, ..Self::default() }
+        Self { combine: None, identity: None, is_exclusive: true }
     }
 
     /// Calls `run` with the program's operator, with its type erased. An `identity` makes a scan exclusive.
@@ -63,9 +62,9 @@ pub struct PhasedReduction<'a> {
     /// The reduction as the program called it, with its regions.
     whole: Call<'a>,
     rank: usize,
-    /// The length of the slice that each rank folds, in basic elements.
+    /// The length of the slice that each rank folds.
     slices: Vec<usize>,
-    /// This rank's slice of every input, and then the results. Words align every basic type.
+    /// This rank's slice of every input, and then the results. Words align every type that the kernel folds.
     parts: Vec<u64>,
 }
 
@@ -81,18 +80,15 @@ impl<'a> PhasedReduction<'a> {
 
     fn prepare(&mut self, operator: &Operator<'_>) -> Result<()> {
         let (whole, ranks) = (&self.whole, self.slices.len());
-        let collective = whole.form.collective().ok_or_else(|| whole.lacks_element())?;
         if operator.is_exclusive && whole.form.op == Some(ReduceOp::Mean) {
             let problem = "a mean of no ranks has no value for rank 0; use a sum, or `scan`";
             return Err(Error::new(ErrorKind::UnsupportedOperator, problem));
         }
-        let (width, len) = (whole.width(), whole.len / whole.width());
         for (rank, slice) in self.slices.iter_mut().enumerate() {
-            *slice = match &whole.form.shares {
-                Shares::Counts(counts) => counts[rank],
-                _ if collective == Collective::ReduceScatter => whole.len,
-                _ => (len / ranks + usize::from(rank < len % ranks)) * width,
-            } * basic_per_element(whole);
+            *slice = match whole.form.collective() {
+                Some(Collective::ReduceScatter) => whole.len,
+                _ => whole.len / ranks + usize::from(rank < whole.len % ranks),
+            };
         }
         self.parts =
             zeroed_vec(self.part_bytes().saturating_mul(ranks).div_ceil(size_of::<u64>()))?;
@@ -100,12 +96,12 @@ impl<'a> PhasedReduction<'a> {
     }
 
     fn part_bytes(&self) -> usize {
-        self.slices[self.rank] * self.whole.element.basic().size()
+        self.slices[self.rank] * self.whole.element.size()
     }
 
     /// A call of this reduction that has no regions yet.
     fn phase(&self, phase: u16, collective: Collective, shares: Shares<'static>) -> Call<'static> {
-        let Call { form, element, declared, .. } = &self.whole;
+        let Call { form, element, .. } = &self.whole;
         let form = Form {
             site: form.site,
             shares,
@@ -114,11 +110,7 @@ impl<'a> PhasedReduction<'a> {
             ..Form::new(form.method, Operation::Standard(collective))
         };
         let form = form.phase(phase, Some(*element));
-        Call { element: element.basic(), declared: *declared, ..Call::new(form) }
-    }
-
-    fn in_basic_elements(&self, region: Region) -> Region {
-        Region { len: region.len * basic_per_element(&self.whole), ..region }
+        Call { element: *element, ..Call::new(form) }
     }
 
     /// The region of `count` slices in `parts`, starting at slice `first`.
@@ -136,10 +128,10 @@ impl<'a> PhasedReduction<'a> {
         call.refusal.clone_from(&self.whole.refusal);
         if call.refusal.is_none() {
             // The call carries the whole reduction's length and shape, so that a mismatch names those.
-            call.len = self.whole.len * basic_per_element(&self.whole);
+            call.len = self.whole.len;
             call.shape.clone_from(&self.whole.shape);
             call.entered.clone_from(&self.whole.entered);
-            call.input = self.in_basic_elements(self.whole.input);
+            call.input = self.whole.input;
             call.output = self.parts(0, ranks);
         }
         call
@@ -160,20 +152,16 @@ impl<'a> PhasedReduction<'a> {
                 combine(earlier, &mut later[..bytes]);
             }
         } else {
-            let is_scan = self.whole.form.collective() == Some(Collective::Scan);
+            // A built-in operator comes here only in an exclusive scan.
             let (kernel, start) = (Kernel::new(element, op), parts.as_mut_ptr());
             let all = Vec::from_iter((0..needed).map(|it| start.wrapping_add(it * bytes)));
             let sources = &Vec::from_iter(all.iter().map(|part| part.cast_const()));
-            let operands =
-                |destinations| Operands { sources, destinations, bytes, divisor: needed };
-            // SAFETY: the operands are distinct parts of `parts`, which is borrowed mutably, and each
-            // destination is exactly the last source that goes into it.
-            unsafe {
-                match needed {
-                    0 | 1 => {}
-                    _ if is_scan => kernel.scan(&operands(&all)),
-                    _ => kernel.run(&operands(&all[needed - 1..])),
-                }
+            if needed > 1 {
+                // SAFETY: the operands are distinct parts of `parts`, which is borrowed mutably, and each
+                // destination is exactly the last source that goes into it.
+                unsafe {
+                    kernel.scan(&Operands { sources, destinations: &all, bytes, divisor: needed })
+                };
             }
         }
         if operator.is_exclusive {
@@ -210,7 +198,7 @@ impl<'a> PhasedReduction<'a> {
         let mut call = self.phase(1, collective, shares);
         match enter(self.whole.entered.as_ref().map(|entered| &entered.engine)) {
             Ok(entered) => {
-                (call.input, call.output) = (input, self.in_basic_elements(self.whole.output));
+                (call.input, call.output) = (input, self.whole.output);
                 call.entered = entered;
             }
             Err(error) => call.refusal = Some(error),
@@ -224,10 +212,6 @@ impl<'a> PhasedReduction<'a> {
         delivery.include(exchange);
         CollectiveStats { steps, ..delivery }
     }
-}
-
-fn basic_per_element(call: &Call<'_>) -> usize {
-    call.element.size() / call.element.basic().size()
 }
 
 fn pairwise(send: Vec<usize>, recv: Vec<usize>) -> Shares<'static> {

@@ -1,8 +1,9 @@
 //! Host copies of the buffers that only a device's engine can reach.
 
 use super::{Call, Direction, Entered, Message, Operation, Region, catch_panic};
+use crate::allocation::zeroed_vec;
 use crate::engine::{Area, Job, Member, Place, Transfer};
-use crate::{ElementType, Error, ErrorKind, ReduceOp, Result};
+use crate::{ElementType, Error, ReduceOp, Result};
 
 /// Lets a back end that moves only host memory serve any device.
 ///
@@ -97,12 +98,7 @@ impl Copies {
             return Ok(region);
         }
         let bytes = self.element.bytes(region.len())?;
-        let (mut words, count) = (Vec::new(), bytes.div_ceil(size_of::<u64>()));
-        words.try_reserve_exact(count).map_err(|_| {
-            let problem = format!("cannot allocate {bytes} bytes to stage a buffer");
-            Error::new(ErrorKind::OutOfMemory, problem)
-        })?;
-        words.resize(count, 0);
+        let mut words = zeroed_vec::<u64>(bytes.div_ceil(size_of::<u64>()))?;
         let copy = Region::host(words.as_mut_ptr().cast(), region.len());
         self.memory.push(words);
         Ok(copy)
@@ -114,11 +110,9 @@ impl Copies {
         let Some(Entered { engine, fence }) = self.entered.as_ref().filter(|_| is_staged) else {
             return Ok(());
         };
-        // Every engine can copy bytes.
-        let (element, [input, output]) = match self.element.is_basic() {
-            true => (self.element, [input, output]),
-            false => (ElementType::U8, [input, output].map(|it| it.as_bytes(self.element))),
-        };
+        // Every engine can copy the basic types.
+        let element = self.element.basic();
+        let [input, output] = [input, output].map(|it| it.cast(self.element, element));
         let start = |area| vec![Place { member: 0, area, offset: 0 }];
         let (sources, destinations) = (start(Area::Input), start(Area::Output));
         let mut job = Job::new(element, ReduceOp::Sum, false);

@@ -29,8 +29,6 @@ pub struct Summary {
     /// What must be equal on all ranks, by name, in the order in which a report looks for a difference. A
     /// value that is absent is equal to any.
     pub(super) terms: Vec<(String, Option<String>)>,
-    /// The [width](Call::width) of the program's elements, or 0 if it is unknown.
-    pub width: usize,
     /// The length of a share or a message, or the most that a receive takes.
     pub len: usize,
     /// In an uneven all-to-all, what the rank sends to each rank.
@@ -59,7 +57,7 @@ impl Summary {
     fn of_key(key: Key<'_>) -> Self {
         #[rustfmt::skip]
         let Key {
-            group_name, label, operation, phase, is_translation, element, declared, op, len, counts, shape,
+            group_name, label, operation, phase, is_translation, element, op, len, counts, shape,
         } = key;
         let (without_root, root) = match operation {
             Some(&Operation::Standard(it)) => (Some(it.with_root(0).into()), it.root()),
@@ -69,7 +67,7 @@ impl Summary {
             .with_any("name of the group", group_name)
             .with("label", label)
             .with("operation", (without_root, counts == Counts::Even, phase, is_translation))
-            .with("element type", (element, declared.map(|it| it.describe())))
+            .with("element type", element)
             .with("operator", op)
             .with("root", root)
             .with_any("length", len)
@@ -85,15 +83,7 @@ impl From<&Call<'_>> for Summary {
             _ => (Vec::new(), Vec::new()),
         };
         let (text, refusal) = (call.to_string(), call.refusal.clone());
-        Self {
-            text,
-            width: call.width(),
-            len: call.len,
-            send,
-            recv,
-            refusal,
-            ..Self::of_key(call.key())
-        }
+        Self { text, len: call.len, send, recv, refusal, ..Self::of_key(call.key()) }
     }
 }
 
@@ -101,6 +91,6 @@ impl Message {
     /// This half as plain values, which can be sent to another process and judged there.
     pub fn summary(&self) -> Summary {
         let (text, refusal, len) = (self.to_string(), self.refusal.clone(), self.region.len());
-        Summary { text, width: self.width(), len, refusal, ..Summary::of_key(self.key()) }
+        Summary { text, len, refusal, ..Summary::of_key(self.key()) }
     }
 }

@@ -27,8 +27,9 @@ pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R, String> {
 
 /// Calls a back end. If it unwinds while `is_lending`, the process ends, because unwinding would
 /// free memory that other ranks may still write.
+#[doc(hidden)]
 #[inline(always)]
-pub(crate) fn abort_on_unwind<R>(is_lending: bool, call: impl FnOnce() -> R) -> R {
+pub fn abort_on_unwind<R>(is_lending: bool, call: impl FnOnce() -> R) -> R {
     struct Guard(bool);
     impl Drop for Guard {
         #[cold]

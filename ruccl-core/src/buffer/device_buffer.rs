@@ -6,8 +6,6 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::time::Duration;
 
 use super::{Buffer, BufferMut, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut};
-use crate::allocation::bytes_for;
-use crate::backend::DeclaredType;
 use crate::{CpuDevice, Element, Error, ErrorKind, Failed, InProcessDevice, Result};
 
 /// Elements that live on a device.
@@ -33,7 +31,7 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
     /// Allocates `len` elements on `device`. They are zero on ruccl's own devices.
     pub fn allocate(device: &D, len: usize) -> Result<Self> {
         Ok(Self {
-            memory: device.allocate(bytes_for::<T>(len)?)?,
+            memory: device.allocate(T::TYPE.bytes(len)?)?,
             device: device.clone(),
             len,
             element: PhantomData,
@@ -75,10 +73,10 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
     fn check_fits(device: &D, memory: &D::Memory, len: usize) -> Result<()> {
         device.owns(memory).then_some(()).ok_or_else(super::loan::wrong_device)?;
         let bytes = device.allocation_bytes(memory)?;
-        if bytes_for::<T>(len)? <= bytes {
+        if T::TYPE.bytes(len)? <= bytes {
             return Ok(());
         }
-        let name = DeclaredType::of::<T>();
+        let name = T::TYPE;
         let problem = format!("{len} x {name} do not fit in an allocation of {bytes} bytes");
         Err(Error::new(ErrorKind::InvalidLength, problem))
     }
@@ -209,6 +207,6 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceBuffer<T, D> {
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceBuffer<T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} x {})", self.len, DeclaredType::of::<T>())
+        write!(f, "DeviceBuffer({} x {})", self.len, T::TYPE)
     }
 }

@@ -14,7 +14,6 @@ use bytemuck::checked;
 use super::device_view::{invalid_elements, too_short};
 use super::loan::wrong_device;
 use super::{Buffer, BufferMut, DeviceView, DeviceViewMut, Loan, LoanMut, Resident};
-use crate::backend::DeclaredType;
 use crate::engine::Route;
 use crate::{CpuDevice, Element, Error, InProcessDevice, Result};
 
@@ -168,6 +167,6 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceChunk<'_, T, D> {
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceChunk<'_, T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceChunk({:?} x {})", self.range, DeclaredType::of::<T>())
+        write!(f, "DeviceChunk({:?} x {})", self.range, T::TYPE)
     }
 }

@@ -9,7 +9,6 @@ use bytemuck::checked;
 use super::loan::wrong_device;
 use super::{Buffer, BufferMut, Loan, LoanMut};
 use crate::allocation::zeroed_vec;
-use crate::backend::DeclaredType;
 use crate::engine::Route;
 use crate::{CpuDevice, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -183,12 +182,12 @@ impl<T: Element, D: InProcessDevice> BufferMut<D> for DeviceViewMut<'_, T, D> {
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceView<'_, T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceView({:?} x {})", self.range, DeclaredType::of::<T>())
+        write!(f, "DeviceView({:?} x {})", self.range, T::TYPE)
     }
 }
 
 impl<T: Element, D: InProcessDevice> fmt::Debug for DeviceViewMut<'_, T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceViewMut({:?} x {})", self.range, DeclaredType::of::<T>())
+        write!(f, "DeviceViewMut({:?} x {})", self.range, T::TYPE)
     }
 }

@@ -83,19 +83,21 @@ impl Region {
     #[inline]
     #[must_use]
     pub fn as_bytes(self, element: ElementType) -> Self {
-        Self { len: self.len.saturating_mul(element.size()), ..self }
+        self.cast(element, ElementType::U8)
+    }
+
+    /// The same memory, counted in the type `to` and not in `from`, whose size is a multiple of it.
+    #[inline]
+    #[must_use]
+    pub fn cast(self, from: ElementType, to: ElementType) -> Self {
+        Self { len: self.len.saturating_mul(from.size() / to.size()), ..self }
     }
 
     /// The elements in `range`, if they are all within the region.
     #[inline]
     pub fn slice(self, range: Range<usize>, element: ElementType) -> Option<Self> {
-        self.slice_by_size(range, element.size())
-    }
-
-    #[inline]
-    pub(crate) fn slice_by_size(self, range: Range<usize>, size: usize) -> Option<Self> {
         (range.start <= range.end && range.end <= self.len).then(|| Self {
-            address: self.address.wrapping_add(range.start * size),
+            address: self.address.wrapping_add(range.start * element.size()),
             len: range.len(),
             ..self
         })

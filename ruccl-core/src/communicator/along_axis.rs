@@ -5,7 +5,7 @@
 use ndarray::{ArrayRef, Axis, Dimension};
 
 use super::phases::Phases;
-use crate::backend::{DeclaredType, Summary};
+use crate::backend::Summary;
 use crate::{Collective, CollectiveStats, Element, Error, ErrorKind, Result};
 
 /// Runs `collective`, which is a gather, an all-gather or a scatter.
@@ -23,7 +23,7 @@ pub(super) fn run<T: Element, I: Dimension>(
     };
     let has_whole = collective.root().is_none_or(|root| root == phases.rank());
     phases.all_or_none(check_shapes(part, has_whole.then_some(whole), axis, phases.ranks()))?;
-    let element = DeclaredType::of::<T>();
+    let element = T::TYPE;
     let summary = Summary::default()
         .with("operation", axis)
         .with("element type", element)

@@ -35,7 +35,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
 
     #[inline]
     pub(super) fn meet(self, form: Form<'_>) -> Result<CollectiveStats> {
-        self.lend_and_run::<u8>(form, |_, _, _| ())
+        self.lend_and_run(form, |_, _, _| ())
     }
 
     pub(super) fn meet_or_refuse(
@@ -43,7 +43,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         form: Form<'_>,
         refusal: Option<Error>,
     ) -> Result<CollectiveStats> {
-        self.lend_and_run::<u8>(form, |_, call, _| call.refusal = refusal)
+        self.lend_and_run(form, |_, call, _| call.refusal = refusal)
     }
 
     /// Makes the call `method`, in which the back end's `regroup` makes a new group.
@@ -71,7 +71,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         form: Form<'_>,
         buffer: &'a mut B,
     ) -> Result<CollectiveStats> {
-        self.lend_and_run::<B::Element>(
+        self.lend_and_run(
             form,
             #[inline(always)]
             |loans, call, participant| loans.in_place(call, participant, buffer),
@@ -85,7 +85,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         input: &'a I,
         output: &'a mut (impl BufferMut<D, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
-        self.lend_and_run::<I::Element>(
+        self.lend_and_run(
             form,
             #[inline(always)]
             |loans, call, participant| loans.out_of_place(call, participant, input, output),
@@ -217,7 +217,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
 
     /// Runs the call that `lend` makes of `form`.
     #[inline(always)]
-    fn lend_and_run<T: Element>(
+    fn lend_and_run(
         self,
         form: Form<'_>,
         lend: impl FnOnce(&mut Loans<'a>, &mut Call<'_>, Participant<'a, D>),
@@ -228,14 +228,6 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         let (participant, mut loans) = (self.participant(), Loans::default());
         let mut call = Call::new(ManuallyDrop::into_inner(form));
         lend(&mut loans, &mut call, participant);
-        if const { !T::TYPE.is_basic() } && lacks_element(self.backend, &call) {
-            return fold_between_calls(
-                (self.backend, self.context),
-                call,
-                loans,
-                Operator::default(),
-            );
-        }
         let is_bare = call.is_bare() && self.context.is_empty();
         if !is_bare {
             complete((self.backend, self.context), &mut call);
@@ -269,11 +261,6 @@ fn exchange_simple(backend: &dyn Backend, messages: &[Lent<'_>]) -> Option<Resul
     simple.iter_mut().zip(messages).for_each(|(place, lent)| *place = lent.message());
     // SAFETY: the loans that made them are alive until after it returns.
     abort_on_unwind(true, || unsafe { backend.exchange(&simple[..messages.len()]) })
-}
-
-#[inline(always)]
-fn lacks_element(backend: &dyn Backend, call: &Call<'_>) -> bool {
-    !call.element.is_basic() && !backend.has_element(call.element)
 }
 
 /// Runs the reduction `whole`, which `loans` made, with the fold on this thread.
@@ -349,8 +336,6 @@ impl Start<'_> {
 pub(super) struct InFlight<'a> {
     pending: Option<Box<dyn Pending>>,
     is_lending: bool,
-    /// The width of a message's own elements, in which it reports a length.
-    width: Option<usize>,
     /// Where it was started, if it is a receive.
     receive: Option<Site>,
     /// Whether it is a receive whose message nobody is going to see.
@@ -373,18 +358,12 @@ impl<'a> InFlight<'a> {
         loans: Loans<'a>,
         kept: &'a dyn Backend,
     ) -> Self {
-        let (mut width, mut receive) = (None, None);
+        let mut receive = None;
         match &mut start {
-            Start::Collective(call) => {
-                complete((backend, context), call);
-                if lacks_element(backend, call) {
-                    call.refuse_element();
-                }
-            }
+            Start::Collective(call) => complete((backend, context), call),
             Start::Message(message) => {
                 context.stamp_message(message);
                 message.explain_peer(backend.members());
-                width = message.declared.map(|_| message.width());
                 receive = (message.direction == Direction::Recv).then_some(message.site);
             }
             Start::Refused(_) => {}
@@ -405,7 +384,6 @@ impl<'a> InFlight<'a> {
         Self {
             pending: Some(pending),
             is_lending,
-            width,
             receive,
             loses_message: false,
             loans,
@@ -446,14 +424,13 @@ impl<'a> InFlight<'a> {
     fn wait(&mut self, dropped: Option<Dropped>) -> Result<Outcome> {
         // The span is taken, so that if its subscriber panics, the destructor waits without it.
         std::mem::take(&mut self.span).around(|| {
-            let Some(mut outcome) = self.wait_for_backend(dropped).transpose()? else {
+            let Some(outcome) = self.wait_for_backend(dropped).transpose()? else {
                 return Ok(Outcome::default());
             };
             if let Some(site) = self.receive.filter(|_| self.loses_message) {
                 let reason = "the future of this receive was dropped, and the back end could not put its message back";
                 self.backend.abort(reason, site);
             }
-            outcome.width = self.width.unwrap_or(outcome.width);
             settle(self.backend, std::mem::take(&mut self.loans))?;
             Ok(outcome)
         })

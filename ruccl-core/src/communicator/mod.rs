@@ -31,6 +31,7 @@ use std::time::Duration;
 pub use batch::Batch;
 pub use comm::Comm;
 use context::Context;
+use dispatch::Link;
 pub use future::RequestFuture;
 pub use grid::Grid;
 pub use mesh::Mesh;
@@ -179,7 +180,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Waits until every rank has called it.
     #[track_caller]
     fn barrier(&self) -> Result<CollectiveStats> {
-        self.as_comm().link().meet(Form::new("barrier", Operation::Barrier))
+        link(self).meet(Form::new("barrier", Operation::Barrier))
     }
 
     /// Copies the root's `buffer` to every rank's.
@@ -188,9 +189,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm()
-            .link()
-            .in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
+        link(self).in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
     }
 
     /// Replaces the root's `buffer` with the reduction of all. The others' are unchanged.
@@ -204,8 +203,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm()
-            .link()
+        link(self)
             .in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffer)
     }
 
@@ -215,9 +213,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm()
-            .link()
-            .in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
+        link(self).in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
     }
 
     /// Replaces the `buffer` of rank `r` with the reduction of those of ranks 0 to `r`.
@@ -226,7 +222,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm().link().in_place(Form::new("scan", Collective::Scan).op(op), buffer)
+        link(self).in_place(Form::new("scan", Collective::Scan).op(op), buffer)
     }
 
     /// Copies share `r` of the `buffer` of rank `r` to the same place on every rank.
@@ -235,9 +231,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm()
-            .link()
-            .in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
+        link(self).in_place(Form::new("all_gather_in_place", Collective::AllGather), buffer)
     }
 
     /// Replaces share `r` of the `buffer` of rank `r` with the reduction of that share over all
@@ -247,7 +241,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         B: BufferMut<Self::Device> + ?Sized,
     {
-        self.as_comm().link().in_place(
+        link(self).in_place(
             Form::new("reduce_scatter_in_place", Collective::ReduceScatter).op(op),
             buffer,
         )
@@ -263,7 +257,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce", Collective::Reduce { root }).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes the reduction of all inputs to every `output`.
@@ -275,7 +269,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_reduce_into", Collective::AllReduce).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes the reduction of the inputs of ranks 0 to `r` to the `output` of rank `r`.
@@ -287,7 +281,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scan_into", Collective::Scan).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Replaces the `buffer` of rank `r` with the reduction of those of the ranks below `r`. Rank 0
@@ -306,7 +300,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         B: BufferMut<Self::Device> + ?Sized,
     {
         let form = Form::new("exclusive_scan", Collective::Scan).op(op);
-        self.as_comm().link().fold_in_place(form, buffer, Operator::exclusive())
+        link(self).fold_in_place(form, buffer, Operator::exclusive())
     }
 
     /// [`all_reduce`](Self::all_reduce) with an operator of your own, which every rank gives.
@@ -339,7 +333,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_reduce_with", Collective::AllReduce);
-        Operator::with(op, None, |op| self.as_comm().link().fold_in_place(form, buffer, op))
+        Operator::with(op, None, |op| link(self).fold_in_place(form, buffer, op))
     }
 
     /// [`reduce`](Self::reduce) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
@@ -352,9 +346,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_with", Collective::Reduce { root });
-        Operator::with(op, None, |op| {
-            self.as_comm().link().fold_out_of_place(form, input, output, op)
-        })
+        Operator::with(op, None, |op| link(self).fold_out_of_place(form, input, output, op))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with an operator like that of
@@ -367,9 +359,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(I::Element, I::Element) -> I::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter_with", Collective::ReduceScatter);
-        Operator::with(op, None, |op| {
-            self.as_comm().link().fold_out_of_place(form, input, output, op)
-        })
+        Operator::with(op, None, |op| link(self).fold_out_of_place(form, input, output, op))
     }
 
     /// [`scan`](Self::scan) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
@@ -380,7 +370,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scan_with", Collective::Scan);
-        Operator::with(op, None, |op| self.as_comm().link().fold_in_place(form, buffer, op))
+        Operator::with(op, None, |op| link(self).fold_in_place(form, buffer, op))
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan) with an operator like that of
@@ -394,9 +384,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: impl FnMut(B::Element, B::Element) -> B::Element,
     ) -> Result<CollectiveStats> {
         let form = Form::new("exclusive_scan_with", Collective::Scan);
-        Operator::with(op, Some(identity), |op| {
-            self.as_comm().link().fold_in_place(form, buffer, op)
-        })
+        Operator::with(op, Some(identity), |op| link(self).fold_in_place(form, buffer, op))
     }
 
     /// Writes all inputs, in rank order, to the root's `output`. The others' are ignored.
@@ -408,7 +396,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("gather", Collective::Gather { root });
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes share `r` of the root's `input` to the `output` of rank `r`. The others' inputs are
@@ -421,7 +409,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scatter", Collective::Scatter { root });
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes all inputs, in rank order, to every `output`.
@@ -432,7 +420,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_gather", Collective::AllGather);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes the reduction of share `r` of all inputs to the `output` of rank `r`.
@@ -444,7 +432,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter", Collective::ReduceScatter).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Writes share `r` of every input, in rank order, to the `output` of rank `r`.
@@ -455,7 +443,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut (impl BufferMut<Self::Device, Element = I::Element> + ?Sized),
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_to_all", Collective::AllToAll);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// [`gather`](Self::gather) where rank `r` has `counts[r]` elements.
@@ -468,7 +456,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("gather_v", Collective::Gather { root }).counts(counts);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// [`scatter`](Self::scatter) where rank `r` gets `counts[r]` elements.
@@ -481,7 +469,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         root: usize,
     ) -> Result<CollectiveStats> {
         let form = Form::new("scatter_v", Collective::Scatter { root }).counts(counts);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// [`all_gather`](Self::all_gather) where rank `r` has `counts[r]` elements.
@@ -493,7 +481,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         counts: &[usize],
     ) -> Result<CollectiveStats> {
         let form = Form::new("all_gather_v", Collective::AllGather).counts(counts);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where rank `r` gets `counts[r]` elements.
@@ -506,7 +494,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("reduce_scatter_v", Collective::ReduceScatter).counts(counts).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[r]` elements to rank
@@ -521,7 +509,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     ) -> Result<CollectiveStats> {
         let form =
             Form::new("all_to_all_v", Collective::AllToAll).pairwise(send_counts, recv_counts);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Runs the plan called `plan`, which the back end was given, such as one for a custom
@@ -535,7 +523,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<CollectiveStats> {
         let form = Form::new("custom", Operation::Custom(plan.into())).op(op);
-        self.as_comm().link().out_of_place(form, input, output)
+        link(self).out_of_place(form, input, output)
     }
 
     /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
@@ -716,7 +704,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         I: Buffer<Self::Device> + ?Sized,
     {
-        let link = self.as_comm().link();
+        let link = link(self);
         Ok(link.exchange([link.send(input, peer, tag)])?.stats)
     }
 
@@ -726,7 +714,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = self.as_comm().link();
+        let link = link(self);
         Ok(link.exchange([link.recv(output, Some(peer), tag)])?.stats)
     }
 
@@ -736,7 +724,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = self.as_comm().link();
+        let link = link(self);
         let outcome = link.exchange([link.recv(output, None, tag)])?;
         Ok((outcome.sender, outcome.stats))
     }
@@ -745,13 +733,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// [`probe`](Self::probe) and a receive, it cannot lose the message to another thread or to `cancel`.
     #[track_caller]
     fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
-        Ok(unsized_forms::recv(self.as_comm().link(), None, Some(peer), tag)?.1)
+        Ok(unsized_forms::recv(link(self), None, Some(peer), tag)?.1)
     }
 
     /// Returns the sender and the contents of the next message with this tag from any rank.
     #[track_caller]
     fn recv_any_vec<T: Element>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
-        unsized_forms::recv(self.as_comm().link(), None, None, tag)
+        unsized_forms::recv(link(self), None, None, tag)
     }
 
     /// Fills the start of `output` with the next message from `peer` with this tag, where `None` is
@@ -761,7 +749,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     where
         O: BufferMut<Self::Device> + ?Sized,
     {
-        let link = self.as_comm().link();
+        let link = link(self);
         link.check_wildcards()?;
         Ok(Status::new(&link.exchange([link.recv(output, peer, 0).map(|it| it.up_to(tag))])?, tag))
     }
@@ -779,7 +767,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Status> {
-        let link = self.as_comm().link();
+        let link = link(self);
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
         let probe = link.probe::<u8>(peer, 0).map(|it| it.with_tag(tag).of_method("probe"));
         Ok(Status::new(&link.exchange([probe])?, tag))
@@ -789,7 +777,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// has been sent is sure to be found only by a later try.
     #[track_caller]
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
-        let link = self.as_comm().link();
+        let link = link(self);
         tag.map_or_else(|| link.check_wildcards(), |_| Ok(()))?;
         let mut probe = Message::probe::<u8>(peer, 0, link.participant().ranks)
             .with_tag(tag)
@@ -810,7 +798,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         from: usize,
         tag: u32,
     ) -> Result<CollectiveStats> {
-        let link = self.as_comm().link();
+        let link = link(self);
         Ok(link.exchange([link.send(input, to, tag), link.recv(output, Some(from), tag)])?.stats)
     }
 
@@ -829,7 +817,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// # Ok(()) }
     /// ```
     fn batch(&self) -> Batch<'_, Self::Device> {
-        Batch::new(self.as_comm().link())
+        Batch::new(link(self))
     }
 
     /// The non-blocking forms of the calls, for buffers that they take and give back.
@@ -872,13 +860,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// rank. Every rank calls this or [`skip_split`](Self::skip_split). Ranks keep their nodes.
     #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self> {
-        Ok(self.with_backend(self.as_comm().link().split(color, key)?))
+        Ok(self.with_backend(link(self).split(color, key)?))
     }
 
     /// Takes part in the other ranks' [`split`](Self::split) without joining a group.
     #[track_caller]
     fn skip_split(&self) -> Result<()> {
-        let link = self.as_comm().link();
+        let link = link(self);
         link.regroup("skip_split", |form| link.backend.split(form, None, 0)).map(drop)
     }
 
@@ -903,9 +891,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
                 "rank {own} is not in {ranks:?}, and only its members make a group"
             ));
         }
-        Ok(self.with_backend(
-            self.as_comm().link().regroup("group", |form| backend.group(form, ranks))?,
-        ))
+        Ok(self.with_backend(link(self).regroup("group", |form| backend.group(form, ranks))?))
     }
 
     /// Runs `body` on a new thread of this rank, which ruccl can see: joining it is a wait like any
@@ -990,6 +976,11 @@ impl<D: InProcessDevice> Communicator for Comm<D> {
     fn with_comm(&self, comm: Self) -> Self {
         comm
     }
+}
+
+#[inline(always)]
+fn link<C: Communicator>(comm: &C) -> Link<'_, C::Device> {
+    comm.as_comm().link()
 }
 
 /// `comm` with another `context`.

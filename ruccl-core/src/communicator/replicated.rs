@@ -12,7 +12,7 @@ use super::dispatch::Link;
 use super::fresh::Fresh;
 use super::phases::Phases;
 use crate::allocation::zeroed_vec;
-use crate::backend::{DeclaredType, RankList, Summary, table};
+use crate::backend::{RankList, Summary, table};
 use crate::{
     Buffer, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, ReduceOp, Result,
 };
@@ -36,7 +36,7 @@ pub(super) fn check<D: InProcessDevice, T: Element>(
     let loan = phases.all_or_none(loan)?;
     let (len, shape) = (loan.len(), loan.shape().to_vec());
     let size = if shape.is_empty() { len.to_string() } else { format!("{shape:?}") };
-    let element = DeclaredType::of::<T>();
+    let element = T::TYPE;
     let summary = Summary::default().with("element type", element).with("length", len);
     let summary = summary.with_any("shape", Some(&shape).filter(|shape| !shape.is_empty()));
     phases.agree(summary, &format!("{size} x {element}"))?;

@@ -17,10 +17,6 @@ pub struct Status {
 impl Status {
     /// The status of a receive or probe that asked for `tag`.
     pub(super) fn new(outcome: &Outcome, tag: Option<u32>) -> Self {
-        Self {
-            sender: outcome.sender,
-            tag: tag.unwrap_or(outcome.tag),
-            len: outcome.declared_len(),
-        }
+        Self { sender: outcome.sender, tag: tag.unwrap_or(outcome.tag), len: outcome.len }
     }
 }

@@ -134,7 +134,7 @@ pub(super) fn recv<T: Element, D: InProcessDevice>(
 ) -> Result<(usize, Vec<T>)> {
     let probe = link.probe::<T>(peer, tag).map(Message::claiming);
     let offer = link.exchange([probe.map(|it| method.into_iter().fold(it, Message::of_method))])?;
-    let mut output = Fresh(zeroed_vec(offer.declared_len()));
+    let mut output = Fresh(zeroed_vec(offer.len));
     let recv = link.recv(&mut output, Some(offer.sender), tag).map(|it| it.taking(offer.claim));
     link.exchange([recv.map(|it| it.of_method(method.unwrap_or("recv_vec")))])?;
     Ok((offer.sender, output.0?))

@@ -89,7 +89,7 @@ pub(super) fn select<S: InstructionSet>(element: ElementType, op: ReduceOp) -> F
     }
 }
 
-/// The instance for a type that is not basic. Few programs have these, so they are compiled once,
+/// The instance for an 8-bit float or a complex product. Few programs have these, so they are compiled once,
 /// here, and portably.
 #[inline(never)]
 fn select_other(element: ElementType, op: ReduceOp) -> Fold {
@@ -102,16 +102,11 @@ fn select_other(element: ElementType, op: ReduceOp) -> Fold {
             _ => Portable::fold::<F, Sum, 64>,
         }
     }
-    match (element, op) {
-        (ElementType::F8E4M3, _) => fp8::<Fp8<3>>(op),
-        (ElementType::F8E5M2, _) => fp8::<Fp8<2>>(op),
-        (ElementType::Complex32, ReduceOp::Product) => {
-            Portable::fold::<Plain<[f32; 2]>, Product, 16>
-        }
-        (ElementType::Complex64, ReduceOp::Product) => {
-            Portable::fold::<Plain<[f64; 2]>, Product, 8>
-        }
-        _ => select::<Portable>(element.basic(), op),
+    match element {
+        ElementType::F8E4M3 => fp8::<Fp8<3>>(op),
+        ElementType::F8E5M2 => fp8::<Fp8<2>>(op),
+        ElementType::Complex32 => Portable::fold::<Plain<[f32; 2]>, Product, 16>,
+        _ => Portable::fold::<Plain<[f64; 2]>, Product, 8>,
     }
 }
 

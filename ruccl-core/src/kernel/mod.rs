@@ -96,7 +96,7 @@ impl Kernel {
     fn of<S: fold::InstructionSet>(element: ElementType, op: ReduceOp) -> Self {
         // Or-ing one source is a copy, which reads each block once for all the destinations.
         Self {
-            fold: fold::select::<S>(element, op),
+            fold: fold::select::<S>(op.folded_type(element), op),
             copy: fold::select::<S>(ElementType::U8, ReduceOp::BitOr),
             library_bytes: SHORT_COPY,
             streams: false,

@@ -1,16 +1,14 @@
 //! The reference's arithmetic: one element at a time, as the documentation words it.
 
-use ruccl_core::ElementType::{self, Bf16, Bool, F16, F32, F64, I8, I16, I32, I64, Isize, Plain};
+use ruccl_core::ElementType::{self, Bf16, Bool, F16, F32, F64, I8, I16, I32, I64, Isize};
 use ruccl_core::{ReduceOp, bf16, f16};
 
+use super::buffer::STRUCT;
 use super::complex::{self, is_complex};
-
-/// The size of the suite's struct, which is not a power of two.
-pub(super) const STRUCT_BYTES: usize = 6;
 
 /// The operator for the suite's struct. It neither commutes nor associates.
 pub(super) fn own_operator(a: u64, b: u64) -> u64 {
-    truncate(Plain, a.wrapping_mul(31).wrapping_add(b))
+    truncate(STRUCT, a.wrapping_mul(31).wrapping_add(b))
 }
 
 /// What rank 0 gets from an exclusive scan.
@@ -92,7 +90,6 @@ fn combine_integers(op: ReduceOp, a: i128, b: i128) -> i128 {
 pub(super) fn truncate(element: ElementType, bits: u64) -> u64 {
     let kept = match element {
         Bool => 1,
-        Plain => 8 * STRUCT_BYTES,
         _ => 64.min(8 * element.size()),
     };
     bits & (u64::MAX >> (64 - kept))

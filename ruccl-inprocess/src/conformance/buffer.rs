@@ -5,12 +5,13 @@ use ruccl_core::{
     Result, bf16, f16,
 };
 
-use super::arithmetic::STRUCT_BYTES;
+/// The suite's own [`Plain`] type, for [`Suite::with_elements`](super::Suite::with_elements).
+pub const STRUCT: ElementType = Struct::TYPE;
 
-/// Stands for a program's own struct.
+/// Stands for a program's own struct. Its size is not a power of two.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(transparent)]
-pub(super) struct Struct([u8; STRUCT_BYTES]);
+pub(super) struct Struct([u8; 6]);
 
 // SAFETY: it is an array of bytes, which has no padding and no invalid value. Deriving this would
 // bring in a procedural macro.
@@ -21,22 +22,21 @@ impl Plain for Struct {}
 
 /// An element as the low bits of a `u64`.
 pub(super) trait Bits: Element {
-    const IS_BASIC: bool = Self::TYPE.is_basic();
-    const IS_STRUCT: bool = matches!(Self::TYPE, ElementType::Plain);
-
-    fn decode(bits: &[u64]) -> Vec<Self>;
-    fn encode(values: &[Self]) -> Vec<u64>;
+    fn decode(bits: u64) -> Self;
+    fn encode(self) -> u64;
 }
 
 macro_rules! bits {
     ($($type:ty: $word:ty, $decode:expr, $encode:expr;)*) => {$(
         impl Bits for $type {
-            fn decode(bits: &[u64]) -> Vec<Self> {
-                bits.iter().map(|&bits| bits as $word).map($decode).collect()
+            fn decode(bits: u64) -> Self {
+                let decode: fn($word) -> Self = $decode;
+                decode(bits as $word)
             }
 
-            fn encode(values: &[Self]) -> Vec<u64> {
-                values.iter().copied().map($encode).map(u64::from).collect()
+            fn encode(self) -> u64 {
+                let encode: fn(Self) -> $word = $encode;
+                encode(self) as u64
             }
         }
     )*};
@@ -56,8 +56,8 @@ bits! {
     u32: u32, u32::from, u32::from;
     u64: u64, u64::from, u64::from;
     bool: u8, |byte| byte != 0, u8::from;
-    isize: usize, usize::cast_signed, |it| it as usize as u64;
-    usize: usize, usize::from, |it| it as u64;
+    isize: usize, usize::cast_signed, isize::cast_unsigned;
+    usize: usize, usize::from, usize::from;
     Struct: u64, |bits: u64| Struct(std::array::from_fn(|i| bits.to_le_bytes()[i])),
         |it: Struct| it.0.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
 }
@@ -85,7 +85,7 @@ pub(super) enum CaseBuffer<T, D: InProcessDevice> {
 
 impl<T: Bits, D: InProcessDevice> CaseBuffer<T, D> {
     pub(super) fn new(device: &D, bits: &[u64], resident: bool) -> Result<Self> {
-        let values = T::decode(bits);
+        let values = Vec::from_iter(bits.iter().copied().map(T::decode));
         Ok(if resident {
             Self::Resident(DeviceBuffer::upload(device, &values)?)
         } else {
@@ -94,9 +94,10 @@ impl<T: Bits, D: InProcessDevice> CaseBuffer<T, D> {
     }
 
     pub(super) fn bits(&self) -> Result<Vec<u64>> {
+        let encode = |values: &[T]| values.iter().copied().map(T::encode).collect();
         Ok(match self {
-            Self::Host(values) => T::encode(values),
-            Self::Resident(buffer) => T::encode(&buffer.download()?),
+            Self::Host(values) => encode(values),
+            Self::Resident(buffer) => encode(&buffer.download()?),
         })
     }
 }

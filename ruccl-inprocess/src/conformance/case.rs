@@ -4,6 +4,7 @@ use std::fmt;
 
 use ruccl_core::{Collective, ElementType, ReduceOp};
 
+use super::buffer::STRUCT;
 use super::complex::is_complex;
 use crate::random::hash;
 
@@ -23,6 +24,10 @@ impl CaseOperation {
             Self::Even(collective) | Self::Uneven(collective) => Some(collective),
             Self::CopyRange | Self::Shift => None,
         }
+    }
+
+    fn reduces(self) -> bool {
+        self.collective().is_some_and(Collective::reduces)
     }
 }
 
@@ -73,9 +78,7 @@ pub(super) fn grid(
     let seed = hash(seed, ranks);
     for &len in lengths {
         for (operation, style, is_exclusive) in calls() {
-            for &element in
-                elements.iter().filter(|&&it| has_call(it, operation, style, is_exclusive))
-            {
+            for &element in elements.iter().filter(|&&it| has_call(it, operation, style)) {
                 let mut operators = operators(operation, element);
                 operators.retain(|&(op, _)| !is_exclusive || op != Some(ReduceOp::Mean));
                 // These share their folds with other cases, so one operator keeps the grid short.
@@ -106,26 +109,18 @@ pub(super) fn grid(
     cases
 }
 
-/// Whether the type is given this form. Every form takes time to compile for every type, so those that
-/// travel as a basic one get only a few.
-fn has_call(
-    element: ElementType,
-    operation: CaseOperation,
-    style: CallStyle,
-    is_exclusive: bool,
-) -> bool {
-    use CallStyle::{InPlace, Into};
-    use CaseOperation::{CopyRange, Even, Shift, Uneven};
-    use Collective::{AllGather, AllReduce, AllToAll, Reduce, ReduceScatter, Scan};
+/// Whether the type is given this form.
+fn has_call(element: ElementType, operation: CaseOperation, style: CallStyle) -> bool {
+    use CallStyle::{Allocating, InPlace, Into};
+    use CaseOperation::{CopyRange, Even};
+    use Collective::{AllReduce, Reduce, ReduceScatter, Scan};
 
-    let is_struct = element == ElementType::Plain;
     match (operation, style) {
-        _ if element.is_basic() || is_exclusive => true,
-        (Even(AllGather | AllReduce | Scan), InPlace) => true,
-        (Even(Reduce { .. }) | Uneven(AllToAll) | CopyRange | Shift, Into) => true,
-        (Even(ReduceScatter), Into) => is_struct,
-        (Uneven(ReduceScatter), Into) => !is_struct,
-        _ => false,
+        // These only allocate a buffer, and then use another form.
+        (_, Allocating) | (CopyRange, InPlace) => element == ElementType::F32,
+        // These take an operator of the program's own.
+        (Even(AllReduce | Scan), InPlace) | (Even(Reduce { .. } | ReduceScatter), Into) => true,
+        _ => element != STRUCT || !operation.reduces(),
     }
 }
 
@@ -158,7 +153,7 @@ fn calls() -> Vec<(CaseOperation, CallStyle, bool)> {
 fn operators(operation: CaseOperation, element: ElementType) -> Vec<(Option<ReduceOp>, bool)> {
     use ReduceOp::{BitAnd, BitOr, BitXor, Max, Mean, Min, Product, Sum};
 
-    if element == ElementType::Plain || !operation.collective().is_some_and(Collective::reduces) {
+    if element == STRUCT || !operation.reduces() {
         return vec![(None, false)];
     }
     let (exact, rounding): (&[ReduceOp], &[ReduceOp]) = match element {
@@ -192,6 +187,10 @@ impl Case {
         self.operation != CaseOperation::CopyRange && self.style != CallStyle::Allocating
     }
 
+    pub(super) fn has_own_operator(&self) -> bool {
+        self.operation.reduces() && self.op.is_none()
+    }
+
     /// The root, or the rank that sends a range.
     pub(super) fn root(&self) -> usize {
         self.random_below(self.ranks, Choice::Root, 0)
@@ -219,6 +218,11 @@ impl Case {
 
     pub(super) fn counts(&self, count: impl Fn(usize) -> (usize, usize)) -> Vec<usize> {
         (0..self.ranks).map(count).map(|(from, to)| self.count(from, to)).collect()
+    }
+
+    /// What `rank` sends to each rank in an uneven all-to-all, and what it receives from each.
+    pub(super) fn pairwise_counts(&self, rank: usize) -> [Vec<usize>; 2] {
+        [self.counts(|to| (rank, to)), self.counts(|from| (from, rank))]
     }
 
     /// Whether the input and the output of `rank` live on its device.

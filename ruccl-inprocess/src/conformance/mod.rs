@@ -12,9 +12,8 @@
 //!
 //! The grid crosses every form of every operation with strategies, element types, operators,
 //! numbers of ranks and lengths. From case to case the root moves, and the buffers are host memory,
-//! resident on the device, or a mixture. The types that are not basic get a few of the forms, and a
-//! struct gets those that take an operator of the program's own. The same suite always makes the
-//! same cases.
+//! resident on the device, or a mixture. A struct is reduced with an operator of the program's own, and only
+//! `f32` gets the forms that allocate. The same suite always makes the same cases.
 //!
 //! Outputs must match the reference bit for bit, and inputs must not change; only a NaN that a
 //! reduction makes may be any NaN. Float sums, products and means run twice: on values that give
@@ -33,6 +32,7 @@ mod comparison;
 mod complex;
 mod fences;
 mod interfaces;
+mod methods;
 mod programs;
 mod reference;
 mod values;
@@ -41,6 +41,7 @@ use ruccl_core::{
     CollectiveAlgorithm, Communicator, ElementType, ErrorKind, InProcessDevice, Result,
 };
 
+pub use self::buffer::STRUCT;
 use self::case::Case;
 use self::comparison::{ResultDigest, failure};
 pub use self::fences::FenceCheck;
@@ -51,7 +52,7 @@ use crate::{InProcessCollective, Strategy, World};
 const OTHER_ELEMENTS: &[ElementType] = &[
     ElementType::Isize,
     ElementType::Usize,
-    ElementType::Plain,
+    STRUCT,
     #[cfg(feature = "num-complex")]
     ElementType::Complex32,
     #[cfg(feature = "num-complex")]
@@ -81,7 +82,7 @@ impl Default for Suite {
 }
 
 impl Suite {
-    /// The whole grid, of some 140,000 cases for a device and 6,000 for a communicator.
+    /// The whole grid, of some 120,000 cases for a device and 6,000 for a communicator.
     pub fn new() -> Self {
         Self {
             ranks: vec![1, 2, 3, 5, 8],
@@ -214,7 +215,7 @@ impl Suite {
     fn check_elements(&self) -> Result<()> {
         match self.elements.iter().find(|it| !it.is_basic() && !OTHER_ELEMENTS.contains(it)) {
             Some(element) => Err(invalid(format!(
-                "the suite lacks {element}; enable `float8` or `num-complex` on ruccl-inprocess"
+                "the suite lacks {element}; it has its own `STRUCT`, and the types of the features `float8` and `num-complex`"
             ))),
             None => Ok(()),
         }

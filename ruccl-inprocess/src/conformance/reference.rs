@@ -10,11 +10,12 @@ use ruccl_core::Collective::{
 use super::arithmetic;
 use super::case::CaseOperation::{CopyRange, Even, Shift, Uneven};
 use super::case::{CallStyle, Case, Choice};
+use crate::PointToPointTransfer;
 use crate::random::hash;
 
 /// A range is copied from here to [`RANGE_TO`], in buffers with [`RANGE_SLACK`] elements to spare.
-pub(super) const RANGE_FROM: usize = 1;
-pub(super) const RANGE_TO: usize = 2;
+const RANGE_FROM: usize = 1;
+const RANGE_TO: usize = 2;
 const RANGE_SLACK: usize = 3;
 
 /// One rank's buffers. A call in place has only an output.
@@ -32,6 +33,12 @@ impl Case {
             CallStyle::Into => Contents { input, output: self.initial_output(rank) },
             CallStyle::Allocating => Contents { input, output: Vec::new() },
         }
+    }
+
+    /// The range that one caller copies.
+    pub(super) fn transfer(&self) -> PointToPointTransfer {
+        let range = RANGE_FROM..RANGE_FROM + self.len;
+        PointToPointTransfer::new(self.root(), range, self.peer(), RANGE_TO)
     }
 
     /// The output of `rank`, which held `before`.

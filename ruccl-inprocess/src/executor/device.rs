@@ -34,11 +34,16 @@ impl Job {
                 Error::new(ErrorKind::WrongDevice, problem)
             })
         };
-        let mut job = engine::Job::new(self.element, self.op, background);
+        // An engine is given a basic type wherever that gives the same result.
+        let reduces = self.program().reduces();
+        let element =
+            if reduces { self.op.folded_type(self.element) } else { self.element.basic() };
+        let mut job = engine::Job::new(element, self.op, background);
         let (mut has_fold, mut applies_weightings) = (true, true);
-        for (rank, &[input, output]) in self.regions.iter().enumerate() {
+        for (rank, regions) in self.regions.iter().enumerate() {
+            let [input, output] = regions.map(|region| region.cast(self.element, element));
             let Entered { engine, fence } = entered(rank)?;
-            has_fold &= engine.has_fold(self.element, self.op);
+            has_fold &= engine.has_fold(element, self.op);
             applies_weightings &= engine.applies_weightings();
             job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
         }
@@ -55,7 +60,7 @@ impl Job {
     }
 
     fn write_steps(&self, job: &mut engine::Job) {
-        let (program, size) = (self.program(), self.element.size());
+        let (program, size) = (self.program(), job.element.size());
         let lanes = program.lanes().iter().zip(&self.spans);
         let mut steps = BTreeMap::<usize, Vec<_>>::new();
         for (lane, span) in lanes.filter(|(_, span)| span.len > 0) {
@@ -70,7 +75,7 @@ impl Job {
                             std::mem::replace(used, *used + len.next_multiple_of(SCRATCH_ALIGNMENT))
                         })
                     } else {
-                        self.share_start(operand) + span.offset / size
+                        (self.share_start(operand) * self.element.size() + span.offset) / size
                     };
                     Place { member, area, offset }
                 };
@@ -78,7 +83,7 @@ impl Job {
                 let sources: Vec<Place> = reads.iter().map(&mut place).collect();
                 let mut destinations: Vec<Place> = writes.iter().map(&mut place).collect();
                 if let &[source] = &sources[..] {
-                    destinations.retain(|&destination| !self.is_same_memory(source, destination));
+                    destinations.retain(|&destination| !is_same_memory(job, source, destination));
                 }
                 if destinations.is_empty() {
                     continue;
@@ -99,15 +104,15 @@ impl Job {
             job.weightings.extend(weightings.filter_map(|(index, it)| Some(((step, index), it?))));
         }
     }
+}
 
-    /// Whether a copy would go from a rank's input onto itself, in a call that is in place.
-    fn is_same_memory(&self, from: Place, to: Place) -> bool {
-        let locate = |place: Place| {
-            let region = self.regions[place.member].get(place.area as usize)?;
-            region.slice(place.offset..place.offset, self.element)
-        };
-        from.member == to.member && locate(from).is_some_and(|source| Some(source) == locate(to))
-    }
+/// Whether a copy would go from a rank's input onto itself, in a call that is in place.
+fn is_same_memory(job: &engine::Job, from: Place, to: Place) -> bool {
+    let locate = |place: Place| {
+        let Member { input, output, .. } = job.members[place.member];
+        [input, output].get(place.area as usize)?.slice(place.offset..place.offset, job.element)
+    };
+    from.member == to.member && locate(from).is_some_and(|source| Some(source) == locate(to))
 }
 
 /// Whether every engine can run `job`.

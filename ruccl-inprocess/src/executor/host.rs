@@ -15,7 +15,7 @@ use crate::planner::Planner;
 
 const CACHE_LINE: usize = 64;
 
-/// How a job is cut up. All sizes are in bytes, and whole numbers of elements.
+/// How a job is cut up. All sizes are in bytes. Only a `Plain` element, which is never folded, may be cut.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Tuning {
     /// What a worker claims at a time.

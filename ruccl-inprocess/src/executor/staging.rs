@@ -2,7 +2,7 @@
 
 use ruccl_core::backend::Region;
 use ruccl_core::engine::{self, Area, Engine, Fence, Member, Place, Transfer};
-use ruccl_core::{CollectiveAlgorithm, ElementType, Error, ErrorKind, ReduceOp, Result};
+use ruccl_core::{CollectiveAlgorithm, Error, ErrorKind, ReduceOp, Result};
 
 use super::Job;
 
@@ -12,7 +12,7 @@ impl Job {
     ///
     /// # Safety
     ///
-    /// `members` have this job's regions, and meet the conditions of [`Engine::launch`].
+    /// `members` are those of this job, and meet the conditions of [`Engine::launch`].
     #[cold]
     pub(super) unsafe fn run_staged(
         &mut self,
@@ -20,22 +20,18 @@ impl Job {
         members: &[Member],
         background: bool,
     ) -> Result<Fence> {
-        let size = self.element.size();
-        // A `bool` must not travel as a byte, or the engine would not know to keep it valid.
-        let is_basic = self.element.is_basic();
-        let copied = if is_basic { self.element } else { ElementType::U8 };
+        let (size, copied) = (self.element.size(), self.element.basic());
         let [mut inputs, mut outputs, mut results] =
             [(); 3].map(|()| engine::Job::new(copied, ReduceOp::Sum, background));
         let mut copies = Vec::new();
         for (member, regions) in members.iter().zip(&mut self.regions) {
+            let [input, output] = regions.map(|it| it.cast(self.element, copied));
             for region in regions.iter_mut().filter(|region| region.on_device()) {
                 let mut copy = zeroed_words(region.len() * size)?;
                 *region = Region::host(copy.as_mut_ptr().cast(), region.len());
                 copies.push(copy);
             }
-            let [input, output, host_input, host_output] =
-                [member.input, member.output, regions[0], regions[1]]
-                    .map(|it| if is_basic { it } else { it.as_bytes(self.element) });
+            let [host_input, host_output] = regions.map(|it| it.cast(self.element, copied));
             add_copy(&mut inputs, member, input, host_input);
             add_copy(&mut outputs, member, output, host_output);
             add_copy(&mut results, member, host_output, output);

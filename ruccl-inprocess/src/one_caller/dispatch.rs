@@ -291,7 +291,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     }
 
     #[inline(always)]
-    fn run<'a, 'f>(
+    pub(crate) fn run<'a, 'f>(
         &'a self,
         form: &Form<'f>,
         lend: impl FnMut(&mut Loans<'a>, &mut Call<'f>, Participant<'a, D>),

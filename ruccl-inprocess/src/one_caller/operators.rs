@@ -102,7 +102,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     }
 
     /// Runs the reduction `form`, each of whose calls `lend` fills in with the loans that it is given.
-    fn fold<'a>(
+    pub(crate) fn fold<'a>(
         &'a self,
         form: Form<'static>,
         operator: Operator<'_>,

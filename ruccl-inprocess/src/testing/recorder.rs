@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ruccl_core::backend::{Call, DeclaredType, Direction, Message, Operation, Outcome, Shares};
+use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares};
 use ruccl_core::{Error, ErrorKind, Result};
 use ruccl_plan::Topology;
 
@@ -104,7 +104,6 @@ impl Entry {
         entry.collective = call.form.collective();
         if !matches!(call.form.operation, Operation::Barrier) {
             entry.hold(call.input.len().max(call.output.len()), call.element);
-            entry.element = call.declared.map(DeclaredType::element).or(entry.element);
         }
         let shares = match &call.form.shares {
             Shares::Counts(counts) | Shares::Pairwise { send: counts, .. } => {
@@ -126,7 +125,6 @@ impl Entry {
 
     pub(crate) fn of_message(mut entry: RecordedCall, message: &Message) -> Self {
         entry.hold(message.region.len(), message.element);
-        entry.element = message.declared.map(DeclaredType::element).or(entry.element);
         entry.peer = message.peer.and_then(|peer| entry.group.get(peer).copied());
         entry.tag = Some(message.tag);
         let role = match message.direction {

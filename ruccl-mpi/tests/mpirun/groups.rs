@@ -65,6 +65,21 @@ fn the_programs_own_types_are_compared_and_counted(comm: Comm) -> Result<()> {
     assert_eq!(comm.probe(None, None)?.len, 2);
     assert_eq!(comm.recv_up_to(&mut [Point::default(); 5], None, None)?.len, 2);
     send.finish()?;
+
+    // One element of this type is larger than a packet.
+    #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Block([u8; 600_001]);
+    impl Default for Block {
+        fn default() -> Self {
+            Self([0; 600_001])
+        }
+    }
+    impl ruccl_core::Plain for Block {}
+    let mut blocks = bytemuck::zeroed_vec::<Block>(4);
+    blocks[comm.rank()].0.fill(comm.rank() as u8);
+    comm.all_gather_in_place(&mut blocks)?;
+    assert!(blocks.iter().zip(0..).all(|(block, rank)| block.0.iter().all(|&byte| byte == rank)));
     Ok(())
 }
 

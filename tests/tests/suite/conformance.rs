@@ -1,7 +1,7 @@
 //! The public conformance suite on the CPU. The example `custom_device` runs it on a device that
 //! has only the required methods, and shows it catching a faulty one.
 
-use ruccl_inprocess::conformance::Suite;
+use ruccl_inprocess::conformance::{STRUCT, Suite};
 use ruccl_inprocess::{Communicator, CpuDevice, ElementType, ErrorKind, Result, Strategy, World};
 
 fn cpus(ranks: usize) -> Result<Vec<CpuDevice>> {
@@ -10,14 +10,14 @@ fn cpus(ranks: usize) -> Result<Vec<CpuDevice>> {
 
 #[test]
 fn the_cpu_passes_a_sample_of_the_grid() {
-    assert!(Suite::new().with_sample(8).check_device(cpus).unwrap() > 16_000);
+    assert!(Suite::new().with_sample(8).check_device(cpus).unwrap() > 13_000);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn the_cpu_passes_the_whole_grid() {
     let cases = Suite::new().check_device(cpus).unwrap();
-    assert!(cases > 130_000, "only {cases} cases ran");
+    assert!(cases > 110_000, "only {cases} cases ran");
 }
 
 #[test]
@@ -67,9 +67,9 @@ fn a_grid_with_no_cases_or_too_few_devices_does_not_pass() {
 
 #[test]
 fn the_types_beyond_the_basic_ones_pass_in_larger_worlds_too() {
-    use ElementType::{Complex32, Complex64, F8E4M3, F8E5M2, Isize, Plain, Usize};
+    use ElementType::{Complex32, Complex64, F8E4M3, F8E5M2, Isize, Usize};
     let suite =
-        Suite::new().with_elements([Isize, Usize, Plain, Complex32, Complex64, F8E4M3, F8E5M2]);
+        Suite::new().with_elements([Isize, Usize, STRUCT, Complex32, Complex64, F8E4M3, F8E5M2]);
     let suite = suite.with_strategies([Strategy::Auto]).with_lengths([3, 40]);
     assert!(suite.with_ranks([4, 18]).check_device(cpus).unwrap() > 300);
 }

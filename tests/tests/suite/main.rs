@@ -2,7 +2,6 @@
 
 mod arrays;
 mod bad_input;
-mod basic_backend;
 mod compiler_messages;
 mod conformance;
 mod devices;

@@ -23,7 +23,8 @@ enum Change {
     Root,
     Phase,
     Element,
-    Declared,
+    /// `usize` against the unsigned type of its size, which an engine cannot tell apart.
+    PointerSized,
     Op,
     Len,
     Counts,
@@ -35,13 +36,13 @@ fn changes() -> [&'static [Change]; 2] {
     use Change::*;
     #[rustfmt::skip]
     let _ = |Key {
-        group_name: _, label: _, operation: _, phase: _, element: _, declared: _, op: _, len: _, counts: _, shape: _,
+        group_name: _, label: _, operation: _, phase: _, element: _, op: _, len: _, counts: _, shape: _,
         // No method of a communicator sets it.
         is_translation: _,
     }| ();
     [
-        &[GroupName, Label, Operation, Root, Phase, Element, Declared, Op, Len, Counts, Shape],
-        &[GroupName, Label, Element, Declared, Len, Shape],
+        &[GroupName, Label, Operation, Root, Phase, Element, PointerSized, Op, Len, Counts, Shape],
+        &[GroupName, Label, Element, PointerSized, Len, Shape],
     ]
 }
 
@@ -61,12 +62,11 @@ fn each_way<D: InProcessDevice>(
     for (&change, len) in changes.iter().flat_map(|change| LENGTHS.map(|len| (change, len))) {
         for blocks in [true, false] {
             let call = Attempt { change, is_changed: comm.rank() == 0, len, blocks, is_message };
-            // `usize` is as wide as one of the two unsigned types.
             let result = match (change, call.is_changed) {
                 _ if is_message && comm.rank() > 1 => continue,
                 (Change::Element, true) => call.make::<i32, D>(comm),
-                (Change::Declared, true) => call.make::<usize, D>(comm),
-                (Change::Declared, false) if usize::BITS == 64 => call.make::<u64, D>(comm),
+                (Change::PointerSized, true) => call.make::<usize, D>(comm),
+                (Change::PointerSized, false) if usize::BITS == 64 => call.make::<u64, D>(comm),
                 _ => call.make::<u32, D>(comm),
             };
             match result {

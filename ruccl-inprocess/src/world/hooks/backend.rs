@@ -9,7 +9,7 @@ use ruccl_core::backend::{
     Backend, Backlog, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending,
     Site, SpawnedThread, ThreadEnding, poll_any,
 };
-use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
 use super::Hooks;
 use super::explorer::{Answer, Pattern, Poll, Post, Question};
@@ -165,10 +165,6 @@ impl Backend for Hooked {
         let ticket =
             unsafe { self.endpoint.post_with(message, begun.injected_error.clone(), sender) };
         HookedTicket::new(&self.hooks, begun, ticket)
-    }
-
-    fn has_element(&self, _: ElementType) -> bool {
-        true
     }
 
     fn has_wildcards(&self) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ruccl_core::backend::{
     Backend, Backlog, Call, Form, Message, Outcome, Pending, Site, SpawnedThread, poll_any,
 };
-use ruccl_core::{CollectiveStats, ElementType, Error, ErrorKind, Result};
+use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::caller::Caller;
@@ -218,10 +218,6 @@ impl Backend for Endpoint {
 
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(Self::group(self, form, ranks)?))
-    }
-
-    fn has_element(&self, _: ElementType) -> bool {
-        true
     }
 
     fn has_wildcards(&self) -> bool {

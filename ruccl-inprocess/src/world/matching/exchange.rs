@@ -174,8 +174,7 @@ fn finish(caller: &Caller, halves: &mut [Half<'_>]) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     outcome.stats = traffic(caller, halves);
     if let Some(&Half { message, sender, .. }) = halves.last() {
-        (outcome.sender, outcome.tag) = (sender, message.tag);
-        (outcome.len, outcome.width) = (message.region.len(), 1);
+        (outcome.sender, outcome.tag, outcome.len) = (sender, message.tag, message.region.len());
     }
     Ok(outcome)
 }

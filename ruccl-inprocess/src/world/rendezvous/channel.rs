@@ -135,7 +135,8 @@ impl<'a> Claim<'a> {
     fn envelope(&self) -> u64 {
         const _: () = assert!(LARGEST_MESSAGE < 1 << 24);
         let Message { tag, region, element, .. } = *self.message;
-        u64::from(tag) << 32 | (region.len() as u64) << 8 | element as u64
+        let code = element.code().expect("a simple message has a built-in type");
+        u64::from(tag) << 32 | (region.len() as u64) << 8 | u64::from(code)
     }
 
     /// Puts the message on offer.

@@ -150,7 +150,7 @@ impl Mailbox {
 pub(crate) fn offer(send: &Posting) -> Outcome {
     let mut outcome = Outcome::default();
     (outcome.sender, outcome.len) = (send.member, send.message().region.len());
-    (outcome.tag, outcome.width) = (send.message().tag, send.message().width());
+    outcome.tag = send.message().tag;
     outcome
 }
 

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use ruccl_core::Collective;
 use ruccl_core::backend::{Call, Counts, Key, Operation};
-use ruccl_core::{Collective, ElementType};
 
 /// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
 /// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
@@ -34,7 +34,7 @@ impl Signature {
     pub(crate) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
         #[rustfmt::skip]
         let key @ Key {
-            operation, element, declared, op, len, counts, shape, is_translation,
+            operation, element, op, len, counts, shape, is_translation,
             // These are what `write_names` gives.
             group_name: _, label: _, phase: _,
         } = call.key();
@@ -56,9 +56,7 @@ impl Signature {
         };
         let mut names_len = 0;
         write_names(key, |bytes| names_len += bytes.len());
-        let element = declared.map_or(element, |declared| declared.element());
         let is_simple = call.refusal.is_none()
-            && element != ElementType::Plain
             && !is_translation
             && names_len <= NAMES_CAPACITY
             && shape.is_empty()
@@ -68,7 +66,7 @@ impl Signature {
         let op = op.map_or(0xff, |op| op as usize);
         let fields = [
             (names_len, 0),
-            (element as usize, 8),
+            (element.code()?.into(), 8),
             (op, 16),
             (len, 24),
             (root, 48),

@@ -2,7 +2,7 @@
 
 use ruccl_cuda::CudaDevice;
 use ruccl_cuda_sim::{Setup, Simulator};
-use ruccl_inprocess::conformance::Suite;
+use ruccl_inprocess::conformance::{STRUCT, Suite};
 
 use crate::suite::TestResult;
 
@@ -38,10 +38,10 @@ fn passes_with_links_between_only_some_gpus_and_no_pools() -> TestResult {
 /// The kernels have none of these, so they travel as basic types, and the host folds some.
 #[test]
 fn passes_with_the_types_beyond_the_basic_ones() -> TestResult {
-    use ruccl_inprocess::ElementType::{Complex64, F8E4M3, Plain, Usize};
+    use ruccl_inprocess::ElementType::{Complex64, F8E4M3, Usize};
     let _simulator = Simulator::start(Setup::gpus(2));
-    let suite = Suite::new().with_elements([Usize, Plain, Complex64, F8E4M3]).with_ranks([3]);
-    suite.with_lengths([0, 2, 7]).with_sample(2).check_device(CudaDevice::for_ranks)?;
+    let suite = Suite::new().with_elements([Usize, STRUCT, Complex64, F8E4M3]).with_ranks([3]);
+    suite.with_lengths([0, 2, 7]).with_sample(4).check_device(CudaDevice::for_ranks)?;
     Ok(())
 }
 
