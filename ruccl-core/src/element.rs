@@ -129,10 +129,12 @@ macro_rules! elements {
             /// The size of one element in bytes.
             #[inline]
             pub const fn size(self) -> usize {
-                match self {
-                    $(Self::$basic => size_of::<$rust>(),)*
-                    $(Self::$other => $size,)*
-                    Self::Plain(plain) => plain.0.size,
+                // A table is faster than the jump that a `match` with a load in one arm becomes.
+                const SIZES: &[usize] = &[$(size_of::<$rust>(),)* $($size),*];
+                match (self, self.code()) {
+                    (Self::Plain(plain), _) => plain.0.size,
+                    (_, Some(code)) => SIZES[code as usize],
+                    (_, None) => unreachable!(),
                 }
             }
 

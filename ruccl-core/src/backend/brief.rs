@@ -34,7 +34,11 @@ impl From<&Call<'_>> for Brief {
     #[inline(always)]
     fn from(call: &Call<'_>) -> Self {
         let form = &call.form;
-        let has_buffers = !matches!(form.operation, Operation::Barrier | Operation::Split);
+        let element = match form.operation {
+            _ if form.phase.is_some() && form.reduction.is_none() => form.shown_element.copied(),
+            Operation::Barrier | Operation::Split => None,
+            _ => Some(call.element),
+        };
         let len = if call.input.is_empty() { call.output.len() } else { call.input.len() };
         // In a method of several calls, only a reduction's first call has the program's own input.
         let is_given = form.phase.is_none_or(|phase| phase == 0 && form.reduction.is_some());
@@ -43,7 +47,7 @@ impl From<&Call<'_>> for Brief {
             site: form.site,
             names: form.names.clone(),
             is_continuation: form.phase.is_some_and(|phase| phase > 0),
-            element: form.phase.map_or(has_buffers.then_some(call.element), |_| form.shown_element),
+            element,
             len: (call.refusal.is_none() && is_given).then_some(len),
             op: form.given_op(),
             role: form.collective().and_then(Collective::root).map_or(Role::Member, Role::Root),
@@ -52,7 +56,7 @@ impl From<&Call<'_>> for Brief {
 }
 
 impl From<&Message> for Brief {
-    #[inline]
+    #[inline(always)]
     fn from(message: &Message) -> Self {
         let &Message { site, direction, peer, tag, element, region, .. } = message;
         let from = Role::From(peer, (!message.any_tag).then_some(tag));

@@ -36,7 +36,7 @@ pub struct Form<'a> {
     /// the same phase of the same method.
     pub phase: Option<u16>,
     /// In a method of several calls, the user's element type. Reports show it in place of the buffer.
-    pub(crate) shown_element: Option<ElementType>,
+    pub(crate) shown_element: Option<&'static ElementType>,
     /// The operator and root, if this call only moves data for a reduction.
     pub(super) reduction: Option<Reduction>,
 }
@@ -57,14 +57,6 @@ impl<'a> Form<'a> {
             shown_element: None,
             reduction: None,
         }
-    }
-
-    /// Marks this as call number `phase` of a method that makes several calls. `element` is the type
-    /// of the elements that the user gave that method, if any.
-    #[inline]
-    #[must_use]
-    pub fn phase(self, phase: u16, element: Option<ElementType>) -> Self {
-        Self { phase: Some(phase), shown_element: element, ..self }
     }
 
     /// Sets the operator.
@@ -155,7 +147,9 @@ impl<'a> Form<'a> {
         }
     }
 
-    fn into_owned(self) -> Form<'static> {
+    /// Copies the counts and the name that it borrows.
+    #[inline(always)]
+    pub(crate) fn into_owned(self) -> Form<'static> {
         let own = |counts: Cow<'_, [usize]>| Cow::Owned(counts.into_owned());
         Form {
             operation: match self.operation {

@@ -37,7 +37,10 @@ impl<'a> Loans<'a> {
         let fitted = match self.write(buffer, lender) {
             Ok((whole, shape)) => {
                 call.set_shape(shape);
-                call.fit_in_place(whole, participant.rank, participant.ranks)
+                match call.check_op::<B::Element>() {
+                    Ok(()) => call.fit_in_place(whole, participant.rank, participant.ranks),
+                    refused => refused,
+                }
             }
             Err(error) => Err(error),
         };
@@ -65,16 +68,17 @@ impl<'a> Loans<'a> {
     }
 
     #[inline(always)]
-    fn lend_both<D: InProcessDevice>(
+    fn lend_both<D: InProcessDevice, T: Element>(
         &mut self,
         call: &mut Call<'_>,
         participant: &Participant<'a, D>,
         lender: Lender<'a, D>,
-        input: &'a (impl Buffer<D> + ?Sized),
+        input: &'a (impl Buffer<D, Element = T> + ?Sized),
         output: &'a mut (impl BufferMut<D> + ?Sized),
     ) -> Result<()> {
         let (input, input_shape) = self.read(input, lender)?;
         let (output, output_shape) = self.write(output, lender)?;
+        call.check_op::<T>()?;
         call.fit(input, output, participant.rank, participant.ranks)?;
         if !(input_shape.is_empty() && output_shape.is_empty()) {
             call.check_axis(&input_shape, &output_shape, participant.ranks)?;
@@ -104,6 +108,11 @@ impl Call<'_> {
     }
 
     #[inline(always)]
+    fn check_op<T: Element>(&self) -> Result<()> {
+        self.form.op.map_or(Ok(()), |op| op.check(T::TYPE))
+    }
+
+    #[inline(always)]
     fn set_shape(&mut self, shape: Shape) {
         if !shape.is_empty() {
             self.shape = shape;
@@ -129,9 +138,6 @@ impl Call<'_> {
 
     #[inline(always)]
     fn fit(&mut self, input: Region, output: Region, rank: usize, ranks: usize) -> Result<()> {
-        if let Some(op) = self.form.op {
-            op.check(self.element)?;
-        }
         let Some(collective) = self.form.collective() else {
             (self.len, self.input, self.output) = (input.len(), input, output);
             return Ok(());

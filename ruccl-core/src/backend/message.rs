@@ -182,13 +182,20 @@ impl Message {
     #[doc(hidden)]
     #[inline]
     pub fn is_simple(&self) -> bool {
-        self.direction != Direction::Probe
+        self.simple_key().is_some()
+    }
+
+    /// Its [key](Key::as_simple_message), if it [is simple](Self::is_simple).
+    #[doc(hidden)]
+    #[inline]
+    pub fn simple_key(&self) -> Option<(u8, usize)> {
+        let is_ordinary = self.direction != Direction::Probe
             && self.peer.is_some()
             && self.claimed.is_none()
             && !(self.any_tag || self.region.on_device())
             && self.refusal.is_none()
-            && self.entered.is_none()
-            && self.key().as_simple_message().is_some()
+            && self.entered.is_none();
+        if is_ordinary { self.key().as_simple_message() } else { None }
     }
 
     /// If the peer is outside the group, adds the group's `members` to the refusal.

@@ -7,6 +7,8 @@ use crate::Collective;
 /// What a call does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+// With a tag of its own, a variant is quicker to test for.
+#[repr(u8)]
 pub enum Operation<'a> {
     /// Waits for every rank, and moves nothing.
     Barrier,
@@ -27,6 +29,7 @@ impl From<Collective> for Operation<'_> {
 /// How a buffer with a share for each rank is divided. Shares lie end to end, in rank order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Shares<'a> {
     /// Every share has [`Call::len`](super::Call::len) elements.
     Even,

@@ -106,10 +106,10 @@ impl<'a> PhasedReduction<'a> {
             site: form.site,
             shares,
             names: form.names.clone(),
+            phase: Some(phase),
             reduction: Some(Reduction { op: form.op, is_root: form.is_root(self.rank) }),
             ..Form::new(form.method, Operation::Standard(collective))
         };
-        let form = form.phase(phase, Some(*element));
         Call { element: *element, ..Call::new(form) }
     }
 

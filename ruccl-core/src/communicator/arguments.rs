@@ -47,8 +47,8 @@ impl Phases<'_> {
 
     fn describe(&self, arguments: &str) -> String {
         let operation = self.root.map(|root| Collective::Broadcast { root }.into());
-        let mut form = self.form(operation.unwrap_or(Operation::Barrier)).phase(0, None);
-        form.names = self.context.names.clone();
+        let mut form = self.form(operation.unwrap_or(Operation::Barrier));
+        (form.names, form.phase) = (self.context.names.clone(), Some(0));
         let mut text = String::new();
         let _ = Brief::from(&Call::new(form)).write(&mut text, Some(arguments.into()), &[], None);
         text

@@ -20,7 +20,7 @@ struct Method {
     name: &'static str,
     site: Site,
     /// The type of the user's elements, for reports.
-    element: Option<ElementType>,
+    element: Option<&'static ElementType>,
     /// How many collectives have been made for it.
     phases: AtomicU16,
 }
@@ -49,7 +49,7 @@ impl Context {
         &self,
         name: &'static str,
         site: Site,
-        element: Option<ElementType>,
+        element: Option<&'static ElementType>,
     ) -> Self {
         let new = || Arc::new(Method { name, site, element, phases: AtomicU16::new(0) });
         Self { names: self.names.clone(), method: Some(self.method.clone().unwrap_or_else(new)) }

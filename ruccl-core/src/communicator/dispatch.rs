@@ -311,14 +311,14 @@ impl Lent<'_> {
 }
 
 /// What a non-blocking call hands to the back end.
-pub(super) enum Start<'f> {
-    Collective(Call<'f>),
+pub(super) enum Start {
+    Collective(Call<'static>),
     Message(Message),
     /// A call that the back end must not see.
     Refused(Error),
 }
 
-impl Start<'_> {
+impl Start {
     /// Whether it gives `rank` anything that it did not have.
     pub(super) fn has_result(&self, rank: usize) -> bool {
         match self {
@@ -354,16 +354,19 @@ impl<'a> InFlight<'a> {
     /// that it borrows is leaked with it.
     pub(super) unsafe fn new(
         (backend, context): (&dyn Backend, &Context),
-        mut start: Start<'_>,
+        mut start: Start,
         loans: Loans<'a>,
         kept: &'a dyn Backend,
     ) -> Self {
         let mut receive = None;
         match &mut start {
+            Start::Collective(call) if call.refusal.is_none() && context.is_empty() => {}
             Start::Collective(call) => complete((backend, context), call),
             Start::Message(message) => {
                 context.stamp_message(message);
-                message.explain_peer(backend.members());
+                if message.refusal.is_some() {
+                    message.explain_peer(backend.members());
+                }
                 receive = (message.direction == Direction::Recv).then_some(message.site);
             }
             Start::Refused(_) => {}
@@ -376,7 +379,7 @@ impl<'a> InFlight<'a> {
         // SAFETY: the result keeps the loans until its wait has returned, which is within `'a`.
         let pending = abort_on_unwind(is_lending, || unsafe {
             match start {
-                Start::Collective(call) => backend.start(call.into_owned()),
+                Start::Collective(call) => backend.start(call),
                 Start::Message(message) => backend.post(message),
                 Start::Refused(error) => Box::new(Err(error)),
             }

@@ -529,13 +529,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
     #[track_caller]
     fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
-        Phases::new(self.as_comm(), "broadcast_vec", T::TYPE).broadcast_vec(input, root)
+        Phases::new(self.as_comm(), "broadcast_vec", &T::TYPE).broadcast_vec(input, root)
     }
 
     /// Returns every rank's `input`, whatever their lengths.
     #[track_caller]
     fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
-        Phases::new(self.as_comm(), "all_gather_vec", T::TYPE).all_gather_vec(input)
+        Phases::new(self.as_comm(), "all_gather_vec", &T::TYPE).all_gather_vec(input)
     }
 
     /// Turns the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) into its `recv_counts`.
@@ -547,7 +547,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// Returns every rank's `input` on the root, whatever their lengths, and `None` on the others.
     #[track_caller]
     fn gather_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
-        Phases::new(self.as_comm(), "gather_vec", T::TYPE).gather_vec(input, root)
+        Phases::new(self.as_comm(), "gather_vec", &T::TYPE).gather_vec(input, root)
     }
 
     /// Returns `parts[r]` of the root on rank `r`, whatever its length. The root gives one part for each
@@ -562,7 +562,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn scatter_vec<T: Element>(&self, parts: &[Vec<T>], root: usize) -> Result<Vec<T>> {
-        Phases::new(self.as_comm(), "scatter_vec", T::TYPE).scatter_vec(parts, root)
+        Phases::new(self.as_comm(), "scatter_vec", &T::TYPE).scatter_vec(parts, root)
     }
 
     /// Checks that `buffer` holds the same bits on every rank, so that a NaN equals itself and the two
@@ -579,7 +579,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// ```
     #[track_caller]
     fn check_replicated<B: Buffer<Self::Device> + ?Sized>(&self, buffer: &B) -> Result<()> {
-        let phases = Phases::new(self.as_comm(), "check_replicated", B::Element::TYPE);
+        let phases = Phases::new(self.as_comm(), "check_replicated", &B::Element::TYPE);
         replicated::check(phases, self.device(), buffer.lend(self.device()))
     }
 
@@ -665,7 +665,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         output: &mut ArrayRef<T, I>,
         axis: Axis,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self.as_comm(), "all_gather_along", T::TYPE);
+        let phases = Phases::new(self.as_comm(), "all_gather_along", &T::TYPE);
         along_axis::run(phases, Collective::AllGather, input, output, axis)
     }
 
@@ -679,7 +679,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         axis: Axis,
         root: usize,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self.as_comm(), "gather_along", T::TYPE);
+        let phases = Phases::new(self.as_comm(), "gather_along", &T::TYPE);
         along_axis::run(phases, Collective::Gather { root }, input, output, axis)
     }
 
@@ -693,7 +693,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         axis: Axis,
         root: usize,
     ) -> Result<CollectiveStats> {
-        let phases = Phases::new(self.as_comm(), "scatter_along", T::TYPE);
+        let phases = Phases::new(self.as_comm(), "scatter_along", &T::TYPE);
         along_axis::run(phases, Collective::Scatter { root }, input, output, axis)
     }
 

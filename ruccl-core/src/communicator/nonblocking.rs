@@ -80,18 +80,18 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         result.and_then(|value| Ok(finished.map(|()| value)?))
     }
 
-    fn start<'f, B: Send + 'a>(
+    fn start<B: Send + 'a>(
         &self,
         buffers: B,
-        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start, bool),
     ) -> Request<'a, B> {
         self.start_with((buffers, |_, _| ()), lend)
     }
 
-    fn start_with<'f, B: Send + 'a>(
+    fn start_with<B: Send + 'a>(
         &self,
         buffers: (B, fn(&mut B, &Outcome)),
-        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start, bool),
     ) -> Request<'a, B> {
         // SAFETY: without a scope `'a` is `'static`. A scope is owned by `scoped`, which runs
         // within `'a` and finishes every call. The closures of this file return what the loans make.
@@ -113,7 +113,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
 
     fn in_place<B: BufferMut<D> + Send + 'a>(&self, form: Form<'_>, buffer: B) -> Request<'a, B> {
         self.start(buffer, |loans, participant, buffer| {
-            let (mut call, is_owned) = (Call::new(form), B::owns_elements(buffer));
+            let (mut call, is_owned) = (Call::new(form.into_owned()), B::owns_elements(buffer));
             loans.in_place(&mut call, participant, buffer);
             (Start::Collective(call), is_owned)
         })
@@ -125,7 +125,7 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         O: BufferMut<D, Element = I::Element> + Send + 'a,
     {
         self.start((input, output), |loans, participant, (input, output)| {
-            let (mut call, is_owned) = (Call::new(form), O::owns_elements(output));
+            let (mut call, is_owned) = (Call::new(form.into_owned()), O::owns_elements(output));
             loans.out_of_place(&mut call, participant, input, output);
             (Start::Collective(call), is_owned)
         })
@@ -450,7 +450,7 @@ fn is_finished<'a>(call: &Arc<dyn StartedCall<'a> + 'a>) -> bool {
             && call.lock().finish(false, false).is_ok()
 }
 
-fn background(mut message: Message, site: Site) -> Start<'static> {
+fn background(mut message: Message, site: Site) -> Start {
     (message.background, message.site) = (true, site);
     Start::Message(message)
 }

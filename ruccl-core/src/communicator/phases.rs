@@ -23,7 +23,7 @@ impl<'a> Phases<'a> {
     pub(super) fn new<D: InProcessDevice>(
         comm: &'a Comm<D>,
         method: &'static str,
-        element: impl Into<Option<ElementType>>,
+        element: impl Into<Option<&'static ElementType>>,
     ) -> Self {
         let site = Location::caller();
         let context = comm.context.in_method(method, site, element.into());

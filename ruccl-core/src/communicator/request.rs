@@ -68,7 +68,8 @@ struct Started<'a, B, D> {
     buffers: UnsafeCell<Option<B>>,
     /// Stores with the buffers what else the call reports.
     complete: fn(&mut B, &Outcome),
-    comm: Comm<D>,
+    backend: Arc<dyn Backend>,
+    device: D,
 }
 
 // SAFETY: the buffers are reached by one thread at a time, as if they were inside the mutex.
@@ -91,35 +92,33 @@ impl<'a, B: Send + 'a> Request<'a, B> {
     ///
     /// Either the returned call is finished before `'a` ends, or `'a` is `'static` and there is a
     /// `detach`. `lend` returns what the loans made, and keeps none of the references that it is given.
-    pub(super) unsafe fn start<'f, D: InProcessDevice>(
+    pub(super) unsafe fn start<D: InProcessDevice>(
         comm: &Comm<D>,
         detach: Option<Detach<'a>>,
         (buffers, complete): (B, fn(&mut B, &Outcome)),
-        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start<'f>, bool),
+        lend: impl FnOnce(&mut Loans<'a>, Participant<'a, D>, &'a mut B) -> (Start, bool),
     ) -> (Self, Arc<dyn StartedCall<'a> + 'a>) {
         let (backend, link) = (&comm.backend, comm.link());
         let call = Arc::new(Started {
             state: Mutex::new(State::Taken),
             buffers: UnsafeCell::new(Some(buffers)),
             complete,
-            comm: Comm::new(
-                comm.device.clone(),
-                backend.for_requests().unwrap_or_else(|| Arc::clone(backend)),
-            ),
+            backend: backend.for_requests().unwrap_or_else(|| Arc::clone(backend)),
+            device: comm.device.clone(),
         });
         // SAFETY: the allocation outlives the state that borrows from it, because the request or its
         // scope ends the call before letting go. Nothing else uses the buffers until then.
-        let (kept, lent) = unsafe { ((*Arc::as_ptr(&call)).comm.link(), &mut *call.buffers.get()) };
+        let (kept, lent) = unsafe { (&*Arc::as_ptr(&call), &mut *call.buffers.get()) };
         let Participant { rank, ranks, .. } = link.participant();
         let (participant, mut loans) =
-            (Participant { rank, ranks, device: kept.device }, Loans::default());
+            (Participant { rank, ranks, device: &kept.device }, Loans::default());
         let (start, is_owned) =
             lend(&mut loans, participant, lent.as_mut().expect("they were just stored"));
         let loses_result = is_owned && start.has_result(rank);
         // SAFETY: `loans` made `start` for `backend`. A scope finishes it within `'a`, and without
         // one it borrows only what would leak with it.
         let in_flight =
-            unsafe { InFlight::new((link.backend, link.context), start, loans, kept.backend) };
+            unsafe { InFlight::new((link.backend, link.context), start, loans, &*kept.backend) };
         *call.lock() = State::InFlight(in_flight, loses_result);
         (Self { call: Arc::clone(&call) as _, detach, is_awaited: false.into() }, call)
     }
@@ -333,7 +332,7 @@ impl<'a, B: Send, D: InProcessDevice> StartedCall<'a> for Started<'a, B, D> {
     }
 
     fn backend(&self) -> &Arc<dyn Backend> {
-        &self.comm.backend
+        &self.backend
     }
 }
 

@@ -74,6 +74,11 @@ struct Outline {
 /// As for [`std::ptr::copy_nonoverlapping`], and the source is initialised.
 #[inline]
 pub(crate) unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
+    // Choosing a kernel would take longer than a short copy.
+    if bytes <= 256 {
+        // SAFETY: both are valid for this length, and apart.
+        return unsafe { from.copy_to_nonoverlapping(to, bytes) };
+    }
     let operands = Operands { sources: &[from], destinations: &[to], bytes, divisor: 1 };
     // SAFETY: both are valid for this length, and apart.
     unsafe { Kernel::new(ElementType::U8, ReduceOp::BitOr).run(&operands) };

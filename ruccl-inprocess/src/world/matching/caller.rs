@@ -107,11 +107,16 @@ impl Caller {
     /// [`deliver`](Self::deliver), for a call whose success restarts the world's time limits.
     #[inline]
     pub(super) fn conclude<T>(&self, result: Result<T>) -> Result<T> {
-        match &result {
+        self.note_conclusion(&result);
+        result
+    }
+
+    #[inline]
+    pub(super) fn note_conclusion<T>(&self, result: &Result<T>) {
+        match result {
             Ok(_) => self.shared.note_activity(),
             Err(error) => self.note_delivery(error),
         }
-        result
     }
 
     /// Names this rank and its call in an error that concerns it alone.

@@ -24,7 +24,7 @@ pub(super) fn with_turn<R>(
     work: impl FnOnce(&mut Turn) -> Result<R>,
 ) -> Result<R> {
     caller.check_admission(call)?;
-    caller.group.seats.with_turn(caller.member, work).map_err(|error| caller.blame(error, call))?
+    caller.group.seats.with_turn(caller.member, work, |error| caller.blame(error, call))
 }
 
 /// Records and runs a blocking collective.
@@ -38,31 +38,44 @@ pub(super) unsafe fn run(
     turn: &mut Turn,
     call: &Call<'_>,
 ) -> Result<CollectiveStats> {
-    let refused = if order::is_checked(caller) { check_order(caller, turn, call) } else { None };
+    /// Notes the end of the call once its result has been stored, which saves copying that.
+    struct Ending<'a>(&'a Caller, u64);
+    impl Drop for Ending<'_> {
+        #[inline]
+        fn drop(&mut self) {
+            order::end(self.0, self.1, true);
+        }
+    }
+    let number = turn.next_number(call);
+    let refused = if order::is_checked(caller) { check_order(caller, number, call) } else { None };
+    let _ending = Ending(caller, number);
     // SAFETY: a clone has the regions of the call, and outlives the meeting.
-    let result = unsafe { sit(caller, turn, refused.as_deref().unwrap_or(call)) };
-    order::end(caller, turn.number(), true);
-    result
+    unsafe { sit(caller, turn, number, refused.as_deref().unwrap_or(call)) }
 }
 
 /// A clone of `call` with a refusal, if it is out of order.
 #[cold]
-fn check_order<'a>(caller: &Caller, turn: &Turn, call: &Call<'a>) -> Option<Box<Call<'a>>> {
-    let refusal = order::begin(caller, turn.upcoming_number(call), call)?;
+fn check_order<'a>(caller: &Caller, number: u64, call: &Call<'a>) -> Option<Box<Call<'a>>> {
+    let refusal = order::begin(caller, number, call)?;
     let mut refused = Box::new(call.clone());
     refused.refusal.get_or_insert(refusal);
     Some(refused)
 }
 
-/// Takes this member's seat for `call`, and sees the meeting to its end.
+/// Takes this member's seat for `call`, which has this `number`, and sees the meeting to its end.
 ///
 /// # Safety
 ///
 /// As for [`run`].
 #[inline]
-unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<CollectiveStats> {
+unsafe fn sit(
+    caller: &Caller,
+    turn: &mut Turn,
+    number: u64,
+    call: &Call<'_>,
+) -> Result<CollectiveStats> {
     let (group, seats, member) = (&*caller.group, &caller.group.seats, caller.member);
-    let (number, side, is_small) = (turn.next_number(call), turn.side % 2, seats.is_small());
+    let (side, is_small) = (turn.side % 2, seats.is_small());
     let signature =
         if is_small { Prepared::update(&mut turn.prepared, &group.planner, call) } else { None };
     let line = call.form.shared_line(member);
@@ -94,7 +107,7 @@ unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<Colle
 
     // Whatever interrupted the wait, a meeting that is complete as well takes place.
     if was_full && let Some(signature) = signature {
-        if !signature.is_striped() {
+        if !(call.input.is_empty() || signature.is_striped()) {
             // SAFETY: the seats are full, and this member is still in the meeting.
             unsafe { seats.warm_next(member, side, call.input.len() * call.element.size()) };
         }
@@ -108,7 +121,9 @@ unsafe fn sit(caller: &Caller, turn: &mut Turn, call: &Call<'_>) -> Result<Colle
                 || lines::are_known((&caller.shared, group), (number, call), lines())
         };
         let is_twin = |peer: &Packed| {
-            peer.matches(own, signature) && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)
+            ptr::eq(peer, own)
+                || peer.matches(own, signature)
+                    && peer.line.map(ptr::from_ref) == line.map(ptr::from_ref)
         };
         let is_one_call = peers().all(is_twin)
             || peers().all(|peer| peer.matches(own, signature)) && is_one_line();
@@ -210,7 +225,7 @@ unsafe fn meet(
     // A peer made this call without blocking, so it will never sit down for it.
     seats.vacate(1);
     let content = Content::Call(call.clone().into_owned());
-    Posting::new(caller.member, content, None).replace(turn.posting.get_or_insert_default());
+    Posting::renew(turn.posting.get_or_insert_default(), caller.member, content, None);
     let posting = turn.posting.as_ref().expect("it was just stored");
     // SAFETY: the posting is finished here, while the call is lent.
     unsafe { post(caller, number, posting, false) };

@@ -189,7 +189,9 @@ impl Backend for Endpoint {
         let caller = self.caller();
         // SAFETY: the loans that made the call last until this returns, and the turn is the caller's.
         let run = |turn: &mut _| unsafe { collectives::run(caller, turn, call) };
-        caller.conclude(collectives::with_turn(caller, call, run))
+        let result = collectives::with_turn(caller, call, run);
+        caller.note_conclusion(&result);
+        result
     }
 
     unsafe fn start(&self, call: Call<'static>) -> Box<dyn Pending> {

@@ -86,10 +86,7 @@ pub(super) unsafe fn run(issuer: &Arc<Issuer>, messages: &[&Message]) -> Option<
     for (half, transfer) in transfers(halves) {
         caller.wait_for_work(half.bytes(), || transfer.stripes().are_done());
     }
-    Some(finish(caller, halves).inspect(|_| {
-        messages.iter().filter_map(|it| it.peer).for_each(|peer| order::meet(caller, peer));
-        shared.note_activity();
-    }))
+    Some(finish(caller, halves))
 }
 
 /// Takes the meetings that have come about, and posts the halves that must move, or all if it `gives_up`.
@@ -171,6 +168,10 @@ fn finish(caller: &Caller, halves: &mut [Half<'_>]) -> Result<Outcome> {
         }
     }
     result?;
+    if order::is_checked(caller) {
+        halves.iter().filter_map(|half| half.message.peer).for_each(|it| order::meet(caller, it));
+    }
+    caller.shared.note_activity();
     let mut outcome = Outcome::default();
     outcome.stats = traffic(caller, halves);
     if let Some(&Half { message, sender, .. }) = halves.last() {
@@ -236,7 +237,7 @@ impl<'a> Half<'a> {
     /// # Safety
     ///
     /// The message stays lent until it has been delivered, or its stripes are done.
-    #[inline]
+    #[inline(always)]
     unsafe fn leave_channel(&mut self, caller: &Caller) {
         self.state = match std::mem::replace(&mut self.state, State::Loose) {
             State::Offered(claim) if !claim.is_answered() && claim.retract() => State::Loose,

@@ -91,8 +91,10 @@ pub(super) unsafe fn give_back(caller: &Caller, recv: &Posting) -> Result<()> {
     // SAFETY: it has succeeded, and is still lent.
     let returned = unsafe { Returned::new(recv.message(), recv.member, &outcome) }?;
     let content = Content::Returned(Box::new(returned), recv.serial.load(Ordering::Relaxed));
+    let mut send = Arc::default();
+    Posting::renew(&mut send, outcome.sender, content, None);
     // SAFETY: the posting owns the data, and whoever leads it holds it until it has ended.
-    unsafe { post(caller, &Arc::new(Posting::new(outcome.sender, content, None)), Sender::Oldest) };
+    unsafe { post(caller, &send, Sender::Oldest) };
     caller.shared.keep_while_unreceived(&caller.group);
     Ok(())
 }
@@ -106,10 +108,10 @@ pub(super) unsafe fn give_back(caller: &Caller, recv: &Posting) -> Result<()> {
 unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool {
     let (sent, due) = (send.message(), recv.message());
     let bytes = sent.region.len() * sent.element.size();
-    let is_simple =
-        [send, recv].iter().all(|it| it.injected_error.is_none() && it.message().is_simple())
-            && sent.key().as_simple_message() == due.key().as_simple_message()
-            && !caller.shared.settings.is_worth_sharing(2 * bytes);
+    let is_simple = send.injected_error.is_none()
+        && recv.injected_error.is_none()
+        && sent.simple_key().is_some_and(|key| due.simple_key() == Some(key))
+        && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
         // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.
         unsafe { copy_bytes(sent.region.address(), due.region.address(), bytes) };

@@ -10,7 +10,7 @@ use ruccl_core::backend::Call;
 
 use super::caller::Caller;
 use super::shared::Checks;
-use crate::world::rendezvous::thread_order::Use;
+use crate::world::rendezvous::thread_order::{Clock, Use, Uses};
 use crate::world::supervision::thread::{Origin, RankThread};
 
 /// Whether the calls of this world must be checked.
@@ -45,14 +45,13 @@ pub(super) fn begin(caller: &Caller, number: u64, call: &Call<'_>) -> Option<Err
 pub(super) fn end(caller: &Caller, number: u64, was_blocking: bool) {
     #[cold]
     fn note(caller: &Caller, number: u64, was_blocking: bool) {
-        let (Caller { shared, group, .. }, thread) = (caller, caller.thread());
-        let mut clock = thread.clock.lock();
-        group.uses.lock().end(number, group.members.len(), &mut clock);
+        let Caller { shared, group, .. } = caller;
+        with_clock(caller, |uses, clock| uses.end(number, group.members.len(), clock));
         if shared.checks == Checks::Strict {
             let id = (group.name.id, number);
             shared.start_order.lock().end(id);
             if was_blocking {
-                *thread.last_start.lock() = Some(id);
+                *caller.thread().last_start.lock() = Some(id);
             }
         }
     }
@@ -65,9 +64,7 @@ pub(super) fn end(caller: &Caller, number: u64, was_blocking: bool) {
 #[inline]
 pub(super) fn post(caller: &Caller) {
     if is_checked(caller) {
-        let thread = caller.thread();
-        let clock = thread.clock.lock();
-        caller.group.uses.lock().post(caller.member, &clock);
+        with_clock(caller, |uses, clock| uses.post(caller.member, clock));
     }
 }
 
@@ -75,10 +72,17 @@ pub(super) fn post(caller: &Caller) {
 #[inline]
 pub(super) fn meet(caller: &Caller, peer: usize) {
     if is_checked(caller) {
-        let thread = caller.thread();
-        let mut clock = thread.clock.lock();
-        caller.group.uses.lock().meet(peer, &mut clock);
+        with_clock(caller, |uses, clock| uses.meet(peer, clock));
     }
+}
+
+/// Gives `work` the uses of the caller's group, and the clock of its thread.
+#[cold]
+#[inline(never)]
+fn with_clock(caller: &Caller, work: impl FnOnce(&mut Uses, &mut Clock)) {
+    let thread = caller.thread();
+    let mut clock = thread.clock.lock();
+    work(&mut caller.group.uses.lock(), &mut clock);
 }
 
 /// Notes that the caller starts `thread`.

@@ -65,11 +65,11 @@ impl Issuer {
     fn issue(self: &Arc<Self>, content: Content, injected_error: Option<Error>) -> Box<Ticket> {
         // A peer may hold the latest spare's posting for a moment longer.
         let mut spares = self.spares.lock();
-        let is_free = spares.front_mut().is_some_and(|it| Arc::get_mut(&mut it.posting).is_some());
+        let is_free = spares.front().is_some_and(|it| Arc::strong_count(&it.posting) == 1);
         let spare = is_free.then(|| spares.pop_front()).flatten();
         drop(spares);
         let mut ticket = spare.unwrap_or_default();
-        Posting::new(self.caller.member, content, injected_error).replace(&mut ticket.posting);
+        Posting::renew(&mut ticket.posting, self.caller.member, content, injected_error);
         ticket.issuer = Some(Arc::clone(self));
         ticket.fatal_errors_seen = self.caller.shared.unseen.fatal_errors_seen(self.caller.rank);
         (ticket.number, ticket.is_idle) = (None, false);
@@ -119,7 +119,7 @@ impl Issuer {
     ) -> Box<Ticket> {
         let ticket = self.issue(Content::Message(message), injected_error);
         order::post(&self.caller);
-        match self.caller.admit(ticket.posting.brief()) {
+        match self.caller.admit(ticket.posting.message()) {
             // SAFETY: waiting for the ticket is waiting for the posting.
             Ok(()) => unsafe { messages::post(&self.caller, &ticket.posting, sender) },
             Err(refusal) => ticket.posting.fail(refusal),
@@ -332,6 +332,7 @@ impl Ticket {
     }
 
     /// Takes back what testing and awaiting it have left with the world.
+    #[cold]
     fn stop_polling(&mut self) {
         let (Polling { listed, is_awaited, alarm }, caller) =
             (std::mem::take(&mut self.polling), self.caller());
@@ -348,7 +349,9 @@ impl Ticket {
         // A spawned thread keeps the rank present, and must not leave the first counted as running.
         let _presence =
             self.presence.take().filter(|_| self.caller().thread().origin != Origin::Spawned);
-        self.stop_polling();
+        if self.polling.listed.is_some() || self.polling.is_awaited {
+            self.stop_polling();
+        }
         self.open_requests().map(|count| count.fetch_sub(1, Ordering::Relaxed));
         let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
         if self.posting.resolution().is_none() && thread::panicking() {
@@ -372,7 +375,7 @@ impl Ticket {
 
         let issuer = self.issuer.take().expect("a ticket in use has an issuer");
         if let Some(posting) = Arc::get_mut(&mut self.posting) {
-            *posting = Posting::default();
+            posting.clear();
         }
         let mut spares = issuer.spares.lock();
         if spares.len() < SPARE_TICKETS {

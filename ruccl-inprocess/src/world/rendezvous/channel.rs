@@ -135,7 +135,8 @@ impl<'a> Claim<'a> {
     fn envelope(&self) -> u64 {
         const _: () = assert!(LARGEST_MESSAGE < 1 << 24);
         let Message { tag, region, element, .. } = *self.message;
-        let code = element.code().expect("a simple message has a built-in type");
+        // A simple message has a built-in type, and so a code.
+        let code = element.code().unwrap_or(u8::MAX);
         u64::from(tag) << 32 | (region.len() as u64) << 8 | u64::from(code)
     }
 

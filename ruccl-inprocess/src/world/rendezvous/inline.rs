@@ -226,7 +226,7 @@ impl Prepared {
         output: Region,
         slots: impl Fn(usize) -> &'a Packed,
     ) -> CollectiveStats {
-        let Self { signature, kernel, bytes, is_mean, ref stats, .. } = *self;
+        let Self { signature, ref kernel, bytes, is_mean, ref stats, .. } = *self;
         let Some(collective) = self.collective else { return CollectiveStats::default() };
         for share in 0..collective.output_shares(member, ranks) {
             let (peers, read) = direct::sources(collective, ranks, member, share);

@@ -25,6 +25,8 @@ pub(crate) struct Posting {
 }
 
 #[derive(Default)]
+// With a tag of its own, a variant is quicker to test for.
+#[repr(u8)]
 pub(crate) enum Content {
     /// What a spare posting holds.
     #[default]
@@ -43,22 +45,36 @@ pub(crate) enum Resolution {
 }
 
 impl Posting {
-    pub(crate) fn new(member: usize, content: Content, injected_error: Option<Error>) -> Self {
-        Self {
-            resolution: SetOnce::default(),
-            member,
-            serial: AtomicUsize::new(0),
-            content,
-            injected_error,
-        }
+    /// Makes `place` an open posting of `member`. It reuses that allocation if nobody else holds it.
+    #[inline(always)]
+    pub(crate) fn renew(
+        place: &mut Arc<Self>,
+        member: usize,
+        content: Content,
+        injected_error: Option<Error>,
+    ) {
+        let posting = match Arc::get_mut(place) {
+            Some(posting) => posting,
+            None => {
+                *place = Arc::default();
+                Arc::get_mut(place).expect("it is new")
+            }
+        };
+        posting.clear();
+        (posting.member, posting.injected_error) = (member, injected_error);
+        *posting.serial.get_mut() = 0;
+        posting.content = content;
     }
 
-    /// Puts it in `place`, reusing that allocation if nobody else holds it.
-    pub(crate) fn replace(self, place: &mut Arc<Self>) {
-        match Arc::get_mut(place) {
-            Some(old) => *old = self,
-            None => *place = Arc::new(self),
+    /// Drops its content and its resolution.
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        if matches!(self.content, Content::Nothing) {
+            return;
         }
+        // Any rank may do this, while that rank has memory lent, and a fence is a device's code.
+        let _ = catch_panic(|| self.content = Content::Nothing);
+        let _ = catch_panic(|| self.resolution = SetOnce::default());
     }
 
     /// Lets its owner go on. The caller must wake that rank.
@@ -184,10 +200,6 @@ impl Event for Posting {
 impl Drop for Posting {
     #[inline]
     fn drop(&mut self) {
-        // Any rank may drop it, while that rank has memory lent, and a fence is a device's code.
-        if self.load().1.is_some() {
-            let _ = catch_panic(|| drop(std::mem::take(&mut self.content)));
-            let _ = catch_panic(|| drop(std::mem::take(&mut self.resolution)));
-        }
+        self.clear();
     }
 }

@@ -60,11 +60,6 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    #[inline]
-    pub(crate) fn number(&self) -> u64 {
-        self.number
-    }
-
     /// The number that `call` will have. Numbers rise, and the phases of a method share their upper bits.
     #[inline]
     pub(crate) fn upcoming_number(&self, call: &Call<'_>) -> u64 {
@@ -114,12 +109,14 @@ impl Seats {
         }
     }
 
-    /// Gives `work` the turn of `member`, unless another thread of that rank has it.
+    /// Gives `work` the turn of `member`, unless another thread of that rank has it. `blame` then completes
+    /// the error.
     #[inline]
     pub(crate) fn with_turn<R>(
         &self,
         member: usize,
-        work: impl FnOnce(&mut Turn) -> R,
+        work: impl FnOnce(&mut Turn) -> Result<R>,
+        blame: impl FnOnce(Error) -> Error,
     ) -> Result<R> {
         struct Release<'a>(&'a AtomicBool);
         impl Drop for Release<'_> {
@@ -132,11 +129,11 @@ impl Seats {
         if seat.in_use.swap(true, Ordering::Acquire) {
             let problem = "another thread of this rank is in a collective of the same group, so \
                            their order is undefined; give each thread a group of its own with `split`";
-            return Err(Error::new(ErrorKind::ConcurrentUse, problem));
+            return Err(blame(Error::new(ErrorKind::ConcurrentUse, problem)));
         }
         let _release = Release(&seat.in_use);
         // SAFETY: this thread raised the flag.
-        Ok(seat.turn.with_mut(|turn| work(unsafe { &mut *turn })))
+        seat.turn.with_mut(|turn| work(unsafe { &mut *turn }))
     }
 
     /// Seats `member` for call `number`. Returns whether it must look for the seats to be full, as
@@ -155,7 +152,7 @@ impl Seats {
         call: &Call<'_>,
         (signature, line): (Option<Signature>, Option<Site>),
     ) -> bool {
-        let slot = &self.seats[member].slots[side];
+        let slot = &self.seats[member].slots[side % 2];
         // SAFETY: everyone came to the last meeting, on the other side, and so has left this slot.
         slot.contents.with_mut(|contents| unsafe {
             (*contents).call = ptr::from_ref(call).cast();
@@ -197,7 +194,7 @@ impl Seats {
 
     #[inline]
     pub(crate) fn are_full(&self, side: usize, number: u64) -> bool {
-        self.seats.iter().all(|seat| seat.slots[side].stamp.load(Ordering::Acquire) == number)
+        self.seats.iter().all(|seat| seat.slots[side % 2].stamp.load(Ordering::Acquire) == number)
     }
 
     /// Whether the caller must wake the members of a meeting that had no leader. Only one of them
