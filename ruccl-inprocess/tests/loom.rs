@@ -190,7 +190,7 @@ fn a_channel_reuses_its_slots() {
 
 #[test]
 fn a_channel_reuses_its_stripes() {
-    explore_within(1, World::cpu(2), |comm| {
+    explore(World::cpu(2), |comm| {
         for value in 1..=2u8 {
             let mut buffer = vec![if comm.rank() == 0 { value } else { 0 }; LONG];
             match comm.rank() {
@@ -334,6 +334,7 @@ fn an_abort_races_an_inline_call() {
     explore(World::cpu(2), |comm| race_an_abort(comm, |comm| add_up(comm, 1)));
 }
 
+/// Two preemptions take a minute, so `.ci/deep` tries those.
 #[test]
 fn an_abort_races_a_striped_call() {
     explore_within(1, World::cpu(2), |comm| race_an_abort(comm, |comm| add_up_long(comm, 1)));

@@ -7,6 +7,7 @@ use ruccl_core::backend::{Call, Line, Outcome, Region};
 use ruccl_core::{CollectiveStats, Error, Result};
 
 use super::caller::Caller;
+use super::fast_paths::FastPath;
 use super::leader::{Parts, lead_posted, lead_seated};
 use super::{lines, order};
 use crate::world::rendezvous::board::Arrival;
@@ -141,6 +142,12 @@ unsafe fn sit(
             }
         };
         if let Some(stats) = turn.prepared.as_ref().filter(|_| is_one_call).and_then(run) {
+            let is_pairwise = signature.is_pairwise();
+            FastPath::note(if is_pairwise {
+                FastPath::CountsInSlots
+            } else {
+                FastPath::InputsInSlots
+            });
             turn.side ^= 1;
             if seats.claim_sleepers(side) {
                 caller.shared.waiting.wake(&group.members);
@@ -174,6 +181,7 @@ unsafe fn run_striped(
     } else if !group.gate.state().has_started(number) {
         return Err(group.gate.cause());
     }
+    FastPath::Stripes.note();
     turn.side ^= 1;
     let (job, own) = (turn.job.get_or_insert_default(), waiting.home(caller.member) % count);
     for stripe in (own..count).chain(0..own) {
@@ -207,6 +215,7 @@ unsafe fn meet(
 ) -> Result<Outcome> {
     let (group, seats, side) = (&*caller.group, &caller.group.seats, turn.side);
     if is_full && group.gate.start(number) {
+        FastPath::Seats.note();
         seats.vacate(group.members.len());
         // SAFETY: this thread started it, and the gate keeps every member here until it is done.
         unsafe { lead_seated(caller, number, |member| seats.call(member, side)) };

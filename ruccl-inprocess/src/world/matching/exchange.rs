@@ -8,6 +8,7 @@ use ruccl_core::{CollectiveStats, Result};
 use smallvec::SmallVec;
 
 use super::caller::Caller;
+use super::fast_paths::FastPath;
 use super::order;
 use super::ticket::{Issuer, Ticket};
 use crate::executor::direct::stats_of;
@@ -244,8 +245,12 @@ impl<'a> Half<'a> {
             // SAFETY: the ends have met, and the message stays lent.
             State::Offered(claim) => match unsafe { claim.take() } {
                 Met::Differently => State::Loose,
-                Met::AndDelivered => State::Delivered,
+                Met::AndDelivered => {
+                    FastPath::ChannelSlot.note();
+                    State::Delivered
+                }
                 Met::ToCopy(transfer) => {
+                    FastPath::ChannelStripes.note();
                     if transfer.copy(self.own_stripe(caller)) {
                         caller.shared.waiting.wake(&[self.peer(caller)]);
                     }

@@ -7,6 +7,7 @@ use ruccl_core::Result;
 use ruccl_core::backend::{Direction, Returned};
 
 use super::caller::Caller;
+use super::fast_paths::FastPath;
 use super::leader::{Parts, lead_posted};
 use crate::executor::copy_bytes;
 use crate::executor::direct::stats_of;
@@ -113,6 +114,7 @@ unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool 
         && sent.simple_key().is_some_and(|key| due.simple_key() == Some(key))
         && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
+        FastPath::QueuedCopy.note();
         // SAFETY: both regions are on the host and have this length, and one is borrowed mutably.
         unsafe { copy_bytes(sent.region.address(), due.region.address(), bytes) };
         let mut outcome = offer(send);

@@ -6,6 +6,7 @@ mod caller;
 mod collectives;
 mod endpoint;
 mod exchange;
+mod fast_paths;
 mod leader;
 mod lines;
 mod messages;
