@@ -1,9 +1,10 @@
-//! The `ruccl` program. It parses arguments and prints; the work is done by the libraries.
+//! The `ruccl` program. It parses arguments and prints. Only `mpi` does work that no library does.
 
 mod bench;
 mod devices;
 mod exit;
 mod memory;
+#[cfg(unix)]
 mod mpi;
 mod output;
 mod plan;
@@ -28,7 +29,8 @@ enum Command {
     Bench(bench::Args),
     /// List the CPU and the GPUs, and test peer access between the GPUs.
     Devices,
-    /// Run or test a project that uses the `mpi` crate, on threads, with no MPI installed.
+    /// Run or test a project that uses the `mpi` crate, with no MPI installed.
+    #[cfg(unix)]
     #[command(subcommand)]
     Mpi(mpi::Command),
     /// Verify, run, explain, convert and make collective algorithms.
@@ -41,6 +43,7 @@ impl Command {
         match self {
             Self::Bench(args) => args.run(&mut output::stdout()),
             Self::Devices => devices::run(&mut output::stdout_or_nowhere()),
+            #[cfg(unix)]
             Self::Mpi(command) => command.run(),
             Self::Plan(command) => command.run(&mut output::stdout_or_nowhere()),
         }
@@ -49,5 +52,11 @@ impl Command {
 
 fn main() -> ExitCode {
     memory::watch();
+    #[cfg(unix)]
+    if let [name, arguments @ ..] = &Vec::from_iter(std::env::args_os())[..]
+        && mpi::launcher::is_launcher(name)
+    {
+        return exit::code(mpi::launcher::launch(arguments));
+    }
     exit::code(Cli::parse().command.run())
 }

@@ -87,7 +87,7 @@ fn a_call_shares_its_stripes() {
     explore(World::cpu(2), |comm| add_up_long(&comm, 1).unwrap());
 }
 
-/// Two preemptions take too long wherever stripes are used twice, or by three threads.
+/// Two preemptions take a quarter of an hour, so `.ci/deep` tries those.
 #[test]
 fn calls_reuse_their_stripes() {
     explore_within(1, World::cpu(2), |comm| {

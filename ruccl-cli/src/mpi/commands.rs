@@ -12,23 +12,23 @@ use crate::exit::Failure;
 /// What a build made.
 #[derive(Default)]
 pub(super) struct Built {
-    /// The last program.
-    pub(super) executable: Option<PathBuf>,
-    /// The folder of the `mpi` crate.
-    pub(super) rsmpi: Option<PathBuf>,
+    /// Each executable, with its target.
+    pub(super) executables: Vec<(Target, PathBuf)>,
+    /// The folder of each version of the `mpi` crate.
+    pub(super) rsmpi: Vec<PathBuf>,
 }
 
-/// Runs the build that `cargo` describes, with `for_rustc` for its last target.
-pub(super) fn build(cargo: &mut Command, for_rustc: &[&str]) -> Result<Built, Failure> {
+/// Runs the build that `cargo` describes.
+pub(super) fn build(cargo: &mut Command) -> Result<Built, Failure> {
     #[derive(Deserialize)]
     struct Artifact {
         manifest_path: PathBuf,
         target: Target,
         executable: Option<PathBuf>,
     }
-    cargo.args(["--message-format", "json-render-diagnostics", "--"]).args(for_rustc);
-    let problem = "the project does not build; if an `MPI_` name was not found, ruccl lacks that call, \
-        and if `ruccl_rsmpi_run_main` was not, the program does not use `mpi` with these features";
+    cargo.args(["--message-format", "json-render-diagnostics"]);
+    let problem =
+        "the project does not build; if an `MPI_` name was not found, ruccl lacks that call";
     let mut built = Built::default();
     for line in output(cargo, problem)?.lines() {
         let Ok(Artifact { manifest_path, target, executable }) = serde_json::from_str(&line?)
@@ -36,9 +36,9 @@ pub(super) fn build(cargo: &mut Command, for_rustc: &[&str]) -> Result<Built, Fa
             continue;
         };
         if target.name == "mpi" && target.kind == ["lib"] {
-            built.rsmpi = manifest_path.parent().map(Path::to_owned);
+            built.rsmpi.extend(manifest_path.parent().map(Path::to_owned));
         }
-        built.executable = executable.or(built.executable);
+        built.executables.extend(executable.map(|path| (target, path)));
     }
     Ok(built)
 }

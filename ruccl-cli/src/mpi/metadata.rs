@@ -30,27 +30,21 @@ pub(super) struct Package {
 pub(super) struct Target {
     pub(super) name: String,
     pub(super) kind: Vec<String>,
-    pub(super) src_path: PathBuf,
+    src_path: PathBuf,
 }
 
-#[derive(Clone, Deserialize)]
-pub(super) struct Dependency {
-    pub(super) name: String,
-    pub(super) req: String,
-    pub(super) source: Option<String>,
-    pub(super) path: Option<PathBuf>,
+#[derive(Deserialize)]
+struct Dependency {
+    path: Option<PathBuf>,
 }
 
 impl Metadata {
-    pub(super) fn dependencies(&self) -> impl Iterator<Item = &Dependency> {
-        self.packages.iter().flat_map(|package| &package.dependencies)
-    }
-
     /// The files and folders that the members name.
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
         let sources =
             self.packages.iter().flat_map(|package| &package.targets).map(|it| &*it.src_path);
-        sources.chain(self.dependencies().filter_map(|dependency| dependency.path.as_deref()))
+        let dependencies = self.packages.iter().flat_map(|package| &package.dependencies);
+        sources.chain(dependencies.filter_map(|dependency| dependency.path.as_deref()))
     }
 
     /// The program that `cargo run` would choose.

@@ -1,16 +1,16 @@
-//! A copy of a folder that is made of links, but for a few files of its own.
+//! A copy of a folder that is made of links, but for one file of its own.
 //!
-//! Cargo writes a patch into the lock file, and `main` must be given a caller. Both happen in a mirror,
-//! so that the user's files are only read.
+//! Cargo writes a patch into the lock file. That happens in a mirror, so that the user's files are only read.
 
+use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 pub(super) struct Mirror {
     /// What stands for the root of the file system.
     pub(super) base: PathBuf,
-    /// The originals of the files that it has its own versions of.
-    pub(super) own: Vec<PathBuf>,
+    /// The original of the file that it has its own version of.
+    pub(super) own: PathBuf,
     /// Originals that it leaves out.
     pub(super) hidden: Vec<PathBuf>,
 }
@@ -22,7 +22,7 @@ impl Mirror {
         self.base.join(PathBuf::from_iter(names))
     }
 
-    /// Brings the mirror of the folder `original` up to date, all but its own files.
+    /// Brings the mirror of the folder `original` up to date, all but its own file.
     pub(super) fn update(&self, original: &Path) -> io::Result<()> {
         let folder = self.place_of(original);
         // Another project with this target folder may have left a link above it, which leads to the originals.
@@ -33,8 +33,8 @@ impl Mirror {
         for entry in fs::read_dir(&folder)? {
             let (entry, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
             let source = original.join(entry.file_name().unwrap_or_default());
-            let is_right = match self.leads_to_own(&source) {
-                true => !kind.is_symlink() && kind.is_dir() != self.own.contains(&source),
+            let is_right = match self.own.starts_with(&source) {
+                true => !kind.is_symlink() && kind.is_dir() != (source == self.own),
                 false => kind.is_symlink() && source.exists() && !self.hidden.contains(&source),
             };
             if !is_right {
@@ -44,12 +44,12 @@ impl Mirror {
         for entry in fs::read_dir(original)? {
             let source = entry?.path();
             let place = self.place_of(&source);
-            if self.leads_to_own(&source) {
-                if !self.own.contains(&source) {
+            if self.own.starts_with(&source) {
+                if source != self.own {
                     self.update(&source)?;
                 }
             } else if !self.hidden.contains(&source) && !place.is_symlink() {
-                link(&source, &place)?;
+                symlink(&source, &place)?;
             }
         }
         Ok(())
@@ -60,13 +60,9 @@ impl Mirror {
         place.ancestors().take_while(|it| *it != self.base).filter(|it| it.is_symlink())
     }
 
-    fn leads_to_own(&self, original: &Path) -> bool {
-        self.own.iter().any(|own| own.starts_with(original))
-    }
-
-    /// Sets its own version of `original`. It refuses to write through a link.
-    pub(super) fn write(&self, original: &Path, text: &str) -> io::Result<()> {
-        let place = self.place_of(original);
+    /// Sets its own file. It refuses to write through a link.
+    pub(super) fn write(&self, text: &str) -> io::Result<()> {
+        let (original, place) = (&self.own, self.place_of(&self.own));
         if self.links_to(&place).next().is_some() {
             return Err(io::Error::other(format!("{} is not in the mirror", original.display())));
         }
@@ -88,16 +84,7 @@ pub(super) fn write_if_changed(file: &Path, text: &str) -> io::Result<bool> {
     fs::write(file, text).map(|()| true)
 }
 
-#[cfg(unix)]
-use std::os::unix::fs::symlink as link;
-
-#[cfg(windows)]
-fn link(original: &Path, place: &Path) -> io::Result<()> {
-    use std::os::windows::fs::{symlink_dir, symlink_file};
-    if original.is_dir() { symlink_dir(original, place) } else { symlink_file(original, place) }
-}
-
-#[cfg(all(test, unix))]
+#[cfg(test)]
 mod tests {
     use super::*;
 
@@ -110,9 +97,9 @@ mod tests {
         // Each leaves links where the next needs folders, or the reverse.
         for (top, own) in [("", 0), ("b/c", 2), ("a", 1), ("", 2), ("a", 0)] {
             let mirror =
-                Mirror { base: base.path().into(), own: vec![files[own].clone()], hidden: vec![] };
+                Mirror { base: base.path().into(), own: files[own].clone(), hidden: vec![] };
             mirror.update(&home.path().join(top))?;
-            mirror.write(&files[own], "ours")?;
+            mirror.write("ours")?;
             for (index, file) in files.iter().enumerate() {
                 assert_eq!(fs::read_to_string(file)?, "theirs");
                 if file.starts_with(home.path().join(top)) {

@@ -1,34 +1,77 @@
-//! `ruccl mpi`: building a project with `ruccl-rsmpi` in place of `mpi-sys`, and running it.
+//! `ruccl mpi`: building a project with `ruccl-mpi-sys` in place of `mpi-sys`, and checking its ranks.
 
+mod checker;
 mod commands;
+mod guardian;
+mod harness;
+pub(crate) mod launcher;
+mod lock_file;
 mod metadata;
 mod mirror;
 mod project;
+mod settings;
 mod stand_in;
+mod system;
 
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process;
+use std::process::Stdio;
 
-use clap::{Args, Subcommand, value_parser};
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Subcommand};
 use ruccl_core::MAX_RANKS;
 
+use self::checker::{Job, Kind, Program};
+use self::guardian::Guardian;
 use self::project::Project;
+use self::settings::{Checks, Settings};
+use self::stand_in::quote;
 use crate::exit::{Failure, Outcome, Status};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run a program's `main` on several ranks.
+    /// Run a program on several ranks.
     Run(Run),
-    /// Run the project's tests. A test puts its body in `ruccl_rsmpi::on_ranks`.
+    /// Run the project's tests. Each that initializes MPI runs on several ranks.
     Test(Test),
+    /// What cargo runs in place of each test executable.
+    #[command(hide = true)]
+    TestRunner(Ranks),
+    /// Run one test on several ranks. `ruccl_rsmpi::on_ranks` uses this too.
+    #[command(hide = true)]
+    TestRanks {
+        /// Start the other ranks only if the first initializes MPI.
+        #[arg(long)]
+        if_initialized: bool,
+        #[command(flatten)]
+        ranks: Ranks,
+    },
+    /// Check the process at the other end of standard input, as a world of one rank.
+    #[command(hide = true)]
+    Serve,
+}
+
+#[derive(Args)]
+pub(crate) struct Ranks {
+    #[arg(short = 'n', value_parser = rank_counts())]
+    count: usize,
+    /// The executable, and then its arguments.
+    #[arg(last = true, required = true)]
+    words: Vec<OsString>,
+}
+
+fn rank_counts() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_RANKS as u64)
 }
 
 #[derive(Args)]
 pub(crate) struct Run {
     /// The number of ranks.
-    #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..=MAX_RANKS as u64))]
-    ranks: u64,
+    #[arg(short = 'n', long, value_parser = rank_counts())]
+    ranks: usize,
     /// Write every call to this file, for Perfetto.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -45,6 +88,9 @@ pub(crate) struct Run {
 pub(crate) struct Test {
     /// Run only the tests whose names contain this.
     filter: Option<String>,
+    /// The number of ranks for each test that initializes MPI.
+    #[arg(short = 'n', long, default_value_t = 1, value_parser = rank_counts())]
+    ranks: usize,
     #[command(flatten)]
     checks: Checks,
     #[command(flatten)]
@@ -52,6 +98,9 @@ pub(crate) struct Test {
     /// Test only the library.
     #[arg(long, help_heading = CARGO)]
     lib: bool,
+    /// Test only the documentation.
+    #[arg(long, help_heading = CARGO, conflicts_with_all = ["lib", "target"])]
+    doc: bool,
     /// Test every package of the workspace.
     #[arg(long, help_heading = CARGO)]
     workspace: bool,
@@ -61,30 +110,6 @@ pub(crate) struct Test {
     /// Arguments for the test harness.
     #[arg(last = true)]
     arguments: Vec<OsString>,
-}
-
-#[derive(Args)]
-struct Checks {
-    /// Run one rank at a time, in an order that this number decides.
-    #[arg(long, group = "order")]
-    seed: Option<u64>,
-    /// Run once for each way in which timing can change the result, and fail if that takes more runs than this.
-    #[arg(long, group = "order", value_name = "RUNS", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "1000", value_parser = value_parser!(u64).range(1..))]
-    explore: Option<u64>,
-    /// Repeat a run that `--explore` found.
-    #[arg(long, group = "order")]
-    schedule: Option<String>,
-    /// Also fail suspect programs, as when a collective comes from different lines.
-    #[arg(long)]
-    strict: bool,
-    /// Let standard sends of up to this size return before they are received [default: 65536].
-    #[arg(long, value_name = "BYTES", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "65536")]
-    buffer_sends: Option<usize>,
-    /// Fail a call that has waited this long, or never if it is 0 [default: 60].
-    #[arg(long, value_name = "SECONDS")]
-    time_limit: Option<u64>,
 }
 
 const CARGO: &str = "As for cargo";
@@ -135,6 +160,15 @@ impl Command {
         match self {
             Self::Run(run) => run.run(),
             Self::Test(test) => test.run(),
+            Self::TestRunner(Ranks { count, words }) => harness::run(count, &words),
+            Self::TestRanks { if_initialized, ranks: Ranks { count, words } } => {
+                let kind = if if_initialized { Kind::ListedTest } else { Kind::TestBody };
+                let programs = vec![Program { words, ..Program::default() }; count];
+                Job::new(kind, programs, Settings::inherited()?, None)?.run()
+            }
+            Self::Serve => {
+                Job::serve(Settings::inherited()?, io::stdin().as_fd().try_clone_to_owned()?.into())
+            }
         }
     }
 }
@@ -143,32 +177,28 @@ impl Run {
     fn run(self) -> Outcome {
         let project = Project::open(&self.cargo)?;
         let (package, target) = project.metadata.program(&self.cargo)?;
-        let mirrored = project.mirror(Some(&target.src_path))?;
-        let mut build = mirrored.cargo("rustc");
+        let mirrored = project.mirror()?;
+        let mut build = mirrored.cargo("build");
         build.args(["--package", &package.name, &format!("--{}", target.kind[0]), &target.name]);
-        // The project may forbid the `unsafe` of the entry point that has been added.
-        let built = commands::build(build.args(self.cargo.features()), &["--cap-lints", "allow"])?;
+        let built = commands::build(build.args(self.cargo.features()))?;
+        let mut executables = built.executables.into_iter();
         let executable =
-            built.executable.as_ref().ok_or_else(|| Failure::trouble("cargo built no program"))?;
+            executables.find(|(it, _)| (&it.name, &it.kind) == (&target.name, &target.kind));
+        let (_, executable) =
+            executable.ok_or_else(|| Failure::trouble("cargo built no program"))?;
 
-        let mut program = process::Command::new(executable);
-        program
-            .args(&self.arguments)
-            .envs(self.checks.variables())
-            .envs(mirrored.variables(&built));
-        program.env("RUCCL_MPI_RANKS", self.ranks.to_string());
-        program.envs(
-            self.trace.map(std::path::absolute).transpose()?.map(|file| ("RUCCL_MPI_TRACE", file)),
-        );
+        let settings = Settings { checks: self.checks, sources: mirrored.sources(built.rsmpi)? };
+        let words = [executable.into()].into_iter().chain(self.arguments).collect();
+        let program = Program { words, variables: mirrored.variables(&settings)?, folder: None };
         drop(mirrored);
-        finish(&mut program)
+        Job::new(Kind::Program, vec![program; self.ranks], settings, self.trace)?.run()
     }
 }
 
 impl Test {
     fn run(self) -> Outcome {
         let project = Project::open(&self.cargo)?;
-        let mirrored = project.mirror(None)?;
+        let mirrored = project.mirror()?;
         let cargo = || {
             let Cargo { bin, example, test, package, .. } = &self.cargo;
             let mut cargo = mirrored.cargo("test");
@@ -182,26 +212,24 @@ impl Test {
                 .args(self.cargo.features());
             cargo
         };
-        let built = commands::build(cargo().arg("--no-run"), &[])?;
-        let mut tests = cargo();
-        tests.args(flags([("--no-fail-fast", self.no_fail_fast)]));
-        tests.arg("--").args(&self.filter).args(&self.arguments);
-        finish(tests.envs(self.checks.variables()).envs(mirrored.variables(&built)))
-    }
-}
+        // Cargo cannot build doctests apart. Their library shows where the `mpi` crate is.
+        let built = commands::build(cargo().arg("--no-run").args(flags([("--lib", self.doc)])))?;
+        let settings = Settings { checks: self.checks, sources: mirrored.sources(built.rsmpi)? };
 
-impl Checks {
-    /// As `ruccl-rsmpi` reads them.
-    fn variables(&self) -> impl Iterator<Item = (String, String)> {
-        let values = [
-            ("SEED", self.seed.map(|it| it.to_string())),
-            ("EXPLORE", self.explore.map(|it| it.to_string())),
-            ("SCHEDULE", self.schedule.clone()),
-            ("STRICT", Some(self.strict.to_string())),
-            ("BUFFER_SENDS", self.buffer_sends.map(|it| it.to_string())),
-            ("TIME_LIMIT", self.time_limit.map(|it| it.to_string())),
-        ];
-        values.into_iter().filter_map(|(name, value)| Some((format!("RUCCL_MPI_{name}"), value?)))
+        let (ruccl, ranks) = (std::env::current_exe()?, self.ranks.to_string());
+        let runner =
+            [&ruccl.to_string_lossy(), "mpi", "test-runner", "-n", &ranks, "--"].map(quote);
+        let (mut tests, guardian) = (cargo(), Guardian::start()?);
+        tests.args(["--config", &format!("target.'cfg(all())'.runner = [{}]", runner.join(", "))]);
+        tests.args(flags([("--doc", self.doc), ("--no-fail-fast", self.no_fail_fast)]));
+        tests.arg("--").args(&self.filter).args(&self.arguments);
+        tests.envs(mirrored.variables(&settings)?).process_group(guardian.group());
+        // Outside the terminal's group, a test that read it would be stopped.
+        if io::stdin().is_terminal() {
+            tests.stdin(Stdio::null());
+        }
+        let status = tests.status().map_err(|error| commands::cannot_start(&tests, &error))?;
+        Ok(if status.success() { Status::Good } else { Status::Wrong })
     }
 }
 
@@ -224,10 +252,4 @@ impl Cargo {
 
 fn flags<const N: usize>(flags: [(&str, bool); N]) -> impl Iterator<Item = &str> {
     flags.into_iter().filter(|flag| flag.1).map(|flag| flag.0)
-}
-
-/// Runs `command`, which prints its own report.
-fn finish(command: &mut process::Command) -> Outcome {
-    let status = command.status().map_err(|error| commands::cannot_start(command, &error))?;
-    Ok(if status.success() { Status::Good } else { Status::Wrong })
 }

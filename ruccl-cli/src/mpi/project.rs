@@ -1,22 +1,23 @@
 //! Having cargo build a mirror of the user's project, with `mpi-sys` patched.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io;
+use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
+use std::{env, io};
 
 use fs4::fs_std::FileExt;
+use ruccl_mpi_sys::wire::PROGRAM_VARIABLE;
 
-use super::commands::{Built, cargo, output};
+use super::commands::{cargo, output};
+use super::lock_file::packages;
 use super::metadata::Metadata;
 use super::mirror::{Mirror, write_if_changed};
+use super::settings::{Settings, Sources};
 use super::stand_in::{self, quote};
-use super::{Cargo, flags};
+use super::{Cargo, flags, launcher};
 use crate::exit::Failure;
-
-/// The stand-in's version where no lock file asks for one. It must be above the registry's.
-const VERSION: &str = "0.2.999";
 
 pub(super) struct Project<'a> {
     options: &'a Cargo,
@@ -29,7 +30,8 @@ pub(super) struct Project<'a> {
 pub(super) struct Mirrored<'a> {
     project: &'a Project<'a>,
     mirror: Mirror,
-    stand_in: PathBuf,
+    /// The settings of cargo that put the stand-in in the place of each `mpi-sys`.
+    patches: Vec<String>,
     _lock: File,
 }
 
@@ -54,19 +56,25 @@ impl<'a> Project<'a> {
         self.metadata.target_directory.join("ruccl-mpi")
     }
 
-    /// Brings the mirror up to date. In it, the ranks run the `main` of the file `program`.
-    pub(super) fn mirror(&self, program: Option<&Path>) -> Result<Mirrored<'_>, Failure> {
+    /// Brings the mirror up to date, and patches it.
+    pub(super) fn mirror(&self) -> Result<Mirrored<'_>, Failure> {
         let in_folder = |error| {
             Failure::trouble(format!("cannot prepare {}: {error}", self.folder().display()))
         };
-        let mirrored = self.write_mirror(program.map(normalize)).map_err(in_folder)?;
-        mirrored.check_patch()?;
+        let mut mirrored = self.write_mirror().map_err(in_folder)?;
+        // The last resolution holds until the user's lock file changes, or a manifest needs another patch.
+        let original = fs::read_to_string(&mirrored.mirror.own).unwrap_or_default();
+        let has_changed = write_if_changed(&mirrored.kept("original.lock"), &original)?;
+        if has_changed || !mirrored.lock_file().exists() || mirrored.patch().is_err() {
+            mirrored.resolve(&original)?;
+            mirrored.patch()?;
+        }
         Ok(mirrored)
     }
 
-    fn write_mirror(&self, program: Option<PathBuf>) -> io::Result<Mirrored<'_>> {
-        let Metadata { workspace_root: root, target_directory, .. } = &self.metadata;
-        let (folder, lock_file) = (self.folder(), root.join("Cargo.lock"));
+    fn write_mirror(&self) -> io::Result<Mirrored<'_>> {
+        let (Metadata { workspace_root: root, target_directory, .. }, folder) =
+            (&self.metadata, self.folder());
         fs::create_dir_all(&folder)?;
         let lock = File::create(folder.join("lock"))?;
         lock.lock_exclusive()?;
@@ -78,49 +86,20 @@ impl<'a> Project<'a> {
         let mirror = Mirror {
             // Cargo's search for a workspace stops at a folder of this name.
             base: folder.join("target/package"),
-            own: [lock_file.clone()].into_iter().chain(program.clone()).collect(),
+            own: root.join("Cargo.lock"),
             hidden: vec![target_directory.clone(), root.join(".git")],
         };
         mirror.update(top)?;
-        if let Some(program) = &program {
-            mirror.write(program, &stand_in::with_entry_point(&fs::read_to_string(program)?))?;
-        }
 
-        // The mirror's lock file starts as the user's, and starts again when that changes.
-        let locked = fs::read_to_string(&lock_file).unwrap_or_default();
-        let original = mirror
-            .place_of(root)
-            .strip_prefix(&mirror.base)
-            .map(|it| folder.join("locked").join(it));
-        let has_changed =
-            write_if_changed(&original.map_err(io::Error::other)?.join("Cargo.lock"), &locked)?;
-        if !locked.is_empty() && (has_changed || !mirror.place_of(&lock_file).exists()) {
-            mirror.write(&lock_file, &locked)?;
+        let (launchers, ruccl) = (folder.join("bin"), env::current_exe()?);
+        fs::create_dir_all(&launchers)?;
+        for link in launcher::NAMES.map(|name| launchers.join(name)) {
+            if fs::read_link(&link).ok().as_ref() != Some(&ruccl) {
+                let _ = fs::remove_file(&link);
+                symlink(&ruccl, &link)?;
+            }
         }
-        // Cargo would pass over a patch with any other version than the locked one.
-        let version = packages(&locked)
-            .filter_map(|it| it.version.filter(|it| it.starts_with("0.2.")))
-            .next();
-        let mut dependency =
-            self.metadata.dependencies().find(|it| it.name == "ruccl-rsmpi").cloned();
-        if let Some(path) = dependency.as_mut().and_then(|it| it.path.as_mut()) {
-            *path = self.as_seen_from(&mirror, path)?;
-        }
-        let stand_in = stand_in::write(&folder, version.unwrap_or(VERSION), dependency.as_ref())?;
-        Ok(Mirrored { project: self, mirror, stand_in, _lock: lock })
-    }
-
-    /// Where the mirror's manifests find `ruccl-rsmpi`, which is `path` only if they give it whole.
-    fn as_seen_from(&self, mirror: &Mirror, path: &Path) -> io::Result<PathBuf> {
-        let mut ask = cargo();
-        ask.args(["metadata", "--no-deps", "--format-version", "1", "--manifest-path"]);
-        let mirrored: Metadata =
-            serde_json::from_slice(&ask.arg(mirror.place_of(&self.manifest)).output()?.stdout)?;
-        let seen = mirrored
-            .dependencies()
-            .find(|it| it.name == "ruccl-rsmpi")
-            .and_then(|it| it.path.clone());
-        Ok(seen.unwrap_or_else(|| path.to_owned()))
+        Ok(Mirrored { project: self, mirror, patches: Vec::new(), _lock: lock })
     }
 }
 
@@ -132,67 +111,97 @@ impl Mirrored<'_> {
         cargo.args(flags([("--offline", options.offline), ("--quiet", options.quiet)]));
         // Its programs must never be mistaken for those that are linked to MPI.
         cargo.env("CARGO_TARGET_DIR", self.project.folder().join("build"));
-        let profile = quote(options.profile());
+        let profile = format!("profile.{}", quote(options.profile()));
         let settings = [
-            format!("patch.crates-io.mpi-sys.path = {}", quote(self.stand_in.to_string_lossy())),
-            format!("profile.{profile}.debug = \"line-tables-only\""),
-            format!("profile.{profile}.strip = \"none\""),
+            format!("{profile}.debug = \"line-tables-only\""),
+            format!("{profile}.strip = \"none\""),
+            // Without lines, its frames are left out of reports.
+            format!("{profile}.package.mpi-sys.debug = false"),
         ];
-        cargo.args(settings.iter().flat_map(|setting| ["--config", setting]));
+        cargo.args(settings.iter().chain(&self.patches).flat_map(|setting| ["--config", setting]));
         cargo
     }
 
-    /// Fails unless every `mpi-sys` in the project is the stand-in. Cargo itself would only warn.
-    fn check_patch(&self) -> Result<(), Failure> {
-        let mut resolve = self.cargo("update");
+    fn lock_file(&self) -> PathBuf {
+        self.mirror.place_of(&self.mirror.own)
+    }
+
+    /// The place of a file that is kept for this workspace. Several may share a target folder.
+    fn kept(&self, name: &str) -> PathBuf {
+        let root = &self.project.metadata.workspace_root;
+        self.project.folder().join("locked").join(root.strip_prefix("/").unwrap_or(root)).join(name)
+    }
+
+    /// Has cargo complete the mirror's lock file, and returns that. It changes no version that is there.
+    fn update(&self) -> Result<String, Failure> {
         let quiet = flags([("--quiet", !self.project.options.quiet)]);
         output(
-            resolve.arg("--workspace").args(quiet),
-            "cargo cannot resolve the project with ruccl's `mpi-sys`",
+            self.cargo("update").arg("--workspace").args(quiet),
+            "cargo cannot resolve the project",
         )?;
-        let root = &self.project.metadata.workspace_root;
-        let locked = fs::read_to_string(self.mirror.place_of(&root.join("Cargo.lock")))?;
-        let (ours, others): (Vec<_>, Vec<_>) = packages(&locked).partition(|it| it.is_stand_in);
-        Err(Failure::trouble(match (&ours[..], &others[..]) {
-            ([_], []) => return Ok(()),
-            (_, []) => "the project does not depend on the `mpi` crate".to_owned(),
-            (_, [real, ..]) => format!(
-                "cargo left ruccl's patch unused for mpi-sys {}, which would link the real MPI; \
-                 the project must take `mpi` 0.8 from crates.io, and allow any mpi-sys 0.2",
-                real.version.unwrap_or_default()
-            ),
-        }))
+        Ok(fs::read_to_string(self.lock_file())?)
     }
 
-    /// What lets reports tell the project's own files from the `mpi` crate's.
+    /// Resolves the project without a patch, starting from the user's `original` lock file, which may be empty.
+    fn resolve(&mut self, original: &str) -> Result<(), Failure> {
+        self.patches.clear();
+        let _ = fs::remove_file(self.kept("unpatched.lock"));
+        self.mirror.write(original)?;
+        write_if_changed(&self.kept("unpatched.lock"), &self.update()?)?;
+        Ok(())
+    }
+
+    /// Patches each `mpi-sys` of the last resolution. It fails if one is left, where cargo would only warn.
+    fn patch(&mut self) -> Result<(), Failure> {
+        let unpatched = fs::read_to_string(self.kept("unpatched.lock"))?;
+        let (real, rsmpi) = (packages(&unpatched, "mpi-sys"), packages(&unpatched, "mpi"));
+        if real.is_empty() {
+            return Err(Failure::trouble("the project does not depend on the `mpi` crate"));
+        }
+        self.patches.clear();
+        for package in real.iter().filter(|package| package.version.starts_with("0.2.")) {
+            let path = stand_in::write(&self.project.folder(), package.version)?;
+            // The project may have a patch of its own for the one that `mpi` asks for.
+            let asked = rsmpi.iter().filter(|_| real.len() == 1).filter_map(|it| it.patch_table());
+            for table in package.patch_table().into_iter().chain(asked) {
+                let path = quote(path.to_string_lossy());
+                self.patches.push(format!("patch.{}.mpi-sys.path = {path}", quote(table)));
+            }
+        }
+        // Unlike the real one, the stand-in has no dependencies.
+        let patched = self.update()?;
+        match packages(&patched, "mpi-sys").iter().find(|package| package.has_dependencies) {
+            None => Ok(()),
+            Some(left) => Err(Failure::trouble(format!(
+                "cargo left ruccl's patch unused for mpi-sys {}, which would link the real MPI; \
+                 the project must take `mpi` 0.6 to 0.8 from crates.io or from git",
+                left.version
+            ))),
+        }
+    }
+
+    /// The folders of the project, which was built with these copies of the `mpi` crate.
+    pub(super) fn sources(&self, rsmpi: Vec<PathBuf>) -> io::Result<Sources> {
+        let project =
+            fs::canonicalize(self.mirror.place_of(&self.project.metadata.workspace_root))?;
+        Ok(Sources { mirror: fs::canonicalize(&self.mirror.base)?, project, rsmpi })
+    }
+
+    /// The variables that lead the project's programs to ruccl, with these `settings`.
     pub(super) fn variables(
         &self,
-        built: &Built,
-    ) -> impl Iterator<Item = (&'static str, PathBuf)> + use<> {
-        let root = self.mirror.place_of(&self.project.metadata.workspace_root);
-        let folders = [
-            ("RUCCL_MPI_PROJECT", fs::canonicalize(root).ok()),
-            ("RUCCL_MPI_RSMPI", built.rsmpi.clone()),
-        ];
-        folders.into_iter().filter_map(|(name, folder)| Some((name, folder?)))
+        settings: &Settings,
+    ) -> Result<Vec<(OsString, OsString)>, Failure> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders =
+            [self.project.folder().join("bin")].into_iter().chain(env::split_paths(&path));
+        let (name, value) = settings.variable()?;
+        Ok(vec![
+            ("PATH".into(), env::join_paths(folders).map_err(Failure::trouble)?),
+            (PROGRAM_VARIABLE.into(), env::current_exe()?.into()),
+            (name.into(), value.into()),
+        ])
     }
-}
-
-/// An `mpi-sys` in a lock file.
-struct Locked<'a> {
-    version: Option<&'a str>,
-    is_stand_in: bool,
-}
-
-fn packages(lock_file: &str) -> impl Iterator<Item = Locked<'_>> {
-    let entries = lock_file.split("[[").filter(|entry| entry.starts_with("package]]"));
-    entries.filter(|entry| entry.contains("name = \"mpi-sys\"")).map(|entry| Locked {
-        version: entry
-            .lines()
-            .find_map(|line| line.strip_prefix("version = "))
-            .map(|it| it.trim_matches('"')),
-        is_stand_in: entry.contains("\"ruccl-rsmpi"),
-    })
 }
 
 /// Resolves `..` without following links, as cargo does.

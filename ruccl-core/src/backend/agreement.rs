@@ -140,7 +140,8 @@ impl Message {
     /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
         if let Some((sent, due)) = send.names.original().zip(recv.names.original()) {
-            due.meet(sent).map_err(|conflict| conflict.of_message(sent, due, ranks))?;
+            due.meet(sent)
+                .map_err(|conflict| mismatch_of_pair(conflict.aspect, sent, due, ranks))?;
         }
         let (sent, mut due) = (send.key(), recv.key());
         if recv.may_be_shorter && send.region.len() <= recv.region.len() {
@@ -164,13 +165,6 @@ impl Message {
         let term = first_difference(&halves).map(|(term, _)| term);
         let term = term.or((send.len > recv.len).then_some("length"));
         term.map_or(Ok(()), |term| Err(mismatch_of_pair(term, &send.text, &recv.text, ranks)))
-    }
-}
-
-impl Conflict {
-    /// The report on a send and its receive, which `ranks` of the world made.
-    pub fn of_message(&self, send: &dyn Display, recv: &dyn Display, ranks: [usize; 2]) -> Error {
-        mismatch_of_pair(self.aspect, send, recv, ranks)
     }
 }
 

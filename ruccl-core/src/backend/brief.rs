@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Call, Direction, Line, Message, Names, Operation, Original, Shares, Site};
+use super::{Call, Direction, Line, Message, Names, Operation, Shares, Site};
 use crate::{Collective, ElementType, ReduceOp};
 
 /// A call or message without its buffers, counts and shape. Making one allocates nothing.
@@ -71,8 +71,7 @@ impl From<&Message> for Brief {
             method: message.method.unwrap_or(method),
             site,
             names: message.names.clone(),
-            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value"))
-                || message.names.original().is_some_and(Original::is_continuation),
+            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value")),
             element: (!is_probe || message.method.is_none()).then_some(element),
             len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
             op: None,

@@ -31,19 +31,17 @@ impl<'a> Line<'a> {
             Self::Original(original) => original.place(),
         }
     }
-
-    fn find(self) -> Option<(&'a str, u32)> {
-        match self {
-            Self::Site(site) => Some((site.file(), site.line())),
-            Self::Original(original) => original.line(),
-        }
-    }
 }
 
 impl PartialEq for Line<'_> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.place() == other.place() || self.find() == other.find()
+        self.place() == other.place()
+            || match (self, other) {
+                (Self::Site(a), Self::Site(b)) => (a.file(), a.line()) == (b.file(), b.line()),
+                (Self::Original(a), Self::Original(b)) => a.lines() == b.lines(),
+                _ => false,
+            }
     }
 }
 

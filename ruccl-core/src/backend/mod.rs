@@ -191,10 +191,4 @@ pub trait Backend: Debug + Send + Sync + 'static {
     fn backlog(&self) -> Option<Arc<Backlog>> {
         None
     }
-
-    /// A note for reports, if calls from different lines have met in this world.
-    #[doc(hidden)]
-    fn divergence(&self) -> Option<String> {
-        None
-    }
 }

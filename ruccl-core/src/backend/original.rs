@@ -17,14 +17,11 @@ pub trait Original: Any + Debug + Display + Send + Sync + RefUnwindSafe {
     /// A number that only calls from one place in the program share.
     fn place(&self) -> usize;
 
-    /// Its file and line, if they can be found, which may be slow.
-    fn line(&self) -> Option<(&str, u32)>;
+    /// Its file and line, and then those of its callers in the program. Finding them may be slow.
+    fn lines(&self) -> &[(String, u32)];
 
     /// Whether the rank has a role of its own, as a root does, and so may call from any line.
     fn is_root(&self) -> bool;
-
-    /// Whether this is the second or a later call of an original that was translated into several.
-    fn is_continuation(&self) -> bool;
 
     /// The named values that must be equal on all ranks. Calls of one method list them in one order.
     fn terms(&self) -> &[(&'static str, String)];

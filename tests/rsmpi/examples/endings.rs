@@ -6,13 +6,32 @@ use mpi::traits::*;
 fn main() -> Result<(), String> {
     let universe = mpi::initialize().unwrap();
     let world = universe.world();
-    let (rank, mut sum) = (world.rank(), 0);
+    let rank = world.rank();
     match &*std::env::args().nth(1).unwrap() {
-        "well" => world.all_reduce_into(&rank, &mut sum, SystemOperation::sum()),
+        "well" => _ = add_up(&world, rank),
         "error" if rank == 1 => return Err("no input".into()),
         "exit" if rank == 0 => std::process::exit(0),
         "exit" => world.barrier(),
         "unfinalized" => std::mem::forget(universe),
+        "wrapped" if rank == 0 => _ = add_up(&world, 1),
+        "wrapped" => _ = add_up(&world, 2),
+        "leak" => std::mem::forget(world.duplicate()),
+        "abort" if rank == 0 => {
+            if [(); 2].map(|()| world.any_process().receive::<i32>().0) != [1, 2] {
+                world.abort(3);
+            }
+        }
+        "halves" => {
+            for _ in 0..200 {
+                eprint!("rank {rank} begins, ");
+                world.barrier();
+                eprintln!("rank {rank} ends");
+            }
+        }
+        "forever" => loop {
+            println!("{}", std::process::id());
+            std::thread::sleep(std::time::Duration::from_secs(600));
+        },
         "two-lines" if rank == 0 => world.barrier(),
         "two-lines" => world.barrier(),
         "race" if rank == 0 => {
@@ -32,13 +51,16 @@ fn main() -> Result<(), String> {
                 assert_eq!(ended.len(), 2);
             });
         }
-        "race" | "any-order" | "some" => world.process_at_rank(0).send(&rank),
-        "lock" => {
-            static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-            let _guard = ONE_AT_A_TIME.lock();
-            world.barrier();
-        }
+        "race" | "any-order" | "some" | "abort" => world.process_at_rank(0).send(&rank),
+        "stuck" if rank == 0 => std::thread::park(),
+        "stuck" => world.barrier(),
         _ => {}
     }
     Ok(())
+}
+
+fn add_up(world: &impl Communicator, value: i32) -> i32 {
+    let mut sum = 0;
+    world.all_reduce_into(&value, &mut sum, SystemOperation::sum());
+    sum
 }

@@ -262,10 +262,6 @@ impl Backend for Hooked {
         self.endpoint.backlog()
     }
 
-    fn divergence(&self) -> Option<String> {
-        self.endpoint.divergence()
-    }
-
     fn device_failed(&self, error: &Error) {
         self.endpoint.device_failed(error);
     }

@@ -272,10 +272,6 @@ impl Backend for Endpoint {
         Some(Arc::clone(&self.caller().shared.backlogs[self.caller().rank]))
     }
 
-    fn divergence(&self) -> Option<String> {
-        self.caller().shared.monitor.history.if_diverged()
-    }
-
     fn device_failed(&self, error: &Error) {
         let Caller { shared, group, rank, .. } = self.caller();
         shared.monitor.tell(*rank, group.name.id, error);

@@ -155,7 +155,11 @@ fn a_probed_message_is_hidden_from_other_receives() {
     on_world(2, |world, rank| {
         let peer = world.process_at_rank(1 - rank);
         if rank == 0 {
-            return [&[1, 2, 3][..], &[4]].iter().for_each(|message| peer.send(*message));
+            return mpi::request::scope(|scope| {
+                let first = peer.immediate_send(scope, &[1, 2, 3]);
+                peer.send(&4);
+                first.wait();
+            });
         }
         let first = peer.matched_probe();
         assert_eq!(peer.receive::<i32>().0, 4);
@@ -189,5 +193,24 @@ fn an_empty_slice_of_bytes_is_not_in_place() {
             &mut PartitionMut::new(&mut received[..], [0, 1 - rank], [0, 0]),
         );
         assert_eq!(received, [7][rank as usize..]);
+    });
+}
+
+#[test]
+fn a_test_that_returns_may_keep_its_universe() {
+    ruccl_rsmpi::on_ranks(2, || std::mem::forget(mpi::initialize().unwrap()));
+}
+
+#[test]
+fn a_buffered_send_that_is_cancelled_is_not_left_over() {
+    ruccl_rsmpi::on_ranks(2, || {
+        let mut universe = mpi::initialize().unwrap();
+        universe.set_buffer_size(1024);
+        let world = universe.world();
+        mpi::request::scope(|scope| {
+            let send = world.process_at_rank(1 - world.rank()).immediate_buffered_send(scope, &1u8);
+            send.cancel();
+            send.wait();
+        });
     });
 }

@@ -243,7 +243,7 @@ fn a_wrong_value_comes_with_the_calls_that_were_out_of_step() {
     };
     assert_reports(
         || on_world(2, program),
-        &["panicked", "first came from different lines", "@first", "@second"],
+        &["panicked", "came from different lines", "@first", "@second"],
     );
 }
 
@@ -266,16 +266,16 @@ fn a_request_must_not_be_left_over() {
 fn a_probed_message_must_not_be_left_over() {
     let program = |world: &mut World, rank: i32| {
         if rank == 0 {
-            world.process_at_rank(1).send(&1u8); // send
+            world.process_at_rank(1).send(&1u8);
         } else {
-            std::mem::forget(world.any_process().matched_probe());
+            std::mem::forget(world.any_process().matched_probe()); // probe
         }
     };
     assert_reports(
         || on_world(2, program),
         &[
             "rank 1, MPI_Finalize",
-            "the probed message of MPI_Send(1 x MPI_UINT8_T, to 1, tag 0) @send",
+            "the message of MPI_Mprobe(from MPI_ANY_SOURCE, MPI_ANY_TAG) @probe",
         ],
     );
 }
@@ -309,13 +309,60 @@ fn a_grid_must_be_the_same_on_all_ranks() {
 }
 
 #[test]
-fn a_helper_thread_cannot_communicate() {
+fn two_threads_need_their_level_of_threading() {
     let program = |world: &mut World, _: i32| {
         std::thread::scope(|threads| {
-            threads.spawn(|| world.barrier()); // barrier
+            for _ in 0..2 {
+                threads.spawn(|| World::world().process_at_rank(1).send(&1u8));
+            }
         });
+        world.barrier();
     };
-    assert_reports(|| on_world(1, program), &["a thread, MPI_Barrier @barrier", "not a rank"]);
+    let busy = |world: &mut World, rank| {
+        if rank == 0 { program(world, rank) } else { std::thread::park() }
+    };
+    assert_reports(|| on_world(2, busy), &["rank 0, MPI_Send", "needs MPI_THREAD_MULTIPLE"]);
+}
+
+#[test]
+fn a_probe_does_not_end_a_send() {
+    let program = |world: &mut World, rank: i32| {
+        let peer = world.process_at_rank(1 - rank);
+        let probed = (rank == 1).then(|| peer.matched_probe());
+        if rank == 0 {
+            peer.send(&1u8); // send
+        }
+        world.barrier();
+        probed.map(|probed| probed.matched_receive_vec::<u8>());
+    };
+    assert_reports(
+        || on_world(2, program),
+        &["deadlock", "MPI_Send(1 x MPI_UINT8_T, to 1, tag 0) @send"],
+    );
+}
+
+#[test]
+fn a_rank_that_crashes_is_named_with_its_signal_and_last_calls() {
+    let program = |world: &mut World, rank: i32| {
+        world.barrier(); // first
+        if rank == 1 {
+            // SAFETY: it is the mistake under test, which ends the process.
+            unsafe { std::ptr::without_provenance_mut::<u8>(8).write_volatile(1) };
+        }
+        world.barrier();
+    };
+    let parts = ["rank 1 crashed with signal", "SIGSEGV", "its last calls", "MPI_Barrier() @first"];
+    assert_reports(|| on_world(2, program), &parts);
+}
+
+#[test]
+fn an_error_that_the_mpi_crate_would_ignore_is_fatal() {
+    let program = |world: &mut World, _: i32| {
+        // SAFETY: both handles are valid.
+        unsafe { mpi::ffi::MPI_Comm_set_errhandler(world.as_raw(), mpi::ffi::RSMPI_ERRORS_RETURN) };
+        world.this_process().send_with_tag(&1u8, -7); // send
+    };
+    assert_reports(|| on_world(1, program), &["MPI_Send @send", "-7", "ignores error codes"]);
 }
 
 #[test]
@@ -363,7 +410,7 @@ fn a_datatype_must_not_outlive_the_universe() {
 #[test]
 fn a_rank_that_exits_fails_its_test() {
     let program = |_: &mut World, _| std::process::exit(0);
-    assert_reports(|| on_world(2, program), &["before all of its ranks had", "process::exit"]);
+    assert_reports(|| on_world(2, program), &["ended without MPI_Finalize"]);
 }
 
 #[test]

@@ -138,3 +138,53 @@ fn a_buffer_must_not_be_received_into_while_it_is_sent() {
     let parts = ["MPI_Irecv", "the unfinished MPI_Isend(1 x MPI_INT32_T, to 0, tag 0) @send"];
     assert_reports(|| on_world(1, program), &parts);
 }
+
+#[test]
+fn a_buffer_must_not_change_while_it_is_received_into() {
+    let program = |world: &mut World, _| {
+        let (mut value, int) = (1, i32::equivalent_datatype().as_raw());
+        let place = &raw mut value;
+        // SAFETY: it is the mistake under test, which is harmless on the stand-in.
+        unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            ffi::MPI_Irecv(place.cast(), 1, int, 0, 0, world.as_raw(), &mut request); // receive
+            *place = 2;
+            world.this_process().send(&3);
+            ffi::MPI_Wait(&mut request, ffi::RSMPI_STATUS_IGNORE);
+        }
+    };
+    let parts = ["wrote to", "MPI_Irecv(1 x MPI_INT32_T, from 0, tag 0) @receive"];
+    assert_reports(|| on_world(1, program), &parts);
+}
+
+#[test]
+fn a_persistent_request_must_end_before_it_starts_again() {
+    let program = |world: &mut World, _| {
+        let (mut value, int) = (0, i32::equivalent_datatype().as_raw());
+        // SAFETY: it is the mistake under test, which the stand-in refuses.
+        unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            ffi::MPI_Recv_init(value.pointer_mut(), 1, int, 0, 0, world.as_raw(), &mut request);
+            ffi::MPI_Start(&mut request);
+            ffi::MPI_Start(&mut request); // again
+        }
+    };
+    assert_reports(|| on_world(1, program), &["MPI_Start @again", "is not complete"]);
+}
+
+#[test]
+fn a_duplicate_that_a_rank_never_starts_is_a_deadlock() {
+    let program = |world: &mut World, rank| {
+        if rank == 1 {
+            world.process_at_rank(0).receive::<u8>();
+            return;
+        }
+        // SAFETY: the handles outlive the calls.
+        unsafe {
+            let (mut copy, mut request) = (ffi::RSMPI_COMM_NULL, ffi::RSMPI_REQUEST_NULL);
+            ffi::MPI_Comm_idup(world.as_raw(), &mut copy, &mut request); // duplicate
+            ffi::MPI_Wait(&mut request, ffi::RSMPI_STATUS_IGNORE);
+        }
+    };
+    assert_reports(|| on_world(2, program), &["deadlock", "MPI_Comm_idup() @duplicate"]);
+}
