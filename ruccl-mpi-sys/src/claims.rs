@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use crate::heading::Heading;
@@ -11,13 +12,11 @@ use crate::memory::Span;
 use crate::{Result, link, mistake};
 
 pub(crate) static CLAIMS: Mutex<Claims> =
-    Mutex::new(Claims { reads: Ranges::EMPTY, writes: Ranges::EMPTY, overlaps: 0 });
+    Mutex::new(Claims { reads: Ranges::EMPTY, writes: Ranges::EMPTY });
 
 pub(crate) struct Claims {
     pub(crate) reads: Ranges,
     pub(crate) writes: Ranges,
-    /// How many overlaps have been tolerated.
-    pub(crate) overlaps: usize,
 }
 
 /// Ranges of addresses, each with the call that uses it.
@@ -45,9 +44,16 @@ impl Claims {
             };
         let is_refused = |claim: &_| link::welcome().is_strict || !is_tolerated(claim);
         for ranges in [&self.writes, &self.reads] {
-            let claim = ranges.overlapping(span).next();
-            self.overlaps += usize::from(claim.is_some());
-            refuse(span, user, claim.filter(is_refused))?;
+            refuse(span, user, ranges.overlapping(span).next().filter(is_refused))?;
+            for (_, owner) in ranges.overlapping(span) {
+                user.shares_buffer.store(true, Ordering::Relaxed);
+                // Whoever marked that one marked the other receives too.
+                if owner.shares_buffer.swap(true, Ordering::Relaxed)
+                    && std::ptr::eq(ranges, &self.writes)
+                {
+                    break;
+                }
+            }
         }
         self.writes.add(span, user);
         Ok(())

@@ -1,7 +1,7 @@
 //! A call as reports show it.
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::communicator::Communicator;
 use crate::entry::Entry;
@@ -19,6 +19,8 @@ pub(crate) struct Heading {
     /// With the name of the communicator, if the program gave it one.
     arguments: String,
     stack: Stack,
+    /// Whether another call has been allowed to use its buffer, and so may change that.
+    pub(crate) shares_buffer: AtomicBool,
 }
 
 impl Heading {
@@ -30,7 +32,8 @@ impl Heading {
             None => format!("({arguments})"),
         };
         let request = REQUESTS.fetch_add(1, Ordering::Relaxed);
-        Self { entry, request, group: comm.membership.group, arguments, stack: Stack::capture() }
+        let (group, stack) = (comm.membership.group, Stack::capture());
+        Self { entry, request, group, arguments, stack, shares_buffer: false.into() }
     }
 
     /// The call for the checker, as yet without terms or data.

@@ -25,7 +25,7 @@ unsafe extern "C" {
 
 static LINK: LazyLock<Link> = LazyLock::new(|| {
     Link::connect().unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "error: cannot reach ruccl; use `ruccl mpi run`: {error}");
+        let _ = writeln!(io::stderr(), "error: this program cannot reach ruccl, its MPI: {error}");
         _exit(1)
     })
 });
@@ -55,7 +55,7 @@ struct Inbox {
 
 impl Link {
     fn connect() -> io::Result<Self> {
-        let mut socket = inherited_socket().map_or_else(start_own_checker, Ok)?;
+        let mut socket = inherited_socket().unwrap_or_else(start_own_checker)?;
         let executable = env::current_exe()?.to_string_lossy().into_owned();
         let mut hello = Vec::new();
         put_frame(&mut hello, 1, &Frame::Hello { executable, has_threads: process::has_threads() });
@@ -112,8 +112,8 @@ impl Outbox {
     }
 }
 
-/// The socket that `ruccl` left open for this process.
-fn inherited_socket() -> Option<UnixStream> {
+/// The socket that `ruccl` left open for this process. None if it is not a rank.
+fn inherited_socket() -> Option<io::Result<UnixStream>> {
     let variable = env::var(wire::SOCKET_VARIABLE).ok()?;
     let mut fields = variable.split(':').map(|field| field.parse::<u64>().ok());
     let (descriptor, inode) = (c_int::try_from(fields.next()??).ok()?, fields.next()??);
@@ -122,10 +122,13 @@ fn inherited_socket() -> Option<UnixStream> {
     }
     // SAFETY: it is only looked at, and is not closed, until its inode shows it to be the socket.
     let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-    // A rank's own child has the variable, and the descriptor is then closed or something else.
-    file.metadata().ok().filter(|metadata| metadata.ino() == inode)?;
+    if !file.metadata().is_ok_and(|metadata| metadata.ino() == inode) {
+        let problem =
+            "a program between it and this one has closed its socket, or is the rank itself";
+        return Some(Err(io::Error::other(problem)));
+    }
     // Unlike the original, a clone is not passed on to children.
-    UnixStream::from(OwnedFd::from(ManuallyDrop::into_inner(file))).try_clone().ok()
+    Some(UnixStream::from(OwnedFd::from(ManuallyDrop::into_inner(file))).try_clone())
 }
 
 /// A program that no launcher started is a world of one rank, as in MPI.

@@ -5,7 +5,7 @@
 use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::ops::Range;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::with_exposed_provenance_mut;
 
 use crate::argument::Arg;
 use crate::datatype::Items;
@@ -108,10 +108,10 @@ impl Span {
     /// Gives `visit` the bytes of each block.
     fn read(&self, mut visit: impl FnMut(&[u8])) {
         for block in self.blocks() {
-            // SAFETY: the program lent these bytes to a call that is not complete.
-            visit(unsafe {
-                std::slice::from_raw_parts(with_exposed_provenance(block.start), block.len())
-            });
+            let start = std::hint::black_box(with_exposed_provenance_mut(block.start));
+            // SAFETY: the program lent these bytes to a call that is not complete. It may not have
+            // initialized them. They are only copied and compared, and the compiler cannot see their past.
+            visit(unsafe { std::slice::from_raw_parts(start, block.len()) });
         }
     }
 

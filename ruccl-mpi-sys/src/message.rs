@@ -69,7 +69,7 @@ impl Communicator {
     }
 }
 
-pub(crate) fn send(call: Entry, mode: Mode, span: &Span, to: &Envelope) -> Result<Request> {
+pub(crate) fn send(call: Entry, mode: Mode, to: &Envelope, span: &Span) -> Result<Request> {
     let heading = Heading::new(call, &to.comm, format_args!("{span}, to {to}"));
     let call = wire::Call { sends: vec![(0, span.items().for_checker())], ..heading.call() };
     let request = Request::prepare(heading, [to.used(span), Vec::new()], Ending::Send)?;
@@ -118,7 +118,7 @@ fn start_receive(
 
 /// Sends `span` and then overwrites it.
 pub(crate) fn replace(call: Entry, span: &Span, to: &Envelope, from: &Envelope) -> Result<Status> {
-    let send = send(call, Mode::Standard, span, to)?;
+    let send = send(call, Mode::Standard, to, span)?;
     let receive = receive(call, span, from)?;
     send.finish().and_then(|_| receive.finish())
 }

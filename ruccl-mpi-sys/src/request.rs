@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crate::argument::Arg;
 use crate::claims::CLAIMS;
@@ -20,8 +21,6 @@ pub(crate) struct Request {
     writes: Vec<Span>,
     /// What its buffers held when the program went on, which is only after a call that does not block.
     snapshots: Option<[Bytes; 2]>,
-    /// How many overlaps had been tolerated before it began.
-    overlaps: usize,
     ending: Ending,
     /// Whether no message can come for it, since it has been cancelled or has no peer.
     pub(crate) is_void: bool,
@@ -54,10 +53,9 @@ impl Request {
         ending: Ending,
     ) -> Result<Self> {
         let (heading, claims) = (Arc::new(heading), &mut *lock(&CLAIMS));
-        let overlaps = claims.overlaps;
         writes.iter().try_for_each(|span| claims.claim_write(span, &heading))?;
         reads.iter().try_for_each(|span| claims.check_read(span, &heading))?;
-        Ok(Self { heading, reads, writes, snapshots: None, overlaps, ending, is_void: false })
+        Ok(Self { heading, reads, writes, snapshots: None, ending, is_void: false })
     }
 
     /// The data that it sends.
@@ -94,10 +92,8 @@ impl Request {
         let claims = &mut *lock(&CLAIMS);
         claims.reads.remove(&self.reads, &self.heading);
         claims.writes.remove(&self.writes, &self.heading);
-        // After a tolerated overlap, another receive may have been stored there.
-        let Some([sent, room]) =
-            self.snapshots.as_ref().filter(|_| claims.overlaps == self.overlaps)
-        else {
+        let is_shared = self.heading.shares_buffer.load(Ordering::Relaxed);
+        let Some([sent, room]) = self.snapshots.as_ref().filter(|_| !is_shared) else {
             return Ok(());
         };
         let heading = &self.heading;

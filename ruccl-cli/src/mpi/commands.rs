@@ -43,6 +43,14 @@ pub(super) fn build(cargo: &mut Command) -> Result<Built, Failure> {
     Ok(built)
 }
 
+/// The target that cargo builds for by default.
+pub(super) fn host() -> Result<String, Failure> {
+    let problem = "cargo does not name its host";
+    let version = output(cargo().arg("-vV"), problem)?;
+    let host = version.lines().find_map(|line| Some(line.ok()?.strip_prefix("host: ")?.to_owned()));
+    host.ok_or_else(|| Failure::trouble(problem))
+}
+
 pub(super) fn cargo() -> Command {
     Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }

@@ -48,7 +48,8 @@ pub(super) fn run(ranks: usize, words: &[OsString]) -> Outcome {
                 .exec();
             return Err(cannot_start(&merged, &error));
         }
-    } else if reads(HARNESS_MARK) && !harness.has(&["--list", "--help", "-h"]) {
+    } else if reads(HARNESS_MARK) && !harness.has(&["--list", "--help", "-h"]) && harness.can_list()
+    {
         return harness.run();
     }
     drop(code);
@@ -61,11 +62,18 @@ impl Harness<'_> {
         self.arguments.iter().any(|argument| options.iter().any(|option| argument == option))
     }
 
+    /// Whether it answers `--list` as the standard harness does. A test's own `main` may read the variable too.
+    fn can_list(&self) -> bool {
+        let listed = Command::new(self.executable).arg("--list").stdin(Stdio::null()).output();
+        let is_list = |line: &str| line.ends_with(": test") || line.starts_with("0 tests, ");
+        listed.is_ok_and(|listed| String::from_utf8_lossy(&listed.stdout).lines().any(is_list))
+    }
+
     /// The names of the tests that pass the filters, and these `options`.
     fn list(&self, options: &[&str]) -> Result<BTreeSet<String>, Failure> {
         let mut command = Command::new(self.executable);
         let list = output(
-            command.args(self.arguments).args(options).arg("--list"),
+            command.arg("--list").args(options).args(self.arguments),
             "cannot list the tests",
         )?;
         let list = String::from_utf8_lossy(&list);

@@ -39,10 +39,6 @@ const IGNORED: [&[&str]; 3] = [
         "launcher",
         "iface",
         "timeout",
-        "ppn",
-        "perhost",
-        "npernode",
-        "N",
     ],
     &["mca", "gmca", "prtemca", "pmixmca"],
 ];
@@ -68,7 +64,7 @@ pub(crate) fn launch(arguments: &[OsString]) -> Outcome {
 fn parse(arguments: &[OsString], tags_output: &mut bool) -> Result<Vec<Program>, String> {
     let (mut programs, mut for_all) = (Vec::new(), Vec::new());
     for mut rest in arguments.split(|word| word == ":") {
-        let (mut program, mut ranks) = (Program::default(), 1);
+        let (mut program, mut ranks) = (Program::default(), None);
         while let Some(option) = rest.first().and_then(|word| word.to_str()?.strip_prefix('-')) {
             rest = &rest[1..];
             let option = option.trim_start_matches('-');
@@ -81,7 +77,9 @@ fn parse(arguments: &[OsString], tags_output: &mut bool) -> Result<Vec<Program>,
             };
             match option {
                 "" => break,
-                "n" | "np" | "c" => ranks = count(&value()?)?,
+                "n" | "np" | "c" => ranks = Some(count(&value()?)?),
+                // There is one node.
+                "N" | "npernode" | "ppn" | "perhost" => ranks = ranks.or(Some(count(&value()?)?)),
                 "wdir" | "wd" => program.folder = Some(value()?.into()),
                 "env" => program.variables.push((value()?, value()?)),
                 "genv" => for_all.push((value()?, value()?)),
@@ -105,7 +103,7 @@ fn parse(arguments: &[OsString], tags_output: &mut bool) -> Result<Vec<Program>,
             return Err("there is no program to run".to_owned());
         }
         program.words = rest.to_vec();
-        programs.extend(vec![program; ranks]);
+        programs.extend(vec![program; ranks.unwrap_or(1)]);
     }
     programs.iter_mut().for_each(|program| program.variables.extend(for_all.iter().cloned()));
     count(&programs.len().to_string().into()).map(|_| programs)
@@ -140,6 +138,7 @@ mod tests {
         assert_eq!(parsed(open_mpi).unwrap(), ["A=1 solver -n 5"; 2]);
         let mpich = "-genv A 1 -n 1 -env B 2 leader : -n 2 -- worker -x";
         assert_eq!(parsed(mpich).unwrap(), ["B=2 A=1 leader", "A=1 worker -x", "A=1 worker -x"]);
+        assert_eq!(["-N 3 a", "-n 2 -ppn 4 a"].map(|line| parsed(line).unwrap().len()), [3, 2]);
     }
 
     #[test]

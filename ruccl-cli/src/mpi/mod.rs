@@ -216,11 +216,12 @@ impl Test {
         let built = commands::build(cargo().arg("--no-run").args(flags([("--lib", self.doc)])))?;
         let settings = Settings { checks: self.checks, sources: mirrored.sources(built.rsmpi)? };
 
-        let (ruccl, ranks) = (std::env::current_exe()?, self.ranks.to_string());
-        let runner =
-            [&ruccl.to_string_lossy(), "mpi", "test-runner", "-n", &ranks, "--"].map(quote);
+        let runner = format!("ruccl mpi test-runner -n {} --", self.ranks);
         let (mut tests, guardian) = (cargo(), Guardian::start()?);
-        tests.args(["--config", &format!("target.'cfg(all())'.runner = [{}]", runner.join(", "))]);
+        // The first is for any target. The second replaces a runner that the user has for the host.
+        tests.args(["--config", &format!("target.'cfg(all())'.runner = {}", quote(&runner))]);
+        let host = commands::host()?.to_uppercase().replace(['-', '.'], "_");
+        tests.env(format!("CARGO_TARGET_{host}_RUNNER"), runner);
         tests.args(flags([("--doc", self.doc), ("--no-fail-fast", self.no_fail_fast)]));
         tests.arg("--").args(&self.filter).args(&self.arguments);
         tests.envs(mirrored.variables(&settings)?).process_group(guardian.group());

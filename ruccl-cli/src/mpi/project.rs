@@ -93,7 +93,7 @@ impl<'a> Project<'a> {
 
         let (launchers, ruccl) = (folder.join("bin"), env::current_exe()?);
         fs::create_dir_all(&launchers)?;
-        for link in launcher::NAMES.map(|name| launchers.join(name)) {
+        for link in launcher::NAMES.iter().chain(&["ruccl"]).map(|name| launchers.join(name)) {
             if fs::read_link(&link).ok().as_ref() != Some(&ruccl) {
                 let _ = fs::remove_file(&link);
                 symlink(&ruccl, &link)?;

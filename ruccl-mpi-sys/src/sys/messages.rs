@@ -24,28 +24,28 @@ calls! { call;
         buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
         comm: MPI_Comm,
     ) {
-        send(call, Mode::Standard, &Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
+        send(call, Mode::Standard, &Envelope::to(dest, tag, comm)?, &Span::of(buf, count, datatype)?)?
     }
 
     fn MPI_Bsend / MPI_Ibsend(
         buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
         comm: MPI_Comm,
     ) {
-        send(call, Mode::Buffered, &Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
+        send(call, Mode::Buffered, &Envelope::to(dest, tag, comm)?, &Span::of(buf, count, datatype)?)?
     }
 
     fn MPI_Ssend / MPI_Issend(
         buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
         comm: MPI_Comm,
     ) {
-        send(call, Mode::Synchronous, &Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
+        send(call, Mode::Synchronous, &Envelope::to(dest, tag, comm)?, &Span::of(buf, count, datatype)?)?
     }
 
     fn MPI_Rsend / MPI_Irsend(
         buf: *const c_void, count: c_int, datatype: MPI_Datatype, dest: c_int, tag: c_int,
         comm: MPI_Comm,
     ) {
-        send(call, Mode::Ready, &Span::of(buf, count, datatype)?, &Envelope::to(dest, tag, comm)?)?
+        send(call, Mode::Ready, &Envelope::to(dest, tag, comm)?, &Span::of(buf, count, datatype)?)?
     }
 
     fn MPI_Recv(
@@ -72,7 +72,7 @@ calls! { call;
         let (to, from) = (Envelope::to(dest, sendtag, comm)?, Envelope::from(source, recvtag, comm)?);
         let (sent, room) = (Span::of(sendbuf, sendcount, sendtype)?, Span::of(recvbuf, recvcount, recvtype)?);
         let receiving = receive(call, &room, &from)?;
-        send(call, Mode::Standard, &sent, &to)?.finish()?;
+        send(call, Mode::Standard, &to, &sent)?.finish()?;
         status.report(receiving.finish()?)
     }
 
@@ -193,5 +193,5 @@ fn persist_send(
     span: Span,
     request: Arg<*mut MPI_Request>,
 ) -> Result<()> {
-    request.persist(call, move |call| send(call, mode, &span, &to))
+    request.persist(call, move |call| send(call, mode, &to, &span))
 }

@@ -4,10 +4,14 @@ use mpi::collective::SystemOperation;
 use mpi::traits::*;
 
 fn main() -> Result<(), String> {
+    let ending = std::env::args().nth(1).unwrap();
+    if ending == "uninitialized" && std::env::var("PMI_RANK").unwrap() == "2" {
+        return Ok(());
+    }
     let universe = mpi::initialize().unwrap();
     let world = universe.world();
     let rank = world.rank();
-    match &*std::env::args().nth(1).unwrap() {
+    match &*ending {
         "well" => _ = add_up(&world, rank),
         "error" if rank == 1 => return Err("no input".into()),
         "exit" if rank == 0 => std::process::exit(0),

@@ -114,7 +114,10 @@ fn errors_can_be_returned() {
     let (mut class, mut len, mut text) = (0, 0, [0; ffi::MPI_MAX_ERROR_STRING as usize]);
     unsafe {
         ffi::MPI_Comm_set_errhandler(world.as_raw(), ffi::RSMPI_ERRORS_RETURN);
-        let code = ffi::MPI_Send(1.pointer(), 1, int, 99, 0, world.as_raw());
+        let copy = world.duplicate();
+        ffi::MPI_Comm_set_errhandler(world.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL);
+        assert_ne!(ffi::MPI_Send(1.pointer(), -1, int, 0, 0, copy.as_raw()), 0);
+        let code = ffi::MPI_Send(1.pointer(), 1, int, 99, 0, copy.as_raw());
         ffi::MPI_Error_class(code, &mut class);
         ffi::MPI_Error_string(code, text.as_mut_ptr(), &mut len);
         assert_eq!(CStr::from_ptr(text.as_ptr()), c"MPI_ERR_RANK: invalid rank");

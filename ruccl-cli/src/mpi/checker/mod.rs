@@ -193,7 +193,12 @@ impl Job {
         served.unwrap_or_else(|error| self.fail(&error));
         let processes = lock(&self.run).processes.clone();
         processes.iter().for_each(|process| process.release());
-        processes.iter().for_each(|process| _ = process.wait_for_success());
+        let is_initialized = processes.iter().any(|process| process.hello().is_some());
+        for process in &processes {
+            if !process.wait_for_success() || is_initialized && process.hello().is_none() {
+                self.fail(&Error::other(format!("rank {} ended without MPI_Init", process.rank)));
+            }
+        }
         *lock(&self.run) = Run::default();
     }
 

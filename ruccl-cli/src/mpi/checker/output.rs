@@ -42,7 +42,7 @@ struct Stream {
     prefix: String,
     /// The name of the test, if the lines of the test harness are to be left out.
     test: Option<String>,
-    has_test_result: bool,
+    test_result: Option<Vec<u8>>,
 }
 
 impl Output {
@@ -61,7 +61,7 @@ impl Output {
                 String::new()
             },
             test: (is_test && sink == Sink::Stdout).then(|| test.to_string_lossy().into_owned()),
-            has_test_result: false,
+            test_result: None,
         };
         let streams = Arc::new(Mutex::new([
             stream(child.stdout.take().map(Into::into), Sink::Stdout),
@@ -96,9 +96,9 @@ impl Output {
         lock(&self.0).iter_mut().for_each(Stream::flush);
     }
 
-    /// Whether the rank's test has returned, as the harness says in its last line.
-    pub(super) fn has_test_result(&self) -> bool {
-        lock(&self.0)[0].has_test_result
+    /// Whether the rank has printed a test's result that starts with `verdict`.
+    pub(super) fn has_test_result(&self, verdict: &str) -> bool {
+        lock(&self.0)[0].test_result.as_ref().is_some_and(|it| it.starts_with(verdict.as_bytes()))
     }
 
     /// Only the thread that waits for the pipes `may_close` them, or it could wait for a number that has
@@ -142,7 +142,9 @@ impl Stream {
         let (open_lines, mut text) = (&mut *lock(&OPEN_LINES), Vec::new());
         let open = &mut open_lines[self.sink.index()];
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            self.has_test_result |= line.starts_with(TEST_RESULT.as_bytes());
+            if let Some(result) = line.strip_prefix(TEST_RESULT.as_bytes()) {
+                self.test_result = Some(result.to_vec());
+            }
             if self.is_harness(line) {
                 continue;
             }

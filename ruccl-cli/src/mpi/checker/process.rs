@@ -26,6 +26,9 @@ use crate::mpi::system;
 /// How many of a rank's last calls a report on its failure shows.
 const CALLS_SHOWN: usize = 4;
 
+const NO_BODY: &str = "ended before the body of `on_ranks` had run\n  \
+    hint: each rank runs the test again, and must come to the same call, on the test's own thread";
+
 pub(super) struct Process {
     pub(super) rank: usize,
     job: &'static Job,
@@ -94,7 +97,7 @@ impl Process {
     /// Waits for its first call, and returns whether it may call from several threads at once. None if it
     /// ends without one.
     pub(super) fn hello(&self) -> Option<bool> {
-        *self.hello.get_or_init(|| match self.next_frame()? {
+        *self.hello.get_or_init(|| match self.next_frame(&mut lock(&self.reader))? {
             (_, Frame::Hello { has_threads, .. }) => Some(has_threads),
             _ => None,
         })
@@ -103,7 +106,8 @@ impl Process {
     /// The next request, with the number of its answer. None once the process has ended.
     pub(super) fn next_request(&self) -> Option<(usize, Request)> {
         loop {
-            if let (number, Frame::Ask { request }) = self.next_frame()? {
+            let frame = self.next_frame(&mut lock(&self.reader))?;
+            if let (number, Frame::Ask { request }) = frame {
                 // What it printed before this call then comes before anything that the call leads to.
                 self.child.iter().for_each(|(_, output)| output.pass_on());
                 return Some((number, request));
@@ -111,8 +115,13 @@ impl Process {
         }
     }
 
-    fn next_frame(&self) -> Option<(usize, Frame)> {
-        let reader = &mut *lock(&self.reader);
+    /// Takes note of all the frames that are left. Nobody else gets one, and so sees no gap.
+    fn drain(&self) {
+        let reader = &mut lock(&self.reader);
+        while self.next_frame(reader).is_some() {}
+    }
+
+    fn next_frame(&self, reader: &mut BufReader<UnixStream>) -> Option<(usize, Frame)> {
         let Ok((number, bytes)) = wire::read_frame(reader) else {
             if self.child.is_none() {
                 // Its status is its own parent's to judge.
@@ -189,7 +198,7 @@ impl Process {
             drop(self.changed.wait_timeout_while(lock(&self.state), limit, is_held));
             self.release();
             // It may yet tell of panics, and must not fill the socket.
-            while self.next_frame().is_some() {}
+            self.drain();
         });
     }
 
@@ -219,7 +228,9 @@ impl Process {
         // A child of the process may still have the socket open.
         let _ = self.socket.shutdown(Shutdown::Read);
         // After a success, the proxy needs the frames that are left.
-        while !status.success() && self.next_frame().is_some() {}
+        if !status.success() {
+            self.drain();
+        }
         self.child.iter().for_each(|(_, output)| output.finish());
         self.update(|state| state.status = Some(status));
         self.wait_for_success();
@@ -254,14 +265,14 @@ impl Process {
     }
 
     /// Tests often keep their `Universe` in a static. One that has run to its end need not finalize.
-    fn must_finalize(&self) -> bool {
-        match self.job.kind {
-            Kind::Program => true,
-            Kind::WholeTest => false,
-            Kind::TestBody | Kind::ListedTest => {
-                self.child.as_ref().is_some_and(|(_, output)| !output.has_test_result())
-            }
-        }
+    fn has_finished_test(&self) -> bool {
+        let verdict = match self.job.kind {
+            Kind::Program => return false,
+            Kind::WholeTest => return true,
+            Kind::TestBody => "returned",
+            Kind::ListedTest => "ok. 1 passed",
+        };
+        self.child.as_ref().is_some_and(|(_, output)| output.has_test_result(verdict))
     }
 
     /// The report on how it has failed by itself, if it has.
@@ -273,11 +284,11 @@ impl Process {
         let is_initialized = state.executable.is_some();
         let how = match (state.status.map(|it| (it.code(), it.signal())), &state.panic) {
             (None, panic) => panic.clone().filter(|_| state.is_unwinding)?,
-            (Some((Some(0), _)), _)
-                if is_initialized && !state.is_finalized && self.must_finalize() =>
-            {
-                "ended without MPI_Finalize".to_owned()
+            (Some((Some(0), _)), _) if state.is_finalized || self.has_finished_test() => {
+                return None;
             }
+            (Some((Some(0), _)), _) if is_initialized => "ended without MPI_Finalize".to_owned(),
+            (Some((Some(0), _)), _) if kind == Kind::TestBody => NO_BODY.to_owned(),
             (Some((Some(0), _)), _) => return None,
             // The test harness has said why.
             (Some((Some(_), _)), _)

@@ -434,3 +434,13 @@ fn tags_must_agree() {
     };
     assert_reports(|| on_world(2, program), &["deadlock", "sends tag 7, but rank 1 expects tag 8"]);
 }
+
+#[test]
+fn ranks_that_never_reach_the_body_fail_their_test() {
+    let elsewhere = || {
+        let thread = std::thread::Builder::new().name("no test".to_owned());
+        let thread = thread.spawn(|| ruccl_rsmpi::on_ranks(2, || ())).unwrap();
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    };
+    assert_reports(elsewhere, &["ended before the body of `on_ranks` had run"]);
+}

@@ -148,6 +148,11 @@ fn a_buffer_must_not_change_while_it_is_received_into() {
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             ffi::MPI_Irecv(place.cast(), 1, int, 0, 0, world.as_raw(), &mut request); // receive
+            // Two other receives share a buffer, which is tolerated.
+            let (mut scratch, mut other) = (0, ffi::RSMPI_REQUEST_NULL);
+            for _ in 0..2 {
+                ffi::MPI_Irecv((&raw mut scratch).cast(), 1, int, 0, 1, world.as_raw(), &mut other);
+            }
             *place = 2;
             world.this_process().send(&3);
             ffi::MPI_Wait(&mut request, ffi::RSMPI_STATUS_IGNORE);
