@@ -19,7 +19,7 @@
 #![forbid(unsafe_code)]
 
 pub mod algorithms;
-#[cfg(feature = "atomic-file")]
+#[cfg(feature = "formats")]
 #[doc(hidden)]
 pub mod atomic_file;
 mod builder;
