@@ -1,11 +1,14 @@
 //! The collectives. A negative dimension counts from the end.
 
+use std::panic::Location;
+
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{AsIndex, Tensor};
 use ruccl_core::{Communicator, ReduceOp, Result};
-use ruccl_tensor::{Loss, Operation};
+use ruccl_tensor::{Loss, Operation, TensorCall};
 
-use crate::operation::apply;
+use crate::host::{to_host, type_of};
+use crate::operation::{apply, run};
 
 /// Counts `dim` from the front. One that is out of range stays so, for the ranks to refuse together.
 fn index<const D: usize>(dim: impl AsIndex) -> usize {
@@ -35,6 +38,17 @@ pub fn fan_out<const D: usize, K: Basic>(
     tensor: &Tensor<D, K>,
 ) -> Result<Tensor<D, K>> {
     apply(comm, tensor, Operation::FanOut)
+}
+
+/// Checks that `tensor` holds the same bits on every rank, as [`Communicator::check_replicated`] does.
+#[track_caller]
+pub fn check_replicated<const D: usize, K: Basic>(
+    comm: &impl Communicator,
+    tensor: &Tensor<D, K>,
+) -> Result<()> {
+    let call = (Operation::CheckReplicated, Location::caller());
+    let (call, (values, _)) = TensorCall::agree(comm, call, &type_of(tensor), || to_host(tensor))?;
+    run(&call, values).map(drop)
 }
 
 /// This rank's equal share, along `dim`, of a tensor that is the same on every rank.

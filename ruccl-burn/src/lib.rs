@@ -38,17 +38,19 @@ mod collectives;
 mod gradients;
 mod host;
 mod messages;
+mod observation;
 mod operation;
 mod storage;
 mod weights;
 
 pub use backward::backward;
 pub use collectives::{
-    all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast, fan_out,
-    reduce_scatter, reduce_scatter_v, shard,
+    all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast, check_replicated,
+    fan_out, reduce_scatter, reduce_scatter_v, shard,
 };
 pub use gradients::average_gradients;
 pub use messages::{recv, send};
+pub use observation::observe;
 #[doc(inline)]
-pub use ruccl_tensor::Loss;
+pub use ruccl_tensor::{Averaging, Loss};
 pub use weights::broadcast_module;

@@ -48,7 +48,7 @@ pub(crate) fn apply_on_host(
     run(&call, values)
 }
 
-fn run(call: &TensorCall<impl Communicator>, input: FlexTensor) -> Result<FlexTensor> {
+pub(crate) fn run(call: &TensorCall<impl Communicator>, input: FlexTensor) -> Result<FlexTensor> {
     let (input, elements) = contiguous(input);
     Ok(call.run(&input, elements.start)?.reshape(call.output_dims().into()))
 }
@@ -60,7 +60,11 @@ struct Node<C> {
 
 impl<C: Communicator> Node<C> {
     fn gradient(&self, of_output: FlexTensor) -> Result<FlexTensor> {
-        let Gradient { source, divisor } = self.call.gradient()?;
+        let Gradient { check, source, divisor } = self.call.gradient()?;
+        if let Some(comm) = check {
+            apply_on_host(&comm, of_output.clone(), (Operation::CheckReplicated, self.call.site()))
+                .map_err(Gradient::<C>::explain)?;
+        }
         let total = match source {
             GradientSource::Whole => of_output,
             GradientSource::Share { dim, start, len } => of_output.narrow(dim, start, len),

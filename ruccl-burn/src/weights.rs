@@ -27,9 +27,11 @@ pub fn broadcast_module<M: Module>(comm: &impl Communicator, module: M, root: us
     let attributed = caller.on(comm);
     let mut reader = Reader::default();
     module.visit(&mut reader);
-    let parameters = Vec::from_iter(
-        reader.weights.iter().map(|it| Parameter { name: &it.path, tensor: it.tensor.clone() }),
-    );
+    let parameters = Vec::from_iter(reader.weights.iter().map(|it| Parameter {
+        name: &it.path,
+        tensor: it.tensor.clone(),
+        identity: None,
+    }));
     let agreeing = agree_on_root(&attributed, root)?;
     let mut writer = Writer::default();
     for index in agree_on_parameters((comm, &agreeing), caller, &parameters, "")? {

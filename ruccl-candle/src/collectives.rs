@@ -9,8 +9,8 @@ use crate::operation::apply;
 
 /// What the ranks do with a result that they all get, which decides its gradient.
 ///
-/// The wrong choice is no error: it scales gradients by the number of ranks, or drops the other
-/// ranks' part of them.
+/// The wrong choice scales gradients by the number of ranks, or drops the other ranks' part of them.
+/// A comparison with one rank finds both, and strict checks find the second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loss {
@@ -78,6 +78,12 @@ pub fn all_reduce<C: Communicator>(
 #[track_caller]
 pub fn fan_out<C: Communicator>(comm: &C, tensor: &Tensor) -> Result<Tensor> {
     apply(comm, tensor, Operation::FanOut)
+}
+
+/// Checks that `tensor` holds the same bits on every rank, as [`Communicator::check_replicated`] does.
+#[track_caller]
+pub fn check_replicated<C: Communicator>(comm: &C, tensor: &Tensor) -> Result<()> {
+    apply(comm, tensor, Operation::CheckReplicated).map(drop)
 }
 
 /// This rank's equal share, along `dim`, of a tensor that is the same on every rank.

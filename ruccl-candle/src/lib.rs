@@ -24,6 +24,8 @@
 //! call `backward`, on graphs that hold the same collectives in the same order. Each is tied to its
 //! forward call, so ranks that differ get an error that names those calls' lines.
 //!
+//! [`observe()`] notes a tensor for a comparison with one rank.
+//!
 //! With the `cuda` feature, CUDA tensors stay on their GPUs when the communicator's device is
 //! `ruccl-cuda`'s `CudaDevice`. Any other tensor that is not on the CPU goes through the host.
 //!
@@ -33,16 +35,22 @@ mod collectives;
 mod error;
 mod gradients;
 mod messages;
+mod observation;
 mod operation;
 mod storage;
+mod variables;
 
 pub use collectives::{
-    Loss, all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast, fan_out,
-    reduce_scatter, reduce_scatter_v, shard,
+    Loss, all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast,
+    check_replicated, fan_out, reduce_scatter, reduce_scatter_v, shard,
 };
 pub use error::{to_candle_error, to_ruccl_error};
 pub use gradients::average_gradients;
 pub use messages::{recv, send};
+pub use observation::{observe, observe_together};
+#[doc(inline)]
+pub use ruccl_tensor::Averaging;
+pub use variables::{broadcast_variables, variables};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/frameworks.md")]

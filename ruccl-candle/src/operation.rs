@@ -11,7 +11,7 @@ use ruccl_core::backend::Site;
 use ruccl_tensor::{Gradient, GradientSource, Operation, Storage, TensorCall};
 
 use crate::storage::{Candle, make_lendable, order_with_other_threads, start_of, type_of};
-use crate::to_candle_error;
+use crate::{to_candle_error, to_ruccl_error};
 
 struct Node<C>(TensorCall<C>);
 
@@ -60,7 +60,11 @@ impl<C: Communicator> CustomOp1 for Node<C> {
     }
 
     fn bwd(&self, _: &Tensor, _: &Tensor, of_output: &Tensor) -> Result<Option<Tensor>> {
-        let Gradient { source, divisor } = self.0.gradient().map_err(to_candle_error)?;
+        let Gradient { check, source, divisor } = self.0.gradient().map_err(to_candle_error)?;
+        if let Some(comm) = check {
+            apply_at(&comm, of_output, (Operation::CheckReplicated, self.0.site()))
+                .map_err(|error| to_candle_error(Gradient::<C>::explain(to_ruccl_error(error))))?;
+        }
         let total = match source {
             GradientSource::Whole => of_output.clone(),
             GradientSource::Share { dim, start, len } => of_output.narrow(dim, start, len)?,

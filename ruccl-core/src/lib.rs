@@ -16,6 +16,7 @@ pub mod engine;
 mod error;
 pub mod kernel;
 mod names;
+pub mod observation;
 mod reduce_op;
 mod stats;
 
@@ -31,6 +32,7 @@ pub use device::InProcessDevice;
 pub use element::{Element, ElementType, Plain, PlainType};
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use half::{bf16, f16};
+pub use observation::Placement;
 pub use reduce_op::ReduceOp;
 pub use stats::{CollectiveAlgorithm, CollectiveStats};
 

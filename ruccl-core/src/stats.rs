@@ -1,6 +1,8 @@
 //! What a call reports about the plan that ran.
 
 use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, AddAssign};
 use std::sync::Arc;
 
 /// The algorithm that served a call.
@@ -18,6 +20,8 @@ pub enum CollectiveAlgorithm {
     Plan(Arc<str>),
     /// The transport's own, such as MPI's reduction. Its traffic is unknown, and reported as none.
     Native,
+    /// More than one, in a sum of several calls' figures.
+    Several,
 }
 
 impl fmt::Display for CollectiveAlgorithm {
@@ -28,6 +32,7 @@ impl fmt::Display for CollectiveAlgorithm {
             Self::Hierarchical => "hierarchical",
             Self::Plan(name) => name,
             Self::Native => "native",
+            Self::Several => "several",
         })
     }
 }
@@ -36,6 +41,8 @@ impl fmt::Display for CollectiveAlgorithm {
 ///
 /// The figures come from the plan that ran. A transfer runs on one rank, and moves its length once
 /// for each source on another rank and once for each other rank that it writes to.
+///
+/// The figures of calls that ran one after another can be added up, with `+` or `sum`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CollectiveStats {
@@ -55,5 +62,55 @@ impl CollectiveStats {
         self.steps = self.steps.max(other.steps);
         self.transferred_bytes += other.transferred_bytes;
         self.inter_node_bytes += other.inter_node_bytes;
+    }
+}
+
+impl AddAssign for CollectiveStats {
+    fn add_assign(&mut self, later: Self) {
+        // A call that moved nothing says nothing of the algorithm. Nor does the default, with which a sum starts.
+        if *self == Self::default() {
+            self.algorithm = later.algorithm;
+        } else if self.algorithm != later.algorithm && later != Self::default() {
+            self.algorithm = CollectiveAlgorithm::Several;
+        }
+        self.steps += later.steps;
+        self.transferred_bytes += later.transferred_bytes;
+        self.inter_node_bytes += later.inter_node_bytes;
+    }
+}
+
+impl Add for CollectiveStats {
+    type Output = Self;
+
+    fn add(mut self, later: Self) -> Self {
+        self += later;
+        self
+    }
+}
+
+impl Sum for CollectiveStats {
+    fn sum<I: Iterator<Item = Self>>(calls: I) -> Self {
+        calls.fold(Self::default(), Self::add)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CollectiveAlgorithm::{Direct, Ring, Several};
+    use super::*;
+
+    #[test]
+    fn a_sum_names_the_algorithm_if_there_was_only_one() {
+        let stats = |algorithm, n| CollectiveStats {
+            algorithm,
+            steps: n,
+            transferred_bytes: 8 * n,
+            inter_node_bytes: 2 * n,
+        };
+        assert_eq!(
+            [stats(Ring, 1), stats(Direct, 0), stats(Ring, 2)].into_iter().sum::<CollectiveStats>(),
+            stats(Ring, 3)
+        );
+        assert_eq!(stats(Ring, 1) + stats(Direct, 1), stats(Several, 2));
     }
 }

@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, ArrayView2, Axis, Zip, s};
+use ndarray::{Array2, ArrayView2, Zip, s};
+use ruccl_inprocess::Placement::Shard;
+use ruccl_inprocess::testing::same_as_one_rank;
 use ruccl_inprocess::{Comm, Communicator, Grid, ReduceOp, Result, World};
 
 /// The unknowns along each axis.
@@ -63,30 +65,20 @@ impl Domain {
         self.comm.with_label(label).all_reduce(&mut sum, ReduceOp::Sum)?;
         Ok(sum)
     }
-
-    /// All blocks as one array.
-    fn assemble(&self, block: Array2<f64>) -> Result<Array2<f64>> {
-        AXES.iter().enumerate().try_fold(block, |part, (axis, name)| {
-            let mut shape = part.raw_dim();
-            shape[axis] = SIZE[axis];
-            let mut joined = Array2::zeros(shape);
-            self.grid.axis(name)?.all_gather_along(&part, &mut joined, Axis(axis))?;
-            Ok(joined)
-        })
-    }
 }
 
-/// Returns the whole solution, and the number of iterations.
-fn solve(comm: Comm, blocks: [usize; 2]) -> Result<(Array2<f64>, usize)> {
+fn solve(comm: Comm) -> Result<()> {
+    let rows = comm.world_size().isqrt();
+    let blocks = [rows, comm.world_size() / rows];
     let grid = Grid::new(&comm, &[(AXES[0], blocks[0]), (AXES[1], blocks[1])])?;
     let (height, width, place) = (SIZE[0] / blocks[0], SIZE[1] / blocks[1], grid.coordinates());
     let domain = Domain { comm, grid };
 
     let mut solution = Array2::zeros((height, width));
-    let mut residual = Array2::from_shape_fn((height, width), |(y, x)| {
+    let sources = Array2::from_shape_fn((height, width), |(y, x)| {
         source(place[0] * height + y, place[1] * width + x)
     });
-    let mut direction = residual.clone();
+    let (mut residual, mut direction) = (sources.clone(), sources.clone());
     let mut squared = domain.dot("residual", &residual, &residual)?;
     let mut iterations = 0;
     while squared.sqrt() > TOLERANCE {
@@ -98,26 +90,19 @@ fn solve(comm: Comm, blocks: [usize; 2]) -> Result<(Array2<f64>, usize)> {
         direction = &residual + direction * (squared / before);
         iterations += 1;
     }
-    Ok((domain.assemble(solution)?, iterations))
-}
-
-fn run(blocks: [usize; 2]) -> Result<(Array2<f64>, usize)> {
-    let world = World::cpu(blocks[0] * blocks[1]).with_strict_checks();
-    Ok(world.run(|comm| solve(comm, blocks))?.swap_remove(0))
+    // The solution must satisfy the equation, and be one rank's.
+    let left = domain.apply(&solution)? - sources;
+    assert!(domain.dot("check", &left, &left)?.sqrt() < 1e-8);
+    domain.grid.observe("solution", &solution, [Shard(0), Shard(1)])?;
+    if domain.comm.rank() == 0 {
+        println!("{} x {} ranks: {iterations} iterations", blocks[0], blocks[1]);
+    }
+    Ok(())
 }
 
 fn main() -> Result<()> {
-    let (expected, iterations) = run([1, 1])?;
-    println!("1 x 1 ranks: {iterations} iterations, {:.6} in the patch", expected[[9, 9]]);
-    let around = expected[[8, 9]] + expected[[10, 9]] + expected[[9, 8]] + expected[[9, 10]];
-    assert!((4.0 * expected[[9, 9]] - around - source(9, 9)).abs() < 1e-8);
-
-    for blocks @ [rows, columns] in [[2, 3], [4, 1], [3, 3]] {
-        let (solution, iterations) = run(blocks)?;
-        // Sums are taken in another order, so the last bits differ.
-        let error = (solution - &expected).pow2().sum().sqrt();
-        println!("{rows} x {columns} ranks: {iterations} iterations, {error:.1e} from one rank's");
-        assert!(error < 1e-8);
-    }
+    let worlds = [4, 6, 9].map(|ranks| World::cpu(ranks).with_strict_checks());
+    // Sums are taken in another order, so the last bits differ.
+    println!("{}", same_as_one_rank(worlds, solve)?);
     Ok(())
 }

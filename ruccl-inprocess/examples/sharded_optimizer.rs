@@ -1,17 +1,20 @@
 //! Data-parallel training in which each rank keeps the optimizer's state for only its share of
 //! every bucket. Both collectives work in place on flat buffers, and overlap the computation.
 
-use ruccl_inprocess::{Comm, Communicator, ReduceOp, Result, World};
+use ruccl_inprocess::testing::same_as_one_rank;
+use ruccl_inprocess::{Comm, Communicator, Placement, ReduceOp, Result, World};
 
-const RANKS: usize = 4;
+const SAMPLES: usize = 4;
 const BUCKET: usize = 1 << 14;
 const PARAMETERS: usize = 6 * BUCKET;
 const STEPS: usize = 20;
 
-/// The gradient of a loss that pulls each weight towards a target in this rank's data.
-fn backward(rank: usize, weights: &[f32], gradient: &mut [f32]) {
+/// The gradient of a loss that pulls each weight towards its targets in this rank's samples.
+fn backward(comm: &Comm, weights: &[f32], gradient: &mut [f32]) {
+    let samples = (comm.rank()..SAMPLES).step_by(comm.world_size());
     for (index, (weight, gradient)) in weights.iter().zip(gradient).enumerate() {
-        *gradient = weight - ((index + 3 * rank) % 7) as f32;
+        let targets: usize = samples.clone().map(|sample| (index + 3 * sample) % 7).sum();
+        *gradient = weight - targets as f32 / samples.len() as f32;
     }
 }
 
@@ -23,7 +26,7 @@ fn update(weights: &mut [f32], momentum: &mut [f32], gradient: &[f32]) {
     }
 }
 
-fn train(comm: Comm) -> Result<Vec<f32>> {
+fn train(comm: Comm) -> Result<()> {
     let (rank, share) = (comm.rank(), BUCKET / comm.world_size());
     let own = || rank * share..(rank + 1) * share;
     let (mut weights, mut gradient) = (vec![0.0; PARAMETERS], vec![0.0; PARAMETERS]);
@@ -33,7 +36,7 @@ fn train(comm: Comm) -> Result<Vec<f32>> {
             // Each bucket is reduced while the gradient of the next is computed.
             let mut reductions = Vec::new();
             for (weights, gradient) in weights.chunks_mut(BUCKET).zip(gradient.chunks_mut(BUCKET)) {
-                backward(rank, weights, gradient);
+                backward(&comm, weights, gradient);
                 reductions.push((weights, scope.reduce_scatter_in_place(gradient, ReduceOp::Mean)));
             }
             // Each bucket is gathered while the next is updated.
@@ -46,35 +49,13 @@ fn train(comm: Comm) -> Result<Vec<f32>> {
             }
             Ok(())
         })?;
+        comm.observe("weights", &weights, Placement::Replicated)?;
     }
-    Ok(weights)
-}
-
-/// The same training on one thread, with nothing sharded.
-fn train_alone() -> Vec<f32> {
-    let (mut weights, mut momentum) = (vec![0.0; BUCKET], vec![0.0; BUCKET]);
-    for _ in 0..STEPS {
-        let (mut sum, mut gradient) = (vec![0.0; BUCKET], vec![0.0; BUCKET]);
-        for rank in 0..RANKS {
-            backward(rank, &weights, &mut gradient);
-            sum.iter_mut().zip(&gradient).for_each(|(sum, gradient)| *sum += gradient);
-        }
-        sum.iter_mut().for_each(|sum| *sum /= RANKS as f32);
-        update(&mut weights, &mut momentum, &sum);
-    }
-    // Every bucket has the same data.
-    weights.repeat(PARAMETERS / BUCKET)
+    Ok(())
 }
 
 fn main() -> Result<()> {
-    let expected = train_alone();
-    for (rank, weights) in World::cpu(RANKS).run(train)?.iter().enumerate() {
-        assert!(*weights == expected, "rank {rank} has other weights");
-    }
-    println!(
-        "after {STEPS} steps, all {RANKS} ranks have the unsharded run's {PARAMETERS} weights, \
-         bit for bit, with momentum for {} each",
-        PARAMETERS / RANKS
-    );
+    let agreement = same_as_one_rank([2, 4].map(World::cpu), train)?;
+    println!("with the momentum sharded over 2 and 4 ranks, {agreement}");
     Ok(())
 }

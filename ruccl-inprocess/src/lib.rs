@@ -53,7 +53,8 @@ pub use ruccl_core::{
     Batch, Buffer, BufferMut, Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator,
     CpuDevice, DeviceBuffer, DeviceChunk, DeviceView, DeviceViewMut, Element, ElementType, Error,
     ErrorKind, Failed, Grid, HostMemory, InProcessDevice, JoinHandle, Loan, LoanMut, MAX_RANKS,
-    Mesh, Nonblocking, Plain, ReduceOp, Request, RequestFuture, Result, Status, bf16, engine, f16,
+    Mesh, Nonblocking, Placement, Plain, ReduceOp, Request, RequestFuture, Result, Status, bf16,
+    engine, f16,
 };
 pub use ruccl_plan::{Plan, Registry, Strategy};
 pub use world::World;

@@ -5,7 +5,7 @@ use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
 
 use crate::agreement::{Terms, agree, agree_on_root};
 use crate::exchange::Exchange;
-use crate::{Caller, Loss, Operation, Storage, TensorType};
+use crate::{Caller, Loss, Operation, Step, Storage, TensorType};
 
 /// A call that every rank has agreed to.
 #[derive(Debug)]
@@ -15,6 +15,8 @@ pub struct TensorCall<C> {
     attributed: C,
     operation: Operation,
     exchange: Exchange,
+    /// The number of elements in the input.
+    len: usize,
     /// With the id that the ranks gave the call.
     terms: Terms,
 }
@@ -22,6 +24,8 @@ pub struct TensorCall<C> {
 /// How the gradient of a call's input follows from that of its output.
 #[derive(Debug)]
 pub struct Gradient<C> {
+    /// If the output's gradient is to be verified, the handle for an [`Operation::CheckReplicated`] on it.
+    pub check: Option<C>,
     /// What to make of the output's gradient.
     pub source: GradientSource<C>,
     /// What to divide that by, if anything.
@@ -38,6 +42,24 @@ pub enum GradientSource<C> {
     Share { dim: usize, start: usize, len: usize },
     /// This operation on it, on this handle, which reports attribute to the forward call's line.
     Collective(C, Operation),
+}
+
+impl<C> Gradient<C> {
+    /// Adds its probable cause to the `error` of the [`check`](Self::check).
+    pub fn explain(error: Error) -> Error {
+        let hint = "\n  hint: `Loss::Replicated` needs the same gradient on every rank; \
+                    is a later `fan_out` missing, or is the loss `PerRank`?";
+        explain_mismatch(error, hint)
+    }
+}
+
+/// Whether calls on `comm` verify what they assume about replicas.
+pub fn verifies_replicas(comm: &impl Communicator) -> bool {
+    comm.world_size() > 1 && comm.backend().verifies_replicas()
+}
+
+fn explain_mismatch(error: Error, hint: &str) -> Error {
+    if error.kind() == ErrorKind::Mismatch { error.with_notes(hint) } else { error }
 }
 
 impl<C: Communicator> TensorCall<C> {
@@ -59,7 +81,8 @@ impl<C: Communicator> TensorCall<C> {
         let prepared = exchange.and_then(|exchange| Ok((exchange, prepare()?)));
         let ((exchange, prepared), id) = agree((comm, &for_agreeing), &terms, prepared)?;
         terms.forward = Some(id);
-        Ok((Self { comm: comm.clone(), attributed, operation, exchange, terms }, prepared))
+        let len = tensor.dims.iter().product();
+        Ok((Self { comm: comm.clone(), attributed, operation, exchange, len, terms }, prepared))
     }
 
     /// The name of its function.
@@ -79,6 +102,18 @@ impl<C: Communicator> TensorCall<C> {
 
     /// Runs it on the tensor that is contiguous in `input` from `start` on, and returns the output.
     pub fn run<A, S: Storage<A>>(&self, input: &S, start: usize) -> Result<S> {
+        let claim = match self.operation {
+            Operation::CheckReplicated => Some(""),
+            Operation::FanOut | Operation::Shard { .. } if verifies_replicas(&self.comm) => {
+                Some("\n  hint: this call needs a tensor that is the same on every rank")
+            }
+            _ => None,
+        };
+        if let Some(hint) = claim {
+            let (elements, nothing) = (start..start + self.len, &mut input.new_zeros(0)?);
+            S::lend(&self.attributed, Step::CheckReplicated, (input, elements), (nothing, 0..0))
+                .map_err(|error| explain_mismatch(error, hint))?;
+        }
         self.exchange.run(&self.attributed, input, start)
     }
 
@@ -89,10 +124,16 @@ impl<C: Communicator> TensorCall<C> {
             Some(ReduceOp::Mean) => Some(self.comm.world_size()),
             Some(_) => return Err(self.no_gradient()),
         };
-        let local = |source| Ok(Gradient { source, divisor });
+        let local = |source| {
+            let check = verifies_replicas(&self.comm).then(|| self.join_backward()).transpose()?;
+            Ok(Gradient { check, source, divisor })
+        };
         let (op, loss) = (ReduceOp::Sum, Loss::PerRank);
         let adjoint = match self.operation.clone() {
             Operation::Broadcast { .. } => return Err(self.no_gradient()),
+            Operation::CheckReplicated => {
+                return Ok(Gradient { check: None, source: GradientSource::Whole, divisor });
+            }
             Operation::AllReduce { loss: Loss::Replicated, .. } => {
                 return local(GradientSource::Whole);
             }
@@ -117,7 +158,11 @@ impl<C: Communicator> TensorCall<C> {
                 Operation::AllToAllV { dim, send_counts: recv_counts, recv_counts: send_counts }
             }
         };
-        Ok(Gradient { source: GradientSource::Collective(self.join_backward()?, adjoint), divisor })
+        Ok(Gradient {
+            check: None,
+            source: GradientSource::Collective(self.join_backward()?, adjoint),
+            divisor,
+        })
     }
 
     /// Waits until every rank has reached the gradient of this very call, and returns the handle to

@@ -3,6 +3,7 @@
 //! A framework runs a collective deep inside its own code, where `#[track_caller]` does not reach.
 //! So the user's method and line are noted first, and carried there.
 
+use std::fmt;
 use std::panic::Location;
 
 use ruccl_core::Communicator;
@@ -31,5 +32,11 @@ impl Caller {
     /// its own caller prevails.
     pub fn on<C: Communicator>(self, comm: &C) -> C {
         comm.in_method(self.method, self.site)
+    }
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}:{}", self.method, self.site.file(), self.site.line())
     }
 }

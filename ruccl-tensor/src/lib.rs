@@ -17,10 +17,10 @@ mod storage;
 mod tensor_type;
 
 pub use agreement::agree_on_root;
-pub use call::{Gradient, GradientSource, TensorCall};
+pub use call::{Gradient, GradientSource, TensorCall, verifies_replicas};
 pub use caller::Caller;
 pub use header::{recv_header, send_header};
 pub use operation::{Loss, Operation};
-pub use parameters::{Parameter, agree_on_parameters, gradient_buckets};
+pub use parameters::{Averaging, Buckets, Parameter, agree_on_parameters, gradient_buckets};
 pub use storage::{Runs, Step, Storage};
 pub use tensor_type::TensorType;

@@ -11,8 +11,8 @@ use crate::exchange::{Exchange, Kind};
 
 /// What the ranks do with a result that they all get, which decides its gradient.
 ///
-/// The wrong choice is no error: it scales gradients by the number of ranks, or drops the other
-/// ranks' part of them.
+/// The wrong choice scales gradients by the number of ranks, or drops the other ranks' part of them.
+/// A comparison with one rank finds both, and strict checks find the second.
 // `ruccl-burn` exports this type, so it is public API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -39,6 +39,7 @@ pub enum Operation {
     ReduceScatter { dim: usize, counts: Option<Vec<usize>>, op: ReduceOp },
     AllToAll { split_dim: usize, join_dim: usize },
     AllToAllV { dim: usize, send_counts: Vec<usize>, recv_counts: Vec<usize> },
+    CheckReplicated,
 }
 
 impl Operation {
@@ -60,6 +61,7 @@ impl Operation {
             Self::ReduceScatter { .. } => with_backward!("reduce_scatter_v"),
             Self::AllToAll { .. } => with_backward!("all_to_all"),
             Self::AllToAllV { .. } => with_backward!("all_to_all_v"),
+            Self::CheckReplicated => with_backward!("check_replicated"),
         }
     }
 
@@ -77,7 +79,7 @@ impl Operation {
         };
         let arguments = match self {
             Self::AllReduce { op, loss } => format!(", {op}, {loss:?}"),
-            Self::FanOut => String::new(),
+            Self::FanOut | Self::CheckReplicated => String::new(),
             Self::Shard { dim } | Self::AllToAllV { dim, .. } => along(dim, &None),
             Self::Broadcast { root } => format!(", root {root}"),
             Self::AllGather { dim, counts, loss } => format!("{}, {loss:?}", along(dim, counts)),
@@ -108,7 +110,7 @@ impl Operation {
         let along = |dim| Cut { element, dims: &tensor.dims, dim, ranks };
         match *self {
             Self::AllReduce { op, .. } => whole(Kind::AllReduce(op)),
-            Self::FanOut => whole(Kind::Keep(0)),
+            Self::FanOut | Self::CheckReplicated => whole(Kind::Keep(0)),
             Self::Broadcast { root } => whole(Kind::Broadcast(root)),
             Self::Shard { dim } => {
                 let cut = along(dim);

@@ -1,5 +1,9 @@
 //! Matching a model's parameters between ranks by name, and putting their gradients in buckets.
 
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::LazyLock;
+
 use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
 
 use crate::agreement::{Terms, agree, alike};
@@ -12,10 +16,56 @@ pub struct Parameter<'a> {
     pub name: &'a str,
     /// What every rank must have under that name.
     pub tensor: TensorType,
+    /// If the rank will change it in place, a number that only the same variable of this process has.
+    pub identity: Option<u64>,
+}
+
+impl Parameter<'_> {
+    /// The identity of what has this `id` in the framework. Other processes give other numbers for it.
+    pub fn identify(id: impl Hash) -> u64 {
+        static PROCESS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        PROCESS.hash_one(id)
+    }
+}
+
+/// How `average_gradients` works. A plain number converts to one, as the size of its buckets.
+#[derive(Clone, Copy, Debug)]
+pub struct Averaging {
+    bucket_bytes: usize,
+    weight: f64,
+}
+
+impl Averaging {
+    /// Small gradients travel together, in buckets of up to this size. That does not affect the result.
+    pub fn new(bucket_bytes: usize) -> Self {
+        Self { bucket_bytes, weight: 1.0 }
+    }
+
+    /// Gives this rank's gradients a weight in the mean, such as the number of tokens that its loss is a mean
+    /// over. With 0 they are not read, so a rank with an empty batch may have none, or NaNs.
+    #[must_use]
+    pub fn with_weight(self, weight: f64) -> Self {
+        Self { weight, ..self }
+    }
+}
+
+impl From<usize> for Averaging {
+    fn from(bucket_bytes: usize) -> Self {
+        Self::new(bucket_bytes)
+    }
+}
+
+/// The gradients that the ranks have agreed to average.
+#[derive(Debug)]
+pub struct Buckets {
+    /// The indices of the gradients for which any rank has a value. A bucket holds one type.
+    pub indices: Vec<Vec<usize>>,
+    /// What this rank multiplies its gradients by, before their plain mean. With 0 it gives zeros.
+    pub factor: f64,
 }
 
 /// Returns the indices of `parameters` in an order that is the same on every rank, or names the first
-/// that differs. `arguments` must be the same too, and each follows a comma.
+/// that differs or that two ranks share. `arguments` must be the same too, and each follows a comma.
 ///
 /// The ranks talk on `attributed`, which `caller` made of the user's `comm`.
 pub fn agree_on_parameters<C: Communicator>(
@@ -33,7 +83,7 @@ pub fn agree_on_parameters<C: Communicator>(
     let repeated = sorted.windows(2).find(|pair| pair[0].name == pair[1].name);
     // It takes one call if all is well.
     if alike(attributed, repeated.is_none().then_some(&terms))?.is_some() {
-        return Ok(order);
+        return refuse_shared(attributed, caller, &sorted).map(|()| order);
     }
     let unique = repeated.map_or(Ok(()), |pair| {
         let problem = format!("two variables are called {:?}", pair[0].name);
@@ -44,11 +94,40 @@ pub fn agree_on_parameters<C: Communicator>(
     for terms in &terms {
         agree((comm, attributed), terms, unique.clone())?;
     }
-    Ok(order)
+    refuse_shared(attributed, caller, &sorted).map(|()| order)
 }
 
-/// Returns, in buckets, the indices of the `gradients` for which any rank `has` a value. A bucket
-/// holds one type, and at most `bucket_bytes` unless it holds one gradient.
+/// Fails on all ranks if two hold the very same variable. Each would then apply every step to it.
+fn refuse_shared(
+    comm: &impl Communicator,
+    caller: Caller,
+    parameters: &[&Parameter<'_>],
+) -> Result<()> {
+    let own = Vec::from_iter(parameters.iter().filter_map(|it| it.identity));
+    if own.is_empty() {
+        return Ok(());
+    }
+    let (mut all, mut owners) = (vec![0; own.len() * comm.world_size()], HashMap::new());
+    comm.all_gather(&own, &mut all)?;
+    let names = parameters.iter().filter(|it| it.identity.is_some()).map(|it| it.name);
+    for (identities, &rank) in all.chunks(own.len()).zip(comm.members()) {
+        for (identity, name) in identities.iter().zip(names.clone()) {
+            let first = *owners.entry(identity).or_insert(rank);
+            if first != rank {
+                let problem = format!(
+                    "{caller}: ranks {first} and {rank} share the variable {name:?}, and each would change it\n  \
+                     hint: make the model inside each rank's program, and then broadcast its variables"
+                );
+                return Err(
+                    Error::new(ErrorKind::InvalidArgument, problem).with_ranks([first, rank])
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Puts in buckets those `gradients` for which any rank with a weight `has` a value.
 ///
 /// The ranks talk on `attributed`, which `caller` made of the user's `comm`.
 pub fn gradient_buckets<C: Communicator>(
@@ -56,14 +135,29 @@ pub fn gradient_buckets<C: Communicator>(
     caller: Caller,
     gradients: &[Parameter<'_>],
     has: impl Fn(usize) -> bool,
-    bucket_bytes: usize,
-) -> Result<Vec<Vec<usize>>> {
+    Averaging { bucket_bytes, weight }: Averaging,
+) -> Result<Buckets> {
     let arguments = format!(", buckets of {bucket_bytes} bytes");
     let order = agree_on_parameters((comm, attributed), caller, gradients, &arguments)?;
-    let mut is_used = Vec::from_iter(order.iter().map(|&index| has(index)));
+    let mut weights = vec![0.0; comm.world_size()];
+    attributed.all_gather(&weight, &mut weights)?;
+    if let Some((bad, &rank)) =
+        weights.iter().zip(comm.members()).find(|it| !(0.0..f64::INFINITY).contains(it.0))
+    {
+        let problem = format!(
+            "{caller}: rank {rank} has the weight {bad}, which must be finite and 0 or more"
+        );
+        return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([rank]));
+    }
+    // Equal weights give exactly 1, and so the bits of a plain mean.
+    let largest = weights.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    let mean = weights.iter().map(|it| it / largest).sum::<f64>() / weights.len() as f64;
+    let factor = if weight > 0.0 { weight / largest / mean } else { 0.0 };
+
+    let mut is_used = Vec::from_iter(order.iter().map(|&index| weight > 0.0 && has(index)));
     attributed.all_reduce(&mut is_used, ReduceOp::BitOr)?;
     let used = order.into_iter().zip(is_used).filter_map(|(index, used)| used.then_some(index));
-    Ok(fill_buckets(gradients, used.collect(), bucket_bytes))
+    Ok(Buckets { indices: fill_buckets(gradients, used.collect(), bucket_bytes), factor })
 }
 
 fn fill_buckets(all: &[Parameter<'_>], mut indices: Vec<usize>, limit: usize) -> Vec<Vec<usize>> {
@@ -94,7 +188,8 @@ mod tests {
     fn a_bucket_holds_one_type_and_stays_within_its_limit_unless_it_holds_one_gradient() {
         let all = [(F32, 2), (F64, 1), (F32, 2), (F32, 1), (F32, 9), (F32, 1)].map(|(it, len)| {
             let dtype = if it == F32 { "f32" } else { "f64" };
-            Parameter { name: "", tensor: TensorType { dtype, element: Some(it), dims: vec![len] } }
+            let tensor = TensorType { dtype, element: Some(it), dims: vec![len] };
+            Parameter { name: "", tensor, identity: None }
         });
         let buckets = fill_buckets(&all, (0..6).collect(), 16);
         assert_eq!(buckets, [&[0, 2][..], &[3], &[4], &[5], &[1]]);

@@ -45,6 +45,7 @@ pub enum Step<'a> {
     AllGather { counts: Option<&'a [usize]> },
     ReduceScatter { op: ReduceOp, counts: Option<&'a [usize]> },
     AllToAll { counts: Option<[&'a [usize]; 2]> },
+    CheckReplicated,
     Send { peer: usize, tag: u32 },
     Recv { peer: usize, tag: u32 },
 }
@@ -70,6 +71,7 @@ impl Step<'_> {
             Self::AllToAll { counts: Some([send, recv]) } => {
                 comm.all_to_all_v(input, output, send, recv)
             }
+            Self::CheckReplicated => return comm.check_replicated(input),
             Self::Send { peer, tag } => comm.send(input, peer, tag),
             Self::Recv { peer, tag } => comm.recv(output, peer, tag),
         }

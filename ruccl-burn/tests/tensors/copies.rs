@@ -5,9 +5,7 @@ use std::cell::Cell;
 
 use burn_core::tensor::{Device, Tensor};
 use ruccl_burn::*;
-use ruccl_inprocess::{Comm, ReduceOp, Result};
-
-use crate::on_ranks;
+use ruccl_inprocess::{Comm, ReduceOp, Result, World};
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
@@ -39,7 +37,7 @@ fn a_tracked_view_of_a_larger_tensor_is_lent_where_it_lies() {
         |comm, x| all_gather(comm, x, 0, Loss::PerRank),
         |comm, x| reduce_scatter(comm, x, 0, ReduceOp::Sum),
     ];
-    on_ranks(2, |comm| {
+    let measure = |comm: &Comm| {
         let whole = Tensor::<2>::zeros([5, 1 << 16], &Device::flex().autodiff()).require_grad();
         let mebibyte = whole.narrow(0, 1, 4);
         for call in calls {
@@ -49,5 +47,7 @@ fn a_tracked_view_of_a_larger_tensor_is_lent_where_it_lies() {
             assert!(beyond_output < 128 << 10, "{beyond_output} bytes");
         }
         Ok(())
-    });
+    };
+    // Strict checks would verify replicas, in a copy.
+    World::cpu(2).run(|comm| measure(&comm)).unwrap();
 }

@@ -5,9 +5,7 @@ use std::cell::Cell;
 
 use candle_core::{DType, Device, Result, Tensor};
 use ruccl_candle::*;
-use ruccl_inprocess::{Comm, ReduceOp};
-
-use crate::on_ranks;
+use ruccl_inprocess::{Comm, ReduceOp, World};
 
 thread_local! {
     /// The bytes that this thread holds, and the most that it has.
@@ -44,14 +42,16 @@ fn overhead(
     (rows, columns): (usize, usize),
     call: impl Fn(&Comm, &Tensor) -> Result<Tensor> + Sync,
 ) -> isize {
-    let overheads = on_ranks(2, |comm| {
+    let measure = |comm: &Comm| {
         let input =
             Tensor::zeros((rows + 1, columns), DType::F32, &Device::Cpu)?.narrow(0, 1, rows)?;
         HELD.set((0, 0));
         let output = call(comm, &input)?;
         Ok((HELD.get().1 - 4 * output.elem_count() as isize) / 1024)
-    });
-    overheads.into_iter().max().unwrap()
+    };
+    // Strict checks would verify replicas, in a copy.
+    let overheads = World::cpu(2).run(|comm| measure(&comm).map_err(ruccl_candle::to_ruccl_error));
+    overheads.unwrap().into_iter().max().unwrap()
 }
 
 #[test]

@@ -10,7 +10,9 @@ mod layers;
 mod model;
 mod parallel;
 mod refusals;
+mod trainer;
 mod values;
+mod variables;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 use ruccl_inprocess::{Comm, World};

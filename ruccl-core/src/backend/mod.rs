@@ -53,11 +53,13 @@ pub use phased::{Operator, PhasedReduction};
 pub use ranks::RankList;
 pub use returned::Returned;
 pub use staging::Staging;
+pub(crate) use staging::download;
 pub use summary::Summary;
 pub use table::table;
 pub use unwind::{abort_on_unwind, catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};
+use crate::observation::Observer;
 use crate::{CollectiveStats, Error, ErrorKind, Result};
 
 /// One rank's connection to one group.
@@ -184,6 +186,17 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// each connection as a running thread. By default a request keeps this connection.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
         None
+    }
+
+    /// What takes this rank's observations, if the run is part of a comparison. By default there is none.
+    fn observer(&self) -> Option<&dyn Observer> {
+        None
+    }
+
+    /// Whether calls on tensors should verify what they assume about replicas, which takes further calls.
+    /// It is the same on all ranks, and false by default.
+    fn verifies_replicas(&self) -> bool {
+        false
     }
 
     /// A queue that all the connections of this rank share. One thread then finishes every call whose

@@ -1,9 +1,11 @@
 //! Host copies of the buffers that only a device's engine can reach.
 
+use super::entered::enter;
 use super::{Call, Direction, Entered, Message, Operation, Region, catch_panic};
 use crate::allocation::zeroed_vec;
+use crate::buffer::{Lender, Loans};
 use crate::engine::{Area, Job, Member, Place, Transfer};
-use crate::{ElementType, Error, ReduceOp, Result};
+use crate::{Buffer, Element, ElementType, Error, InProcessDevice, ReduceOp, Result};
 
 /// Lets a back end that moves only host memory serve any device.
 ///
@@ -78,6 +80,31 @@ impl Staging {
         let [lent, host] = copies.output.map(|it| it.slice(0..len, copies.element).unwrap_or(it));
         copies.copy(host, lent)
     }
+}
+
+/// Gives `read` the shape of `buffer`, and its bytes on the host.
+pub(crate) fn download<D: InProcessDevice, B: Buffer<D> + ?Sized, T>(
+    device: &D,
+    buffer: &B,
+    read: impl FnOnce(&[usize], &[u8]) -> T,
+) -> Result<T> {
+    let (mut loans, lender, element) = (Loans::default(), Lender::of(device), B::Element::TYPE);
+    let (mut region, shape) = loans.read(buffer, lender)?;
+    let (mut unused, mut refusal) = (Region::EMPTY, None);
+    let _copy = Staging::new(
+        element,
+        enter(lender.engine)?,
+        &mut refusal,
+        [&mut region, &mut unused],
+        false,
+    );
+    refusal.map_or(Ok(()), Err)?;
+    let bytes = match region.len() * element.size() {
+        0 => &[],
+        // SAFETY: the region is on the host, where the loans or the copy keep it. Elements have no padding.
+        len => unsafe { std::slice::from_raw_parts(region.address(), len) },
+    };
+    Ok(read(&shape, bytes))
 }
 
 impl Copies {

@@ -1,10 +1,12 @@
 //! Ranks arranged along named axes.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 
 use super::phases::Phases;
-use crate::backend::Summary;
-use crate::{Comm, Communicator, Error, ErrorKind, Result};
+use crate::backend::{Backend, Summary};
+use crate::observation::{Layout, Origin, Snapshot, observe};
+use crate::{Buffer, Comm, Communicator, Error, ErrorKind, Placement, Result};
 
 /// A rank's place among ranks that are arranged along named axes, and its group on each.
 ///
@@ -108,6 +110,28 @@ impl<C: Communicator> Grid<C> {
         split(&self.comm, &axes, &phases)
     }
 
+    /// [`Communicator::observe`], with a list of one [`Placement`] for each axis.
+    #[track_caller]
+    pub fn observe<B: Buffer<C::Device> + ?Sized>(
+        &self,
+        name: impl Display,
+        buffer: &B,
+        placements: impl Layout<Self>,
+    ) -> Result<()> {
+        self.observe_together([(name, buffer, placements)])
+    }
+
+    /// [`Communicator::observe_together`], with a list of one placement for each axis.
+    #[track_caller]
+    pub fn observe_together<'a, B: Buffer<C::Device> + ?Sized + 'a>(
+        &self,
+        values: impl IntoIterator<Item = (impl Display, &'a B, impl Layout<Self>)>,
+    ) -> Result<()> {
+        observe(self, Origin::Program, values, |buffer| {
+            Snapshot::of_buffer(self.comm.device(), buffer)
+        })
+    }
+
     /// This rank's coordinate on each axis.
     pub fn coordinates(&self) -> Vec<usize> {
         self.axes.iter().map(|axis| axis.coordinate(self.comm.rank())).collect()
@@ -144,6 +168,31 @@ impl<C: Communicator> Grid<C> {
             let names: Vec<&str> = self.axes.iter().map(|axis| &*axis.name).collect();
             invalid(format!("the grid has no axis {name:?}, only {names:?}"))
         })
+    }
+}
+
+impl<C: Communicator> Layout<Grid<C>> for &[Placement] {
+    fn backend(grid: &Grid<C>) -> &dyn Backend {
+        &**grid.comm.backend()
+    }
+
+    fn axes(&self, grid: &Grid<C>) -> Result<Vec<(Placement, usize)>> {
+        let sizes = grid.groups.iter().map(C::world_size);
+        if sizes.len() == self.len() {
+            return Ok(self.iter().copied().zip(sizes).collect());
+        }
+        let problem = format!("the grid has {} axes, but the placements are {self:?}", sizes.len());
+        Err(invalid(problem))
+    }
+}
+
+impl<C: Communicator, const N: usize> Layout<Grid<C>> for [Placement; N] {
+    fn backend(grid: &Grid<C>) -> &dyn Backend {
+        <&[Placement]>::backend(grid)
+    }
+
+    fn axes(&self, grid: &Grid<C>) -> Result<Vec<(Placement, usize)>> {
+        self.as_slice().axes(grid)
     }
 }
 

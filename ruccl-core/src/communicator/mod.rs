@@ -46,9 +46,10 @@ pub use status::Status;
 pub use thread::JoinHandle;
 
 use crate::backend::{Backend, Form, Message, Names, Operation, Operator, Site, outside_group};
+use crate::observation::{Layout, Origin, Snapshot, observe};
 use crate::{
     Buffer, BufferMut, Collective, CollectiveStats, DeviceBuffer, Element, Error, ErrorKind,
-    InProcessDevice, ReduceOp, Result,
+    InProcessDevice, Placement, ReduceOp, Result,
 };
 
 /// One rank's handle on a group of ranks that call collectives together.
@@ -583,6 +584,40 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         replicated::check(phases, self.device(), buffer.lend(self.device()))
     }
 
+    /// Notes `buffer` as this rank's part of the value `name`, for a comparison with one rank, such as
+    /// `ruccl_inprocess::testing::same_as_one_rank`. Every member of the group observes it.
+    ///
+    /// It sends nothing and waits for nobody. Outside a comparison it returns at once and reads no buffer, so
+    /// it can stay in production code.
+    ///
+    /// ```
+    /// # use ruccl_core::{Communicator, Placement, Result};
+    /// # fn step(comm: &impl Communicator, loss: f32, rows: &[f32], tokens: u64) -> Result<()> {
+    /// comm.observe("loss", &loss, Placement::Replicated)?;
+    /// comm.observe("up.gradient", rows, Placement::Shard(0))?;
+    /// comm.observe("tokens", &tokens, Placement::Partial)?;
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    fn observe<B: Buffer<Self::Device> + ?Sized>(
+        &self,
+        name: impl Display,
+        buffer: &B,
+        placement: Placement,
+    ) -> Result<()> {
+        self.observe_together([(name, buffer, placement)])
+    }
+
+    /// [Observes](Self::observe) values of one kind, such as a model's gradients. The norm of each counts as at
+    /// least a hundredth of their joint norm. So a value that is only rounding raises no alarm.
+    #[track_caller]
+    fn observe_together<'a, B: Buffer<Self::Device> + ?Sized + 'a>(
+        &self,
+        values: impl IntoIterator<Item = (impl Display, &'a B, Placement)>,
+    ) -> Result<()> {
+        observe(self, Origin::Program, values, |buffer| Snapshot::of_buffer(self.device(), buffer))
+    }
+
     /// Returns the root's `value`, which may be anything that serde can write and read. The others'
     /// are ignored.
     ///
@@ -991,4 +1026,14 @@ fn with_context<C: Communicator>(comm: &C, context: Context) -> C {
 /// `comm` on another connection to the same group.
 fn reconnect<C: Communicator>(comm: &C, backend: Arc<dyn Backend>) -> C {
     comm.with_comm(comm.as_comm().sibling(backend, comm.as_comm().context.clone()))
+}
+
+impl<C: Communicator> Layout<C> for Placement {
+    fn backend(comm: &C) -> &dyn Backend {
+        &**comm.backend()
+    }
+
+    fn axes(&self, comm: &C) -> Result<Vec<(Placement, usize)>> {
+        Ok(vec![(*self, comm.world_size())])
+    }
 }

@@ -20,7 +20,7 @@ impl<const M: u32> Fp8<M> {
     const ROUNDER: f32 = f32::from_bits(Self::LEAST_NORMAL.to_bits() + ((23 - M) << 23));
 
     #[inline(always)]
-    fn to_f32(bits: u8) -> f32 {
+    pub(crate) fn to_f32(bits: u8) -> f32 {
         let code = u32::from(bits & 0x7f);
         let magnitude = if code < 1 << M {
             f32::from_bits(Self::ROUNDER.to_bits() + code) - Self::ROUNDER

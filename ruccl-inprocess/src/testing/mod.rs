@@ -2,6 +2,7 @@
 //!
 //! | To | Give the world | Or search with |
 //! |---|---|---|
+//! | check that a program computes what one rank does | | [`same_as_one_rank`] |
 //! | fail more of what is suspect | [`with_strict_checks`](crate::World::with_strict_checks) | |
 //! | lose a rank, delay it, or break its device | [`with_fault`](crate::World::with_fault) | [`try_every_fault`] |
 //! | fix the order in which ranks run | [`with_seed`](crate::World::with_seed) | [`explore`] |
@@ -23,6 +24,7 @@
 //! ```
 
 mod choices;
+mod comparison;
 mod coverage;
 mod device;
 mod fault;
@@ -35,6 +37,8 @@ mod trace;
 mod tree;
 
 pub(crate) use choices::Choices;
+pub(crate) use comparison::RunObserver;
+pub use comparison::{Agreement, Comparison, same_as_one_rank};
 pub use coverage::{Coverage, Incomplete};
 pub(crate) use coverage::{LONG_LOOP, SHORT_LOOP};
 pub use device::FallibleDevice;

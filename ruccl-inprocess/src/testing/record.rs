@@ -58,6 +58,8 @@ pub struct RecordedCall {
     /// are priced as even ones in a buffer as large as any rank's.
     pub predicted: Option<Duration>,
     text: String,
+    /// Whether it is part of a method, and not the first of that method's calls.
+    pub(super) is_continuation: bool,
     /// Whether totals count it, which they do for one of the ranks that took part.
     pub(super) is_counted: bool,
 }
@@ -90,6 +92,7 @@ impl RecordedCall {
             duration: None,
             predicted: None,
             text,
+            is_continuation: call.is_continuation,
             is_counted: false,
         }
     }

@@ -89,7 +89,7 @@ pub(crate) type GroupId = usize;
 /// A call, and what is needed to work out its traffic later.
 #[derive(Clone)]
 pub(crate) struct Entry {
-    pub(super) call: RecordedCall,
+    pub(crate) call: RecordedCall,
     pub(super) role: Role,
 }
 

@@ -28,7 +28,7 @@ use self::verdict::{Cause, Ended, Origin};
 use self::waiting::Scheduler;
 use self::watchdog::Watchdog;
 use crate::settings::{Settings, setters};
-use crate::testing::{Choices, FallibleDevice, Fault, Injector, Recorder};
+use crate::testing::{Choices, FallibleDevice, Fault, Injector, Recorder, RunObserver};
 
 /// Ranks that run as threads of this process.
 ///
@@ -221,6 +221,18 @@ impl<D: InProcessDevice> World<D> {
     pub(crate) fn with_choices(mut self, choices: Choices) -> Self {
         (self.tools.seed, self.tools.choices) = (None, Some(choices));
         self
+    }
+
+    /// Has `observer` take the observations of its run.
+    pub(crate) fn with_observer(mut self, observer: Arc<RunObserver>) -> Self {
+        self.tools.observer = Some(observer);
+        self
+    }
+
+    /// A world of its first device, with its checks and none of its plans or tools.
+    pub(crate) fn with_one_rank(&self) -> Self {
+        let Self { checks, time_limit, patience, .. } = *self;
+        Self { checks, time_limit, patience, ..Self::new(self.devices.first().cloned()) }
     }
 
     /// The schedule so far, if this world is being explored, for a program that ends at its first failure.

@@ -12,6 +12,7 @@ mod layers;
 mod meeting_paths;
 mod numbers;
 mod one_caller_groups;
+mod one_rank;
 mod operators;
 mod own_plans;
 mod parts;

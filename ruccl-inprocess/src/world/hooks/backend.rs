@@ -9,6 +9,7 @@ use ruccl_core::backend::{
     Backend, Backlog, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending,
     Site, SpawnedThread, ThreadEnding, poll_any,
 };
+use ruccl_core::observation::Observer;
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
 
 use super::Hooks;
@@ -165,6 +166,14 @@ impl Backend for Hooked {
         let ticket =
             unsafe { self.endpoint.post_with(message, begun.injected_error.clone(), sender) };
         HookedTicket::new(&self.hooks, begun, ticket)
+    }
+
+    fn observer(&self) -> Option<&dyn Observer> {
+        Some(self.hooks.hooks.observer.as_deref()?)
+    }
+
+    fn verifies_replicas(&self) -> bool {
+        self.observer().is_some() || self.endpoint.verifies_replicas()
     }
 
     fn has_wildcards(&self) -> bool {

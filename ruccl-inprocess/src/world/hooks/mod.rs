@@ -16,7 +16,7 @@ pub(super) use self::backend::wrap;
 use self::explorer::Explorer;
 use super::matching::Shared;
 use crate::settings::Settings;
-use crate::testing::{Choices, Fault, Injector, Log, Recorder};
+use crate::testing::{Choices, Fault, Injector, Log, Recorder, RunObserver};
 
 /// The tools that a world has been asked for.
 #[derive(Clone, Default)]
@@ -26,6 +26,7 @@ pub(super) struct Tools {
     /// The choices of `explore_all` or of a replayed schedule, which replace a seed.
     pub(super) choices: Option<Choices>,
     pub(super) recorder: Option<Recorder>,
+    pub(super) observer: Option<Arc<RunObserver>>,
     /// The fault counters, if `try_every_fault` reads them after the run. Otherwise each run makes its own.
     pub(super) injector: Option<Arc<Injector>>,
 }
@@ -35,6 +36,7 @@ pub(super) struct Hooks {
     shared: Arc<Shared>,
     pub(super) injector: Arc<Injector>,
     log: Option<Arc<Log>>,
+    observer: Option<Arc<RunObserver>>,
     explorer: Option<Arc<Explorer>>,
 }
 
@@ -46,9 +48,10 @@ impl Hooks {
         settings: &Settings,
         ranks: usize,
     ) -> Result<Option<Arc<Self>>> {
-        let Tools { faults, seed, choices, recorder, injector } = tools;
+        let Tools { faults, seed, choices, recorder, observer, injector } = tools;
+        let is_watched = recorder.is_some() || observer.is_some() || injector.is_some();
         let is_scheduled = seed.is_some() || choices.is_some();
-        if faults.is_empty() && !is_scheduled && recorder.is_none() && injector.is_none() {
+        if faults.is_empty() && !is_scheduled && !is_watched {
             return Ok(None);
         }
         Ok(Some(Arc::new(Self {
@@ -57,6 +60,7 @@ impl Hooks {
                 .clone()
                 .unwrap_or_else(|| Arc::new(Injector::new(faults.clone(), ranks))),
             log: recorder.as_ref().map(|it| it.begin(settings, ranks)).transpose()?,
+            observer: observer.clone(),
             explorer: choices
                 .as_ref()
                 .map(Choices::begin_run)

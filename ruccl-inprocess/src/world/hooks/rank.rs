@@ -81,8 +81,11 @@ impl RankHooks {
                 _ => self.crash(&fault.error()),
             }
         }
+        let Hooks { log, observer, .. } = &*self.hooks;
+        let entry = (log.is_some() || observer.is_some()).then(|| entry(number));
+        observer.iter().zip(&entry).for_each(|(observer, entry)| observer.note(&entry.call));
         Begun {
-            place: self.hooks.log.as_ref().map(|log| log.begin(entry(number))),
+            place: log.as_ref().zip(entry).map(|(log, entry)| log.begin(entry)),
             injected_error,
             ..Begun::default()
         }

@@ -222,6 +222,10 @@ impl Backend for Endpoint {
         Ok(Arc::new(Self::group(self, form, ranks)?))
     }
 
+    fn verifies_replicas(&self) -> bool {
+        self.caller().shared.checks == super::Checks::Strict
+    }
+
     fn has_wildcards(&self) -> bool {
         true
     }

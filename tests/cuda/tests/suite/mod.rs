@@ -30,6 +30,7 @@ macro_rules! for_each_test {
             streams::non_blocking_calls_overlap_other_work,
             streams::disjoint_groups_and_messages_run_at_the_same_time,
             streams::a_dropped_future_gives_its_message_back_to_a_receive_on_the_device,
+            training::a_comparison_with_one_rank_reads_buffers_on_the_device,
             training::one_training_step_gives_equal_results_on_cpu_and_cuda
         }
     };

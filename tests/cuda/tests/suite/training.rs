@@ -1,7 +1,8 @@
 //! A program written once, for any communicator.
 
 use ruccl_cuda::CudaDevice;
-use ruccl_inprocess::{Communicator, ReduceOp, Result, World};
+use ruccl_inprocess::testing::same_as_one_rank;
+use ruccl_inprocess::{Communicator, Placement, ReduceOp, Result, World};
 
 use super::TestResult;
 
@@ -42,5 +43,20 @@ pub(crate) fn one_training_step_gives_equal_results_on_cpu_and_cuda() -> TestRes
     let on_cuda = World::new(CudaDevice::for_ranks(RANKS)?).run(|comm| train(&comm))?;
     assert_eq!(on_cuda, on_cpu);
     assert!(on_cuda[0].0.is_sorted_by(|before, after| before > after), "the loss falls");
+    Ok(())
+}
+
+pub(crate) fn a_comparison_with_one_rank_reads_buffers_on_the_device() -> TestResult {
+    let world = World::new(CudaDevice::for_ranks(RANKS)?);
+    let reduced_by = |op| {
+        same_as_one_rank([world.clone()], |comm| {
+            let all = comm.upload(&Vec::from_iter((0..WEIGHTS).map(|index| index as f32)))?;
+            let mut shard = comm.allocate(WEIGHTS / comm.world_size())?;
+            comm.reduce_scatter(&all, &mut shard, op)?;
+            comm.observe("shard", &shard, Placement::Shard(0))
+        })
+    };
+    reduced_by(ReduceOp::Mean)?;
+    assert!(reduced_by(ReduceOp::Sum).unwrap_err().to_string().contains("4.0 times as much"));
     Ok(())
 }

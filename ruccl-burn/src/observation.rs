@@ -1,0 +1,35 @@
+//! Observing tensors, for a comparison with one rank.
+
+use std::fmt::Display;
+
+use burn_core::backend::flex::FlexTensor;
+use burn_core::tensor::Tensor;
+use burn_core::tensor::kind::Basic;
+use ruccl_core::Result;
+use ruccl_core::observation::{self, Layout, Origin, Snapshot};
+
+use crate::host::to_host;
+use crate::storage::{contiguous, tensor_type};
+
+/// [`Communicator::observe`](ruccl_core::Communicator::observe), for a tensor.
+///
+/// `group` is a communicator and `layout` a [`Placement`](ruccl_core::Placement). Or `group` is a
+/// [`Grid`](ruccl_core::Grid), and `layout` has a placement for each of its axes.
+#[track_caller]
+pub fn observe<G, const D: usize, K: Basic>(
+    group: &G,
+    name: impl Display,
+    tensor: &Tensor<D, K>,
+    layout: impl Layout<G>,
+) -> Result<()> {
+    observation::observe(group, Origin::Program, [(name, tensor, layout)], |it| {
+        snapshot(to_host(it)?.0)
+    })
+}
+
+pub(crate) fn snapshot(values: FlexTensor) -> Result<Snapshot> {
+    let tensor = tensor_type(values.dtype(), values.layout().shape());
+    let (element, (values, range)) = (tensor.element()?, contiguous(values));
+    let bytes = &values.bytes()[range.start * element.size()..range.end * element.size()];
+    Snapshot::of_bytes(element, &tensor.dims, bytes)
+}

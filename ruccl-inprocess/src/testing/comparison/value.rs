@@ -1,0 +1,157 @@
+//! Arithmetic on observed values.
+
+use std::ops::Range;
+
+use ruccl_core::ElementType::{self, *};
+use ruccl_core::observation::Snapshot;
+
+/// The distance from 1 to the next number, if `element` is made of floats.
+pub(super) fn epsilon(element: ElementType) -> Option<f64> {
+    let mantissa_bits = match element {
+        F64 | Complex64 => 52,
+        F32 | Complex32 => 23,
+        F16 => 10,
+        Bf16 => 7,
+        F8E4M3 => 3,
+        F8E5M2 => 2,
+        _ => return None,
+    };
+    Some(0.5f64.powi(mantissa_bits))
+}
+
+/// The Euclidean norm. It is scaled, so that squares neither overflow nor vanish.
+pub(super) fn norm(numbers: impl Iterator<Item = f64> + Clone) -> f64 {
+    let largest = numbers.clone().fold(0.0, |largest, it| it.abs().max(largest));
+    if largest == 0.0 || largest.is_infinite() {
+        return largest;
+    }
+    largest * numbers.map(|it| (it / largest).powi(2)).sum::<f64>().sqrt()
+}
+
+pub(super) trait Value: Sized {
+    fn is_float(&self) -> bool;
+    fn bytes(&self) -> usize;
+    fn number(&self, index: usize) -> f64;
+    /// The norm of its finite numbers.
+    fn norm(&self) -> f64;
+    /// As in `[2, 3] x f32`.
+    fn form(&self) -> String;
+    fn text(&self, index: usize) -> String;
+    /// A flat index as the user would write it.
+    fn position(&self, index: usize) -> String;
+    /// How far one element is from that of `other`. It is infinite if only one of them is finite.
+    fn gap(&self, other: &Self, index: usize) -> f64;
+    /// The norm of the gaps. It is infinite if the types or the shapes differ.
+    fn distance(&self, other: &Self) -> f64;
+    /// Adds `other`, which has its form.
+    fn add(&mut self, other: &Self);
+    /// The part of it that has these indices along `dim`.
+    fn slab(&self, dim: usize, range: Range<usize>) -> Self;
+    /// `pieces` side by side along `dim`. None if they do not fit.
+    fn join(pieces: &[&Self], dim: usize) -> Option<Self>;
+}
+
+impl Value for Snapshot {
+    fn is_float(&self) -> bool {
+        epsilon(self.element).is_some()
+    }
+
+    fn bytes(&self) -> usize {
+        size_of_val(&*self.words)
+    }
+
+    fn number(&self, index: usize) -> f64 {
+        match (self.words[index], self.element) {
+            (word, _) if self.is_float() => f64::from_bits(word),
+            (word, U64 | Usize) => word as f64,
+            (word, _) => word.cast_signed() as f64,
+        }
+    }
+
+    fn norm(&self) -> f64 {
+        norm((0..self.words.len()).map(|index| self.number(index)).filter(|it| it.is_finite()))
+    }
+
+    fn form(&self) -> String {
+        format!("{:?} x {}", self.shape, self.element)
+    }
+
+    fn text(&self, index: usize) -> String {
+        match (self.words[index], self.element) {
+            (word, F64 | Complex64) => format!("{:?}", f64::from_bits(word)),
+            (word, _) if self.is_float() => format!("{:?}", f64::from_bits(word) as f32),
+            (word, U64 | Usize) => word.to_string(),
+            (word, _) => word.cast_signed().to_string(),
+        }
+    }
+
+    fn position(&self, mut index: usize) -> String {
+        let mut position = self.shape.clone();
+        for coordinate in position.iter_mut().rev() {
+            (index, *coordinate) = (index / *coordinate, index % *coordinate);
+        }
+        format!("{position:?}")
+    }
+
+    fn gap(&self, other: &Self, index: usize) -> f64 {
+        let [own, theirs] = [self, other].map(|value| value.number(index));
+        if self.words[index] == other.words[index] || own.is_nan() && theirs.is_nan() {
+            0.0
+        } else if !self.is_float() {
+            // Large integers that differ may be one `f64`.
+            (own - theirs).abs().max(1.0)
+        } else if own.is_finite() && theirs.is_finite() {
+            (own - theirs).abs()
+        } else {
+            f64::INFINITY
+        }
+    }
+
+    fn distance(&self, other: &Self) -> f64 {
+        if (self.element, &self.shape) != (other.element, &other.shape) {
+            return f64::INFINITY;
+        }
+        norm((0..self.words.len()).map(|index| self.gap(other, index)))
+    }
+
+    fn add(&mut self, other: &Self) {
+        let is_float = self.is_float();
+        for (own, &theirs) in self.words.iter_mut().zip(&other.words) {
+            *own = match is_float {
+                true => (f64::from_bits(*own) + f64::from_bits(theirs)).to_bits(),
+                false => own.wrapping_add(theirs),
+            };
+        }
+    }
+
+    fn slab(&self, dim: usize, range: Range<usize>) -> Self {
+        let inner: usize = self.shape[dim + 1..].iter().product();
+        let rows = self.words.chunks((inner * self.shape[dim]).max(1));
+        let mut slab = self.clone();
+        slab.words =
+            rows.flat_map(|row| &row[range.start * inner..range.end * inner]).copied().collect();
+        slab.shape[dim] = range.len();
+        slab
+    }
+
+    fn join(pieces: &[&Self], dim: usize) -> Option<Self> {
+        let without_dim = |piece: &Self| {
+            let (before, rest) = piece.shape.split_at_checked(dim)?;
+            Some((piece.element, before.to_vec(), rest.get(1..)?.to_vec()))
+        };
+        let common = without_dim(pieces[0])?;
+        if pieces.iter().any(|piece| without_dim(piece).as_ref() != Some(&common)) {
+            return None;
+        }
+        let (mut joined, rows) = (pieces[0].clone(), common.1.iter().product::<usize>());
+        joined.shape[dim] = pieces.iter().map(|piece| piece.shape[dim]).sum();
+        joined.words.clear();
+        for row in 0..rows {
+            for piece in pieces {
+                let len = piece.words.len() / rows;
+                joined.words.extend(&piece.words[row * len..][..len]);
+            }
+        }
+        Some(joined)
+    }
+}
