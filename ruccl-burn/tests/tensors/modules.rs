@@ -5,7 +5,8 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use burn_core as burn;
 use burn_optim::GradientsParams;
 use ruccl_burn::*;
-use ruccl_inprocess::{Communicator, ErrorKind, ReduceOp};
+use ruccl_inprocess::testing::same_as_one_rank;
+use ruccl_inprocess::{Communicator, ErrorKind, Placement, ReduceOp, World};
 
 use crate::{assert_reports, assert_same, leaf, on_ranks, random, sum};
 
@@ -113,6 +114,41 @@ fn ranks_with_other_modules_are_told_which_parameter_differs() {
         }
         let error = broadcast_module(comm, model(0), 3).unwrap_err();
         assert_reports(&error, ErrorKind::OutOfBounds, &["root 3"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_weighted_mean_is_one_ranks_gradient_and_a_mean_of_means_is_not() {
+    let compare = |is_weighted: bool| {
+        same_as_one_rank([World::cpu(3)], |comm| {
+            let start = |rank: usize| 7 * rank / comm.world_size();
+            let len = start(comm.rank() + 1) - start(comm.rank());
+            let rows = random([2, 7], 1).transpose().narrow(0, start(comm.rank()), len);
+            observe(&comm, "batch", &rows, Placement::Shard(0))?;
+
+            let own = model(0);
+            let loss = rows.autodiff().matmul(own.layers[1].val()).square().mean();
+            let mut gradients = GradientsParams::from_grads(loss.backward(), &own);
+            let weight = if is_weighted { len as f64 } else { 1.0 };
+            average_gradients(&comm, &own, &mut gradients, Averaging::new(64).with_weight(weight))
+        })
+    };
+    assert_eq!(compare(true).unwrap().values, 2);
+    assert_reports(
+        &compare(false).unwrap_err(),
+        ErrorKind::Mismatch,
+        &["\"layers.1.gradient\" differs", file!()],
+    );
+}
+
+#[test]
+fn strict_checks_verify_the_weights_whose_gradients_are_averaged() {
+    on_ranks(2, |comm| {
+        let (own, mut gradients) = (model(comm.rank()), GradientsParams::new());
+        gradients.register(own.layers[1].id, random([2, 3], 0));
+        let error = average_gradients(comm, &own, &mut gradients, 64).unwrap_err();
+        assert_reports(&error, ErrorKind::Mismatch, &["\"layers.1\"", "the buffer differs"]);
         Ok(())
     });
 }

@@ -24,7 +24,8 @@ fn collectives_work_along_every_dimension_and_on_any_layout() {
         let (own, total) = (&all[rank], sum(inputs()));
         assert_same(&all_reduce(comm, own, ReduceOp::Sum, Loss::PerRank)?, &total);
         assert_same(&broadcast(comm, own, 1)?, &all[1]);
-        assert_same(&fan_out(comm, own)?, own);
+        assert_same(&fan_out(comm, &all[1])?, &all[1]);
+        assert!(check_replicated(comm, &all[2]).is_ok() && check_replicated(comm, own).is_err());
         for dim in 0..3 {
             let share = |tensor: &Tensor<3>| tensor.clone().chunk(RANKS, dim).remove(rank);
             let from_end = dim as isize - 3;
@@ -33,7 +34,9 @@ fn collectives_work_along_every_dimension_and_on_any_layout() {
                 &Tensor::cat(inputs(), dim),
             );
             assert_same(&reduce_scatter(comm, own, dim, ReduceOp::Sum)?, &share(&total));
-            assert_same(&shard(comm, own, dim)?, &share(own));
+            for whole in &all {
+                assert_same(&shard(comm, whole, dim)?, &share(whole));
+            }
             for join in 0..3 {
                 let expected = Tensor::cat(all.iter().map(share).collect(), join);
                 assert_same(&all_to_all(comm, own, dim, join)?, &expected);
