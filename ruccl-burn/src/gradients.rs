@@ -9,7 +9,7 @@ use burn_core::module::{Module, ModuleVisitor, Param, ParamId};
 use burn_core::tensor::{DType, Device, Tensor};
 use burn_optim::GradientsParams;
 use ruccl_core::observation::{Origin, observe};
-use ruccl_core::{Communicator, Placement, ReduceOp, Result};
+use ruccl_core::{Communicator, Placement, Result};
 use ruccl_tensor::{
     Averaging, Buckets, Caller, Loss, Operation, Parameter, TensorType, gradient_buckets,
     verifies_replicas,
@@ -65,7 +65,7 @@ pub fn average_gradients(
     }));
     let has = |index: usize| slots[index].own.is_some();
 
-    let Buckets { indices, factor } =
+    let Buckets { indices, factor, op } =
         gradient_buckets((comm, &attributed), caller, &parameters, has, averaging.into())?;
     for slot in indices.iter().flatten().map(|&index| &slots[index]) {
         if let Some(values) = slot.values.clone() {
@@ -81,7 +81,7 @@ pub fn average_gradients(
         let bucket = Vec::from_iter(bucket.into_iter().map(|index| &slots[index]));
         let flat =
             Flex::float_cat(bucket.iter().map(|it| it.flat(factor)).collect::<Result<_>>()?, 0);
-        let operation = Operation::AllReduce { op: ReduceOp::Mean, loss: Loss::PerRank };
+        let operation = Operation::AllReduce { op, loss: Loss::PerRank };
         let (mean, mut start) = (apply_on_host(&attributed, flat, (operation, caller.site()))?, 0);
         for slot in bucket {
             means.push((
@@ -95,7 +95,9 @@ pub fn average_gradients(
         (format!("{}.gradient", slot.path), mean.clone(), Placement::Replicated)
     });
     observe(comm, Origin::Library, named, snapshot)?;
-    means.into_iter().for_each(|(slot, mean)| (slot.store)(gradients, slot, mean));
+    // A rank with no weight may have gradients that are in no bucket.
+    slots.iter().for_each(|slot| (slot.store)(gradients, slot, None));
+    means.into_iter().for_each(|(slot, mean)| (slot.store)(gradients, slot, Some(mean)));
     Ok(())
 }
 
@@ -110,7 +112,8 @@ struct Slot {
     values: Option<Result<FlexTensor>>,
     /// This rank's gradient.
     own: Option<Result<FlexTensor>>,
-    store: fn(&mut GradientsParams, &Self, FlexTensor),
+    /// Replaces or removes the gradient.
+    store: fn(&mut GradientsParams, &Self, Option<FlexTensor>),
 }
 
 impl Slot {
@@ -165,8 +168,9 @@ impl ModuleVisitor for Finder<'_> {
             device: like.device().without_autodiff(),
             values: self.verifies.then(|| Ok(to_host::<D, _>(param)?.0)),
             own: gradient.as_ref().map(|gradient| Ok(to_host(gradient)?.0)),
-            store: |gradients, slot, mean| {
-                gradients.register::<D>(slot.id, from_host(mean, &slot.device));
+            store: |gradients, slot, mean| match mean {
+                Some(mean) => gradients.register::<D>(slot.id, from_host(mean, &slot.device)),
+                None => drop(gradients.remove::<D>(slot.id)),
             },
         });
     }

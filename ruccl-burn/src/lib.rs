@@ -50,7 +50,7 @@ pub use collectives::{
 };
 pub use gradients::average_gradients;
 pub use messages::{recv, send};
-pub use observation::observe;
+pub use observation::{observe, observe_together};
 #[doc(inline)]
 pub use ruccl_tensor::{Averaging, Loss};
 pub use weights::broadcast_module;

@@ -22,9 +22,17 @@ pub fn observe<G, const D: usize, K: Basic>(
     tensor: &Tensor<D, K>,
     layout: impl Layout<G>,
 ) -> Result<()> {
-    observation::observe(group, Origin::Program, [(name, tensor, layout)], |it| {
-        snapshot(to_host(it)?.0)
-    })
+    observe_together(group, [(name, tensor, layout)])
+}
+
+/// [`Communicator::observe_together`](ruccl_core::Communicator::observe_together), for tensors. Reshape them
+/// if they differ in their number of dimensions.
+#[track_caller]
+pub fn observe_together<'a, G, const D: usize, K: Basic + 'a>(
+    group: &G,
+    values: impl IntoIterator<Item = (impl Display, &'a Tensor<D, K>, impl Layout<G>)>,
+) -> Result<()> {
+    observation::observe(group, Origin::Program, values, |tensor| snapshot(to_host(tensor)?.0))
 }
 
 pub(crate) fn snapshot(values: FlexTensor) -> Result<Snapshot> {

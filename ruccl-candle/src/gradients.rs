@@ -1,6 +1,7 @@
 //! Averaging the gradients of a replicated model.
 
 use std::borrow::Borrow;
+use std::collections::HashSet;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
@@ -48,7 +49,7 @@ pub fn average_gradients(
     let caller = Caller::new("average_gradients");
     let attributed = caller.on(comm);
     let has = |index: usize| gradients.get(named[index].1).is_some();
-    let Buckets { indices, factor } = gradient_buckets(
+    let Buckets { indices, factor, op } = gradient_buckets(
         (comm, &attributed),
         caller,
         &Vec::from_iter(parameters),
@@ -62,9 +63,16 @@ pub fn average_gradients(
             .iter()
             .try_for_each(|(name, var)| check_replicated(&attributed.with_label(name), var))?;
     }
+    if factor == 0.0 {
+        let kept = HashSet::<_>::from_iter(averaged.iter().map(|(_, var)| var.id()));
+        named
+            .iter()
+            .filter(|(_, var)| !kept.contains(&var.id()))
+            .for_each(|(_, var)| drop(gradients.remove(var)));
+    }
     for bucket in &indices {
         let vars = Vec::from_iter(bucket.iter().map(|&index| named[index].1));
-        average_bucket(&attributed, &vars, gradients, factor)?;
+        average_bucket(&attributed, &vars, gradients, (factor, op))?;
     }
     let means = averaged.iter().filter_map(|(name, var)| {
         Some((format!("{name}.gradient"), gradients.get(var)?, Placement::Replicated))
@@ -77,7 +85,7 @@ fn average_bucket(
     comm: &impl Communicator,
     vars: &[&Var],
     gradients: &mut GradStore,
-    factor: f64,
+    (factor, op): (f64, ReduceOp),
 ) -> Result<()> {
     let flatten = |var: &&Var| {
         let gradient = match gradients.get(var) {
@@ -89,7 +97,7 @@ fn average_bucket(
         gradient?.flatten_all()?.to_device(vars[0].device())
     };
     let bucket = Tensor::cat(&vars.iter().map(flatten).collect::<Result<Vec<_>>>()?, 0)?;
-    let mean = all_reduce(comm, &bucket, ReduceOp::Mean, Loss::PerRank)?;
+    let mean = all_reduce(comm, &bucket, op, Loss::PerRank)?;
     let mut start = 0;
     for var in vars {
         let part = mean.narrow(0, start, var.elem_count())?;

@@ -58,10 +58,13 @@ impl From<usize> for Averaging {
 /// The gradients that the ranks have agreed to average.
 #[derive(Debug)]
 pub struct Buckets {
-    /// The indices of the gradients for which any rank has a value. A bucket holds one type.
+    /// The indices of the gradients for which any rank with a weight has a value. A bucket holds one type.
+    /// A rank must discard any other gradient that it has.
     pub indices: Vec<Vec<usize>>,
-    /// What this rank multiplies its gradients by, before their plain mean. With 0 it gives zeros.
+    /// What this rank multiplies its gradients by first. With 0 it gives zeros.
     pub factor: f64,
+    /// How they are then reduced.
+    pub op: ReduceOp,
 }
 
 /// Returns the indices of `parameters` in an order that is the same on every rank, or names the first
@@ -149,15 +152,20 @@ pub fn gradient_buckets<C: Communicator>(
         );
         return Err(Error::new(ErrorKind::InvalidArgument, problem).with_ranks([rank]));
     }
-    // Equal weights give exactly 1, and so the bits of a plain mean.
     let largest = weights.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
-    let mean = weights.iter().map(|it| it / largest).sum::<f64>() / weights.len() as f64;
-    let factor = if weight > 0.0 { weight / largest / mean } else { 0.0 };
+    let (factor, op) = match weights.iter().all(|&it| it == largest) {
+        true => (1.0, ReduceOp::Mean),
+        // No factor is above 1, so no gradient overflows.
+        false => (
+            weight / largest / weights.iter().map(|it| it / largest).sum::<f64>().max(1.0),
+            ReduceOp::Sum,
+        ),
+    };
 
     let mut is_used = Vec::from_iter(order.iter().map(|&index| weight > 0.0 && has(index)));
     attributed.all_reduce(&mut is_used, ReduceOp::BitOr)?;
     let used = order.into_iter().zip(is_used).filter_map(|(index, used)| used.then_some(index));
-    Ok(Buckets { indices: fill_buckets(gradients, used.collect(), bucket_bytes), factor })
+    Ok(Buckets { indices: fill_buckets(gradients, used.collect(), bucket_bytes), factor, op })
 }
 
 fn fill_buckets(all: &[Parameter<'_>], mut indices: Vec<usize>, limit: usize) -> Vec<Vec<usize>> {

@@ -61,6 +61,7 @@ fn a_mean_is_weighted_and_ignores_a_rank_with_no_weight() {
     };
     on_ranks(3, |comm| {
         assert_eq!(mean(comm, [3.0, 1.0, 0.0])?, Some(4.0));
+        assert_eq!([mean(comm, [0.0; 3])?, mean(comm, [1e300, 0.0, 0.0])?], [None, Some(2.0)]);
         for bad in [-1.0, f64::NAN, f64::INFINITY] {
             let error = to_ruccl_error(mean(comm, [1.0, bad, 1.0]).unwrap_err());
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::InvalidArgument, &[1][..]));
@@ -122,4 +123,26 @@ fn a_tensor_is_checked_and_observed_in_logical_order() {
     };
     same_as_one_rank([2, 3].map(World::cpu), |comm| program(&comm).map_err(to_ruccl_error))
         .unwrap();
+}
+
+#[test]
+fn averaged_gradients_must_be_observed_as_often_as_on_one_rank() {
+    let compare = |steps: fn(usize) -> usize| {
+        let program = |comm: &Comm| {
+            let var = Var::new(1f32, &Device::Cpu)?;
+            // The program's own value is another one, although it has the same name.
+            observe(comm, "x.gradient", &var, Placement::Replicated)?;
+            (0..steps(comm.world_size())).try_for_each(|_| {
+                average_gradients(comm, [("x", &var)], &mut var.sqr()?.backward()?, 8)
+            })
+        };
+        let compared =
+            same_as_one_rank([World::cpu(2)], |comm| program(&comm).map_err(to_ruccl_error));
+        compared.map(|agreement| agreement.values).map_err(|error| error.to_string())
+    };
+    assert_eq!(compare(|_| 2), Ok(3));
+    assert!(compare(|ranks| 3 - ranks).unwrap_err().contains("2 times, and ranks 0-1 only 1"));
+    assert!(compare(|ranks| ranks).unwrap_err().contains("more often"));
+    // A program may average only if it has several ranks.
+    assert_eq!(compare(|ranks| ranks - 1), Ok(1));
 }

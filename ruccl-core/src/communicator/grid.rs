@@ -111,6 +111,9 @@ impl<C: Communicator> Grid<C> {
     }
 
     /// [`Communicator::observe`], with a list of one [`Placement`] for each axis.
+    ///
+    /// If several axes cut one dimension, the earlier axis makes the coarser cut. For another order, observe on
+    /// a group from [`split_along`](Self::split_along).
     #[track_caller]
     pub fn observe<B: Buffer<C::Device> + ?Sized>(
         &self,

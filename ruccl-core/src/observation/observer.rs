@@ -16,7 +16,7 @@ pub enum Placement {
 }
 
 /// Who asked for an observation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
     /// The program, which must make it on one rank and on several.
     Program,

@@ -33,9 +33,10 @@ fn each_placement_gives_the_whole_value() -> Result<()> {
         comm.observe("columns", &table.slice(s![.., own.clone()]), Shard(1))?;
         comm.observe("count", &own.len(), Partial)?;
         comm.observe("odd", &[f64::NAN, f64::INFINITY, 1e300, 0.0], Replicated)?;
+        comm.observe("wrapped", &own.clone().fold(0i8, |sum, _| sum.wrapping_add(100)), Partial)?;
         comm.observe("nothing", &[0u8; 0], Shard(0))
     })?;
-    assert_eq!((agreement.values, agreement.largest_error), (16, 0.0));
+    assert_eq!((agreement.values, agreement.largest_error), (20, 0.0));
     Ok(())
 }
 
@@ -170,6 +171,7 @@ fn an_observation_that_is_missing_or_extra_is_an_error() {
         &["2 times", "more often"],
     );
     assert_reports(|_| Ok(()), &["observes nothing"]);
+    assert_reports(|comm| comm.observe("x", &f32::NAN, Replicated), &["all NaN, on one rank too"]);
     assert!(same_as_one_rank([], times(|_| 1)).is_err());
 }
 
@@ -194,9 +196,10 @@ fn the_tolerance_follows_the_type_or_the_name() {
         comparison.run([World::cpu(2)], program).is_ok()
     };
     assert_eq!([3e-4, 4e-4].map(|error| passes(Comparison::new(), error)), [true, false]);
-    let names = ["up.gradient", "*.gradient", "up*", "up", "*.weight"];
+    let names = ["up.gradient", "*.gradient", "u*.*d*", "up", "*.*.*"];
     let loose = names.map(|name| passes(Comparison::new().with_tolerance(name, 0.1), 0.05));
     assert_eq!(loose, [true, true, true, false, false]);
+    assert!(!passes(Comparison::new().with_tolerance("misspelt", 1e-9), 0.0));
     // Nothing is left to compare, and no tolerance is negative.
     assert_eq!(
         [f64::INFINITY, -1.0].map(|it| passes(Comparison::new().with_tolerance("*", it), 0.0)),

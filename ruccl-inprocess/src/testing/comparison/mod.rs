@@ -83,6 +83,7 @@ impl Comparison {
 
     /// Lets the floats called `name` differ by this part of their norm. A `*` in the name stands for any
     /// text, and the last setting that fits holds. With an infinite tolerance the values are not compared.
+    /// A name that fits no value is an error.
     #[must_use]
     pub fn with_tolerance(mut self, name: impl Into<String>, tolerance: f64) -> Self {
         self.tolerances.push((name.into(), tolerance));
@@ -128,11 +129,7 @@ impl Comparison {
     }
 
     fn tolerance(&self, name: &str) -> Option<f64> {
-        let fits = |pattern: &str| match pattern.split_once('*') {
-            Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
-            None => pattern == name,
-        };
-        self.tolerances.iter().rfind(|it| fits(&it.0)).map(|it| it.1)
+        self.tolerances.iter().rfind(|it| fits(&it.0, name)).map(|it| it.1)
     }
 
     fn check_memory(&self, bytes: usize, name: &str) -> Result<()> {
@@ -146,6 +143,16 @@ impl Comparison {
         );
         Err(Error::new(ErrorKind::TooLarge, problem))
     }
+}
+
+/// Whether `name` is `pattern`, with any text in place of each `*`.
+fn fits(pattern: &str, name: &str) -> bool {
+    let Some((front, end)) = pattern.rsplit_once('*') else { return pattern == name };
+    let mut parts = front.split('*');
+    let middle = parts.next().and_then(|start| name.strip_prefix(start)?.strip_suffix(end));
+    middle
+        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
+        .is_some()
 }
 
 impl fmt::Display for Agreement {

@@ -11,7 +11,7 @@ use ruccl_core::{ElementType, Error, ErrorKind, Result};
 use super::difference::Difference;
 use super::pieces::{Misfit, Pieces};
 use super::value::{Value, epsilon, norm};
-use super::{Agreement, Comparison};
+use super::{Agreement, Comparison, fits};
 use crate::settings::invalid;
 use crate::sync::Mutex;
 use crate::testing::RecordedCall;
@@ -26,7 +26,7 @@ const LEAST_SHARE: f64 = 0.01;
 /// What one rank has observed.
 #[derive(Default)]
 pub(super) struct Reference {
-    values: HashMap<String, Vec<Due>>,
+    values: HashMap<(Origin, String), Vec<Due>>,
     count: usize,
     bytes: usize,
 }
@@ -37,7 +37,6 @@ struct Due {
     scale: f64,
     /// Its place among all of one rank's observations.
     order: usize,
-    origin: Origin,
     site: Site,
 }
 
@@ -53,12 +52,16 @@ pub(crate) struct RunObserver {
 struct State {
     recorded: Reference,
     /// How many times each rank has observed each name.
-    counts: HashMap<String, BTreeMap<usize, usize>>,
+    counts: HashMap<(Origin, String), BTreeMap<usize, usize>>,
+    /// Whether a library has observed on less than the whole world.
+    is_partitioned: bool,
     /// What only some members have observed, by one rank's order and the group.
     incomplete: BTreeMap<(usize, Vec<usize>), Incomplete>,
     incomplete_bytes: usize,
     /// The first difference, with one rank's order and the group.
     failure: Option<((usize, Vec<usize>), Error)>,
+    /// The first of a library's observations that one rank did not make.
+    surplus: Option<Error>,
     /// A limit that was passed. It fails the comparison even if the program goes on.
     refusal: Option<Error>,
     agreement: Agreement,
@@ -130,6 +133,14 @@ impl RunObserver {
                 "the program observes nothing; call `observe` on its results".into(),
             ));
         }
+        let names = || state.recorded.values.keys().map(|key| &*key.1);
+        if let Some((pattern, _)) =
+            self.settings.tolerances.iter().find(|it| !names().any(|name| fits(&it.0, name)))
+        {
+            return Err(invalid(format!(
+                "there is a tolerance for {pattern:?}, but no value of that name"
+            )));
+        }
         Ok(Arc::new(state.recorded))
     }
 
@@ -165,20 +176,26 @@ impl RunObserver {
         }
     }
 
+    /// Finds what only one of the two runs has observed.
     fn find_omissions(&self, state: &mut State, reference: &Reference) {
-        for (key, Incomplete { pieces, place, name, origin, .. }) in
-            std::mem::take(&mut state.incomplete)
-        {
-            let mut missing = Vec::from_iter(pieces.missing());
+        // A library's values count only if both runs have some, and all of them are the whole world's.
+        let is_library = |key: &(Origin, String)| key.0 == Origin::Library;
+        let has_library = !state.is_partitioned
+            && state.counts.keys().any(is_library)
+            && reference.values.keys().any(is_library);
+        let counts_in = |origin| origin == Origin::Program || has_library;
+
+        for (key, entry) in std::mem::take(&mut state.incomplete) {
+            let mut missing = Vec::from_iter(entry.pieces.missing());
             missing.sort_unstable();
-            if origin == Origin::Program {
+            if counts_in(entry.origin) {
                 let problem =
                     format!("{} of its group did not observe it there", RankList(&missing));
-                self.fail(state, key, (&name, &place), (problem, missing));
+                self.fail(state, key, (&entry.name, &entry.place), (problem, missing));
             }
         }
-        for (name, all) in reference.values.iter().filter(|it| it.1[0].origin == Origin::Program) {
-            let counts = state.counts.remove(name).unwrap_or_default();
+        for (key, all) in reference.values.iter().filter(|it| counts_in(it.0.0)) {
+            let counts = state.counts.remove(key).unwrap_or_default();
             let fewest = counts.values().copied().min().unwrap_or(0);
             let Some(due) = all.get(fewest) else { continue };
             let ranks = Vec::from_iter(counts.iter().filter(|it| *it.1 == fewest).map(|it| *it.0));
@@ -191,13 +208,18 @@ impl RunObserver {
                 ),
             };
             // A group that lacks a member says more, and so comes first.
-            self.fail(
-                state,
-                (due.order, vec![usize::MAX]),
-                (name, &place(fewest + 1, due.site)),
-                (problem, ranks),
-            );
+            let first = (due.order, vec![usize::MAX]);
+            self.fail(state, first, (&key.1, &place(fewest + 1, due.site)), (problem, ranks));
         }
+        if let Some(surplus) = state.surplus.take().filter(|_| has_library) {
+            state.failure.get_or_insert(((usize::MAX, Vec::new()), surplus));
+        }
+    }
+
+    fn report(&self, (name, place): (&str, &str), (problem, mut ranks): Misfit) -> Error {
+        let heading = format!("{name:?} differs from one rank's on {} ranks, {place}", self.ranks);
+        ranks.sort_unstable();
+        Error::new(ErrorKind::Mismatch, format!("{heading}\n  {problem}")).with_ranks(ranks)
     }
 
     /// Keeps a failure if it is the first, and returns it.
@@ -205,15 +227,10 @@ impl RunObserver {
         &self,
         state: &mut State,
         key: (usize, Vec<usize>),
-        (name, place): (&str, &str),
-        (problem, mut ranks): Misfit,
+        value: (&str, &str),
+        misfit: Misfit,
     ) -> Error {
-        let report = format!(
-            "{name:?} differs from one rank's on {} ranks, {place}\n  {problem}",
-            self.ranks
-        );
-        ranks.sort_unstable();
-        let error = Error::new(ErrorKind::Mismatch, report).with_ranks(ranks);
+        let error = self.report(value, misfit);
         if state.failure.as_ref().is_none_or(|first| key < first.0) {
             state.failure = Some((key, error.clone()));
         }
@@ -229,9 +246,13 @@ impl RunObserver {
         {
             recorded.bytes += piece.bytes() + size_of::<Due>();
             self.settings.check_memory(recorded.bytes, &name)?;
-            let due =
-                Due { value: piece, scale: norm.max(least), order: recorded.count, origin, site };
-            recorded.values.entry(name).or_default().push(due);
+            let due = Due {
+                value: piece,
+                scale: norm.max(least).min(f64::MAX),
+                order: recorded.count,
+                site,
+            };
+            recorded.values.entry((origin, name)).or_default().push(due);
             recorded.count += 1;
         }
         Ok(())
@@ -244,25 +265,25 @@ impl RunObserver {
         Observation { name, piece, axes, origin, site, .. }: Observation,
     ) -> Result<()> {
         let rank = members[member];
-        let count = state.counts.entry(name.clone()).or_default().entry(rank).or_default();
+        let id = (origin, name.clone());
+        let all = reference.values.get(&id).map_or(&[][..], |all| all);
+        let count = state.counts.entry(id).or_default().entry(rank).or_default();
         *count += 1;
-        let (all, place) =
-            (reference.values.get(&name).map_or(&[][..], |all| all), place(*count, site));
-        let due = match (all.get(*count - 1), origin) {
-            (Some(due), Origin::Program) => due,
-            (Some(due), Origin::Library) if members.len() == self.ranks => due,
-            (_, Origin::Library) => return Ok(()),
-            // This error ends a loop that would never converge.
-            (None, Origin::Program) => {
-                let problem =
-                    format!("one rank observes it {} times, and rank {rank} more often", all.len());
-                return Err(self.fail(
-                    state,
-                    (usize::MAX, vec![rank]),
-                    (&name, &place),
-                    (problem, vec![rank]),
-                ));
+        let (due, place) = (all.get(*count - 1), place(*count, site));
+        if origin == Origin::Library && members.len() < self.ranks {
+            state.is_partitioned = true;
+            return Ok(());
+        }
+        let Some(due) = due else {
+            let problem =
+                format!("one rank observes it {} times, and rank {rank} more often", all.len());
+            let (value, misfit) = ((&*name, &*place), (problem, vec![rank]));
+            if origin == Origin::Library {
+                state.surplus.get_or_insert_with(|| self.report(value, misfit));
+                return Ok(());
             }
+            // This error ends a loop that would never converge.
+            return Err(self.fail(state, (usize::MAX, vec![rank]), value, misfit));
         };
         let key = (due.order, members.to_vec());
         let mut entry = state.incomplete.remove(&key).unwrap_or_else(|| {
@@ -298,6 +319,9 @@ impl RunObserver {
         }
         let (mut problem, ranks) = match misfit.map_or_else(|| pieces.whole(tolerance * scale), Err)
         {
+            Ok(found) if found.is_all_nan() && due.is_all_nan() => {
+                ("it is all NaN, on one rank too, so it shows nothing".to_owned(), Vec::new())
+            }
             Ok(found) => {
                 let distance = found.distance(due);
                 if distance <= tolerance * scale && distance.is_finite() {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ruccl_core::Placement;
 use ruccl_core::backend::table;
 use ruccl_core::observation::Snapshot;
+use ruccl_core::{ElementType, Placement};
 
 use super::difference::farthest;
 use super::value::Value;
@@ -61,7 +61,12 @@ impl Pieces {
             summed.map(|axis| member / self.stride(axis) % axes[axis].1 * self.stride(axis));
         let first = member - offsets.sum::<usize>();
         if let Some(sum) = self.held.get_mut(&first) {
-            if sum.form() != piece.form() {
+            if matches!(piece.element, ElementType::Bool | ElementType::Plain(_)) {
+                return Err((
+                    format!("it is `Partial`, but {} has no sum", piece.element),
+                    Vec::new(),
+                ));
+            } else if sum.form() != piece.form() {
                 let problem = format!("rank {rank} adds {} to {}", piece.form(), sum.form());
                 return Err((problem, vec![rank]));
             }
@@ -99,7 +104,8 @@ impl Pieces {
             };
             return joined.map(Arc::new).ok_or_else(|| (problem(), ranks.clone()));
         }
-        let is_apart = |a: &Arc<Snapshot>, b| !Arc::ptr_eq(a, b) && a.distance(b) > allowed;
+        let is_apart =
+            |a: &Arc<Snapshot>, b| !Arc::ptr_eq(a, b) && a.distance(b) > allowed.min(f64::MAX);
         let Some(odd) = parts.iter().position(|part| is_apart(part, &parts[0])) else {
             return Ok(Arc::clone(&parts[0]));
         };

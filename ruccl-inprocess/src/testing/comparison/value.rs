@@ -30,6 +30,8 @@ pub(super) fn norm(numbers: impl Iterator<Item = f64> + Clone) -> f64 {
 
 pub(super) trait Value: Sized {
     fn is_float(&self) -> bool;
+    /// Whether it has numbers, and each is a NaN.
+    fn is_all_nan(&self) -> bool;
     fn bytes(&self) -> usize;
     fn number(&self, index: usize) -> f64;
     /// The norm of its finite numbers.
@@ -43,7 +45,7 @@ pub(super) trait Value: Sized {
     fn gap(&self, other: &Self, index: usize) -> f64;
     /// The norm of the gaps. It is infinite if the types or the shapes differ.
     fn distance(&self, other: &Self) -> f64;
-    /// Adds `other`, which has its form.
+    /// Adds `other`, which has its form. Integers wrap as their type does.
     fn add(&mut self, other: &Self);
     /// The part of it that has these indices along `dim`.
     fn slab(&self, dim: usize, range: Range<usize>) -> Self;
@@ -54,6 +56,10 @@ pub(super) trait Value: Sized {
 impl Value for Snapshot {
     fn is_float(&self) -> bool {
         epsilon(self.element).is_some()
+    }
+
+    fn is_all_nan(&self) -> bool {
+        !self.words.is_empty() && (0..self.words.len()).all(|index| self.number(index).is_nan())
     }
 
     fn bytes(&self) -> usize {
@@ -115,11 +121,14 @@ impl Value for Snapshot {
     }
 
     fn add(&mut self, other: &Self) {
-        let is_float = self.is_float();
+        let (element, is_float) = (self.element, self.is_float());
+        let spare_bits = 64 - 8 * element.size().min(8);
         for (own, &theirs) in self.words.iter_mut().zip(&other.words) {
-            *own = match is_float {
-                true => (f64::from_bits(*own) + f64::from_bits(theirs)).to_bits(),
-                false => own.wrapping_add(theirs),
+            let high = own.wrapping_add(theirs) << spare_bits;
+            *own = match element {
+                _ if is_float => (f64::from_bits(*own) + f64::from_bits(theirs)).to_bits(),
+                I8 | I16 | I32 | I64 | Isize => (high.cast_signed() >> spare_bits).cast_unsigned(),
+                _ => high >> spare_bits,
             };
         }
     }
