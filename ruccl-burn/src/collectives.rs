@@ -46,6 +46,7 @@ pub fn check_replicated<const D: usize, K: Basic>(
     comm: &impl Communicator,
     tensor: &Tensor<D, K>,
 ) -> Result<()> {
+    // `apply` would add a node to the graph, which burn keeps until a backward pass.
     let call = (Operation::CheckReplicated, Location::caller());
     let (call, (values, _)) = TensorCall::agree(comm, call, &type_of(tensor), || to_host(tensor))?;
     run(&call, values).map(drop)

@@ -21,7 +21,8 @@ pub struct Parameter<'a> {
 }
 
 impl Parameter<'_> {
-    /// The identity of what has this `id` in the framework. Other processes give other numbers for it.
+    /// The identity of the variable that has this `id` in the framework. The same `id` in another process
+    /// gives another number.
     pub fn identify(id: impl Hash) -> u64 {
         static PROCESS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         PROCESS.hash_one(id)

@@ -55,7 +55,7 @@ pub use returned::Returned;
 pub use staging::Staging;
 pub(crate) use staging::download;
 pub use summary::Summary;
-pub use table::table;
+pub use table::{position, table};
 pub use unwind::{abort_on_unwind, catch_panic, panic_message};
 
 pub use crate::buffer::{Loans, Region};

@@ -1,4 +1,4 @@
-//! The tables of reports, in which ranks that have the same text share a line.
+//! Parts of reports: tables, in which ranks that have the same text share a line, and positions of elements.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -45,4 +45,19 @@ pub(super) fn indent(lines: Vec<String>) -> String {
         let _ = write!(text, "\n  and {} more lines", lines.len() - LINES_SHOWN);
     }
     text
+}
+
+/// A flat index into a buffer of this `shape`, as the user would write it.
+#[doc(hidden)]
+pub fn position(mut index: usize, shape: &[usize]) -> String {
+    if shape.is_empty() {
+        return index.to_string();
+    }
+    let mut position = shape.to_vec();
+    for coordinate in position.iter_mut().rev() {
+        // A buffer may state a shape that does not fit its length.
+        let len = (*coordinate).max(1);
+        (index, *coordinate) = (index / len, index % len);
+    }
+    format!("{position:?}")
 }

@@ -12,7 +12,7 @@ use super::dispatch::Link;
 use super::fresh::Fresh;
 use super::phases::Phases;
 use crate::allocation::zeroed_vec;
-use crate::backend::{RankList, Summary, table};
+use crate::backend::{RankList, Summary, position, table};
 use crate::{
     Buffer, Collective, Element, Error, ErrorKind, InProcessDevice, Loan, ReduceOp, Result,
 };
@@ -134,18 +134,4 @@ impl Shares<'_> {
 fn classes<T: Hash + Eq>(items: impl Iterator<Item = T>) -> Vec<usize> {
     let mut firsts = HashMap::new();
     items.enumerate().map(|(index, item)| *firsts.entry(item).or_insert(index)).collect()
-}
-
-/// A flat index as the user would write it.
-fn position(mut index: usize, shape: &[usize]) -> String {
-    if shape.is_empty() {
-        return index.to_string();
-    }
-    let mut position = shape.to_vec();
-    for coordinate in position.iter_mut().rev() {
-        // A buffer may state a shape that does not fit its length.
-        let len = (*coordinate).max(1);
-        (index, *coordinate) = (index / len, index % len);
-    }
-    format!("{position:?}")
 }

@@ -6,7 +6,6 @@ use crate::{Buffer, Element, ElementType, Error, ErrorKind, InProcessDevice, Res
 
 /// A copy of a rank's elements, with each number widened to 64 bits.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Snapshot {
     /// The type of the original elements.
     pub element: ElementType,

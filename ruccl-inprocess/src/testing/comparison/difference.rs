@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use ruccl_core::backend::RankList;
+use ruccl_core::backend::{RankList, position};
 use ruccl_core::observation::Snapshot;
 
 use super::pieces::{Misfit, Pieces};
@@ -42,8 +42,10 @@ impl Difference<'_> {
         let is_finite = found.gap(due, index).is_finite();
         let mut text = match due.words.len() {
             1 => String::new(),
-            _ if is_finite => format!("of {}, most at {}; ", due.form(), due.position(index)),
-            _ => format!("of {}, first at {}; ", due.form(), due.position(index)),
+            _ if is_finite => {
+                format!("of {}, most at {}; ", due.form(), position(index, &due.shape))
+            }
+            _ => format!("of {}, first at {}; ", due.form(), position(index, &due.shape)),
         };
         text += &sides(due.text(index), found.text(index));
         if let Some(factor) = self.factor().filter(|_| is_finite) {

@@ -178,7 +178,8 @@ impl RunObserver {
 
     /// Finds what only one of the two runs has observed.
     fn find_omissions(&self, state: &mut State, reference: &Reference) {
-        // A library's values count only if both runs have some, and all of them are the whole world's.
+        // What a library observes, such as averaged gradients, must match in number only if both runs have such
+        // values, and this run observed all of them on the whole world.
         let is_library = |key: &(Origin, String)| key.0 == Origin::Library;
         let has_library = !state.is_partitioned
             && state.counts.keys().any(is_library)
@@ -207,7 +208,7 @@ impl RunObserver {
                     RankList(&ranks)
                 ),
             };
-            // A group that lacks a member says more, and so comes first.
+            // This key sorts after any group's, so a report that names the missing members is preferred.
             let first = (due.order, vec![usize::MAX]);
             self.fail(state, first, (&key.1, &place(fewest + 1, due.site)), (problem, ranks));
         }
@@ -328,7 +329,7 @@ impl RunObserver {
                     state.agreement.values += 1;
                     let agreed = Some((key.0, format!("{name:?}, {place}")));
                     state.last_agreed = state.last_agreed.take().max(agreed);
-                    // With no scale the quotient is NaN, which `max` passes over.
+                    // For a value of all zeros this is 0 / 0, and `max` ignores that NaN.
                     state.agreement.largest_error =
                         state.agreement.largest_error.max(distance / scale);
                     return;

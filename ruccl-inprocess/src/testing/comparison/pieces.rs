@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ruccl_core::backend::table;
+use ruccl_core::backend::{position, table};
 use ruccl_core::observation::Snapshot;
 use ruccl_core::{ElementType, Placement};
 
@@ -113,7 +113,7 @@ impl Pieces {
             let index = farthest(&parts[odd], &parts[0]);
             let place = match parts[0].words.len() {
                 1 => String::new(),
-                _ => format!(", most at {}", parts[0].position(index)),
+                _ => format!(", most at {}", position(index, &parts[0].shape)),
             };
             format!("its replicas disagree{place}{}", list(&|it| it.text(index)))
         } else {

@@ -39,8 +39,7 @@ pub(super) trait Value: Sized {
     /// As in `[2, 3] x f32`.
     fn form(&self) -> String;
     fn text(&self, index: usize) -> String;
-    /// A flat index as the user would write it.
-    fn position(&self, index: usize) -> String;
+
     /// How far one element is from that of `other`. It is infinite if only one of them is finite.
     fn gap(&self, other: &Self, index: usize) -> f64;
     /// The norm of the gaps. It is infinite if the types or the shapes differ.
@@ -91,14 +90,6 @@ impl Value for Snapshot {
         }
     }
 
-    fn position(&self, mut index: usize) -> String {
-        let mut position = self.shape.clone();
-        for coordinate in position.iter_mut().rev() {
-            (index, *coordinate) = (index / *coordinate, index % *coordinate);
-        }
-        format!("{position:?}")
-    }
-
     fn gap(&self, other: &Self, index: usize) -> f64 {
         let [own, theirs] = [self, other].map(|value| value.number(index));
         if self.words[index] == other.words[index] || own.is_nan() && theirs.is_nan() {
@@ -136,11 +127,11 @@ impl Value for Snapshot {
     fn slab(&self, dim: usize, range: Range<usize>) -> Self {
         let inner: usize = self.shape[dim + 1..].iter().product();
         let rows = self.words.chunks((inner * self.shape[dim]).max(1));
-        let mut slab = self.clone();
-        slab.words =
+        let words =
             rows.flat_map(|row| &row[range.start * inner..range.end * inner]).copied().collect();
-        slab.shape[dim] = range.len();
-        slab
+        let mut shape = self.shape.clone();
+        shape[dim] = range.len();
+        Self { element: self.element, shape, words }
     }
 
     fn join(pieces: &[&Self], dim: usize) -> Option<Self> {
@@ -152,15 +143,15 @@ impl Value for Snapshot {
         if pieces.iter().any(|piece| without_dim(piece).as_ref() != Some(&common)) {
             return None;
         }
-        let (mut joined, rows) = (pieces[0].clone(), common.1.iter().product::<usize>());
-        joined.shape[dim] = pieces.iter().map(|piece| piece.shape[dim]).sum();
-        joined.words.clear();
+        let (mut shape, rows) = (pieces[0].shape.clone(), common.1.iter().product::<usize>());
+        shape[dim] = pieces.iter().map(|piece| piece.shape[dim]).sum();
+        let mut words = Vec::new();
         for row in 0..rows {
             for piece in pieces {
                 let len = piece.words.len() / rows;
-                joined.words.extend(&piece.words[row * len..][..len]);
+                words.extend(&piece.words[row * len..][..len]);
             }
         }
-        Some(joined)
+        Some(Self { element: common.0, shape, words })
     }
 }
