@@ -187,7 +187,13 @@ fn a_ranks_own_error_is_reported_with_its_rank_although_its_guard_mismatches() {
                 let report = fails(result, ErrorKind::Other, &[]);
                 assert_eq!(report, "the shard is corrupt\n  returned by rank 2");
             }
-            _ => drop(fails(result, ErrorKind::Mismatch, &[2])),
+            _ => {
+                // A peer's guard finds rank 2 gone, and that news can overtake the mismatch.
+                let error = result.unwrap_err();
+                let is_consequence =
+                    [ErrorKind::Mismatch, ErrorKind::RankLost].contains(&error.kind());
+                assert!(is_consequence && error.ranks() == [2], "{error}");
+            }
         }
     });
     let Some(said) = said else { return };
