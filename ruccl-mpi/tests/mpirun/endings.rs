@@ -138,6 +138,7 @@ fn an_early_return_reaches_a_task_and_a_poller() {
         for polls in [false, true] {
             run(|comm| {
                 let side = comm.split(0, 0)?;
+                side.barrier()?;
                 let sum = || comm.nonblocking().all_reduce([1u8], ReduceOp::Sum);
                 let release = || side.send(&[0u8], 1, 0).map(drop);
                 let result = match comm.rank() {

@@ -26,7 +26,10 @@ pub(crate) fn test_name<F>(_closure: &F) -> &'static str {
 
 /// Runs the test in which `closure` was written under Open MPI, on this machine alone.
 pub(crate) fn launch<F>(closure: &F, ranks: usize, transport: Transport) -> Output {
-    mpirun(closure, ranks, transport).output().expect("these tests need Open MPI's mpirun")
+    // A job that ends removes Open MPI's session folder, even under one that is starting.
+    let folder = tempfile::tempdir().unwrap();
+    let job = mpirun(closure, ranks, transport).env("TMPDIR", folder.path()).output();
+    job.expect("these tests need Open MPI's mpirun")
 }
 
 /// The command that [`launch`] runs.

@@ -197,6 +197,7 @@ fn a_future_is_woken_once(comm: Comm) -> Result<()> {
 
 fn a_time_limit_reaches_a_test(comm: Comm) -> Result<()> {
     let side = comm.split(0, 0)?;
+    side.barrier()?;
     if comm.rank() == 0 {
         let request =
             comm.with_time_limit(Duration::from_millis(20)).nonblocking().recv([0u8], 1, 0);
@@ -215,6 +216,7 @@ fn a_time_limit_reaches_a_loop_of_probes(comm: Comm) -> Result<()> {
 
 fn a_time_limit_reaches_a_future(comm: Comm) -> Result<()> {
     let side = comm.split(0, 0)?;
+    side.barrier()?;
     if comm.rank() == 0 {
         let request = comm.with_time_limit(Duration::from_millis(50)).nonblocking().barrier();
         fails(await_once(request, || Ok(())), ErrorKind::TimedOut, &[1, 2]);

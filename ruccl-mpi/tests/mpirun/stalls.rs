@@ -97,17 +97,22 @@ fn wait_for_notices(count: u32) {
 }
 
 /// Runs `body` in a job, and returns the lines of its notices, without the places of the calls.
-fn notices(ranks: usize, body: impl Fn()) -> Option<Vec<String>> {
+fn notices(ranks: usize, subject: &str, body: impl Fn()) -> Option<Vec<String>> {
     if is_rank() {
         in_job(ranks, body);
         return None;
     }
     let (folder, mut command) =
         (tempfile::tempdir().unwrap(), mpirun(&body, ranks, Transport::SharedMemory));
-    command.env(FOLDER, folder.path()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command.env(FOLDER, folder.path()).env("TMPDIR", folder.path());
+    command.stdout(Stdio::null()).stderr(Stdio::piped());
     let (mut job, mut lines, mut count) = (command.spawn().unwrap(), Vec::new(), 0);
     for line in BufReader::new(job.stderr.take().unwrap()).lines().map(Result::unwrap) {
         if line.starts_with("ruccl-mpi") {
+            // On a busy machine, a slow start has a notice of its own.
+            if !line.contains(subject) {
+                continue;
+            }
             count += 1;
             std::fs::write(folder.path().join(count.to_string()), "").unwrap();
         }
@@ -119,7 +124,7 @@ fn notices(ranks: usize, body: impl Fn()) -> Option<Vec<String>> {
 
 #[test]
 fn a_stuck_job_says_once_who_waits_for_whom_and_is_twice_as_patient_next_time() {
-    let said = notices(5, || {
+    let said = notices(5, "no rank has ended", || {
         let result = MpiWorld::cpu().with_patience(PATIENCE).run(|comm| {
             let receive = || comm.nonblocking().recv([0u8], 0, 0);
             let pause = || std::thread::sleep(Duration::from_millis(5));
@@ -167,7 +172,7 @@ fn a_stuck_job_says_once_who_waits_for_whom_and_is_twice_as_patient_next_time() 
 
 #[test]
 fn a_task_or_a_poller_alone_is_enough_for_a_notice_and_so_is_a_failure() {
-    let said = notices(2, || {
+    let said = notices(2, "no rank has ended", || {
         for (stall, world) in (1..4).map(|it| (it, MpiWorld::cpu().with_patience(PATIENCE))) {
             let result = world.run(|comm| {
                 let receive = || comm.nonblocking().recv([0u8], 0, 0);
@@ -205,7 +210,7 @@ fn a_task_or_a_poller_alone_is_enough_for_a_notice_and_so_is_a_failure() {
 
 #[test]
 fn a_process_says_so_when_another_does_not_call_run() {
-    let said = notices(2, || {
+    let said = notices(2, "has waited", || {
         if MpiWorld::cpu().run(|comm| Ok(comm.rank())) == Ok(1) {
             wait_for_notices(1);
         }
