@@ -3,36 +3,19 @@
 use candle_core::shape::Dim;
 use candle_core::{Error, Result, Tensor};
 use ruccl_core::{Communicator, ReduceOp};
-use ruccl_tensor::{self, Operation};
+use ruccl_tensor::{Loss, Operation};
 
-use crate::operation::apply;
+use crate::framework::call;
+use crate::to_candle_error;
 
-/// What the ranks do with a result that they all get, which decides its gradient.
-///
-/// The wrong choice scales gradients by the number of ranks, or drops the other ranks' part of them.
-/// A comparison with one rank finds both, and strict checks find the second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Loss {
-    /// Each rank computes a loss of its own, as in data parallelism, and the objective is their
-    /// sum. The backward pass adds up the ranks' gradients.
-    PerRank,
-    /// Every rank computes the same loss, as in tensor parallelism, and the objective is that loss,
-    /// once. Each rank has the whole gradient already, so the backward pass sends nothing.
-    Replicated,
-}
-
-impl Loss {
-    fn shared(self) -> ruccl_tensor::Loss {
-        match self {
-            Self::PerRank => ruccl_tensor::Loss::PerRank,
-            Self::Replicated => ruccl_tensor::Loss::Replicated,
-        }
-    }
+/// Runs `operation` on `tensor`, if every rank does the same.
+#[track_caller]
+fn apply(comm: &impl Communicator, tensor: &Tensor, operation: Operation) -> Result<Tensor> {
+    call(comm, operation.name()).run(operation, tensor).map_err(to_candle_error)
 }
 
 /// Counts `dim` from the front. One that is out of range stays so, for the ranks to refuse together.
-fn index(tensor: &Tensor, dim: impl Dim) -> usize {
+pub(crate) fn index(tensor: &Tensor, dim: impl Dim) -> usize {
     fn asked(error: &Error) -> usize {
         match error {
             Error::WithBacktrace { inner, .. } => asked(inner),
@@ -68,7 +51,7 @@ pub fn all_reduce<C: Communicator>(
     op: ReduceOp,
     loss: Loss,
 ) -> Result<Tensor> {
-    apply(comm, tensor, Operation::AllReduce { op, loss: loss.shared() })
+    apply(comm, tensor, Operation::AllReduce { op, loss })
 }
 
 /// Hands a tensor that is the same on every rank to work that differs from rank to rank.
@@ -83,7 +66,7 @@ pub fn fan_out<C: Communicator>(comm: &C, tensor: &Tensor) -> Result<Tensor> {
 /// Checks that `tensor` holds the same bits on every rank, as [`Communicator::check_replicated`] does.
 #[track_caller]
 pub fn check_replicated<C: Communicator>(comm: &C, tensor: &Tensor) -> Result<()> {
-    apply(comm, tensor, Operation::CheckReplicated).map(drop)
+    call(comm, "check_replicated").check_replicated(tensor).map_err(to_candle_error)
 }
 
 /// This rank's equal share, along `dim`, of a tensor that is the same on every rank.
@@ -114,8 +97,7 @@ pub fn all_gather(
     dim: impl Dim,
     loss: Loss,
 ) -> Result<Tensor> {
-    let (dim, loss) = (index(tensor, dim), loss.shared());
-    apply(comm, tensor, Operation::AllGather { dim, counts: None, loss })
+    apply(comm, tensor, Operation::AllGather { dim: index(tensor, dim), counts: None, loss })
 }
 
 /// [`all_gather`] where rank `r` has `counts[r]` entries along `dim`.
@@ -128,7 +110,7 @@ pub fn all_gather_v(
     loss: Loss,
 ) -> Result<Tensor> {
     let (dim, counts) = (index(tensor, dim), Some(counts.to_vec()));
-    apply(comm, tensor, Operation::AllGather { dim, counts, loss: loss.shared() })
+    apply(comm, tensor, Operation::AllGather { dim, counts, loss })
 }
 
 /// This rank's equal share, along `dim`, of the reduction of every rank's `tensor`.

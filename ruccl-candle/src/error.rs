@@ -4,7 +4,8 @@ use ruccl_core::Error;
 
 /// Wraps the error of a call on a communicator, so that `?` works in a function of candle's.
 pub fn to_candle_error(error: Error) -> candle_core::Error {
-    candle_core::Error::WrappedContext { wrapped: Box::new(error), context: "in ruccl".into() }
+    // Of candle's variants, only this one both keeps an error's type and prints it unchanged.
+    std::io::Error::other(error).into()
 }
 
 /// Recovers the ruccl error, with its kind and ranks, that a call or a `backward` failed with.
@@ -14,8 +15,9 @@ pub fn to_ruccl_error(error: candle_core::Error) -> Error {
 }
 
 fn within(error: &candle_core::Error) -> Option<&Error> {
-    use candle_core::Error::{Context, WithBacktrace, WithPath, WrappedContext};
+    use candle_core::Error::{Context, Io, WithBacktrace, WithPath, WrappedContext};
     match error {
+        Io(error) => error.get_ref()?.downcast_ref(),
         WrappedContext { wrapped, .. } => {
             wrapped.downcast_ref().or_else(|| within(wrapped.downcast_ref()?))
         }

@@ -17,41 +17,55 @@
 //! # Ok::<(), ruccl_inprocess::Error>(())
 //! ```
 //!
-//! Every call returns a new, contiguous tensor and leaves its input alone. Ranks first compare
-//! their calls, with shapes and dimensions, so one that is refused or differs fails on all of them.
+//! Every call returns a new, contiguous tensor and leaves its input alone. Shapes and dimensions are
+//! part of the call, so one that is refused or differs fails on all ranks.
 //!
 //! The gradient of a collective is itself a collective, which `backward` runs. So every rank must
 //! call `backward`, on graphs that hold the same collectives in the same order. Each is tied to its
 //! forward call, so ranks that differ get an error that names those calls' lines.
 //!
-//! [`observe()`] notes a tensor for a comparison with one rank.
+//! [`observe()`] notes a tensor for a comparison with one rank. [`Parameters`] trains a model with data,
+//! sharded, tensor and pipeline parallelism.
 //!
 //! With the `cuda` feature, CUDA tensors stay on their GPUs when the communicator's device is
 //! `ruccl-cuda`'s `CudaDevice`. Any other tensor that is not on the CPU goes through the host.
 //!
 //! [`Communicator`]: ruccl_core::Communicator
 
+#![forbid(unsafe_code)]
+
 mod collectives;
 mod error;
+mod framework;
 mod gradients;
+mod graph;
 mod messages;
+pub mod nonblocking;
 mod observation;
-mod operation;
-mod storage;
+pub mod together;
+mod training;
 mod variables;
 
 pub use collectives::{
-    Loss, all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast,
-    check_replicated, fan_out, reduce_scatter, reduce_scatter_v, shard,
+    all_gather, all_gather_v, all_reduce, all_to_all, all_to_all_v, broadcast, check_replicated,
+    fan_out, reduce_scatter, reduce_scatter_v, shard,
 };
 pub use error::{to_candle_error, to_ruccl_error};
 pub use gradients::average_gradients;
-pub use messages::{recv, send};
+pub use messages::{Batch, batch, recv, send, send_recv};
 pub use observation::{observe, observe_together};
 #[doc(inline)]
-pub use ruccl_tensor::Averaging;
+pub use ruccl_tensor::{Averaging, Loss, training::share};
+pub use training::{
+    AdamW, ColumnParallelLinear, Layer, OptimizerState, ParallelEmbedding, Parameters,
+    RowParallelLinear, TensorParallel, global_norm,
+};
 pub use variables::{broadcast_variables, variables};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/frameworks.md")]
-struct Manual;
+struct Frameworks;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/training.md")]
+struct Training;

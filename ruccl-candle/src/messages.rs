@@ -1,93 +1,79 @@
-//! Sending a tensor to a rank that does not know its shape: a header goes first, then the elements.
+//! Sending and receiving tensors.
 
-use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage as AnyStorage, Tensor};
-use ruccl_core::{Communicator, Result};
-use ruccl_tensor::{Caller, Step, Storage, recv_header, send_header};
+use std::fmt;
 
-use crate::storage::{
-    Candle, DTYPES, make_lendable, order_with_other_threads, start_of, type_of, working_device,
-};
+use candle_core::{Device, Result, Tensor};
+use ruccl_core::{Communicator, InProcessDevice};
+
+use crate::framework::{Candle, call};
 use crate::to_candle_error;
 
-/// Sends `tensor`, with its shape and type, and waits until `peer` has called [`recv`].
+/// Sends `tensor`, with its shape and type, and waits until `peer` has received it.
 ///
-/// Gradients do not follow it: a pipeline sends them back as tensors of their own.
+/// Gradients do not follow it. [`Parameters::pipeline`](crate::Parameters::pipeline) sends them back.
 #[track_caller]
-pub fn send(
+pub fn send(comm: &impl Communicator, tensor: &Tensor, peer: usize, tag: u32) -> Result<()> {
+    call(comm, "send").send(tensor, peer, tag).map_err(to_candle_error)
+}
+
+/// Returns, on `device`, the next tensor that `peer` sends with this tag.
+#[track_caller]
+pub fn recv(comm: &impl Communicator, device: &Device, peer: usize, tag: u32) -> Result<Tensor> {
+    call(comm, "recv").recv(device, peer, tag).map_err(to_candle_error)
+}
+
+/// Sends `tensor` to `to`, and returns the tensor that `from` sends. A ring of these cannot deadlock.
+#[track_caller]
+pub fn send_recv(
     comm: &impl Communicator,
     tensor: &Tensor,
-    peer: usize,
+    to: usize,
+    from: usize,
     tag: u32,
-) -> candle_core::Result<()> {
-    let comm = &Caller::new("send").on(comm);
-    let lendable = send_header(comm, (peer, tag), &type_of(tensor), || make_lendable(comm, tensor));
-    let (tensor, step) = (lendable.map_err(to_candle_error)?, Step::Send { peer, tag });
-    let (storage, layout) = tensor.storage_and_layout();
-    match &*storage {
-        AnyStorage::Cpu(storage) => send_elements(comm, step, storage, layout),
-        #[cfg(feature = "cuda")]
-        AnyStorage::Cuda(storage) => send_elements(comm, step, storage, layout),
-        _ => unreachable!("it has been copied to the host"),
-    }
-    .map_err(to_candle_error)
+) -> Result<Tensor> {
+    call(comm, "send_recv").send_recv(tensor, to, from, tag).map_err(to_candle_error)
 }
 
-fn send_elements<S: Storage<Candle>>(
-    comm: &impl Communicator,
-    step: Step<'_>,
-    input: &S,
-    layout: &Layout,
-) -> Result<()> {
-    let elements = start_of(layout)..start_of(layout) + layout.shape().elem_count();
-    S::lend(comm, step, (input, elements), (&mut input.new_zeros(0)?, 0..0))
+/// Begins a list of sends and receives that complete whatever order they are listed in.
+///
+/// ```
+/// # use candle_core::{Result, Tensor};
+/// # use ruccl_core::Communicator;
+/// fn swap(comm: &impl Communicator, activation: &Tensor, next: usize) -> Result<Tensor> {
+///     let mut gradient = activation.clone();
+///     ruccl_candle::batch(comm).send(activation, next, 0).recv(&mut gradient, next, 1).run()?;
+///     Ok(gradient)
+/// }
+/// ```
+pub fn batch<'a, C: Communicator>(comm: &C) -> Batch<'a, C::Device> {
+    Batch(ruccl_tensor::Batch::new(comm))
 }
 
-/// Returns, on `device`, the next tensor that `peer` [`send`]s with this tag.
-#[track_caller]
-pub fn recv(
-    comm: &impl Communicator,
-    device: &Device,
-    peer: usize,
-    tag: u32,
-) -> candle_core::Result<Tensor> {
-    let comm = &Caller::new("recv").on(comm);
-    let (dtype, dims) = recv_header(comm, (peer, tag), &DTYPES).map_err(to_candle_error)?;
-    // `cuMemAlloc` refuses zero bytes, so an empty tensor is a view of one element.
-    let len = dims.iter().product::<usize>();
-    let tensor = Tensor::zeros(len.max(1), dtype, &working_device(comm, device))?;
-    let tensor = tensor.narrow(0, 0, len)?.reshape(dims)?;
-    // Nobody else has this storage yet, so its lock can be held while waiting.
-    tensor.inplace_op1(&Fill(comm, Step::Recv { peer, tag }))?;
-    let tensor = tensor.to_device(device)?;
-    order_with_other_threads(comm, device).map_err(to_candle_error)?;
-    Ok(tensor)
-}
+/// Sends and receives of tensors; see [`batch`].
+#[derive(Debug)]
+#[must_use = "a batch does nothing until it is run"]
+pub struct Batch<'a, D>(ruccl_tensor::Batch<'a, Candle, D>);
 
-struct Fill<'a, C>(&'a C, Step<'a>);
-
-impl<C: Communicator> Fill<'_, C> {
-    fn fill<S: Storage<Candle>>(&self, output: &mut S, layout: &Layout) -> candle_core::Result<()> {
-        let elements = 0..layout.shape().elem_count();
-        let nothing = output.new_zeros(0).map_err(to_candle_error)?;
-        S::lend(self.0, self.1, (&nothing, 0..0), (output, elements)).map_err(to_candle_error)
-    }
-}
-
-impl<C: Communicator> InplaceOp1 for Fill<'_, C> {
-    fn name(&self) -> &'static str {
-        "recv"
+impl<'a, D: InProcessDevice> Batch<'a, D> {
+    /// Adds a send to `peer`.
+    #[track_caller]
+    pub fn send(self, tensor: &Tensor, peer: usize, tag: u32) -> Self {
+        Self(self.0.send(tensor.clone(), peer, tag))
     }
 
-    fn cpu_fwd(&self, output: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
-        self.fill(output, layout)
+    /// Adds a receive from `peer`, which replaces `tensor` with a new one of its type and shape.
+    #[track_caller]
+    pub fn recv(self, tensor: &'a mut Tensor, peer: usize, tag: u32) -> Self {
+        Self(self.0.recv(tensor.clone(), peer, tag, |received| *tensor = received))
     }
 
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        output: &mut candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> candle_core::Result<()> {
-        self.fill(output, layout)
+    /// Gives the message that was added last a label of its own.
+    pub fn labelled(self, label: impl fmt::Display) -> Self {
+        Self(self.0.labelled(label))
+    }
+
+    /// Starts them all, and waits for them all. The error is that of the first listed that failed.
+    pub fn run(self) -> Result<()> {
+        self.0.run().map_err(to_candle_error)
     }
 }

@@ -3,10 +3,10 @@
 use std::fmt::Display;
 
 use candle_core::{Result, Tensor};
-use ruccl_core::observation::{self, Layout, Origin, Snapshot};
+use ruccl_core::observation::Layout;
 
-use crate::storage::type_of;
-use crate::{to_candle_error, to_ruccl_error};
+use crate::framework::Candle;
+use crate::to_candle_error;
 
 /// [`Communicator::observe`](ruccl_core::Communicator::observe), for a tensor.
 ///
@@ -38,13 +38,5 @@ pub fn observe_together<'a, G>(
     group: &G,
     values: impl IntoIterator<Item = (impl Display, &'a Tensor, impl Layout<G>)>,
 ) -> Result<()> {
-    observation::observe(group, Origin::Program, values, snapshot).map_err(to_candle_error)
-}
-
-pub(crate) fn snapshot(tensor: &Tensor) -> ruccl_core::Result<Snapshot> {
-    let (element, mut bytes) = (type_of(tensor).element()?, Vec::new());
-    if tensor.elem_count() > 0 {
-        tensor.write_bytes(&mut bytes).map_err(to_ruccl_error)?;
-    }
-    Snapshot::of_bytes(element, tensor.dims(), &bytes)
+    ruccl_tensor::observe::<Candle, G>(group, values).map_err(to_candle_error)
 }

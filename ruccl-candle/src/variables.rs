@@ -6,10 +6,10 @@ use std::sync::{Mutex, PoisonError};
 
 use candle_core::{Result, Tensor, Var};
 use ruccl_core::Communicator;
-use ruccl_tensor::{Caller, Parameter, agree_on_parameters, agree_on_root};
+use ruccl_tensor::{Parameter, identify};
 
-use crate::storage::type_of;
-use crate::{broadcast, to_candle_error};
+use crate::framework::call;
+use crate::to_candle_error;
 
 /// The variables of a `VarMap`, given its `data()`, in the order of their names. The lock is released, so no
 /// call holds it while it waits for other ranks.
@@ -38,21 +38,18 @@ pub fn broadcast_variables(
     variables: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Var>)>,
     root: usize,
 ) -> Result<()> {
-    let given = Vec::from_iter(variables);
-    let named = Vec::from_iter(given.iter().map(|(name, var)| (name.as_ref(), var.borrow())));
-    let parameters = Vec::from_iter(named.iter().map(|&(name, var)| parameter(name, var, var)));
-    let caller = Caller::new("broadcast_variables");
-    let attributed = caller.on(comm);
-    let order = agree_on_root(&attributed, root)
-        .and_then(|agreeing| agree_on_parameters((comm, &agreeing), caller, &parameters, ""));
-    let vars =
-        Vec::from_iter(order.map_err(to_candle_error)?.into_iter().map(|index| named[index].1));
-    let values = vars.iter().map(|var| broadcast(&attributed, &var.detach(), root));
-    let values = values.collect::<Result<Vec<_>>>()?;
-    vars.iter().zip(values).try_for_each(|(var, values)| var.set(&values))
+    let (vars, parameters) = parameters(variables);
+    let values = call(comm, "broadcast_variables").broadcast_parameters(&parameters, root);
+    vars.iter().zip(values.map_err(to_candle_error)?).try_for_each(|(var, values)| var.set(&values))
 }
 
-/// `var` as ranks compare it, with the type and shape of `like`.
-pub(crate) fn parameter<'a>(name: &'a str, var: &Var, like: &Tensor) -> Parameter<'a> {
-    Parameter { name, tensor: type_of(like), identity: Some(Parameter::identify(var.id())) }
+/// The variables, and each as ranks compare it.
+pub(crate) fn parameters(
+    variables: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Var>)>,
+) -> (Vec<Var>, Vec<Parameter<Tensor>>) {
+    let pairs = variables.into_iter().map(|(name, var)| {
+        let (name, var) = (name.as_ref().to_owned(), var.borrow());
+        (var.clone(), Parameter { name, values: var.detach(), identity: Some(identify(var.id())) })
+    });
+    pairs.unzip()
 }

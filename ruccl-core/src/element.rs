@@ -148,6 +148,11 @@ macro_rules! elements {
                 }
             }
 
+            /// The built-in type that has this [`code`](Self::code).
+            pub fn from_code(code: u8) -> Option<Self> {
+                Self::BUILT_IN.get(usize::from(code)).copied()
+            }
+
             /// Whether this is one of [`ALL`](Self::ALL).
             #[inline]
             pub const fn is_basic(self) -> bool {

@@ -186,6 +186,10 @@ impl Backend for MpiBackend {
         }
     }
 
+    fn last_collective(&self) -> Option<u64> {
+        Some(self.group.order.last())
+    }
+
     fn has_wildcards(&self) -> bool {
         true
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 use ruccl_core::Result;
-use ruccl_core::backend::Returned;
+use ruccl_core::backend::{Encode, Header, Returned};
 
 use crate::packet::{GroupId, Offer, Packet};
 use crate::schedule::TaskId;
@@ -145,6 +145,18 @@ impl Mailbox {
             return Some(self.offers[id].entry.offer);
         }
         self.latest.as_ref().filter(|it| it.entry.fits(pattern)).map(|it| it.entry.offer)
+    }
+
+    /// The header of an `offer` that [`find`](Self::find) has just given.
+    pub(crate) fn header(&self, offer: Offer) -> Result<Option<Header>> {
+        let offered = self.offers.get(&offer.id).or(self.latest.as_ref());
+        Ok(match offered.map(|it| &it.source) {
+            Some(Source::Sender(packet)) if offer.header_bytes > 0 => {
+                Some(Vec::decode(&mut &packet.payload()[Offer::LEN..])?.into())
+            }
+            Some(Source::Returned(returned)) => returned.send().names.header().cloned(),
+            _ => None,
+        })
     }
 
     #[inline]

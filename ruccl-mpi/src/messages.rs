@@ -56,6 +56,7 @@ async fn probe(context: &Context<'_>, probe: &Message) -> Result<Outcome> {
             return Err(no_offer(context, probe));
         };
         let mut outcome = report(context, offer, None);
+        outcome.header = endpoint.mailbox.header(offer)?;
         if probe.claims {
             endpoint.mailbox.claim(offer.id);
             outcome.claim = NonZeroU64::new(offer.id).map(Claim);
@@ -106,10 +107,13 @@ async fn send(
     let (sender, fingerprint) = (context.group.rank, fingerprint(message));
     let to = context.group.members[peer];
     let offer = {
+        let header = message.names.header().map(|words| words.to_bytes()).unwrap_or_default();
+        let header_bytes = header.len() as u32;
         let mut endpoint = context.group.progress().endpoint();
-        let offer = Offer { id: endpoint.unique_id(), sender, tag, len, fingerprint };
+        let offer = Offer { id: endpoint.unique_id(), sender, tag, header_bytes, len, fingerprint };
         endpoint.write_with(to, context.envelope, |bytes| {
             offer.encode(bytes);
+            bytes.extend_from_slice(&header);
             data.part(0..if data.len() <= SHORT { SHORT } else { 0 }).append_to(bytes);
         });
         offer
@@ -189,7 +193,9 @@ async fn receive(context: &Context<'_>, message: &Message, data: Span) -> Result
             data
         }
         // SAFETY: the packet is only read, and outlives the copy.
-        Source::Sender(packet) => unsafe { Span::reading(&packet.payload()[Offer::LEN..]) },
+        Source::Sender(packet) => unsafe {
+            Span::reading(&packet.payload()[Offer::LEN + offer.header_bytes as usize..])
+        },
         // SAFETY: a returned message owns its data on the host, which is only read.
         Source::Returned(it) => unsafe { Span::of(it.send().region, it.send().element) },
     };

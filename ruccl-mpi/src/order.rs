@@ -49,6 +49,11 @@ impl Order {
         Some(Turn { thread, ..*last })
     }
 
+    /// The number of the last collective that has joined.
+    pub(crate) fn last(&self) -> u64 {
+        lock(&self.0).last.number
+    }
+
     pub(crate) fn is_next(&self, turn: Turn) -> bool {
         lock(&self.0).unfinished.front() == Some(&turn.number)
     }

@@ -56,7 +56,7 @@ impl Encode for Departure {
     }
 }
 
-/// A send that waits for its receive. Short data follows it in its packet.
+/// A send that waits for its receive. Its header, and then short data, follow it in its packet.
 #[derive(Clone, Copy)]
 pub(crate) struct Offer {
     /// Numbers the packets that follow.
@@ -64,6 +64,8 @@ pub(crate) struct Offer {
     /// The sender's rank in the group.
     pub(crate) sender: usize,
     pub(crate) tag: u32,
+    /// The size of its encoded header, or 0 if it has none.
+    pub(crate) header_bytes: u32,
     pub(crate) len: usize,
     /// A word that a receive shares only if the two agree on all but the length.
     pub(crate) fingerprint: u64,
@@ -76,8 +78,9 @@ impl Offer {
 impl Encode for Offer {
     #[inline]
     fn encode(&self, bytes: &mut Vec<u8>) {
-        let Self { id, sender, tag, len, fingerprint } = *self;
-        let words = [id, sender as u64, tag.into(), len as u64, fingerprint];
+        let Self { id, sender, tag, header_bytes, len, fingerprint } = *self;
+        let halves = u64::from(header_bytes) << 32 | u64::from(tag);
+        let words = [id, sender as u64, halves, len as u64, fingerprint];
         bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 
@@ -85,10 +88,11 @@ impl Encode for Offer {
     fn decode(bytes: &mut &[u8]) -> Result<Self> {
         let cut = || Error::device("a peer sent a cut offer");
         let words = bytes.split_off(..Self::LEN).ok_or_else(cut)?.as_chunks().0;
-        let [id, sender, tag, len, fingerprint] =
+        let [id, sender, halves, len, fingerprint] =
             std::array::from_fn(|index| u64::from_le_bytes(words[index]));
         let [sender, len] = [sender, len].map(|word| word as usize);
-        Ok(Self { id, sender, tag: tag as u32, len, fingerprint })
+        let (tag, header_bytes) = (halves as u32, (halves >> 32) as u32);
+        Ok(Self { id, sender, tag, header_bytes, len, fingerprint })
     }
 }
 

@@ -1,188 +1,282 @@
-//! One call of a collective on a tensor, from the ranks' agreement to its gradient.
+//! A user's call on tensors, and the collectives that it can run.
 
-use ruccl_core::backend::Site;
-use ruccl_core::{Communicator, Error, ErrorKind, ReduceOp, Result};
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::marker::PhantomData;
+use std::panic::Location;
 
-use crate::agreement::{Terms, agree, agree_on_root};
-use crate::exchange::Exchange;
-use crate::{Caller, Loss, Operation, Step, Storage, TensorType};
+use ruccl_core::backend::{Description, Site};
+use ruccl_core::{
+    Comm, Communicator, Error, ErrorKind, InProcessDevice, ReduceOp, Request, Result,
+};
 
-/// A call that every rank has agreed to.
-#[derive(Debug)]
-pub struct TensorCall<C> {
-    comm: C,
-    /// The handle for the forward call.
-    attributed: C,
-    operation: Operation,
-    exchange: Exchange,
-    /// The number of elements in the input.
-    len: usize,
-    /// With the id that the ranks gave the call.
-    terms: Terms,
+use crate::exchange::{Exchange, Kind};
+use crate::operation::describe;
+use crate::step::{Flat, Refused};
+use crate::{Backward, Framework, Operation, Step, TensorType};
+
+/// A call that a user has made on tensors of the framework `F`.
+///
+/// A framework runs collectives deep inside its own code, where `#[track_caller]` does not reach. So this
+/// keeps the user's method and line for reports.
+pub struct TensorCall<F, D> {
+    pub(crate) comm: Comm<D>,
+    pub(crate) method: &'static str,
+    pub(crate) site: Site,
+    framework: PhantomData<fn() -> F>,
 }
 
-/// How the gradient of a call's input follows from that of its output.
-#[derive(Debug)]
-pub struct Gradient<C> {
-    /// If the output's gradient is to be verified, the handle for an [`Operation::CheckReplicated`] on it.
-    pub check: Option<C>,
-    /// What to make of the output's gradient.
-    pub source: GradientSource<C>,
-    /// What to divide that by, if anything.
-    pub divisor: Option<usize>,
-}
+/// A tensor, and what a call does with it.
+pub type Operand<'a, F> = (Operation, &'a <F as Framework>::Tensor);
 
-/// What a [`Gradient`] is made from.
-#[derive(Debug)]
-#[expect(missing_docs, reason = "the fields are arguments of the frameworks' `narrow`")]
-pub enum GradientSource<C> {
-    /// The whole of it.
-    Whole,
-    /// This rank's share of it.
-    Share { dim: usize, start: usize, len: usize },
-    /// This operation on it, on this handle, which reports attribute to the forward call's line.
-    Collective(C, Operation),
-}
+/// The device of an output, and its place in the graph if its input is tracked.
+type Destination<F> = (
+    <F as Framework>::Device,
+    Option<(<F as Framework>::Tensor, Backward<<F as Framework>::Tensor>)>,
+);
 
-impl<C> Gradient<C> {
-    /// Adds its probable cause to the `error` of the [`check`](Self::check).
-    pub fn explain(error: Error) -> Error {
-        let hint = "\n  hint: `Loss::Replicated` needs the same gradient on every rank; \
-                    is a later `fan_out` missing, or is the loss `PerRank`?";
-        explain_mismatch(error, hint)
+impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
+    /// A call of `method`, from the line that called it.
+    #[track_caller]
+    pub fn new(comm: &impl Communicator<Device = D>, method: &'static str) -> Self {
+        Self { comm: comm.to_comm(), method, site: Location::caller(), framework: PhantomData }
+    }
+
+    /// The same method and line, on another handle.
+    pub(crate) fn on(&self, comm: Comm<D>) -> Self {
+        Self { comm, ..*self }
+    }
+
+    /// A handle for one use of the method.
+    pub(crate) fn attributed(&self) -> Comm<D> {
+        self.comm.in_method(self.method, self.site)
+    }
+
+    /// Runs `operation` on `tensor`. If any rank has bad arguments or other ones, it fails on all.
+    pub fn run(&self, operation: Operation, tensor: &F::Tensor) -> Result<F::Tensor> {
+        Ok(self.run_together(&[(operation, tensor)])?.remove(0))
+    }
+
+    /// Runs one collective on all of `operands`, whose operations differ only in dimensions and counts.
+    pub fn run_together(&self, operands: &[Operand<'_, F>]) -> Result<Vec<F::Tensor>> {
+        self.run_described(operands, describe::<F>(operands))
+    }
+
+    /// Checks that `tensor` holds the same bits on every rank.
+    pub fn check_replicated(&self, tensor: &F::Tensor) -> Result<()> {
+        let description = describe::<F>(&[(Operation::FanOut, tensor)]);
+        Self::check_bits(&self.attributed().with_description(description), tensor, "")
+    }
+
+    /// Starts what [`run`](Self::run) does, on a copy of the elements. If it fails, the request gives
+    /// `tensor` back. [`Operation::FanOut`] and [`Operation::Shard`] are refused, since they send nothing.
+    pub fn start(&self, operation: Operation, tensor: &F::Tensor) -> Request<'static, F::Tensor> {
+        let request = self.start_together(&[(operation, tensor)]);
+        request.try_map(tensor.clone(), |mut outputs| Ok(outputs.remove(0)))
+    }
+
+    /// Starts what [`run_together`](Self::run_together) does, on a copy of the elements.
+    pub fn start_together(&self, operands: &[Operand<'_, F>]) -> Request<'static, Vec<F::Tensor>> {
+        let comm = self.attributed().with_description(describe::<F>(operands));
+        if operands.is_empty() {
+            return comm.nonblocking().barrier().map(|()| Vec::new());
+        }
+        let prepared = self.exchange(operands).and_then(|exchange| match exchange.kind {
+            Kind::Keep(_) => {
+                Err(Error::new(ErrorKind::Unsupported, "it sends nothing, so it only blocks"))
+            }
+            _ => Ok((Self::pack(&comm, &exchange, operands)?, exchange)),
+        });
+        let ([input, output], exchange) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                let refusal = comm.nonblocking().all_reduce(Refused(error), ReduceOp::Sum);
+                return refusal.map(|_| Vec::new());
+            }
+        };
+        let request = F::start(&comm, exchange.step(false), input, output);
+        let destinations = self.destinations(&comm, operands);
+        request.try_map(Vec::new(), move |flat| Self::unpack(&comm, &exchange, flat, destinations?))
+    }
+
+    pub(crate) fn run_described(
+        &self,
+        operands: &[Operand<'_, F>],
+        description: Description,
+    ) -> Result<Vec<F::Tensor>> {
+        let comm = &self.attributed().with_description(description);
+        let Some(&(_, first)) = operands.first() else { return comm.barrier().map(|_| Vec::new()) };
+        let met = self.exchange(operands).and_then(|it| Ok((Self::meet(comm, &it, operands)?, it)));
+        let (flat, exchange) = met.map_err(|error| Refused(error).meet(comm))?;
+        let flat = flat?;
+        if matches!(exchange.kind, Kind::Keep(_)) && verifies_replicas(comm) {
+            let hint = "\n  hint: this call needs a tensor that is the same on every rank";
+            Self::check_bits(comm, first, hint)?;
+        }
+        Self::unpack(comm, &exchange, flat, self.destinations(comm, operands)?)
+    }
+
+    /// Fails unless `tensor` is the same on every rank. A mismatch gets the `hint`.
+    pub(crate) fn check_bits(comm: &Comm<D>, tensor: &F::Tensor, hint: &str) -> Result<()> {
+        let checked = Self::lend_input(comm, Step(Flat::CheckReplicated), tensor);
+        checked.map_err(|error| Refused(error).meet(comm))?.map_err(|error| match error.kind() {
+            ErrorKind::Mismatch => error.with_notes(hint),
+            _ => error,
+        })
+    }
+
+    /// Runs a `step` that only reads `tensor`. The outer error is one that the other ranks have yet to hear.
+    pub(crate) fn lend_input(
+        comm: &Comm<D>,
+        step: Step<'_>,
+        tensor: &F::Tensor,
+    ) -> Result<Result<()>> {
+        let (device, tensor_type) = (F::device(tensor), F::tensor_type(tensor));
+        let mut nothing = F::zeros(comm, &device, tensor_type.element()?, 0)?;
+        F::read(comm, &device, tensor, |input, start| {
+            F::run(comm, step, (input, start..start + tensor_type.len()), (&mut nothing, 0..0))
+        })
+    }
+
+    pub(crate) fn exchange(&self, operands: &[Operand<'_, F>]) -> Result<Exchange> {
+        let (rank, ranks) = (self.comm.rank(), self.comm.world_size());
+        let parts =
+            operands.iter().map(|(it, tensor)| it.part(&F::tensor_type(tensor), rank, ranks));
+        Exchange::new(parts.collect::<Result<_>>()?)
+    }
+
+    /// Makes the blocking call. The outer error is one that the other ranks have yet to hear.
+    fn meet(
+        comm: &Comm<D>,
+        exchange: &Exchange,
+        operands: &[Operand<'_, F>],
+    ) -> Result<Result<F::Storage>> {
+        let (tensor, device) = (operands[0].1, F::device(operands[0].1));
+        match exchange.kind {
+            Kind::Keep(share) => {
+                let kept = Self::keep(comm, exchange, tensor, share)?;
+                Ok(comm.barrier().map(|_| kept))
+            }
+            kind if exchange.input.is_direct() && !matches!(kind, Kind::Broadcast(_)) => {
+                let len = exchange.output.len();
+                let mut output = F::zeros(comm, &device, exchange.element, len)?;
+                let result = F::read(comm, &device, tensor, |input, start| {
+                    let input = (input, start..start + exchange.input.len());
+                    F::run(comm, exchange.step(true), input, (&mut output, 0..len))
+                })?;
+                Ok(result.map(|()| output))
+            }
+            _ => {
+                let [(input, sent), (mut output, len)] = Self::pack(comm, exchange, operands)?;
+                let step = exchange.step(false);
+                Ok(F::run(comm, step, (&input, 0..sent), (&mut output, 0..len)).map(|()| output))
+            }
+        }
+    }
+
+    /// A copy of one `share` of `tensor`.
+    pub(crate) fn keep(
+        comm: &Comm<D>,
+        exchange: &Exchange,
+        tensor: &F::Tensor,
+        share: usize,
+    ) -> Result<F::Storage> {
+        let device = F::device(tensor);
+        let mut kept = F::zeros(comm, &device, exchange.element, exchange.output.len())?;
+        F::read(comm, &device, tensor, |input, start| {
+            exchange.input.keep(share, start).map_or(Ok(()), |runs| F::copy(input, &mut kept, runs))
+        })??;
+        Ok(kept)
+    }
+
+    /// The call's own input and output, each with its length.
+    fn pack(
+        comm: &Comm<D>,
+        exchange: &Exchange,
+        operands: &[Operand<'_, F>],
+    ) -> Result<[(F::Storage, usize); 2]> {
+        let device = &F::device(operands[0].1);
+        let zeros = |len| Ok::<_, Error>((F::zeros(comm, device, exchange.element, len)?, len));
+        let mut packed = zeros(exchange.input.len())?;
+        if !matches!(exchange.kind, Kind::Broadcast(root) if root != comm.rank()) {
+            for (index, (_, tensor)) in operands.iter().enumerate() {
+                F::read(comm, device, tensor, |input, start| {
+                    let mut copies = exchange.input.pack(index, start);
+                    copies.try_for_each(|runs| F::copy(input, &mut packed.0, runs))
+                })??;
+            }
+        }
+        match exchange.is_in_place() {
+            true => Ok([zeros(0)?, packed]),
+            false => Ok([packed, zeros(exchange.output.len())?]),
+        }
+    }
+
+    fn unpack(
+        comm: &Comm<D>,
+        exchange: &Exchange,
+        flat: F::Storage,
+        mut destinations: Vec<Destination<F>>,
+    ) -> Result<Vec<F::Tensor>> {
+        if exchange.output.is_direct() {
+            let (device, parent) = destinations.remove(0);
+            return Ok(vec![F::tensor(comm, &device, flat, &exchange.output_dims[0], parent)?]);
+        }
+        let flat_device = destinations[0].0.clone();
+        let outputs = destinations.into_iter().zip(&exchange.output_dims).enumerate();
+        let unpack = |(index, ((device, parent), dims)): (usize, (Destination<F>, &Vec<usize>))| {
+            let mut own = F::zeros(comm, &flat_device, exchange.element, dims.iter().product())?;
+            exchange.output.unpack(index).try_for_each(|runs| F::copy(&flat, &mut own, runs))?;
+            F::tensor(comm, &device, own, dims, parent)
+        };
+        outputs.map(unpack).collect()
+    }
+
+    /// Where the outputs go of the call that has just been started on `comm`.
+    fn destinations(
+        &self,
+        comm: &Comm<D>,
+        operands: &[Operand<'_, F>],
+    ) -> Result<Vec<Destination<F>>> {
+        let is_tracked = operands.iter().any(|(_, tensor)| F::is_tracked(tensor));
+        let number = if is_tracked { number_of_last_call(comm)? } else { 0 };
+        let destination = |(index, operand @ &(_, tensor)): (usize, &Operand<'_, F>)| {
+            let parent = || (tensor.clone(), self.backward(operand, (number, index)));
+            (F::device(tensor), F::is_tracked(tensor).then(parent))
+        };
+        Ok(operands.iter().enumerate().map(destination).collect())
+    }
+
+    /// A tensor of zeros.
+    pub(crate) fn zeros(&self, device: &F::Device, tensor: &TensorType) -> Result<F::Tensor> {
+        let element = tensor.element()?;
+        let storage = F::zeros(&self.comm, device, element, tensor.len())?;
+        F::tensor(&self.comm, device, storage, &tensor.dims, None)
     }
 }
 
 /// Whether calls on `comm` verify what they assume about replicas.
-pub fn verifies_replicas(comm: &impl Communicator) -> bool {
+pub(crate) fn verifies_replicas(comm: &impl Communicator) -> bool {
     comm.world_size() > 1 && comm.backend().verifies_replicas()
 }
 
-fn explain_mismatch(error: Error, hint: &str) -> Error {
-    if error.kind() == ErrorKind::Mismatch { error.with_notes(hint) } else { error }
+/// A number that is the same on all ranks, and that tells the call from every other.
+fn number_of_last_call(comm: &impl Communicator) -> Result<u64> {
+    if let Some(number) = comm.backend().last_collective() {
+        return Ok(number);
+    }
+    let mut random = RandomState::new().hash_one(());
+    comm.broadcast(&mut random, 0).map(|_| random)
 }
 
-impl<C: Communicator> TensorCall<C> {
-    /// Returns the call and what `prepare` made, such as a contiguous copy of the tensor. If any rank
-    /// has bad arguments or other ones, or fails to prepare, it fails on all.
-    pub fn agree<T>(
-        comm: &C,
-        (operation, site): (Operation, Site),
-        tensor: &TensorType,
-        prepare: impl FnOnce() -> Result<T>,
-    ) -> Result<(Self, T)> {
-        let mut terms = operation.terms(tensor, site);
-        let attributed = terms.caller.on(comm);
-        let for_agreeing = match operation {
-            Operation::Broadcast { root } => agree_on_root(&attributed, root)?,
-            _ => attributed.clone(),
-        };
-        let exchange = operation.exchange(tensor, comm.rank(), comm.world_size());
-        let prepared = exchange.and_then(|exchange| Ok((exchange, prepare()?)));
-        let ((exchange, prepared), id) = agree((comm, &for_agreeing), &terms, prepared)?;
-        terms.forward = Some(id);
-        let len = tensor.dims.iter().product();
-        Ok((Self { comm: comm.clone(), attributed, operation, exchange, len, terms }, prepared))
+impl<F, D> fmt::Display for TensorCall<F, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}:{}", self.method, self.site.file(), self.site.line())
     }
+}
 
-    /// The name of its function.
-    pub fn method(&self) -> &'static str {
-        self.terms.caller.method
-    }
-
-    /// Where the user called it.
-    pub fn site(&self) -> Site {
-        self.terms.caller.site
-    }
-
-    /// The dimensions of its output.
-    pub fn output_dims(&self) -> &[usize] {
-        &self.exchange.output_dims
-    }
-
-    /// Runs it on the tensor that is contiguous in `input` from `start` on, and returns the output.
-    pub fn run<A, S: Storage<A>>(&self, input: &S, start: usize) -> Result<S> {
-        let claim = match self.operation {
-            Operation::CheckReplicated => Some(""),
-            Operation::FanOut | Operation::Shard { .. } if verifies_replicas(&self.comm) => {
-                Some("\n  hint: this call needs a tensor that is the same on every rank")
-            }
-            _ => None,
-        };
-        if let Some(hint) = claim {
-            let (elements, nothing) = (start..start + self.len, &mut input.new_zeros(0)?);
-            S::lend(&self.attributed, Step::CheckReplicated, (input, elements), (nothing, 0..0))
-                .map_err(|error| explain_mismatch(error, hint))?;
-        }
-        self.exchange.run(&self.attributed, input, start)
-    }
-
-    /// Its gradient. If that is a collective, every rank has reached it when this returns.
-    pub fn gradient(&self) -> Result<Gradient<C>> {
-        let divisor = match self.operation.op() {
-            None | Some(ReduceOp::Sum) => None,
-            Some(ReduceOp::Mean) => Some(self.comm.world_size()),
-            Some(_) => return Err(self.no_gradient()),
-        };
-        let local = |source| {
-            let check = verifies_replicas(&self.comm).then(|| self.join_backward()).transpose()?;
-            Ok(Gradient { check, source, divisor })
-        };
-        let (op, loss) = (ReduceOp::Sum, Loss::PerRank);
-        let adjoint = match self.operation.clone() {
-            Operation::Broadcast { .. } => return Err(self.no_gradient()),
-            Operation::CheckReplicated => {
-                return Ok(Gradient { check: None, source: GradientSource::Whole, divisor });
-            }
-            Operation::AllReduce { loss: Loss::Replicated, .. } => {
-                return local(GradientSource::Whole);
-            }
-            Operation::AllGather { dim, counts, loss: Loss::Replicated } => {
-                let (rank, ranks) = (self.comm.rank(), self.comm.world_size());
-                let counts = counts.unwrap_or_else(|| vec![self.output_dims()[dim] / ranks; ranks]);
-                let (start, len) = (counts[..rank].iter().sum(), counts[rank]);
-                return local(GradientSource::Share { dim, start, len });
-            }
-            Operation::AllReduce { .. } | Operation::FanOut => Operation::AllReduce { op, loss },
-            Operation::Shard { dim } => Operation::AllGather { dim, counts: None, loss },
-            Operation::AllGather { dim, counts, .. } => {
-                Operation::ReduceScatter { dim, counts, op }
-            }
-            Operation::ReduceScatter { dim, counts, .. } => {
-                Operation::AllGather { dim, counts, loss }
-            }
-            Operation::AllToAll { split_dim, join_dim } => {
-                Operation::AllToAll { split_dim: join_dim, join_dim: split_dim }
-            }
-            Operation::AllToAllV { dim, send_counts, recv_counts } => {
-                Operation::AllToAllV { dim, send_counts: recv_counts, recv_counts: send_counts }
-            }
-        };
-        Ok(Gradient {
-            check: None,
-            source: GradientSource::Collective(self.join_backward()?, adjoint),
-            divisor,
-        })
-    }
-
-    /// Waits until every rank has reached the gradient of this very call, and returns the handle to
-    /// compute it on. A framework's order depends on how each rank wrote its loss.
-    fn join_backward(&self) -> Result<C> {
-        let attributed =
-            Caller { method: self.operation.names()[1], site: self.site() }.on(&self.comm);
-        agree((&self.comm, &attributed), &self.terms, Ok(())).map_err(|error| {
-            match error.kind() {
-                ErrorKind::Mismatch => error.context(
-                    "backward must reach the same forward calls in the same order on every rank",
-                ),
-                _ => error,
-            }
-        })?;
-        Ok(attributed)
-    }
-
-    fn no_gradient(&self) -> Error {
-        let problem = format!("{} has no gradient; detach its input", self.terms.text(&self.comm));
-        Error::new(ErrorKind::Unsupported, problem)
+impl<F, D> fmt::Debug for TensorCall<F, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorCall({self})")
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ruccl_core::{ElementType, Error, ErrorKind, Result};
 
-use crate::exchange::{Exchange, Kind, Side};
+use crate::exchange::{Kind, Part, Side};
 use crate::tensor_type::check_size;
 
 /// A tensor's dimensions, with one of them chosen.
@@ -59,26 +59,19 @@ impl Cut<'_> {
 
     /// Cuts the input into parts of extents `sent`, and joins parts of extents `received` along
     /// `joined`. All but that of an all-to-all have a single part on one side.
-    pub(crate) fn exchange(
+    pub(crate) fn part(
         self,
-        (kind, uneven): (Kind, bool),
+        kind: Kind,
         sent: &[usize],
         (joined, received): (Self, &[usize]),
-    ) -> Result<Exchange> {
-        let (input, first) = (self.dims, self.dim.min(joined.dim));
-        let mut output = input.to_vec();
-        output[self.dim] = sent[0];
-        output[joined.dim] = received.iter().copied().fold(0, usize::saturating_add);
-        check_size(self.element, &output)?;
-        Ok(Exchange {
-            kind,
-            uneven,
-            rows: input[..first].iter().product(),
-            input: Side::new(input, first, self.dim, sent),
-            output: Side::new(&output, first, joined.dim, received),
-            element: self.element,
-            output_dims: output,
-        })
+    ) -> Result<Part> {
+        let mut output_dims = self.dims.to_vec();
+        output_dims[self.dim] = sent[0];
+        output_dims[joined.dim] = received.iter().copied().fold(0, usize::saturating_add);
+        check_size(self.element, &output_dims)?;
+        let input = Side::new(self.dims, self.dim, sent);
+        let output = Side::new(&output_dims, joined.dim, received);
+        Ok(Part { kind, element: self.element, input, output, output_dims })
     }
 }
 

@@ -1,18 +1,12 @@
-//! A collective along a dimension, as calls on flat buffers.
+//! How the tensors of a call lie in its two flat buffers.
 //!
-//! A communicator wants each rank's share in one piece. Along the first dimension it is, and the
-//! call goes straight from the input to the output. Along a later one, that holds for each *row*,
-//! which is one index of the dimensions in front. Long rows go one at a time, still with no copy,
-//! and short ones go a block at a time, regrouped by rank in a small buffer.
+//! A communicator wants each rank's share in one piece. A single tensor that is cut along its first
+//! dimension is like that already. Otherwise the shares are packed, by rank and then by tensor.
 
-use std::ops::Range;
+use ruccl_core::{ElementType, Error, ErrorKind, ReduceOp, Result};
 
-use ruccl_core::{Communicator, ElementType, ReduceOp, Result};
-
-use crate::{Runs, Step, Storage};
-
-/// The most bytes of short rows that are regrouped for one call.
-const BLOCK: usize = 1 << 20;
+use crate::step::Flat;
+use crate::{Runs, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -23,9 +17,11 @@ pub(crate) enum Kind {
     AllGather,
     ReduceScatter(ReduceOp),
     AllToAll,
+    /// Each rank has counts of its own.
+    AllToAllV,
 }
 
-/// How one row of a tensor is divided: `repeats` times over, a run of each of these lengths.
+/// How a tensor is divided into shares: `repeats` times over, a run of each of these lengths.
 #[derive(Debug)]
 pub(crate) struct Side {
     repeats: usize,
@@ -33,159 +29,139 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    /// A row, which starts at dimension `first`, is cut along `dim` into parts of these extents.
-    pub(crate) fn new(dims: &[usize], first: usize, dim: usize, extents: &[usize]) -> Self {
+    /// A tensor is cut along `dim` into parts of these extents.
+    pub(crate) fn new(dims: &[usize], dim: usize, extents: &[usize]) -> Self {
         let inner: usize = dims[dim + 1..].iter().product();
         let runs = extents.iter().map(|extent| extent * inner).collect();
-        Self { repeats: dims[first..dim].iter().product(), runs }
+        Self { repeats: dims[..dim].iter().product(), runs }
     }
 
-    fn whole(len: usize) -> Self {
-        Self { repeats: 1, runs: vec![len] }
-    }
-
-    fn row_len(&self) -> usize {
-        self.repeats * self.runs.iter().sum::<usize>()
-    }
-
-    fn counts(&self, rows: usize) -> Vec<usize> {
-        self.runs.iter().map(|run| run * self.repeats * rows).collect()
-    }
-
-    fn is_interleaved(&self, rows: usize) -> bool {
-        self.runs.len() > 1 && self.repeats * rows > 1
-    }
-
-    /// For each share of `rows` rows, where its elements lie in the tensor and when regrouped.
-    fn shares(&self, rows: usize) -> impl Iterator<Item = Share> {
-        let (count, stride) = (self.repeats * rows, self.runs.iter().sum());
-        let place = move |start: &mut usize, &run: &usize| {
-            let offset = std::mem::replace(start, *start + run);
-            Some(Share { count, run, stride, offset, grouped: offset * count })
-        };
-        self.runs.iter().scan(0, place).filter(|share| share.count * share.run > 0)
+    pub(crate) fn whole(dims: &[usize]) -> Self {
+        Self { repeats: 1, runs: vec![dims.iter().product()] }
     }
 }
 
-/// `count` runs, which lie `stride` apart from `offset` on, or end to end from `grouped` on.
-struct Share {
-    count: usize,
-    run: usize,
-    stride: usize,
-    offset: usize,
-    grouped: usize,
-}
-
-impl Share {
-    /// From a tensor whose rows begin at `start`, to a buffer in which they are regrouped.
-    fn group(&self, start: usize) -> Runs {
-        let &Self { count, run, stride, offset, grouped } = self;
-        Runs { count, len: run, starts: [start + offset, grouped], strides: [stride, run] }
-    }
-
-    /// The reverse of [`group`](Self::group).
-    fn spread(&self, start: usize) -> Runs {
-        let &Self { count, run, stride, offset, grouped } = self;
-        Runs { count, len: run, starts: [grouped, start + offset], strides: [run, stride] }
-    }
-}
-
+/// What a call does with one tensor.
 #[derive(Debug)]
-pub(crate) struct Exchange {
+pub(crate) struct Part {
     pub(crate) kind: Kind,
-    pub(crate) uneven: bool,
-    pub(crate) rows: usize,
+    pub(crate) element: ElementType,
     pub(crate) input: Side,
     pub(crate) output: Side,
-    pub(crate) element: ElementType,
     pub(crate) output_dims: Vec<usize>,
 }
 
+/// How some tensors lie in one flat buffer.
+#[derive(Debug)]
+pub(crate) struct Packing {
+    /// The length of each share.
+    counts: Vec<usize>,
+    /// For each tensor and share, the copy from the tensor to the buffer.
+    copies: Vec<Vec<Runs>>,
+}
+
+impl Packing {
+    fn new(sides: &[&Side]) -> Self {
+        let mut counts = vec![0; sides[0].runs.len()];
+        let (mut copies, mut packed) = (vec![Vec::<Runs>::new(); sides.len()], 0);
+        let strides = Vec::from_iter(sides.iter().map(|side| side.runs.iter().sum()));
+        for (share, total) in counts.iter_mut().enumerate() {
+            for ((side, copies), &stride) in sides.iter().zip(&mut copies).zip(&strides) {
+                let (count, len) = (side.repeats, side.runs[share]);
+                let start = copies.last().map_or(0, |last| last.starts[0] + last.len);
+                copies.push(Runs { count, len, starts: [start, packed], strides: [stride, len] });
+                packed += count * len;
+                *total += count * len;
+            }
+        }
+        Self { counts, copies }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.counts.iter().sum()
+    }
+
+    /// Whether the buffer is just one tensor, in its own order.
+    pub(crate) fn is_direct(&self) -> bool {
+        matches!(&self.copies[..], [copies] if copies.len() == 1 || copies[0].count <= 1)
+    }
+
+    /// The copies that put tensor number `index`, which begins at `start` of its storage, in the buffer.
+    pub(crate) fn pack(&self, index: usize, start: usize) -> impl Iterator<Item = Runs> {
+        let copies = self.copies[index].iter().filter(|runs| runs.count * runs.len > 0);
+        copies.map(move |&runs| Runs { starts: [start + runs.starts[0], runs.starts[1]], ..runs })
+    }
+
+    /// The copies that take tensor number `index` out of the buffer.
+    pub(crate) fn unpack(&self, index: usize) -> impl Iterator<Item = Runs> {
+        let swap = |[a, b]: [usize; 2]| [b, a];
+        let copies = self.pack(index, 0);
+        copies.map(move |runs| Runs {
+            starts: swap(runs.starts),
+            strides: swap(runs.strides),
+            ..runs
+        })
+    }
+
+    /// The copy of one `share` of the only tensor to a buffer of its own.
+    pub(crate) fn keep(&self, share: usize, start: usize) -> Option<Runs> {
+        let runs = self.copies[0][share];
+        (runs.count * runs.len > 0).then_some(Runs { starts: [start + runs.starts[0], 0], ..runs })
+    }
+
+    fn uneven_counts(&self) -> Option<&[usize]> {
+        Some(&self.counts[..]).filter(|counts| counts.iter().any(|&count| count != counts[0]))
+    }
+}
+
+/// One collective on the flat buffers of one or more tensors.
+#[derive(Debug)]
+pub(crate) struct Exchange {
+    pub(crate) kind: Kind,
+    pub(crate) element: ElementType,
+    pub(crate) input: Packing,
+    pub(crate) output: Packing,
+    pub(crate) output_dims: Vec<Vec<usize>>,
+}
+
 impl Exchange {
-    /// A call whose output is shaped like its input.
-    pub(crate) fn element_wise(kind: Kind, element: ElementType, dims: &[usize]) -> Self {
-        let side = || Side::whole(dims.iter().product());
-        let (input, output, output_dims) = (side(), side(), dims.to_vec());
-        Self { kind, uneven: false, rows: 1, input, output, element, output_dims }
+    /// There is at least one of `parts`.
+    pub(crate) fn new(parts: Vec<Part>) -> Result<Self> {
+        let Part { kind, element, .. } = parts[0];
+        let invalid = |problem: String| Err(Error::new(ErrorKind::InvalidArgument, problem));
+        if let Some(other) = parts.iter().find(|part| part.element != element) {
+            let other = other.element;
+            return invalid(format!("one call has one element type, not {element} and {other}"));
+        }
+        if parts[1..].iter().any(|part| part.kind != kind || matches!(kind, Kind::Keep(_))) {
+            return invalid("these operations cannot share a call".into());
+        }
+        let input = Packing::new(&Vec::from_iter(parts.iter().map(|part| &part.input)));
+        let output = Packing::new(&Vec::from_iter(parts.iter().map(|part| &part.output)));
+        let output_dims = parts.into_iter().map(|part| part.output_dims).collect();
+        Ok(Self { kind, element, input, output, output_dims })
     }
 
-    /// The input is contiguous, from `start` on.
-    pub(crate) fn run<A, S: Storage<A>>(
-        &self,
-        comm: &impl Communicator,
-        input: &S,
-        start: usize,
-    ) -> Result<S> {
-        let mut output = input.new_zeros(self.output_dims.iter().product())?;
-        let kept = match self.kind {
-            Kind::Keep(share) => self.input.shares(self.rows).nth(share),
-            Kind::Broadcast(root) if root == comm.rank() => self.input.shares(self.rows).next(),
-            _ => None,
-        };
-        if let Some(share) = kept {
-            input.copy_runs(&mut output, Share { grouped: 0, ..share }.group(start))?;
-        }
-        let per_call = self.rows_per_call();
-        for first in (0..self.rows).step_by(per_call) {
-            let rows = first..self.rows.min(first + per_call);
-            self.run_block(comm, (input, start), &mut output, rows)?;
-        }
-        Ok(output)
+    /// Whether a call on a packed input leaves the output in its place.
+    pub(crate) fn is_in_place(&self) -> bool {
+        matches!(self.kind, Kind::Broadcast(_) | Kind::AllReduce(_))
     }
 
-    /// It is the same on every rank.
-    fn rows_per_call(&self) -> usize {
-        // The lengths of its rows differ from rank to rank.
-        if self.kind == Kind::AllToAll && self.uneven {
-            return self.rows.max(1);
-        }
-        let row = self.input.row_len().max(self.output.row_len()) * self.element.size();
-        (BLOCK / row.max(1)).max(1)
-    }
-
-    fn run_block<A, S: Storage<A>>(
-        &self,
-        comm: &impl Communicator,
-        (input, start): (&S, usize),
-        output: &mut S,
-        rows: Range<usize>,
-    ) -> Result<()> {
-        let (sent, received) = (self.input.counts(rows.len()), self.output.counts(rows.len()));
-        let Some(step) = self.step(&sent, &received) else { return Ok(()) };
-        let span = |side: &Side, start| {
-            start + rows.start * side.row_len()..start + rows.end * side.row_len()
-        };
-        let (from, to) = (span(&self.input, start), span(&self.output, 0));
-
-        let mut grouped;
-        let mut source = (input, from.clone());
-        if self.input.is_interleaved(rows.len()) {
-            grouped = input.new_zeros(from.len())?;
-            for share in self.input.shares(rows.len()) {
-                input.copy_runs(&mut grouped, share.group(from.start))?;
-            }
-            source = (&grouped, 0..from.len());
-        }
-        if !self.output.is_interleaved(rows.len()) {
-            return S::lend(comm, step, source, (output, to));
-        }
-        let mut result = input.new_zeros(to.len())?;
-        S::lend(comm, step, source, (&mut result, 0..to.len()))?;
-        self.output
-            .shares(rows.len())
-            .try_for_each(|share| result.copy_runs(output, share.spread(to.start)))
-    }
-
-    fn step<'a>(&self, sent: &'a [usize], received: &'a [usize]) -> Option<Step<'a>> {
-        Some(match self.kind {
-            Kind::Keep(_) => return None,
-            Kind::Broadcast(root) => Step::Broadcast { root },
-            Kind::AllReduce(op) => Step::AllReduce { op },
-            Kind::AllGather => Step::AllGather { counts: self.uneven.then_some(received) },
+    /// The call, whose input has been packed unless it `is_direct`.
+    pub(crate) fn step(&self, is_direct: bool) -> Step<'_> {
+        Step(match self.kind {
+            Kind::Keep(_) => Flat::Barrier,
+            Kind::Broadcast(root) => Flat::Broadcast { root },
+            Kind::AllReduce(op) if is_direct => Flat::AllReduceInto { op },
+            Kind::AllReduce(op) => Flat::AllReduce { op },
+            Kind::AllGather => Flat::AllGather { counts: self.output.uneven_counts() },
             Kind::ReduceScatter(op) => {
-                Step::ReduceScatter { op, counts: self.uneven.then_some(sent) }
+                Flat::ReduceScatter { op, counts: self.input.uneven_counts() }
             }
-            Kind::AllToAll => Step::AllToAll { counts: self.uneven.then_some([sent, received]) },
+            Kind::AllToAll => Flat::AllToAll { counts: None },
+            Kind::AllToAllV => {
+                Flat::AllToAll { counts: Some([&self.input.counts, &self.output.counts]) }
+            }
         })
     }
 }

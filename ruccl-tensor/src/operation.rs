@@ -1,19 +1,19 @@
 //! The collectives on tensors: what ranks compare of each, and how it divides its tensor.
 
-use ruccl_core::backend::Site;
+use ruccl_core::backend::Description;
 use ruccl_core::{ReduceOp, Result};
 
-use crate::TensorType;
-use crate::agreement::Terms;
-use crate::caller::Caller;
 use crate::cut::Cut;
-use crate::exchange::{Exchange, Kind};
+use crate::exchange::{Kind, Part, Side};
+use crate::{Framework, Operand, TensorType};
+
+/// How many of a call's tensors a report lists.
+const TENSORS_SHOWN: usize = 4;
 
 /// What the ranks do with a result that they all get, which decides its gradient.
 ///
 /// The wrong choice scales gradients by the number of ranks, or drops the other ranks' part of them.
 /// A comparison with one rank finds both, and strict checks find the second.
-// `ruccl-burn` exports this type, so it is public API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loss {
@@ -39,10 +39,14 @@ pub enum Operation {
     ReduceScatter { dim: usize, counts: Option<Vec<usize>>, op: ReduceOp },
     AllToAll { split_dim: usize, join_dim: usize },
     AllToAllV { dim: usize, send_counts: Vec<usize>, recv_counts: Vec<usize> },
-    CheckReplicated,
 }
 
 impl Operation {
+    /// The name of its function.
+    pub fn name(&self) -> &'static str {
+        self.names()[0]
+    }
+
     /// The name of its function, and that of its backward pass.
     pub(crate) fn names(&self) -> [&'static str; 2] {
         macro_rules! with_backward {
@@ -61,7 +65,6 @@ impl Operation {
             Self::ReduceScatter { .. } => with_backward!("reduce_scatter_v"),
             Self::AllToAll { .. } => with_backward!("all_to_all"),
             Self::AllToAllV { .. } => with_backward!("all_to_all_v"),
-            Self::CheckReplicated => with_backward!("check_replicated"),
         }
     }
 
@@ -72,14 +75,15 @@ impl Operation {
         }
     }
 
-    pub(crate) fn terms(&self, tensor: &TensorType, site: Site) -> Terms {
+    /// Its arguments as a report shows them, each after a comma.
+    fn arguments(&self) -> String {
         let along = |dim: &usize, counts: &Option<Vec<usize>>| match counts {
             Some(counts) => format!(", dim {}, counts {counts:?}", *dim as isize),
             None => format!(", dim {}", *dim as isize),
         };
-        let arguments = match self {
+        match self {
             Self::AllReduce { op, loss } => format!(", {op}, {loss:?}"),
-            Self::FanOut | Self::CheckReplicated => String::new(),
+            Self::FanOut => String::new(),
             Self::Shard { dim } | Self::AllToAllV { dim, .. } => along(dim, &None),
             Self::Broadcast { root } => format!(", root {root}"),
             Self::AllGather { dim, counts, loss } => format!("{}, {loss:?}", along(dim, counts)),
@@ -87,35 +91,40 @@ impl Operation {
             Self::AllToAll { split_dim, join_dim } => {
                 format!("{} to dim {}", along(split_dim, &None), *join_dim as isize)
             }
-        };
-        let mut terms = Terms::new(Caller { method: self.names()[0], site }, tensor, arguments);
-        if let Self::AllGather { dim, counts: Some(_), .. } | Self::AllToAllV { dim, .. } = *self
-            && let Some(extent) = terms.shape.get_mut(dim)
-        {
-            *extent = None;
         }
-        terms
     }
 
-    /// Checks the arguments against `tensor`, and works out what `rank` of `ranks` exchanges.
-    pub(crate) fn exchange(
-        &self,
-        tensor: &TensorType,
-        rank: usize,
-        ranks: usize,
-    ) -> Result<Exchange> {
+    /// The shape of `tensor`, with `_` for an extent that may differ between ranks.
+    fn shape(&self, tensor: &TensorType) -> String {
+        let free = match *self {
+            Self::AllGather { dim, counts: Some(_), .. } | Self::AllToAllV { dim, .. } => Some(dim),
+            _ => None,
+        };
+        let extents = tensor.dims.iter().enumerate();
+        let text = |(dim, extent): (usize, &usize)| match free == Some(dim) {
+            true => "_".to_owned(),
+            false => extent.to_string(),
+        };
+        format!("[{}]", Vec::from_iter(extents.map(text)).join(", "))
+    }
+
+    /// Checks the arguments against `tensor`, and works out what `rank` of `ranks` does with it.
+    pub(crate) fn part(&self, tensor: &TensorType, rank: usize, ranks: usize) -> Result<Part> {
         let element = tensor.element()?;
         self.op().map_or(Ok(()), |op| op.check(element))?;
-        let whole = |kind| Ok(Exchange::element_wise(kind, element, &tensor.dims));
+        let whole = |kind| {
+            let (input, output) = (Side::whole(&tensor.dims), Side::whole(&tensor.dims));
+            Ok(Part { kind, element, input, output, output_dims: tensor.dims.clone() })
+        };
         let along = |dim| Cut { element, dims: &tensor.dims, dim, ranks };
         match *self {
             Self::AllReduce { op, .. } => whole(Kind::AllReduce(op)),
-            Self::FanOut | Self::CheckReplicated => whole(Kind::Keep(0)),
+            Self::FanOut => whole(Kind::Keep(0)),
             Self::Broadcast { root } => whole(Kind::Broadcast(root)),
             Self::Shard { dim } => {
                 let cut = along(dim);
                 let counts = cut.evenly("Tensor::narrow")?;
-                cut.exchange((Kind::Keep(rank), false), &counts, (cut, &counts[..1]))
+                cut.part(Kind::Keep(rank), &counts, (cut, &counts[..1]))
             }
             Self::AllGather { dim, ref counts, .. } => {
                 let cut = along(dim);
@@ -123,7 +132,7 @@ impl Operation {
                     Some(counts) => cut.checked(counts, rank..rank + 1)?,
                     None => vec![cut.extent()?; ranks],
                 };
-                cut.exchange((Kind::AllGather, is_uneven(&counts)), &[counts[rank]], (cut, &counts))
+                cut.part(Kind::AllGather, &[counts[rank]], (cut, &counts))
             }
             Self::ReduceScatter { dim, ref counts, op } => {
                 let cut = along(dim);
@@ -131,25 +140,40 @@ impl Operation {
                     Some(counts) => cut.checked(counts, 0..ranks)?,
                     None => cut.evenly("reduce_scatter_v")?,
                 };
-                let kind = (Kind::ReduceScatter(op), is_uneven(&counts));
-                cut.exchange(kind, &counts, (cut, &[counts[rank]]))
+                cut.part(Kind::ReduceScatter(op), &counts, (cut, &[counts[rank]]))
             }
             Self::AllToAll { split_dim, join_dim } => {
                 let (split, join) = (along(split_dim), along(join_dim));
                 let sent = split.evenly("all_to_all_v")?;
                 let extent = if split_dim == join_dim { sent[0] } else { join.extent()? };
-                split.exchange((Kind::AllToAll, false), &sent, (join, &vec![extent; ranks]))
+                split.part(Kind::AllToAll, &sent, (join, &vec![extent; ranks]))
             }
             Self::AllToAllV { dim, ref send_counts, ref recv_counts } => {
                 let cut = along(dim);
                 let sent = cut.checked(send_counts, 0..ranks)?;
                 cut.check_ranks(recv_counts)?;
-                cut.exchange((Kind::AllToAll, true), &sent, (cut, recv_counts))
+                cut.part(Kind::AllToAllV, &sent, (cut, recv_counts))
             }
         }
     }
 }
 
-fn is_uneven(counts: &[usize]) -> bool {
-    counts.iter().any(|&count| count != counts[0])
+/// What ranks compare of a call on `operands`, and how reports show it.
+pub(crate) fn describe<F: Framework>(operands: &[Operand<'_, F>]) -> Description {
+    let (mut shapes, mut elements, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
+    for (operation, tensor) in operands {
+        let tensor = F::tensor_type(tensor);
+        shapes.push(operation.shape(&tensor));
+        elements.push(tensor.element_name());
+        arguments.push(operation.arguments());
+    }
+    let shown = (0..operands.len().min(TENSORS_SHOWN))
+        .map(|index| format!("{} x {}{}", shapes[index], elements[index], arguments[index]));
+    let rest = operands.len().checked_sub(TENSORS_SHOWN).filter(|&rest| rest > 0);
+    let text = Vec::from_iter(shown.chain(rest.map(|rest| format!("and {rest} more")))).join("; ");
+    Description::new(text)
+        .with("number of tensors", operands.len())
+        .with("arguments", arguments)
+        .with("element type", elements)
+        .with("shape", shapes)
 }

@@ -52,7 +52,10 @@ fn a_backward_call_that_one_rank_skips_meets_no_other_call() {
             let error = (all * comm.rank() as f64)?.backward().and_then(next).unwrap_err();
             assert_names(
                 &to_ruccl_error(error),
-                &[format!("rank 1: backward of all_reduce() {}", here(line))],
+                &[format!(
+                    "rank 1: backward of all_reduce([2] x f32, sum, PerRank) {}",
+                    here(line)
+                )],
             );
         }
         Ok(())
@@ -71,7 +74,10 @@ fn a_stuck_call_is_reported_with_the_users_line_and_label() {
     });
     let report = error.unwrap_err().to_string();
     assert!(
-        report.contains(&format!("all_gather() labelled \"logits\" at {}", file!())),
+        report.contains(&format!(
+            "all_gather([2] x f32, dim 0, PerRank) labelled \"logits\" at {}",
+            file!()
+        )),
         "{report}"
     );
     assert!(!report.contains("ruccl-candle/src"), "{report}");

@@ -2,15 +2,16 @@
 
 mod averaging;
 mod backward_order;
+mod checkpoints;
 mod copies;
 mod gradients;
-#[path = "../../examples/gpt2/layers.rs"]
-mod layers;
 #[path = "../../examples/gpt2/model.rs"]
 mod model;
+mod nonblocking;
 mod parallel;
 mod refusals;
 mod trainer;
+mod training;
 mod values;
 mod variables;
 

@@ -88,11 +88,7 @@ fn a_receiver_hears_when_no_tensor_is_coming() {
         }
         let packed = Tensor::from_raw_buffer(&[0], DType::F4, &[2], &Device::Cpu)?;
         let refused = kind(send(comm, &packed, 1, 0).unwrap_err());
-        comm.send(&[1u64, 2], 1, 1).map_err(to_candle_error)?;
-        Ok(vec![refused])
+        Ok(vec![refused, comm.send(&[1u64, 2], 1, 1).unwrap_err().kind()])
     });
-    assert_eq!(
-        kinds,
-        [vec![ErrorKind::Unsupported], vec![ErrorKind::Unsupported, ErrorKind::Mismatch]]
-    );
+    assert_eq!(kinds, [[ErrorKind::Unsupported, ErrorKind::Mismatch]; 2]);
 }

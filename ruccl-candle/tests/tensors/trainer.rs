@@ -11,7 +11,7 @@ use ruccl_candle::{
     Averaging, Loss, all_gather, all_reduce, average_gradients, fan_out, observe, recv, send,
     to_candle_error, to_ruccl_error,
 };
-use ruccl_inprocess::testing::{Comparison, same_as_one_rank};
+use ruccl_inprocess::testing::same_as_one_rank;
 use ruccl_inprocess::{Comm, Communicator, Mesh, Placement, ReduceOp, World};
 
 use self::Bug::*;
@@ -243,7 +243,7 @@ impl Trainer {
             *square = ((&*square * 0.99)? + (gradient.sqr()? * 0.01)?)?;
             let direction =
                 ((&*mean / corrections[0])? / ((&*square / corrections[1])?.sqrt()? + 1e-8)?)?;
-            var.set(&((var.detach() * 0.999)? - (direction * 0.01)?)?)?;
+            var.set(&((var.detach() * 0.999)? - (direction * 0.002)?)?)?;
         }
         Ok(())
     }
@@ -280,12 +280,11 @@ fn the_right_trainer_raises_no_alarm() {
 
 #[test]
 fn gradients_that_are_sent_as_bf16_raise_no_alarm() {
-    // These two are f32, but follow from the rounded gradients.
-    let comparison =
-        Comparison::new().with_tolerance("loss", 0.02).with_tolerance("grad_norm", 0.02);
-    println!(
-        "{}",
-        comparison.run([2, 3, 4, 8].map(World::cpu), train(20, None, DType::BF16)).unwrap()
+    let program = train(20, None, DType::BF16);
+    println!("{}", same_as_one_rank([2, 3, 4, 8].map(World::cpu), program).unwrap());
+    let wrong = train(FAULTY_STEP + 1, Some(NormCountsReplicasTwice), DType::BF16);
+    assert!(
+        same_as_one_rank([World::cpu(8)], wrong).unwrap_err().to_string().contains("grad_norm")
     );
 }
 
@@ -302,7 +301,7 @@ fn each_bug_is_found_at_its_step() {
         (SumForMean, norm(), "2.0 times as much: the size of the group"),
         (MeanOfMeans, norm(), "average_gradients"),
         (GradientsNotReduced, norm(), "replicas disagree"),
-        (ActivationsNotReduced, after_the_step_before(), "fan_out() on \"tensor\""),
+        (ActivationsNotReduced, after_the_step_before(), "fan_out([12, 8] x f32) on \"tensor\""),
         (NoFanOut, after_the_step_before(), "is a later `fan_out` missing"),
         (PerRankLossInBlocks, norm(), "the relative error is"),
         (PerRankLossInHead, norm(), "2.0 times as much"),

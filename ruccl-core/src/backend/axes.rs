@@ -1,4 +1,4 @@
-//! Refusing arrays whose shapes imply a cut along an axis other than the first.
+//! Refusing arrays that a call would cut in mid-row, or whose shapes imply a cut along a later axis.
 //!
 //! A share is a contiguous run of elements, so such a call would scramble the array.
 
@@ -6,6 +6,25 @@ use super::{Call, Shares};
 use crate::{Collective, Error, ErrorKind, Result};
 
 impl Call<'_> {
+    /// Checks that equal shares of an `input` of this shape are whole rows, if the call cuts it.
+    pub(super) fn check_rows(&self, input: &[usize], ranks: usize) -> Result<()> {
+        use Collective::{AllToAll, ReduceScatter, Scatter};
+        let is_cut =
+            matches!(self.form.collective(), Some(Scatter { .. } | ReduceScatter | AllToAll))
+                && self.form.shares == Shares::Even
+                && !self.input.is_empty();
+        match input.iter().find(|&&len| len != 1) {
+            Some(rows) if is_cut && !rows.is_multiple_of(ranks) => {
+                let problem = format!(
+                    "the {rows} rows of shape {input:?} do not divide among {ranks} ranks; \
+                     to cut within a row, pass a flat view"
+                );
+                Err(Error::new(ErrorKind::InvalidLength, problem))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Checks the shapes of the input and output of a call whose lengths fit.
     pub(super) fn check_axis(&self, input: &[usize], output: &[usize], ranks: usize) -> Result<()> {
         let (part, whole, other_call) = match self.form.collective() {

@@ -71,7 +71,8 @@ impl From<&Message> for Brief {
             method: message.method.unwrap_or(method),
             site,
             names: message.names.clone(),
-            is_continuation: !is_probe && matches!(message.method, Some("recv_vec" | "recv_value")),
+            is_continuation: message.claimed.is_some()
+                || !is_probe && matches!(message.method, Some("recv_vec" | "recv_value")),
             element: (!is_probe || message.method.is_none()).then_some(element),
             len: (!is_probe && message.refusal.is_none()).then_some(region.len()),
             op: None,
@@ -115,7 +116,13 @@ impl Brief {
                 ))
             }
         };
-        let arguments = [leading, buffer, self.op.map(|op| op.to_string()), role];
+        let arguments = match self.names.description() {
+            Some(description) => {
+                let peer = role.filter(|_| !matches!(self.role, Role::Root(_)));
+                [None, Some(description.text.clone()), None, peer]
+            }
+            None => [leading, buffer, self.op.map(|op| op.to_string()), role],
+        };
         let arguments = Vec::from_iter(arguments.into_iter().flatten()).join(", ");
         write!(f, "{}({arguments})", self.method)?;
         self.names.label().map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;

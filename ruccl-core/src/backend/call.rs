@@ -235,6 +235,7 @@ impl<'a> Call<'a> {
             label: names.label(),
             operation: Some(operation),
             phase: phase.map(|phase| (*method, phase)),
+            terms: names.terms(),
             is_translation: names.original().is_some(),
             element: *element,
             op: form.given_op(),

@@ -21,6 +21,8 @@ pub struct Key<'a> {
     pub operation: Option<&'a Operation<'a>>,
     /// If the call is one of several that a method is made of, that method and the call's number.
     pub phase: Option<(&'static str, u16)>,
+    /// The named terms of the call's [`Description`](super::Description).
+    pub terms: &'a [(&'static str, String)],
     /// Whether the call translates one of another interface, which must be compared too.
     pub is_translation: bool,
     /// The type of the elements.
@@ -57,6 +59,7 @@ impl Key<'_> {
                 label: None,
                 operation: None,
                 phase: None,
+                terms: [],
                 is_translation: false,
                 element,
                 op: None,

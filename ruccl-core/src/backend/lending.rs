@@ -82,6 +82,7 @@ impl<'a> Loans<'a> {
         call.fit(input, output, participant.rank, participant.ranks)?;
         if !(input_shape.is_empty() && output_shape.is_empty()) {
             call.check_axis(&input_shape, &output_shape, participant.ranks)?;
+            call.check_rows(&input_shape, participant.ranks)?;
             call.shape = call.common_shape(input_shape, output_shape)?;
         }
         Ok(())
@@ -133,7 +134,8 @@ impl Call<'_> {
             | None => return Err(invalid_length("this operation cannot run in place".into())),
             Some(_) => (whole, whole),
         };
-        self.fit(input, output, rank, ranks)
+        self.fit(input, output, rank, ranks)?;
+        if self.shape.is_empty() { Ok(()) } else { self.check_rows(&self.shape, ranks) }
     }
 
     #[inline(always)]

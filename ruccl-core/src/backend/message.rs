@@ -162,6 +162,7 @@ impl Message {
             label: names.label(),
             operation: None,
             phase: None,
+            terms: names.terms(),
             is_translation: names.original().is_some(),
             element: *element,
             op: None,

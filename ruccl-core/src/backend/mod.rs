@@ -11,6 +11,7 @@ mod axes;
 mod backlog;
 mod brief;
 mod call;
+mod description;
 mod encoding;
 mod entered;
 mod key;
@@ -38,6 +39,7 @@ pub use backlog::Backlog;
 pub(crate) use backlog::Detached;
 pub use brief::Brief;
 pub use call::{Call, Form};
+pub use description::{Description, Header};
 pub use encoding::Encode;
 pub use entered::Entered;
 pub use key::{Counts, Key};
@@ -197,6 +199,12 @@ pub trait Backend: Debug + Send + Sync + 'static {
     /// It is the same on all ranks, and false by default.
     fn verifies_replicas(&self) -> bool {
         false
+    }
+
+    /// A number for the last collective that this rank started on the group. It is the same on all members, and
+    /// differs between calls. By default there is none, and a call on a tensor with a gradient broadcasts one.
+    fn last_collective(&self) -> Option<u64> {
+        None
     }
 
     /// A queue that all the connections of this rank share. One thread then finishes every call whose

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Mistake, Original};
+use super::{Description, Header, Mistake, Original};
 
-/// The label of a call and the name of its group, which ranks compare. Copying it allocates nothing.
+/// The label of a call, the name of its group and its description, which ranks compare. Copying it allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Names(Option<Arc<Parts>>);
 
@@ -13,6 +13,7 @@ pub struct Names(Option<Arc<Parts>>);
 struct Parts {
     label: Option<Arc<str>>,
     group: Option<Arc<str>>,
+    description: Option<Arc<Description>>,
     original: Option<Arc<dyn Original>>,
 }
 
@@ -20,7 +21,8 @@ struct Parts {
 impl PartialEq for Parts {
     fn eq(&self, other: &Self) -> bool {
         let address = |it: &Self| it.original.as_ref().map(|it| Arc::as_ptr(it).addr());
-        (&self.label, &self.group, address(self)) == (&other.label, &other.group, address(other))
+        (&self.label, &self.group, &self.description, address(self))
+            == (&other.label, &other.group, &other.description, address(other))
     }
 }
 
@@ -29,7 +31,7 @@ impl Eq for Parts {}
 impl Names {
     fn new(label: Option<Arc<str>>, group: Option<Arc<str>>) -> Self {
         let has_any = label.is_some() || group.is_some();
-        Self(has_any.then(|| Arc::new(Parts { label, group, original: None })))
+        Self(has_any.then(|| Arc::new(Parts { label, group, ..Parts::default() })))
     }
 
     pub(crate) fn of_label(label: &dyn fmt::Display) -> Self {
@@ -38,6 +40,27 @@ impl Names {
 
     pub(crate) fn of_group(name: &dyn fmt::Display) -> Self {
         Self::new(None, Some(text_of(name)))
+    }
+
+    pub(crate) fn of_description(description: Description) -> Self {
+        Self(Some(Arc::new(Parts { description: Some(Arc::new(description)), ..Parts::default() })))
+    }
+
+    #[inline]
+    pub(crate) fn description(&self) -> Option<&Description> {
+        self.0.as_ref()?.description.as_deref()
+    }
+
+    /// The terms of the call's description, if it has one.
+    #[inline]
+    pub(super) fn terms(&self) -> &[(&'static str, String)] {
+        self.description().map_or(&[], |description| &description.terms)
+    }
+
+    /// The header of a send, which a back end gives to probes as [`Outcome::header`](super::Outcome::header).
+    #[inline]
+    pub fn header(&self) -> Option<&Header> {
+        self.description()?.header.as_ref()
     }
 
     pub(crate) fn without_label(&self) -> Self {
@@ -53,7 +76,7 @@ impl Names {
     #[doc(hidden)]
     pub fn of_original(original: Arc<dyn Original>, label: Option<&str>) -> Self {
         let (label, original) = (label.map(Arc::from), Some(original));
-        Self(Some(Arc::new(Parts { label, group: None, original })))
+        Self(Some(Arc::new(Parts { label, original, ..Parts::default() })))
     }
 
     /// The call that this one translates, if it does.
@@ -82,7 +105,7 @@ impl Names {
         self.0.as_ref()?.group.as_deref()
     }
 
-    /// Whether there is no label, no name of a group and no original.
+    /// Whether there is no label, name of a group, description or original.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
@@ -94,9 +117,10 @@ impl Names {
         if self.is_empty() {
             return inner.clone();
         }
-        let (Parts { label, group, original }, inner) = (self.parts(), inner.parts());
+        let (Parts { label, group, description, original }, inner) = (self.parts(), inner.parts());
         let (label, group) = (label.or(inner.label), group.or(inner.group));
-        Self(Some(Arc::new(Parts { label, group, original })))
+        let description = description.or(inner.description);
+        Self(Some(Arc::new(Parts { label, group, description, original })))
     }
 }
 

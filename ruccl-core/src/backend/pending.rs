@@ -4,7 +4,7 @@ use std::any::Any;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{Claim, Site};
+use super::{Claim, Header, Site};
 use crate::{CollectiveStats, Error, Result};
 
 /// A call or message that has been started.
@@ -89,6 +89,8 @@ pub struct Outcome {
     pub tag: u32,
     /// For a probe that [claims](super::Message::claims) its send, the claim to give the receive.
     pub claim: Option<Claim>,
+    /// For a probe, the [header](super::Names::header) of the send.
+    pub header: Option<Header>,
 }
 
 /// What is lost with a request that the program dropped.

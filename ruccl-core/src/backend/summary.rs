@@ -57,16 +57,21 @@ impl Summary {
     fn of_key(key: Key<'_>) -> Self {
         #[rustfmt::skip]
         let Key {
-            group_name, label, operation, phase, is_translation, element, op, len, counts, shape,
+            group_name, label, operation, phase, terms, is_translation, element, op, len, counts, shape,
         } = key;
         let (without_root, root) = match operation {
             Some(&Operation::Standard(it)) => (Some(it.with_root(0).into()), it.root()),
             other => (other.cloned(), None),
         };
-        Self::default()
+        let summary = Self::default()
             .with_any("name of the group", group_name)
             .with("label", label)
-            .with("operation", (without_root, counts == Counts::Even, phase, is_translation))
+            .with("operation", (phase, Vec::from_iter(terms.iter().map(|term| term.0))));
+        // The program chose the described terms, and the flat call only follows from them.
+        terms
+            .iter()
+            .fold(summary, |summary, (name, value)| summary.with(name, value))
+            .with("operation", (without_root, counts == Counts::Even, is_translation))
             .with("element type", element)
             .with("operator", op)
             .with("root", root)

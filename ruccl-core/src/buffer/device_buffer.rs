@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 use std::time::Duration;
 
+use super::device_view::check_fits;
 use super::{Buffer, BufferMut, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut};
 use crate::{CpuDevice, Element, Error, ErrorKind, Failed, InProcessDevice, Result};
 
@@ -64,21 +65,10 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         memory: D::Memory,
         len: usize,
     ) -> Result<Self, Failed<D::Memory>> {
-        match Self::check_fits(device, &memory, len) {
+        match check_fits::<T, D>(device, &memory, &(0..len)) {
             Ok(()) => Ok(Self { memory, device: device.clone(), len, element: PhantomData }),
             Err(error) => Err(Failed { error, buffers: memory }),
         }
-    }
-
-    fn check_fits(device: &D, memory: &D::Memory, len: usize) -> Result<()> {
-        device.owns(memory).then_some(()).ok_or_else(super::loan::wrong_device)?;
-        let bytes = device.allocation_bytes(memory)?;
-        if T::TYPE.bytes(len)? <= bytes {
-            return Ok(());
-        }
-        let name = T::TYPE;
-        let problem = format!("{len} x {name} do not fit in an allocation of {bytes} bytes");
-        Err(Error::new(ErrorKind::InvalidLength, problem))
     }
 
     /// Gives up the device's own allocation, with the elements in it.

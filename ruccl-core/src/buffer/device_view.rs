@@ -35,6 +35,14 @@ impl<'a, T: Element, D: InProcessDevice> DeviceView<'a, T, D> {
         Self { device, memory, range, element: PhantomData }
     }
 
+    /// The elements in `range` of an allocation that `device` made and that the caller keeps.
+    ///
+    /// It fails if that is too small or another device's, or if the device cannot tell
+    /// [its size](InProcessDevice::allocation_bytes).
+    pub fn of_memory(device: &'a D, memory: &'a D::Memory, range: Range<usize>) -> Result<Self> {
+        check_fits::<T, D>(device, memory, &range).map(|()| Self::new(device, memory, range))
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.range.len()
@@ -82,8 +90,9 @@ impl<'a, T: Element, D: InProcessDevice> DeviceView<'a, T, D> {
         })
     }
 
+    /// [`Buffer::lend`], for a type that makes a view only to lend it.
     #[inline]
-    pub(super) fn into_loan(self, device: &'a D) -> Result<Loan<'a, T>> {
+    pub fn into_loan(self, device: &'a D) -> Result<Loan<'a, T>> {
         Ok(match self.route(device)? {
             Route::Staged => Loan::staged(self.download()?),
             Route::Host(all, _) => {
@@ -101,6 +110,15 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
     /// `range` lies within `memory`, which is `device`'s.
     pub(super) fn new(device: &'a D, memory: &'a mut D::Memory, range: Range<usize>) -> Self {
         Self { device, memory, range, element: PhantomData }
+    }
+
+    /// [`DeviceView::of_memory`], for elements that calls may write.
+    pub fn of_memory(
+        device: &'a D,
+        memory: &'a mut D::Memory,
+        range: Range<usize>,
+    ) -> Result<Self> {
+        check_fits::<T, D>(device, memory, &range).map(|()| Self::new(device, memory, range))
     }
 
     /// The number of elements.
@@ -132,8 +150,9 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
         DeviceView::new(self.device, self.memory, self.range.clone())
     }
 
+    /// [`BufferMut::lend_mut`], for a type that makes a view only to lend it.
     #[inline]
-    pub(super) fn into_loan(mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
+    pub fn into_loan(mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
         let bytes = self.as_view().bytes();
         match self.as_view().route(device)? {
             Route::Staged => {
@@ -148,6 +167,24 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
             }
         }
     }
+}
+
+/// Checks that `memory` is `device`'s, and has the elements in `range`.
+pub(super) fn check_fits<T: Element, D: InProcessDevice>(
+    device: &D,
+    memory: &D::Memory,
+    range: &Range<usize>,
+) -> Result<()> {
+    device.owns(memory).then_some(()).ok_or_else(wrong_device)?;
+    if range.start > range.end {
+        return Err(Error::new(ErrorKind::OutOfBounds, format!("{range:?} ends before it starts")));
+    }
+    let (bytes, len) = (device.allocation_bytes(memory)?, range.end);
+    if T::TYPE.bytes(len)? <= bytes {
+        return Ok(());
+    }
+    let problem = format!("{len} x {} do not fit in an allocation of {bytes} bytes", T::TYPE);
+    Err(Error::new(ErrorKind::InvalidLength, problem))
 }
 
 pub(super) fn invalid_elements(error: checked::CheckedCastError) -> Error {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use crate::ElementType;
-use crate::backend::{Form, Message, Names, Site};
+use crate::backend::{Description, Form, Message, Names, Site};
 
 /// A handle's label, the name of its group, and the method that its calls are phases of.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,11 @@ impl Context {
 
     pub(super) fn with_name(&self, name: &dyn Display) -> Self {
         Self { names: Names::of_group(name).or(&self.names), method: self.method.clone() }
+    }
+
+    pub(super) fn with_description(&self, description: Description) -> Self {
+        let names = Names::of_description(description).or(&self.names);
+        Self { names, method: self.method.clone() }
     }
 
     /// For the survivors of a `shrink`, who are still the group of this name.
@@ -71,6 +76,7 @@ impl Context {
         if !self.is_empty() {
             message.names = std::mem::take(&mut message.names).or(&self.names);
             message.site = self.method.as_ref().map_or(message.site, |method| method.site);
+            message.claimed = message.claimed.or_else(|| self.names.description()?.claim);
         }
     }
 }

@@ -89,6 +89,16 @@ impl<C: Communicator> Grid<C> {
         Ok(Self { comm: comm.clone(), groups: groups.collect::<Result<_>>()?, axes })
     }
 
+    /// The communicator that the grid was made from.
+    pub fn communicator(&self) -> &C {
+        &self.comm
+    }
+
+    /// The names of its axes, in order.
+    pub fn axis_names(&self) -> impl Iterator<Item = &str> {
+        self.axes.iter().map(|axis| &*axis.name)
+    }
+
     /// The ranks that differ from this one only on the axis `name`, which is the group's name too.
     pub fn axis(&self, name: &str) -> Result<&C> {
         Ok(&self.groups[self.position(name)?])
@@ -168,7 +178,7 @@ impl<C: Communicator> Grid<C> {
 
     fn position(&self, name: &str) -> Result<usize> {
         self.axes.iter().position(|axis| axis.name == name).ok_or_else(|| {
-            let names: Vec<&str> = self.axes.iter().map(|axis| &*axis.name).collect();
+            let names = Vec::from_iter(self.axis_names());
             invalid(format!("the grid has no axis {name:?}, only {names:?}"))
         })
     }

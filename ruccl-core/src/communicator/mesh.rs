@@ -58,6 +58,11 @@ impl<C: Communicator> Mesh<C> {
         Ok(Self { grid: Grid::from_checked(comm, &axes, phases)? })
     }
 
+    /// The same ranks as a grid.
+    pub fn grid(&self) -> &Grid<C> {
+        &self.grid
+    }
+
     /// The replicas of this rank's part of the model.
     pub fn data(&self) -> &C {
         &self.grid.groups[1]

@@ -6,6 +6,7 @@ mod arguments;
 mod batch;
 mod comm;
 mod context;
+mod described;
 mod dispatch;
 mod fresh;
 mod future;

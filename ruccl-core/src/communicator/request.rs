@@ -124,6 +124,64 @@ impl<'a, B: Send + 'a> Request<'a, B> {
     }
 }
 
+impl<'a, B: 'a> Request<'a, B> {
+    /// The same call, with what `convert` makes of its buffers, whether it succeeds or fails.
+    pub fn map<R: 'a>(self, convert: impl FnOnce(B) -> R + Send + 'a) -> Request<'a, R> {
+        self.convert(|buffers, result| (convert(buffers), result))
+    }
+
+    /// The same call, with what `convert` makes of its buffers if it succeeds. If either fails, the error
+    /// comes with `fallback`.
+    pub fn try_map<R: Send + 'a>(
+        self,
+        fallback: R,
+        convert: impl FnOnce(B) -> Result<R> + Send + 'a,
+    ) -> Request<'a, R> {
+        self.convert(|buffers, result| {
+            match result.and_then(|stats| Ok((convert(buffers)?, stats))) {
+                Ok((converted, stats)) => (converted, Ok(stats)),
+                Err(error) => (fallback, Err(error)),
+            }
+        })
+    }
+
+    fn convert<R: 'a>(
+        mut self,
+        convert: impl FnOnce(B, Result<CollectiveStats>) -> (R, Result<CollectiveStats>) + Send + 'a,
+    ) -> Request<'a, R> {
+        let call = Converted { call: Arc::clone(&self.call), convert: Mutex::new(Some(convert)) };
+        // Without its `detach`, the old request is dropped without waiting.
+        Request { call: Arc::new(call), detach: self.detach.take(), is_awaited: false.into() }
+    }
+}
+
+/// A call, and what to make of its buffers when it has ended.
+struct Converted<'a, B, F> {
+    call: Arc<dyn Holding<'a, B> + 'a>,
+    convert: Mutex<Option<F>>,
+}
+
+impl<'a, B, F: Send> StartedCall<'a> for Converted<'a, B, F> {
+    fn state(&self) -> &Mutex<State<'a>> {
+        self.call.state()
+    }
+
+    fn backend(&self) -> &Arc<dyn Backend> {
+        self.call.backend()
+    }
+}
+
+impl<'a, B, R, F> Holding<'a, R> for Converted<'a, B, F>
+where
+    F: FnOnce(B, Result<CollectiveStats>) -> (R, Result<CollectiveStats>) + Send,
+{
+    fn take(&self) -> (R, Result<CollectiveStats>) {
+        let (buffers, result) = self.call.take();
+        let convert = self.convert.lock().unwrap_or_else(PoisonError::into_inner).take();
+        convert.expect("a request is waited for once")(buffers, result)
+    }
+}
+
 impl<'a, B> Request<'a, B> {
     /// None while another thread is in `wait_any`. No back end could see a wait for its lock.
     fn lock_unless_awaited(&self) -> Option<MutexGuard<'_, State<'a>>> {

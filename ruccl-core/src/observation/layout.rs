@@ -14,6 +14,12 @@ pub trait Layout<G> {
 
     /// The placement and the size of each axis of `group`. Ranks are in row-major order.
     fn axes(&self, group: &G) -> Result<Vec<(Placement, usize)>>;
+
+    /// How many ranks the layout accounts for. That is more than `group` has if the others are known to hold
+    /// nothing of the value, as other stages of a pipeline do. See [`Origin::Library`].
+    fn known_ranks(group: &G) -> usize {
+        Self::backend(group).members().len()
+    }
 }
 
 /// Observes `values` together, each with its name and layout. Outside a comparison it does not look at them.
@@ -32,7 +38,7 @@ pub fn observe<G, L: Layout<G>, T>(
         let (axes, piece) = parts.map_err(|error| {
             error.context(format!("cannot observe {name:?} at {}:{}", site.file(), site.line()))
         })?;
-        Ok(Observation { name, piece, axes, origin, site })
+        Ok(Observation { name, piece, axes, known_ranks: L::known_ranks(group), origin, site })
     });
     observer.take(backend.rank(), backend.members(), together.collect::<Result<_>>()?)
 }

@@ -20,8 +20,8 @@ pub enum Placement {
 pub enum Origin {
     /// The program, which must make it on one rank and on several.
     Program,
-    /// A library, in passing. It cannot know how the value lies outside its group, so the value is compared only
-    /// if that is the whole world.
+    /// A library, in passing. It cannot know how the value lies on ranks that it was not given, so the value is
+    /// compared only if its layout accounts for the whole world.
     Library,
 }
 
@@ -35,6 +35,8 @@ pub struct Observation {
     pub piece: Snapshot,
     /// As [`Layout::axes`](super::Layout::axes) gives them.
     pub axes: Vec<(Placement, usize)>,
+    /// As [`Layout::known_ranks`](super::Layout::known_ranks) gives it.
+    pub known_ranks: usize,
     /// Who asked for it.
     pub origin: Origin,
     /// Where that was.

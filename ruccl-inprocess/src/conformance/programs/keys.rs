@@ -2,7 +2,7 @@
 //!
 //! A back end may compare small, large and non-blocking calls in different ways, so each is tried.
 
-use ruccl_core::backend::Key;
+use ruccl_core::backend::{Description, Key};
 use ruccl_core::{
     Buffer, BufferMut, Comm, Communicator, Element, ErrorKind, InProcessDevice, Loan, LoanMut,
     ReduceOp, Result,
@@ -22,6 +22,7 @@ enum Change {
     Operation,
     Root,
     Phase,
+    Terms,
     Element,
     /// `usize` against the unsigned type of its size, which an engine cannot tell apart.
     PointerSized,
@@ -36,13 +37,27 @@ fn changes() -> [&'static [Change]; 2] {
     use Change::*;
     #[rustfmt::skip]
     let _ = |Key {
-        group_name: _, label: _, operation: _, phase: _, element: _, op: _, len: _, counts: _, shape: _,
+        group_name: _, label: _, operation: _, phase: _, terms: _, element: _, op: _, len: _, counts: _,
+        shape: _,
         // No method of a communicator sets it.
         is_translation: _,
     }| ();
     [
-        &[GroupName, Label, Operation, Root, Phase, Element, PointerSized, Op, Len, Counts, Shape],
-        &[GroupName, Label, Element, PointerSized, Len, Shape],
+        &[
+            GroupName,
+            Label,
+            Operation,
+            Root,
+            Phase,
+            Terms,
+            Element,
+            PointerSized,
+            Op,
+            Len,
+            Counts,
+            Shape,
+        ],
+        &[GroupName, Label, Terms, Element, PointerSized, Len, Shape],
     ]
 }
 
@@ -101,6 +116,7 @@ impl Attempt {
             Change::Phase => {
                 comm.in_method(["first", "second"][odd], std::panic::Location::caller())
             }
+            Change::Terms => comm.with_description(Description::new("").with("term", odd)),
             _ => comm.clone(),
         };
         let len = self.len + usize::from(has(Change::Len));

@@ -7,6 +7,7 @@ use ruccl_core::backend::{RankList, position};
 use ruccl_core::observation::Snapshot;
 
 use super::pieces::{Misfit, Pieces};
+use super::tolerance::Tolerance;
 use super::value::{Value, norm};
 
 /// The first index at which two values of one form are farthest apart.
@@ -20,9 +21,7 @@ pub(super) struct Difference<'a> {
     pub(super) due: &'a Snapshot,
     pub(super) found: &'a Snapshot,
     pub(super) pieces: &'a Pieces,
-    /// The norm that errors are relative to.
-    pub(super) scale: f64,
-    pub(super) tolerance: f64,
+    pub(super) tolerance: Tolerance,
     pub(super) ranks: usize,
     /// The names of the run's groups of each size, below that of the world.
     pub(super) sizes: &'a BTreeMap<usize, BTreeSet<String>>,
@@ -38,22 +37,28 @@ impl Difference<'_> {
         if due.form() != found.form() {
             return (sides(due.form(), found.form()), everyone);
         }
-        let index = farthest(found, due);
+        let distance = found.distance(due);
+        let outlier =
+            self.tolerance.outlier(found, due).filter(|_| self.tolerance.admits_norm(distance));
+        let index = outlier.unwrap_or_else(|| farthest(found, due));
         let is_finite = found.gap(due, index).is_finite();
         let mut text = match due.words.len() {
             1 => String::new(),
-            _ if is_finite => {
+            _ if is_finite && outlier.is_none() => {
                 format!("of {}, most at {}; ", due.form(), position(index, &due.shape))
             }
             _ => format!("of {}, first at {}; ", due.form(), position(index, &due.shape)),
         };
         text += &sides(due.text(index), found.text(index));
-        if let Some(factor) = self.factor().filter(|_| is_finite) {
+        if let Some(factor) = self.factor().filter(|_| is_finite && outlier.is_none()) {
             text += if due.words.len() == 1 { ", which is " } else { "\n  all of it is " };
             text += &self.name_factor(factor);
         }
-        if is_finite && due.is_float() {
-            let (error, tolerance) = (found.distance(due) / self.scale, self.tolerance);
+        if outlier.is_some() {
+            text += "\n  the norm hides this behind much larger elements; if it is only their rounding, \
+                     use `Comparison::with_tolerance`";
+        } else if is_finite && due.is_float() {
+            let (error, tolerance) = (distance / self.tolerance.scale, self.tolerance.relative);
             let _ = write!(
                 text,
                 "\n  the relative error is {error:.1e}, and the tolerance {tolerance:.1e}"
@@ -65,10 +70,6 @@ impl Difference<'_> {
         }
     }
 
-    fn is_close(&self, a: &Snapshot, b: &Snapshot) -> bool {
-        a.distance(b) <= self.tolerance * self.scale
-    }
-
     /// The number that one rank's value must be multiplied by, if there is one.
     fn factor(&self) -> Option<f64> {
         let (due, found) = (self.due, self.found);
@@ -77,12 +78,12 @@ impl Difference<'_> {
             indices.clone().max_by(|&i, &j| due.number(i).abs().total_cmp(&due.number(j).abs()))?;
         let factor = found.number(largest) / due.number(largest);
         let rest = norm(indices.map(|index| found.number(index) - factor * due.number(index)));
-        let fits = rest <= self.tolerance.max(1e-12) * found.norm();
+        let fits = rest <= self.tolerance.relative.max(1e-12) * found.norm();
         (fits && factor.is_normal() && factor != 1.0).then_some(factor)
     }
 
     fn name_factor(&self, factor: f64) -> String {
-        let precision = self.tolerance.clamp(1e-9, 0.02);
+        let precision = self.tolerance.relative.clamp(1e-9, 0.02);
         let powers = [
             (1.0, ""),
             (-1.0, "one over "),
@@ -112,7 +113,8 @@ impl Difference<'_> {
         let (dim, shards) = self.pieces.shards()?;
         let is_at = |start: usize, shard: &Snapshot| {
             let end = start + shard.shape[dim];
-            end <= self.due.shape[dim] && self.is_close(shard, &self.due.slab(dim, start..end))
+            end <= self.due.shape[dim]
+                && self.tolerance.admits(shard, &self.due.slab(dim, start..end))
         };
         let (mut start, mut wrong) = (0, Vec::new());
         for &(rank, shard) in &shards {

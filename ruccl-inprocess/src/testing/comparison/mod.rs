@@ -3,6 +3,7 @@
 mod difference;
 mod observer;
 mod pieces;
+mod tolerance;
 mod value;
 
 use std::fmt;
@@ -18,8 +19,10 @@ use crate::settings::invalid;
 /// [observes](crate::Communicator::observe) the same values on all.
 ///
 /// The k-th value of a name is compared with one rank's k-th. Integers must be equal. Floats are compared in
-/// norm, and may differ by the square root of their type's epsilon: 3.5e-4 for `f32`. A [`Comparison`] sets
-/// other tolerances. The one rank has the first world's first device.
+/// norm, and may differ by the square root of their type's epsilon: 3.5e-4 for `f32`. No single element may be off
+/// by ten times that, relative to the largest of itself, 1, and the median element that differs. Once a rank has
+/// reduced `bf16` or `f16`, its values may differ by twice that type's epsilon. A [`Comparison`] sets other
+/// tolerances. The one rank has the first world's first device.
 ///
 /// ```
 /// use ruccl_inprocess::testing::same_as_one_rank;
@@ -81,7 +84,7 @@ impl Comparison {
         Self::default()
     }
 
-    /// Lets the floats called `name` differ by this part of their norm. A `*` in the name stands for any
+    /// Lets the floats called `name` differ by this part of their norm, whatever single elements do. A `*` in the name stands for any
     /// text, and the last setting that fits holds. With an infinite tolerance the values are not compared.
     /// A name that fits no value is an error.
     #[must_use]

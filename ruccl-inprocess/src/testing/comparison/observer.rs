@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use ruccl_core::backend::{RankList, Site};
 use ruccl_core::observation::{Observation, Observer, Origin, Snapshot};
-use ruccl_core::{ElementType, Error, ErrorKind, Result};
+use ruccl_core::{Collective, ElementType, Error, ErrorKind, Result};
 
 use super::difference::Difference;
 use super::pieces::{Misfit, Pieces};
+use super::tolerance::Tolerance;
 use super::value::{Value, epsilon, norm};
 use super::{Agreement, Comparison, fits};
 use crate::settings::invalid;
@@ -72,6 +73,8 @@ struct State {
     last_agreed: Option<(usize, String)>,
     /// The type of floats with the fewest digits that a call has carried.
     coarsest: Option<ElementType>,
+    /// For each rank, the largest epsilon of a 16-bit float that it has reduced.
+    roundings: HashMap<usize, f64>,
 }
 
 struct Incomplete {
@@ -83,6 +86,8 @@ struct Incomplete {
     origin: Origin,
     /// The last calls of the group's first member, as lines of the report.
     calls: String,
+    /// The largest of the members' `roundings` when they observed it.
+    rounding: f64,
 }
 
 fn place(number: usize, site: Site) -> String {
@@ -110,6 +115,13 @@ impl RunObserver {
         }
         if call.element.and_then(epsilon) > state.coarsest.and_then(epsilon) {
             state.coarsest = call.element;
+        }
+        use Collective::{AllReduce, Reduce, ReduceScatter, Scan};
+        if let Some(AllReduce | Reduce { .. } | ReduceScatter | Scan) = call.collective
+            && let Some(epsilon) = call.element.filter(|it| it.size() == 2).and_then(epsilon)
+        {
+            let rounding = state.roundings.entry(call.rank).or_default();
+            *rounding = rounding.max(epsilon);
         }
         let calls = state.last_calls.entry(call.rank).or_default();
         let repeated =
@@ -263,7 +275,7 @@ impl RunObserver {
         &self,
         (state, reference): (&mut State, &Reference),
         (member, members): (usize, &[usize]),
-        Observation { name, piece, axes, origin, site, .. }: Observation,
+        Observation { name, piece, axes, known_ranks, origin, site, .. }: Observation,
     ) -> Result<()> {
         let rank = members[member];
         let id = (origin, name.clone());
@@ -271,7 +283,7 @@ impl RunObserver {
         let count = state.counts.entry(id).or_default().entry(rank).or_default();
         *count += 1;
         let (due, place) = (all.get(*count - 1), place(*count, site));
-        if origin == Origin::Library && members.len() < self.ranks {
+        if origin == Origin::Library && known_ranks < self.ranks {
             state.is_partitioned = true;
             return Ok(());
         }
@@ -289,8 +301,18 @@ impl RunObserver {
         let key = (due.order, members.to_vec());
         let mut entry = state.incomplete.remove(&key).unwrap_or_else(|| {
             let (pieces, calls) = (Pieces::new(members, &axes), String::new());
-            Incomplete { pieces, misfit: None, place: place.clone(), name, origin, calls }
+            Incomplete {
+                pieces,
+                misfit: None,
+                place: place.clone(),
+                name,
+                origin,
+                calls,
+                rounding: 0.0,
+            }
         });
+        entry.rounding =
+            state.roundings.get(&rank).map_or(entry.rounding, |it| it.max(entry.rounding));
         if member == 0 {
             let calls = state.last_calls.get(&rank).into_iter().flatten();
             entry.calls = calls.map(|call| format!("\n    {call}")).collect();
@@ -311,21 +333,21 @@ impl RunObserver {
 
     /// Compares a value that all of its group have observed.
     fn judge(&self, state: &mut State, key: (usize, Vec<usize>), entry: Incomplete, due: &Due) {
-        let Incomplete { pieces, misfit, place, name, calls, .. } = entry;
+        let Incomplete { pieces, misfit, place, name, calls, rounding, .. } = entry;
         let (Due { value: due, scale, .. }, epsilon) = (due, epsilon(due.value.element));
-        let tolerance =
-            epsilon.map_or(0.0, |it| self.settings.tolerance(&name).unwrap_or(it.sqrt()));
-        if tolerance.is_infinite() || state.failure.as_ref().is_some_and(|first| first.0 < key) {
+        let set = self.settings.tolerance(&name);
+        let relative = epsilon.map_or(0.0, |it| set.unwrap_or(it.sqrt().max(2.0 * rounding)));
+        if relative.is_infinite() || state.failure.as_ref().is_some_and(|first| first.0 < key) {
             return;
         }
-        let (mut problem, ranks) = match misfit.map_or_else(|| pieces.whole(tolerance * scale), Err)
-        {
+        let tolerance = Tolerance { relative, scale: *scale, is_default: set.is_none() };
+        let (mut problem, ranks) = match misfit.map_or_else(|| pieces.whole(tolerance), Err) {
             Ok(found) if found.is_all_nan() && due.is_all_nan() => {
                 ("it is all NaN, on one rank too, so it shows nothing".to_owned(), Vec::new())
             }
             Ok(found) => {
                 let distance = found.distance(due);
-                if distance <= tolerance * scale && distance.is_finite() {
+                if tolerance.admits_norm(distance) && tolerance.outlier(&found, due).is_none() {
                     state.agreement.values += 1;
                     let agreed = Some((key.0, format!("{name:?}, {place}")));
                     state.last_agreed = state.last_agreed.take().max(agreed);
@@ -335,16 +357,7 @@ impl RunObserver {
                     return;
                 }
                 let (found, pieces, sizes) = (&*found, &pieces, &state.sizes);
-                Difference {
-                    due,
-                    found,
-                    pieces,
-                    scale: *scale,
-                    tolerance,
-                    ranks: self.ranks,
-                    sizes,
-                }
-                .explain()
+                Difference { due, found, pieces, tolerance, ranks: self.ranks, sizes }.explain()
             }
             Err(misfit) => misfit,
         };

@@ -8,6 +8,7 @@ use ruccl_core::observation::Snapshot;
 use ruccl_core::{ElementType, Placement};
 
 use super::difference::farthest;
+use super::tolerance::Tolerance;
 use super::value::Value;
 
 /// What a group has observed of one value so far. It holds about one copy of the value: terms are added up as
@@ -80,12 +81,17 @@ impl Pieces {
     }
 
     /// The value, once all have observed. Replicas may be `allowed` apart.
-    pub(super) fn whole(&self, allowed: f64) -> Result<Arc<Snapshot>, Misfit> {
+    pub(super) fn whole(&self, allowed: Tolerance) -> Result<Arc<Snapshot>, Misfit> {
         self.assemble(0, 0, allowed)
     }
 
     /// The value of the members that differ from `first` only on `axis` and on later axes.
-    fn assemble(&self, axis: usize, first: usize, allowed: f64) -> Result<Arc<Snapshot>, Misfit> {
+    fn assemble(
+        &self,
+        axis: usize,
+        first: usize,
+        allowed: Tolerance,
+    ) -> Result<Arc<Snapshot>, Misfit> {
         let Some(&(placement, size)) = self.axes.get(axis) else {
             return Ok(Arc::clone(&self.held[&first]));
         };
@@ -104,8 +110,7 @@ impl Pieces {
             };
             return joined.map(Arc::new).ok_or_else(|| (problem(), ranks.clone()));
         }
-        let is_apart =
-            |a: &Arc<Snapshot>, b| !Arc::ptr_eq(a, b) && a.distance(b) > allowed.min(f64::MAX);
+        let is_apart = |a: &Arc<Snapshot>, b| !Arc::ptr_eq(a, b) && !allowed.admits(a, b);
         let Some(odd) = parts.iter().position(|part| is_apart(part, &parts[0])) else {
             return Ok(Arc::clone(&parts[0]));
         };

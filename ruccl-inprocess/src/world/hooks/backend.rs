@@ -176,6 +176,10 @@ impl Backend for Hooked {
         self.observer().is_some() || self.endpoint.verifies_replicas()
     }
 
+    fn last_collective(&self) -> Option<u64> {
+        self.endpoint.last_collective()
+    }
+
     fn has_wildcards(&self) -> bool {
         true
     }

@@ -226,6 +226,11 @@ impl Backend for Endpoint {
         self.caller().shared.checks == super::Checks::Strict
     }
 
+    fn last_collective(&self) -> Option<u64> {
+        let Caller { group, member, .. } = self.caller();
+        group.seats.with_turn(*member, |turn| Ok(turn.number), |error| error).ok()
+    }
+
     fn has_wildcards(&self) -> bool {
         true
     }

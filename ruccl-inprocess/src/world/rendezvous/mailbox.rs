@@ -150,7 +150,7 @@ impl Mailbox {
 pub(crate) fn offer(send: &Posting) -> Outcome {
     let mut outcome = Outcome::default();
     (outcome.sender, outcome.len) = (send.member, send.message().region.len());
-    outcome.tag = send.message().tag;
+    (outcome.tag, outcome.header) = (send.message().tag, send.message().names.header().cloned());
     outcome
 }
 

@@ -49,7 +49,7 @@ struct Contents {
 #[derive(Default)]
 pub(crate) struct Turn {
     /// The number of its last collective in this group.
-    number: u64,
+    pub(crate) number: u64,
     /// Which of its slots the next meeting uses. This is the same for all members.
     pub(crate) side: usize,
     pub(crate) prepared: Option<Prepared>,

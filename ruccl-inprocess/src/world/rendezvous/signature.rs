@@ -34,7 +34,7 @@ impl Signature {
     pub(crate) fn of(call: &Call<'_>, ranks: usize) -> Option<Self> {
         #[rustfmt::skip]
         let key @ Key {
-            operation, element, op, len, counts, shape, is_translation,
+            operation, element, op, len, counts, shape, terms, is_translation,
             // These are what `write_names` gives.
             group_name: _, label: _, phase: _,
         } = call.key();
@@ -60,6 +60,7 @@ impl Signature {
             && !is_translation
             && names_len <= NAMES_CAPACITY
             && shape.is_empty()
+            && terms.is_empty()
             && !(call.input.on_device() || call.output.on_device())
             && len < 1 << 24;
         let is_striped = len.saturating_mul(shares * call.element.size()) > CAPACITY;
