@@ -1,17 +1,27 @@
 //! The collectives. A negative dimension counts from the end.
 
-use std::panic::Location;
-
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{AsIndex, Tensor};
 use ruccl_core::{Communicator, ReduceOp, Result};
-use ruccl_tensor::{Loss, Operation, TensorCall};
+use ruccl_tensor::{Loss, Operation};
 
-use crate::host::{to_host, type_of};
-use crate::operation::{apply, run};
+use crate::framework::call;
+use crate::host::HostTensor;
+
+/// Runs `operation` on `tensor`, if every rank does the same.
+#[track_caller]
+fn apply<const D: usize, K: Basic>(
+    comm: &impl Communicator,
+    tensor: &Tensor<D, K>,
+    operation: Operation,
+) -> Result<Tensor<D, K>> {
+    Ok(call(comm, operation.name())
+        .run(operation, &HostTensor::of(tensor))?
+        .place(&tensor.device()))
+}
 
 /// Counts `dim` from the front. One that is out of range stays so, for the ranks to refuse together.
-fn index<const D: usize>(dim: impl AsIndex) -> usize {
+pub(crate) fn index<const D: usize>(dim: impl AsIndex) -> usize {
     dim.try_dim_index(D).unwrap_or(dim.as_index() as usize)
 }
 
@@ -46,10 +56,7 @@ pub fn check_replicated<const D: usize, K: Basic>(
     comm: &impl Communicator,
     tensor: &Tensor<D, K>,
 ) -> Result<()> {
-    // `apply` would add a node to the graph, which burn keeps until a backward pass.
-    let call = (Operation::CheckReplicated, Location::caller());
-    let (call, (values, _)) = TensorCall::agree(comm, call, &type_of(tensor), || to_host(tensor))?;
-    run(&call, values).map(drop)
+    call(comm, "check_replicated").check_replicated(&HostTensor::of(tensor))
 }
 
 /// This rank's equal share, along `dim`, of a tensor that is the same on every rank.

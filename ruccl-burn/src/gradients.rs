@@ -2,22 +2,14 @@
 
 use std::collections::HashSet;
 
-use burn_core::backend::Flex;
-use burn_core::backend::flex::FlexTensor;
-use burn_core::backend::ops::FloatTensorOps;
 use burn_core::module::{Module, ModuleVisitor, Param, ParamId};
-use burn_core::tensor::{DType, Device, Tensor};
+use burn_core::tensor::{Device, Tensor};
 use burn_optim::GradientsParams;
-use ruccl_core::observation::{Origin, observe};
-use ruccl_core::{Communicator, Placement, Result};
-use ruccl_tensor::{
-    Averaging, Buckets, Caller, Loss, Operation, Parameter, TensorType, gradient_buckets,
-    verifies_replicas,
-};
+use ruccl_core::{Communicator, Result};
+use ruccl_tensor::{Averaging, Parameter};
 
-use crate::host::{from_host, to_host, type_of};
-use crate::observation::snapshot;
-use crate::operation::apply_on_host;
+use crate::framework::call;
+use crate::host::HostTensor;
 
 /// Replaces the gradient of each of `module`'s parameters with its mean over the ranks.
 ///
@@ -51,98 +43,41 @@ pub fn average_gradients(
     gradients: &mut GradientsParams,
     averaging: impl Into<Averaging>,
 ) -> Result<()> {
-    let caller = Caller::new("average_gradients");
-    let attributed = caller.on(comm);
-    let verifies = verifies_replicas(comm);
-    let mut finder =
-        Finder { gradients, verifies, path: Vec::new(), seen: HashSet::new(), slots: Vec::new() };
+    let reads_values = comm.backend().verifies_replicas();
+    let mut finder = Finder {
+        gradients,
+        reads_values,
+        path: Vec::new(),
+        seen: HashSet::new(),
+        found: Vec::new(),
+    };
     module.visit(&mut finder);
-    let slots = finder.slots;
-    let parameters = Vec::from_iter(slots.iter().map(|it| Parameter {
-        name: &it.path,
-        tensor: it.tensor.clone(),
-        identity: None,
-    }));
-    let has = |index: usize| slots[index].own.is_some();
-
-    let Buckets { indices, factor, op } =
-        gradient_buckets((comm, &attributed), caller, &parameters, has, averaging.into())?;
-    for slot in indices.iter().flatten().map(|&index| &slots[index]) {
-        if let Some(values) = slot.values.clone() {
-            apply_on_host(
-                &attributed.with_label(&slot.path),
-                values?,
-                (Operation::CheckReplicated, caller.site()),
-            )?;
-        }
-    }
-    let mut means = Vec::new();
-    for bucket in indices {
-        let bucket = Vec::from_iter(bucket.into_iter().map(|index| &slots[index]));
-        let flat =
-            Flex::float_cat(bucket.iter().map(|it| it.flat(factor)).collect::<Result<_>>()?, 0);
-        let operation = Operation::AllReduce { op, loss: Loss::PerRank };
-        let (mean, mut start) = (apply_on_host(&attributed, flat, (operation, caller.site()))?, 0);
-        for slot in bucket {
-            means.push((
-                slot,
-                mean.narrow(0, start, slot.len()).reshape(slot.tensor.dims[..].into()),
-            ));
-            start += slot.len();
-        }
-    }
-    let named = means.iter().map(|(slot, mean)| {
-        (format!("{}.gradient", slot.path), mean.clone(), Placement::Replicated)
-    });
-    observe(comm, Origin::Library, named, snapshot)?;
-    // A rank with no weight may have gradients that are in no bucket.
-    slots.iter().for_each(|slot| (slot.store)(gradients, slot, None));
-    means.into_iter().for_each(|(slot, mean)| (slot.store)(gradients, slot, Some(mean)));
+    let (slots, (parameters, own)): (Vec<_>, (Vec<_>, Vec<_>)) = finder.found.into_iter().unzip();
+    let means =
+        call(comm, "average_gradients").average_gradients(&parameters, &own, averaging.into())?;
+    slots.iter().zip(means).for_each(|(slot, mean)| (slot.store)(gradients, slot, mean));
     Ok(())
 }
 
 /// The place of one parameter's gradient, whatever its number of dimensions.
 struct Slot {
-    path: String,
     id: ParamId,
-    tensor: TensorType,
-    dtype: DType,
     device: Device,
-    /// The parameter itself, if it is to be verified.
-    values: Option<Result<FlexTensor>>,
-    /// This rank's gradient.
-    own: Option<Result<FlexTensor>>,
     /// Replaces or removes the gradient.
-    store: fn(&mut GradientsParams, &Self, Option<FlexTensor>),
+    store: fn(&mut GradientsParams, &Self, Option<HostTensor>),
 }
 
-impl Slot {
-    fn len(&self) -> usize {
-        self.tensor.dims.iter().product()
-    }
-
-    /// The gradient times `factor`. It fails on every rank or none, since they have agreed on the type.
-    fn flat(&self, factor: f64) -> Result<FlexTensor> {
-        match self.own.clone().filter(|_| factor > 0.0) {
-            Some(own) if factor == 1.0 => Ok(own?.reshape([self.len()].into())),
-            Some(own) => {
-                Ok(Flex::float_mul_scalar(own?, factor.into()).reshape([self.len()].into()))
-            }
-            None => {
-                self.tensor.element().map(|_| FlexTensor::zeros([self.len()].into(), self.dtype))
-            }
-        }
-    }
-}
+/// A parameter, and this rank's gradient of it.
+type Found = (Parameter<HostTensor>, Option<HostTensor>);
 
 struct Finder<'a> {
     gradients: &'a GradientsParams,
-    /// Whether to read the parameters too.
-    verifies: bool,
+    /// Whether the parameters will be verified. Otherwise only their types and shapes matter.
+    reads_values: bool,
     path: Vec<String>,
     /// Tied parameters have one id and one gradient, which goes by the first of their paths.
     seen: HashSet<ParamId>,
-    slots: Vec<Slot>,
+    found: Vec<(Slot, Found)>,
 }
 
 impl ModuleVisitor for Finder<'_> {
@@ -160,18 +95,18 @@ impl ModuleVisitor for Finder<'_> {
         }
         let gradient = self.gradients.get::<D>(param.id);
         let like = gradient.as_ref().unwrap_or(param);
-        self.slots.push(Slot {
-            path: self.path.join("."),
+        let slot = Slot {
             id: param.id,
-            tensor: type_of(like),
-            dtype: like.dtype(),
             device: like.device().without_autodiff(),
-            values: self.verifies.then(|| Ok(to_host::<D, _>(param)?.0)),
-            own: gradient.as_ref().map(|gradient| Ok(to_host(gradient)?.0)),
             store: |gradients, slot, mean| match mean {
-                Some(mean) => gradients.register::<D>(slot.id, from_host(mean, &slot.device)),
+                Some(mean) => gradients.register::<D>(slot.id, mean.place(&slot.device)),
                 None => drop(gradients.remove::<D>(slot.id)),
             },
-        });
+        };
+        let own = gradient.as_ref().map(|gradient| HostTensor::of(gradient).detach());
+        let values = own.clone().filter(|_| !self.reads_values);
+        let values = values.unwrap_or_else(|| HostTensor::of::<D, _>(param).detach());
+        self.found
+            .push((slot, (Parameter { name: self.path.join("."), values, identity: None }, own)));
     }
 }

@@ -1,6 +1,5 @@
 //! Taking a tensor of any back end apart into its values on the host, and putting one together.
 
-use burn_core::backend::autodiff::ops::NodeGuard;
 use burn_core::backend::flex::FlexTensor;
 use burn_core::backend::tensor::FloatTensor;
 use burn_core::backend::{
@@ -9,70 +8,87 @@ use burn_core::backend::{
 };
 use burn_core::tensor::kind::Basic;
 use burn_core::tensor::{Device, Tensor};
-use ruccl_core::Result;
 use ruccl_tensor::TensorType;
 
-use crate::storage::tensor_type;
+use crate::framework::tensor_type;
 
 /// A tensor of Flex's as a node of burn's graph.
 pub(crate) type GraphTensor = FloatTensor<Autodiff<Flex>>;
 
-pub(crate) fn type_of<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> TensorType {
-    tensor_type(tensor.dtype(), &tensor.shape())
+/// A tensor of any kind and number of dimensions, on Flex.
+#[derive(Clone, Debug)]
+pub(crate) enum HostTensor {
+    Constant(FlexTensor),
+    Tracked(GraphTensor),
+    /// One of a type that cannot travel.
+    Refused(TensorType),
 }
 
-/// The values of `tensor`, which share its storage if it is Flex's, and its node if it is tracked.
-pub(crate) fn to_host<const D: usize, K: Basic>(
-    tensor: &Tensor<D, K>,
-) -> Result<(FlexTensor, Option<NodeGuard>)> {
-    type_of(tensor).element()?;
-    let mut kind = moved(tensor.clone(), &Device::flex()).into_dispatch().kind;
-    if let DispatchTensorKind::Autodiff(inner) = kind {
-        kind = *inner;
+impl HostTensor {
+    /// It shares the storage of `tensor` if that is Flex's.
+    pub(crate) fn of<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Self {
+        let tensor_type = tensor_type(tensor.dtype(), &tensor.shape());
+        if tensor_type.element.is_err() {
+            return Self::Refused(tensor_type);
+        }
+        let mut kind = moved(tensor.clone(), &Device::flex()).into_dispatch().kind;
+        if let DispatchTensorKind::Autodiff(inner) = kind {
+            kind = *inner;
+        }
+        match kind {
+            DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) if tensor.is_tracked() => {
+                Self::Tracked(tensor)
+            }
+            DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) => {
+                Self::Constant(tensor.into_primitive())
+            }
+            DispatchTensorKind::Flex(
+                BackendTensor::Float(values)
+                | BackendTensor::Int(values)
+                | BackendTensor::Bool(values),
+            ) => Self::Constant(values),
+            _ => unreachable!("it has been moved to Flex, and is not quantized"),
+        }
     }
-    Ok(match kind {
-        DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) => {
-            let is_tracked = tensor.is_tracked();
-            let (values, node) = tensor.into_parts();
-            (values, is_tracked.then_some(node))
+
+    /// The same values, outside the graph.
+    pub(crate) fn detach(self) -> Self {
+        if let Self::Tracked(tensor) = self {
+            Self::Constant(tensor.into_primitive())
+        } else {
+            self
         }
-        DispatchTensorKind::Flex(
-            BackendTensor::Float(values) | BackendTensor::Int(values) | BackendTensor::Bool(values),
-        ) => (values, None),
-        _ => unreachable!("it has been moved to Flex, and is not quantized"),
-    })
-}
+    }
 
-/// A constant on `device`. The type of `values` is of the kind `K`.
-pub(crate) fn from_host<const D: usize, K: Basic>(
-    values: FlexTensor,
-    device: &Device,
-) -> Tensor<D, K> {
-    let tensor = match values.dtype() {
-        dtype if dtype.is_bool() => BackendTensor::Bool(values),
-        dtype if !dtype.is_float() => BackendTensor::Int(values),
-        _ if device.is_autodiff() => {
-            return from_graph(Autodiff::<Flex>::from_inner(values), device);
+    /// The values of a tensor that can travel.
+    pub(crate) fn values(&self) -> &FlexTensor {
+        match self {
+            Self::Constant(values) => values,
+            Self::Tracked(tensor) => tensor.primitive(),
+            Self::Refused(_) => unreachable!("its type has been checked"),
         }
-        _ => BackendTensor::Float(values),
-    };
-    place(DispatchTensorKind::Flex(tensor), device)
-}
+    }
 
-/// `tensor` on `device`, which has autodiff.
-pub(crate) fn from_graph<const D: usize, K: Basic>(
-    tensor: GraphTensor,
-    device: &Device,
-) -> Tensor<D, K> {
-    let inner = DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor));
-    place(DispatchTensorKind::Autodiff(Box::new(inner)), device)
-}
-
-fn place<const D: usize, K: Basic>(kind: DispatchTensorKind, device: &Device) -> Tensor<D, K> {
-    let autodiff = device
-        .gradient_checkpointing_strategy()
-        .map_or(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::Enabled);
-    moved(Tensor::from_dispatch(DispatchTensor { kind, autodiff }), device)
+    /// The tensor on `device`. It can travel, and its type is of the kind `K`.
+    pub(crate) fn place<const D: usize, K: Basic>(self, device: &Device) -> Tensor<D, K> {
+        let in_graph = |tensor| {
+            DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Flex(
+                BackendTensor::Autodiff(tensor),
+            )))
+        };
+        let values = self.values().clone();
+        let kind = match (self, values.dtype()) {
+            (Self::Tracked(tensor), _) => in_graph(tensor),
+            (_, dtype) if dtype.is_bool() => DispatchTensorKind::Flex(BackendTensor::Bool(values)),
+            (_, dtype) if !dtype.is_float() => DispatchTensorKind::Flex(BackendTensor::Int(values)),
+            _ if device.is_autodiff() => in_graph(Autodiff::<Flex>::from_inner(values)),
+            _ => DispatchTensorKind::Flex(BackendTensor::Float(values)),
+        };
+        let autodiff = device
+            .gradient_checkpointing_strategy()
+            .map_or(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::Enabled);
+        moved(Tensor::from_dispatch(DispatchTensor { kind, autodiff }), device)
+    }
 }
 
 /// burn carries gradients through a move between back ends, and records one that goes nowhere too.

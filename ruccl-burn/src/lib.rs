@@ -17,8 +17,8 @@
 //! # Ok::<(), ruccl_inprocess::Error>(())
 //! ```
 //!
-//! Every call returns a new, contiguous tensor and leaves its input alone. Ranks first compare
-//! their calls, with shapes and dimensions, so one that is refused or differs fails on all of them.
+//! Every call returns a new, contiguous tensor and leaves its input alone. Shapes and dimensions are
+//! part of the call, so one that is refused or differs fails on all ranks.
 //! Tensors of Flex, burn's CPU back end, are lent where they lie. Others go through the host.
 //!
 //! The gradient of a collective is itself a collective, which [`backward`] runs. So every rank must
@@ -29,18 +29,24 @@
 //! backward pass, so a collective in it waits for ever, unless there is a time limit. Give each rank
 //! its own leaves, with [`broadcast_module`] or `detach().require_grad()`.
 //!
+//! With the feature `train`, `DataParallel` is a strategy for burn's own `Learner`.
+//!
 //! [`Communicator`]: ruccl_core::Communicator
 
 #![forbid(unsafe_code)]
 
 mod backward;
 mod collectives;
+mod framework;
 mod gradients;
+mod graph;
 mod host;
+#[cfg(feature = "train")]
+mod learner;
 mod messages;
+pub mod nonblocking;
 mod observation;
-mod operation;
-mod storage;
+pub mod together;
 mod weights;
 
 pub use backward::backward;
@@ -49,7 +55,9 @@ pub use collectives::{
     fan_out, reduce_scatter, reduce_scatter_v, shard,
 };
 pub use gradients::average_gradients;
-pub use messages::{recv, send};
+#[cfg(feature = "train")]
+pub use learner::DataParallel;
+pub use messages::{Batch, batch, recv, send, send_recv};
 pub use observation::{observe, observe_together};
 #[doc(inline)]
 pub use ruccl_tensor::{Averaging, Loss};

@@ -2,14 +2,13 @@
 
 use std::fmt::Display;
 
-use burn_core::backend::flex::FlexTensor;
 use burn_core::tensor::Tensor;
 use burn_core::tensor::kind::Basic;
 use ruccl_core::Result;
-use ruccl_core::observation::{self, Layout, Origin, Snapshot};
+use ruccl_core::observation::Layout;
 
-use crate::host::to_host;
-use crate::storage::{contiguous, tensor_type};
+use crate::framework::Burn;
+use crate::host::HostTensor;
 
 /// [`Communicator::observe`](ruccl_core::Communicator::observe), for a tensor.
 ///
@@ -32,12 +31,7 @@ pub fn observe_together<'a, G, const D: usize, K: Basic + 'a>(
     group: &G,
     values: impl IntoIterator<Item = (impl Display, &'a Tensor<D, K>, impl Layout<G>)>,
 ) -> Result<()> {
-    observation::observe(group, Origin::Program, values, |tensor| snapshot(to_host(tensor)?.0))
-}
-
-pub(crate) fn snapshot(values: FlexTensor) -> Result<Snapshot> {
-    let tensor = tensor_type(values.dtype(), values.layout().shape());
-    let (element, (values, range)) = (tensor.element()?, contiguous(values));
-    let bytes = &values.bytes()[range.start * element.size()..range.end * element.size()];
-    Snapshot::of_bytes(element, &tensor.dims, bytes)
+    let on_host =
+        values.into_iter().map(|(name, tensor, layout)| (name, HostTensor::of(tensor), layout));
+    ruccl_tensor::observe::<Burn, G>(group, on_host)
 }

@@ -47,6 +47,16 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         Ok(values)
     }
 
+    /// Checks that every rank has `parameters` of its own, with the same names and bits.
+    pub fn check_parameters(&self, parameters: &[Parameter<F::Tensor>]) -> Result<()> {
+        let call = self.on(self.attributed());
+        for index in call.agree_on_parameters(parameters, |index| &parameters[index].values, "")? {
+            let Parameter { name, values, .. } = &parameters[index];
+            call.on(call.comm.with_label(name)).check_replicated(values)?;
+        }
+        Ok(())
+    }
+
     /// Returns the indices of `parameters` in an order that is the same on every rank. It fails if two ranks
     /// share one, or differ in the names, in the `tensor` of a name, or in `arguments`.
     pub(crate) fn agree_on_parameters<'a>(

@@ -2,7 +2,10 @@
 
 mod copies;
 mod gradients;
+#[cfg(feature = "train")]
+mod learner;
 mod modules;
+mod nonblocking;
 mod refusals;
 mod values;
 

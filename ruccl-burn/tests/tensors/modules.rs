@@ -152,3 +152,22 @@ fn strict_checks_verify_the_weights_whose_gradients_are_averaged() {
         Ok(())
     });
 }
+
+#[test]
+fn clones_of_one_module_get_running_state_of_their_own_and_keep_their_modes() {
+    let norm = || burn_nn::BatchNormConfig::new(2).init(&Device::flex().autodiff());
+    let shared = vec![norm(), norm().valid()];
+    let means = on_ranks(2, |comm| {
+        let own = broadcast_module(comm, shared.clone(), 0)?;
+        let modes = own.iter().map(|it| [it.training.is_enabled(), it.gamma.is_require_grad()]);
+        assert_eq!(Vec::from_iter(modes), [[true; 2], [false; 2]]);
+        own[0].forward(Tensor::<2>::full(
+            [3, 2],
+            10.0 * comm.rank() as f32,
+            &Device::flex().autodiff(),
+        ));
+        comm.barrier()?;
+        Ok(own[0].running_mean.value_sync().sum().into_scalar::<f32>())
+    });
+    assert_eq!(means, [0.0, 2.0]);
+}
