@@ -135,7 +135,7 @@ fn a_call_with_no_gradient_fails_the_backward_pass() {
         assert_reports(
             &error,
             ErrorKind::Unsupported,
-            &["max, PerRank", "has no gradient", file!()],
+            &["all_reduce by max", "has no gradient", file!()],
         );
         let error = backward(&random(SHAPE, 0)).err().unwrap();
         assert_reports(&error, ErrorKind::InvalidArgument, &["requires a gradient"]);

@@ -1,5 +1,6 @@
 //! Sends and receives.
 
+use ruccl_core::backend::Description;
 use ruccl_mpi::{Communicator, ErrorKind};
 
 use crate::launch::{BOTH, in_job, in_jobs, run};
@@ -81,6 +82,31 @@ fn a_receive_of_another_type_fails_on_both_ranks_and_changes_nothing() {
             );
             assert_eq!(comm.send(&[1u8], 2, 0).unwrap_err().kind(), ErrorKind::OutOfBounds);
             comm.barrier().map(drop)
+        });
+    });
+}
+
+#[test]
+fn a_claim_gives_the_header_of_a_short_or_long_send() {
+    in_job(2, || {
+        run(|comm| {
+            for len in [0, 3, 300_001] {
+                let (description, sent) = (Description::new("").with("len", len), vec![7u32; len]);
+                if comm.rank() == 0 {
+                    let header = description.with_header(vec![len as u64, 9]);
+                    comm.with_description(header).send(&sent, 1, u32::MAX)?;
+                    continue;
+                }
+                let (offer, mut received) = (comm.claim(0, u32::MAX)?, vec![0; len]);
+                assert_eq!(offer.header.as_deref(), Some(&vec![len as u64, 9]));
+                comm.with_description(description.with_claim(offer.claim)).recv(
+                    &mut received,
+                    0,
+                    u32::MAX,
+                )?;
+                assert!(received == sent);
+            }
+            Ok(())
         });
     });
 }

@@ -164,3 +164,27 @@ fn a_broadcast_view_too_large_to_copy_is_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_call_that_would_cut_an_array_in_mid_row_is_refused() {
+    on_two_ranks(|comm| {
+        let (mut rows, mut share) = (Array2::<i32>::ones((3, 2)), [0; 3]);
+        let errors = [
+            comm.reduce_scatter(&rows, &mut share, ReduceOp::Sum),
+            comm.reduce_scatter_in_place(&mut rows, ReduceOp::Sum),
+            comm.scatter(&rows, &mut share, 0),
+            comm.all_to_all(&rows, &mut [0; 6]),
+        ];
+        for error in errors.map(Result::unwrap_err) {
+            assert_eq!(error.kind(), ErrorKind::InvalidLength);
+            assert!(
+                error.to_string().contains("the 3 rows of shape [3, 2] do not divide"),
+                "{error}"
+            );
+        }
+        comm.reduce_scatter(&rows.flatten(), &mut share, ReduceOp::Sum)?;
+        comm.reduce_scatter(&Array2::<i32>::ones((1, 6)), &mut share, ReduceOp::Sum)?;
+        assert_eq!(share, [2; 3]);
+        Ok(())
+    });
+}
