@@ -82,6 +82,28 @@ struct Facts {
     id: fn() -> TypeId,
 }
 
+impl PlainType {
+    /// A hash of its `TypeId`, which tells it from the other types of this process.
+    #[doc(hidden)]
+    #[inline]
+    pub fn fingerprint(self) -> u64 {
+        /// A `TypeId` is a hash already, so its words only need folding.
+        struct Fold(u64);
+        impl Hasher for Fold {
+            fn finish(&self) -> u64 {
+                self.0
+            }
+
+            fn write(&mut self, bytes: &[u8]) {
+                bytes.iter().for_each(|&byte| self.0 = self.0.rotate_left(8) ^ u64::from(byte));
+            }
+        }
+        let mut fold = Fold(0);
+        (self.0.id)().hash(&mut fold);
+        fold.finish()
+    }
+}
+
 impl PartialEq for PlainType {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self.0, other.0) || (self.0.id)() == (other.0.id)()

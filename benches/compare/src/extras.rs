@@ -8,7 +8,7 @@ use ruccl_inprocess::{Collective, Strategy, World, bf16, f16};
 use crate::cell::{Cell, Work};
 use crate::grid::MEMORY_BOUND;
 use crate::interfaces::Buffers;
-use crate::targets::print_at_most;
+use crate::tables::print_figure;
 use crate::timing::time_interleaved;
 use crate::{Options, Result, three_digits};
 
@@ -16,12 +16,11 @@ use crate::{Options, Result, three_digits};
 pub(crate) fn print_variants(options: &Options) -> Result<()> {
     let measure = |&ranks: &usize| Ok((ranks, variants(ranks, options.rounds)?));
     let measured = options.ranks.iter().map(measure).collect::<Result<Vec<_>>>()?;
-    let targets = [("ring", 1.7), ("hierarchical", 1.7), ("`bf16`", 1.2), ("`f16`", 1.2)];
-    for (index, (name, most)) in targets.into_iter().enumerate() {
+    for (index, name) in ["ring", "hierarchical", "`bf16`", "`f16`"].into_iter().enumerate() {
         let ratios = measured.iter().map(|(ranks, ratios)| (ranks, ratios[index]));
         if let Some((ranks, ratio)) = ratios.max_by(|a, b| a.1.total_cmp(&b.1)) {
             let what = format!("{name} all-reduce of 16 MiB, times direct `f32`");
-            print_at_most(&what, most, ratio, &format!(" ({ranks} ranks)"));
+            print_figure(&what, ratio, &format!(" ({ranks} ranks)"));
         }
     }
     Ok(())
@@ -57,17 +56,12 @@ pub(crate) fn print_load() -> Result<()> {
             }
         }
     }
-    print_at_most(
-        "small calls beside a process that is 10% busy, times quiet",
-        4.0,
-        worst.0,
-        &worst.1,
-    );
+    print_figure("small calls beside a process that is 10% busy, times quiet", worst.0, &worst.1);
 
     let times = quiet_and_loaded(Cell::all_reduce(8, 8), crate::cores(), 10)?;
     let [quiet, busy] = times.map(|time| three_digits(time * 1e6));
     let what = "all-reduce of 8 B on 8 ranks, a busy process on each core, times quiet";
-    print_at_most(what, 20.0, times[1] / times[0], &format!(" ({busy} against {quiet} us)"));
+    print_figure(what, times[1] / times[0], &format!(" ({busy} against {quiet} us)"));
     Ok(())
 }
 

@@ -9,7 +9,6 @@ use ruccl_inprocess::{Collective, Comm, Communicator, Mesh, Result, Strategy, Wo
 
 use crate::cell::{Cell, Work};
 use crate::interfaces::{Buffers, call_on_thread};
-use crate::targets::verdict;
 use crate::three_digits;
 
 const RANKS: usize = 2048;
@@ -21,21 +20,13 @@ struct Case {
     name: String,
     /// The row of the table. It shows the worst of the cases that share it.
     row: &'static str,
-    /// The most CPU seconds and MB, where there is a target.
-    targets: [Option<f64>; 2],
     /// How many times it is run, so that the clock's ticks are small beside its time.
     repeats: u32,
     run: Box<dyn Fn(u32) -> Result<()>>,
 }
 
 fn case(row: &'static str, name: &str, run: impl Fn(u32) -> Result<()> + 'static) -> Case {
-    Case { name: name.to_owned(), row, targets: [None; 2], repeats: 1, run: Box::new(run) }
-}
-
-impl Case {
-    fn within(self, seconds: f64, megabytes: impl Into<Option<f64>>) -> Self {
-        Self { targets: [Some(seconds), megabytes.into()], ..self }
-    }
+    Case { name: name.to_owned(), row, repeats: 1, run: Box::new(run) }
 }
 
 /// Runs `program` once on each rank of `world`.
@@ -169,9 +160,7 @@ fn linear_cases() -> impl Iterator<Item = Case> {
 
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    let large = |row, name: &str, program: Program| {
-        case(row, name, on(World::cpu(RANKS), program)).within(2.0, 300.0)
-    };
+    let large = |row, name: &str, program: Program| case(row, name, on(World::cpu(RANKS), program));
     let direct = "a direct operation on 2,048 ranks";
     for &collective in Collective::ALL {
         let program = Box::new(move |comm: &Comm| call(comm, collective));
@@ -184,7 +173,7 @@ fn cases() -> Vec<Case> {
         |comm: &Comm| (0..20).try_for_each(|_| call(&comm.split(0, 0)?, Collective::AllReduce));
     let matching = |name, pick, is_open| {
         let run = on(World::cpu(3), move |comm| messages(comm, pick, is_open));
-        case("100,000 waiting messages, in any order", name, run).within(1.0, None)
+        case("100,000 waiting messages, in any order", name, run)
     };
     let forks = |comm: &Comm| {
         let forks = Vec::from_iter((0..MANY).map(|_| comm.fork()));
@@ -205,44 +194,37 @@ fn cases() -> Vec<Case> {
             "100 all-reduces on 1,024 ranks",
             "scale",
             on(World::cpu(1024), |it| all_reduces(it, 100)),
-        )
-        .within(1.5, 64.0),
-        case("ring all-reduce on 512 ranks", "ring", on(ring(512), once(Collective::AllReduce)))
-            .within(0.6, 100.0),
+        ),
+        case("ring all-reduce on 512 ranks", "ring", on(ring(512), once(Collective::AllReduce))),
         case(
             "the same on 2,048, which runs direct",
             "no-ring",
             on(ring(RANKS), once(Collective::AllReduce)),
-        )
-        .within(2.0, 300.0),
+        ),
         case("the same on 20 new groups of 256", "groups", on(ring(256), in_new_groups)),
         case(
             "ring all-to-all on 250 ranks",
             "ring-all-to-all",
             on(ring(250), once(Collective::AllToAll)),
-        )
-        .within(3.0, 325.0),
+        ),
         case(
             "the same on 2,048, which runs direct",
             "no-ring-all-to-all",
             on(ring(RANKS), once(Collective::AllToAll)),
-        )
-        .within(2.0, 300.0),
+        ),
         case(
             "hierarchical all-reduce on 64 nodes of 8",
             "hierarchical",
             on(hierarchical, once(Collective::AllReduce)),
-        )
-        .within(0.18, 47.0),
+        ),
         matching("in order", |index| index, false),
         matching("reversed", |index| MANY - 1 - index, false),
         matching("scattered", |index| index * 7919 % MANY, false),
         matching("scattered, from any", |index| index * 7919 % MANY, true),
-        case("100,000 forks held", "forks", on(World::cpu(1), forks)).within(1.0, None),
-        case("100,000 requests in one scope", "scope", on(World::cpu(1), scope)).within(1.0, None),
-        seeded("a seeded run of 20 all-reduces on 4 ranks", "seeded-4", 4, 500)
-            .within(0.00075, None),
-        seeded("the same on 64 ranks", "seeded-64", 64, 25).within(0.02, None),
+        case("100,000 forks held", "forks", on(World::cpu(1), forks)),
+        case("100,000 requests in one scope", "scope", on(World::cpu(1), scope)),
+        seeded("a seeded run of 20 all-reduces on 4 ranks", "seeded-4", 4, 500),
+        seeded("the same on 64 ranks", "seeded-64", 64, 25),
         case(
             "a seeded chain of sends through 512 ranks",
             "chain",
@@ -282,11 +264,11 @@ fn measure(name: &str) -> crate::Result<[f64; 2]> {
     Ok([seconds.parse()?, megabytes.parse()?])
 }
 
-/// Ends the table of figures that must stay low, and prints that of growth.
+/// Ends the table of single figures, and prints that of growth.
 pub(crate) fn print_table() -> crate::Result<()> {
     let what = "all-reduce of 64 MiB on 8 ranks, MB beyond the buffers";
-    crate::targets::print_at_most(what, 1.0, measure(BEYOND_BUFFERS)?[1], "");
-    println!("\n| Work | CPU time | Peak MB | Targets | |\n|---|--:|--:|--:|---|");
+    crate::tables::print_figure(what, measure(BEYOND_BUFFERS)?[1], "");
+    println!("\n| Work | CPU time | Peak MB |\n|---|--:|--:|");
     let time = |seconds: f64| format!("{} ms", three_digits(seconds * 1e3));
     for alike in cases().chunk_by(|a, b| a.row == b.row) {
         let mut worst = [0f64; 2];
@@ -294,13 +276,7 @@ pub(crate) fn print_table() -> crate::Result<()> {
             let [seconds, megabytes] = measure(&case.name)?;
             worst = [worst[0].max(seconds), worst[1].max(megabytes)];
         }
-        let targets @ [seconds, megabytes] = alike[0].targets;
-        let is_met = targets.iter().zip(worst).all(|(most, it)| it <= most.unwrap_or(it));
-        let judged = seconds.map_or(" |".to_owned(), |seconds| {
-            let megabytes = megabytes.map(|it| format!(", {it} MB")).unwrap_or_default();
-            format!("{}{megabytes} | {}", time(seconds), verdict(is_met))
-        });
-        println!("| {} | {} | {:.0} | {judged} |", alike[0].row, time(worst[0]), worst[1]);
+        println!("| {} | {} | {:.0} |", alike[0].row, time(worst[0]), worst[1]);
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! manifest, installs the MPIs.
 
 mod cell;
+mod checks;
 mod data;
 mod extras;
 mod grid;
@@ -12,7 +13,7 @@ mod interfaces;
 mod limit;
 mod peers;
 mod plot;
-mod targets;
+mod tables;
 mod timing;
 
 use std::num::NonZero;
@@ -34,7 +35,7 @@ fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 #[derive(Debug, Parser)]
 struct Options {
     /// What to measure. With no value, it only prints the tables of the data file
-    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cells,variants,load,growth")]
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "cells,checks,variants,load,growth")]
     only: Vec<Part>,
     /// The work of the cells
     #[arg(long, value_delimiter = ',', default_values_t = Work::all())]
@@ -70,6 +71,8 @@ struct Options {
 enum Part {
     /// The grid, against the MPIs and the memory limit
     Cells,
+    /// Small calls with strict checks, a label or other types, against plain ones
+    Checks,
     /// Other strategies and types, against direct f32
     Variants,
     /// Small calls beside other processes
@@ -116,10 +119,13 @@ fn run(options: &Options) -> Result<()> {
         std::fs::write(path, plot::svg(&rows)?)?;
     }
     if !rows.is_empty() {
-        targets::print_speed_ups(&rows);
+        tables::print_speed_ups(&rows);
     }
-    println!("| What | Target | Measured | |\n|---|--:|--:|---|");
-    targets::print_limits(&rows);
+    if has(Part::Checks) {
+        checks::print_table(options)?;
+    }
+    println!("| What | Measured |\n|---|--:|");
+    tables::print_limits(&rows);
     if has(Part::Variants) {
         extras::print_variants(options)?;
     }

@@ -179,24 +179,24 @@ impl Message {
     }
 
     /// Whether this is a send or a receive of host memory, with one peer that is in the group, and only
-    /// a tag, a built-in type and a length to compare.
+    /// a tag, names, a type and a length to compare.
     #[doc(hidden)]
     #[inline]
     pub fn is_simple(&self) -> bool {
-        self.simple_key().is_some()
-    }
-
-    /// Its [key](Key::as_simple_message), if it [is simple](Self::is_simple).
-    #[doc(hidden)]
-    #[inline]
-    pub fn simple_key(&self) -> Option<(u8, usize)> {
-        let is_ordinary = self.direction != Direction::Probe
+        #[rustfmt::skip]
+        let Key {
+            terms, is_translation, len, shape,
+            group_name: _, label: _, element: _, operation: _, phase: _, op: _, counts: _,
+        } = self.key();
+        self.direction != Direction::Probe
             && self.peer.is_some()
             && self.claimed.is_none()
-            && !(self.any_tag || self.region.on_device())
+            && !(self.any_tag || self.region.on_device() || is_translation)
             && self.refusal.is_none()
-            && self.entered.is_none();
-        if is_ordinary { self.key().as_simple_message() } else { None }
+            && self.entered.is_none()
+            && len.is_some()
+            && terms.is_empty()
+            && shape.is_empty()
     }
 
     /// If the peer is outside the group, adds the group's `members` to the refusal.

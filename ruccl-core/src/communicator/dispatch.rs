@@ -160,26 +160,25 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     #[inline]
     pub(super) fn exchange(
         &self,
-        messages: impl AsRef<[Lent<'a>]> + IntoIterator<Item = Lent<'a>>,
+        mut messages: impl AsMut<[Lent<'a>]> + IntoIterator<Item = Lent<'a>>,
     ) -> Result<Outcome> {
-        match self
-            .context
-            .is_empty()
-            .then(|| exchange_simple(self.backend, messages.as_ref()))
-            .flatten()
-        {
+        if !self.context.is_empty() {
+            messages.as_mut().iter_mut().for_each(|lent| self.context.stamp_message(&mut lent.0));
+        }
+        match exchange_simple(self.backend, messages.as_mut()) {
             Some(result) => result,
             None => self.post_and_wait(messages),
         }
     }
 
+    /// The `messages` have their context already.
     #[inline(never)]
     fn post_and_wait(&self, messages: impl IntoIterator<Item = Lent<'a>>) -> Result<Outcome> {
         let post = |Lent(message, loans)| {
             // SAFETY: the loans made the message, and it is finished or dropped in this function.
             unsafe {
                 InFlight::new(
-                    (self.backend, self.context),
+                    (self.backend, &Context::default()),
                     Start::Message(message),
                     loans,
                     self.backend,

@@ -51,6 +51,18 @@ mod tests {
         comm.all_reduce(&mut [1u8; LEN], ReduceOp::Sum).map(drop)
     }
 
+    #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Pair([u8; 2]);
+    impl ruccl_core::Plain for Pair {}
+
+    fn swap_labelled_structs<const LEN: usize>(comm: &Comm) -> Result<()> {
+        let (peer, mut received) = (1 - comm.rank(), [Pair::default(); LEN]);
+        comm.with_label("pairs").send_recv(&[Pair([1, 2]); LEN], &mut received, peer, peer, 0)?;
+        assert!(received == [Pair([1, 2]); LEN]);
+        Ok(())
+    }
+
     fn swap<const LEN: usize>(comm: &Comm) -> Result<()> {
         let peer = 1 - comm.rank();
         comm.send_recv(&[1u8; LEN], &mut [0u8; LEN], peer, peer, 0).map(drop)
@@ -58,7 +70,8 @@ mod tests {
 
     #[test]
     fn free_threads_and_seeds_take_the_paths_of_collectives_and_of_queued_messages() {
-        let paths: [(FastPath, Call); 4] = [
+        let paths: [(FastPath, Call); 5] = [
+            (FastPath::InputsInSlots, |comm| comm.broadcast(&mut [Pair::default()], 0).map(drop)),
             (FastPath::InputsInSlots, add_up::<8>),
             (FastPath::Stripes, add_up::<8192>),
             (FastPath::CountsInSlots, |comm| {
@@ -78,12 +91,45 @@ mod tests {
     }
 
     #[test]
+    fn a_call_in_a_slot_knows_its_struct_from_one_of_another_size_or_name() {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(transparent)]
+        struct Bytes<T>(T);
+        impl ruccl_core::Plain for Bytes<u16> {}
+        impl ruccl_core::Plain for Bytes<u64> {}
+
+        let program = |comm: Comm| {
+            let (mut short, mut long) =
+                ([Bytes(comm.rank() as u16)], [Bytes(u64::MAX * comm.rank() as u64)]);
+            comm.broadcast(&mut short, 1)?;
+            comm.broadcast(&mut long, 1)?;
+            assert_eq!((short, long), ([Bytes(1)], [Bytes(u64::MAX)]));
+            for _ in 0..100 {
+                let results = match comm.rank() {
+                    0 => [comm.broadcast(&mut short, 0), comm.send(&short, 1, 0)],
+                    _ => [
+                        comm.broadcast(&mut [Pair::default()], 0),
+                        comm.recv(&mut [Pair::default()], 0, 0),
+                    ],
+                };
+                assert!(results.iter().all(Result::is_err));
+            }
+            Ok(())
+        };
+        World::cpu(2).run(program).unwrap();
+    }
+
+    #[test]
     fn ranks_that_run_at_once_take_the_channels() {
         if std::thread::available_parallelism().is_ok_and(|cores| cores.get() < 2) {
             return eprintln!("not checked: a channel needs two cores");
         }
-        let paths: [(FastPath, Call); 2] =
-            [(FastPath::ChannelSlot, swap::<8>), (FastPath::ChannelStripes, swap::<8192>)];
+        let paths: [(FastPath, Call); 4] = [
+            (FastPath::ChannelSlot, swap::<8>),
+            (FastPath::ChannelStripes, swap::<8192>),
+            (FastPath::ChannelSlot, swap_labelled_structs::<8>),
+            (FastPath::ChannelStripes, swap_labelled_structs::<8192>),
+        ];
         for case in paths {
             // On a busy machine, the two ranks may not be running together for a while.
             assert!((0..1000).any(|_| is_taken(&World::cpu(2), 200, case)), "{:?}", case.0);

@@ -111,7 +111,10 @@ unsafe fn copy_at_once(caller: &Caller, send: &Posting, recv: &Posting) -> bool 
     let bytes = sent.region.len() * sent.element.size();
     let is_simple = send.injected_error.is_none()
         && recv.injected_error.is_none()
-        && sent.simple_key().is_some_and(|key| due.simple_key() == Some(key))
+        && sent.is_simple()
+        && due.is_simple()
+        && (sent.element, sent.region.len()) == (due.element, due.region.len())
+        && (sent.names.is_empty() && due.names.is_empty() || sent.key() == due.key())
         && !caller.shared.settings.is_worth_sharing(2 * bytes);
     if is_simple {
         FastPath::QueuedCopy.note();

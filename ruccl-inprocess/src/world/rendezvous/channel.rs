@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicUsize;
 
 use ruccl_core::backend::{Direction, Message};
 
+use super::signature::{NAMES_CAPACITY, names_len, type_code, write_names};
 use super::stripes::{Stripe, Stripes};
 use crate::executor::copy_bytes;
 use crate::sync::{AtomicBool, AtomicU64, Ordering, Padded, SetOnce, UnsafeCell, fence};
@@ -67,8 +68,9 @@ struct Slot {
 struct Contents {
     /// The tag, length and element type.
     envelope: u64,
-    /// The bytes that are sent, or else the address of the end's buffer.
-    payload: [MaybeUninit<u8>; CAPACITY],
+    names_len: usize,
+    /// The message's names, and then the bytes that are sent, or else the address of the end's buffer.
+    payload: [MaybeUninit<u8>; NAMES_CAPACITY + CAPACITY],
 }
 
 // SAFETY: `in_use` guards `number`, and the stamps order every access to the slots.
@@ -76,13 +78,15 @@ unsafe impl Sync for End {}
 
 impl Channels {
     /// Takes the end that `message` uses, of the channel from `sender` in a group of `size`. There is
-    /// none while another message has it or another thread is making it, or if there are too many.
+    /// none while another message has it or another thread is making it, or if there are too many. A
+    /// message whose names do not fit a slot has none either.
     #[inline]
     pub(crate) fn claim<'a>(
         &'a self,
         (sender, size): (usize, usize),
         message: &'a Message,
     ) -> Option<Claim<'a>> {
+        let names_len = Some(names_len(message.key())).filter(|&len| len <= NAMES_CAPACITY)?;
         let all = self
             .all
             .get_or_set(|| (0..size * CHANNELS_A_PAIR).map(|_| SetOnce::default()).collect())?;
@@ -99,14 +103,15 @@ impl Channels {
         let number = own.owner.number.with(|number| unsafe { *number });
         let side = (number % 2) as usize;
         let (owner, own, other) = (&own.owner.0, &own.slots[side], &other.slots[side]);
-        Some(Claim { message, owner, own, other, stripes, number })
+        Some(Claim { message, names_len, owner, own, other, stripes, number })
     }
 }
 
 impl Channel {
     #[cold]
     fn new() -> Box<Self> {
-        let contents = || Contents { envelope: 0, payload: [MaybeUninit::uninit(); CAPACITY] };
+        let payload = [MaybeUninit::uninit(); NAMES_CAPACITY + CAPACITY];
+        let contents = || Contents { envelope: 0, names_len: 0, payload };
         let slot =
             || Box::new(Slot { stamp: AtomicU64::new(0), contents: UnsafeCell::new(contents()) });
         let owner = || Owner { in_use: AtomicBool::new(false), number: UnsafeCell::new(1) };
@@ -118,6 +123,8 @@ impl Channel {
 /// One end of a channel, held for one message until this is dropped.
 pub(crate) struct Claim<'a> {
     message: &'a Message,
+    /// It is within `NAMES_CAPACITY`.
+    names_len: usize,
     owner: &'a Owner,
     own: &'a Slot,
     other: &'a Slot,
@@ -135,9 +142,7 @@ impl<'a> Claim<'a> {
     fn envelope(&self) -> u64 {
         const _: () = assert!(LARGEST_MESSAGE < 1 << 24);
         let Message { tag, region, element, .. } = *self.message;
-        // A simple message has a built-in type, and so a code.
-        let code = element.code().unwrap_or(u8::MAX);
-        u64::from(tag) << 32 | (region.len() as u64) << 8 | u64::from(code)
+        u64::from(tag) << 32 | (region.len() as u64) << 8 | u64::from(type_code(element))
     }
 
     /// Puts the message on offer.
@@ -149,12 +154,18 @@ impl<'a> Claim<'a> {
     #[inline]
     pub(crate) unsafe fn offer(&self) {
         // SAFETY: the other end came to the last meeting, on the other side, and so has left this slot.
-        // It has read no offer that was retracted.
+        // It has read no offer that was retracted. The payload has room for the names and for the data.
         self.own.contents.with_mut(|contents| unsafe {
-            (*contents).envelope = self.envelope();
-            let payload = (&raw mut (*contents).payload).cast::<u8>();
+            ((*contents).envelope, (*contents).names_len) = (self.envelope(), self.names_len);
+            let mut payload = (&raw mut (*contents).payload).cast::<u8>();
+            if self.names_len > 0 {
+                write_names(self.message.key(), |bytes| {
+                    payload.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                    payload = payload.add(bytes.len());
+                });
+            }
             if self.bytes() > CAPACITY {
-                payload.cast::<*mut u8>().write(self.message.region.address());
+                payload.cast::<*mut u8>().write_unaligned(self.message.region.address());
             } else if self.message.direction == Direction::Send {
                 payload.copy_from_nonoverlapping(self.message.region.address(), self.bytes());
             }
@@ -192,16 +203,24 @@ impl<'a> Claim<'a> {
     #[inline]
     pub(crate) unsafe fn take(self) -> Met<'a> {
         // SAFETY: the other end can no longer retract, and writes this slot next after this end has come
-        // to a later meeting. Equal envelopes mean equal lengths, and this thread holds the flag.
+        // to a later meeting. Each end wrote as many bytes of names as it says. Equal envelopes and names mean
+        // equal lengths, and this thread holds the flag.
         unsafe {
             self.owner.number.with_mut(|number| *number += 1);
             self.other.contents.with(|contents| {
-                let payload = (&raw const (*contents).payload).cast::<u8>();
-                if (*contents).envelope != self.envelope() {
+                let start = |of: *const Contents| (&raw const (*of).payload).cast::<u8>();
+                let names =
+                    |of: *const Contents| std::slice::from_raw_parts(start(of), self.names_len);
+                let is_same = ((*contents).envelope, (*contents).names_len)
+                    == (self.envelope(), self.names_len)
+                    && (self.names_len == 0
+                        || self.own.contents.with(|own| names(own) == names(contents)));
+                if !is_same {
                     return Met::Differently;
                 }
+                let payload = start(contents).add(self.names_len);
                 if self.bytes() > CAPACITY {
-                    let other = payload.cast::<*mut u8>().read();
+                    let other = payload.cast::<*mut u8>().read_unaligned();
                     return Met::ToCopy(Transfer { claim: self, other });
                 }
                 if self.message.direction == Direction::Recv {
@@ -215,7 +234,7 @@ impl<'a> Claim<'a> {
 
 /// How two ends have met.
 pub(crate) enum Met<'a> {
-    /// With different tags, types or lengths.
+    /// With different tags, names, types or lengths.
     Differently,
     AndDelivered,
     ToCopy(Transfer<'a>),

@@ -162,6 +162,8 @@ pub(crate) unsafe fn run_pairwise<'a>(
 pub(crate) struct Prepared {
     signature: Signature,
     in_place: bool,
+    /// The size of an element, which a signature leaves open for a struct.
+    element_size: usize,
     /// None if the call moves nothing.
     collective: Option<Collective>,
     kernel: Kernel,
@@ -180,8 +182,11 @@ impl Prepared {
         call: &Call<'_>,
     ) -> Option<Signature> {
         let signature = Signature::of(call, planner.ranks())?;
-        if last.as_ref().is_none_or(|it| (it.signature, it.in_place) != (signature, call.in_place))
-        {
+        let is_same = |it: &Self| {
+            (it.signature, it.in_place, it.element_size)
+                == (signature, call.in_place, call.element.size())
+        };
+        if !last.as_ref().is_some_and(is_same) {
             *last = Some(Self::new(planner, call, signature)?);
         }
         Some(signature)
@@ -205,6 +210,7 @@ impl Prepared {
         Some(Self {
             signature,
             in_place: call.in_place,
+            element_size: call.element.size(),
             collective,
             kernel: Kernel::new(call.element, op),
             bytes,

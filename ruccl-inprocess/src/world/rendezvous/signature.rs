@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU64;
 
-use ruccl_core::Collective;
 use ruccl_core::backend::{Call, Counts, Key, Operation};
+use ruccl_core::{Collective, ElementType};
 
 /// In groups up to this size everyone reads everyone's slot. Beyond it, that many reads cost more than
 /// a shared counter. Loom can run only a few threads, so to it three ranks are a large group.
@@ -12,7 +12,7 @@ pub(crate) const SMALL_GROUP: usize = if cfg!(ruccl_loom) { 2 } else { 16 };
 /// The largest input that a slot holds. Beyond it, copying twice costs more than lending the buffers.
 pub(crate) const CAPACITY: usize = 2048;
 
-/// The most bytes that a slot holds of a call's names and phase.
+/// The most bytes that a slot holds of a call's names, phase and struct type.
 pub(crate) const NAMES_CAPACITY: usize = 192;
 
 /// The kind of an all-to-all with uneven shares, which must be small.
@@ -21,7 +21,7 @@ const PAIRWISE: usize = 11;
 /// What is added to the kind of a call whose input is too large for a slot.
 const STRIPED: usize = 0x80;
 
-/// The key of a call in one word, apart from its names and phase, which follow it in a slot.
+/// The key of a call in one word, apart from its names, phase and struct type, which follow it in a slot.
 /// From the lowest bit: the length of its names, its element type, operator, length, root and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature(NonZeroU64);
@@ -54,8 +54,7 @@ impl Signature {
             Operation::Standard(Collective::Scan) => (10, 0, 1),
             _ => return None,
         };
-        let mut names_len = 0;
-        write_names(key, |bytes| names_len += bytes.len());
+        let names_len = names_len(key);
         let is_simple = call.refusal.is_none()
             && !is_translation
             && names_len <= NAMES_CAPACITY
@@ -67,7 +66,7 @@ impl Signature {
         let op = op.map_or(0xff, |op| op as usize);
         let fields = [
             (names_len, 0),
-            (element.code()?.into(), 8),
+            (type_code(element).into(), 8),
             (op, 16),
             (len, 24),
             (root, 48),
@@ -103,10 +102,30 @@ impl Signature {
     }
 }
 
-/// Gives `write` the label, the group's name and the phase of `key`, if it has any. No text holds
-/// the bytes that separate them.
+/// The code of a built-in type. All structs have one more code, and [`write_names`] tells them apart.
+#[inline]
+pub(crate) fn type_code(element: ElementType) -> u8 {
+    element.code().unwrap_or(u8::MAX)
+}
+
+/// How many bytes [`write_names`] gives.
+#[inline(always)]
+pub(crate) fn names_len(key: Key<'_>) -> usize {
+    let mut len = 0;
+    write_names(key, |bytes| len += bytes.len());
+    len
+}
+
+/// Gives `write` the struct type, the label, the group's name and the phase of `key`, if it has any. No text
+/// holds the bytes that separate them.
 #[inline(always)]
 pub(crate) fn write_names(key: Key<'_>, mut write: impl FnMut(&[u8])) {
+    if let ElementType::Plain(plain) = key.element {
+        // With the size here, no collision of fingerprints could make two lengths differ in bytes.
+        write(
+            [plain.fingerprint(), key.element.size() as u64].map(u64::to_ne_bytes).as_flattened(),
+        );
+    }
     let texts = [key.label, key.group_name, key.phase.map(|(method, _)| method)];
     if texts.iter().all(Option::is_none) {
         return;
