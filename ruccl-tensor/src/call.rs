@@ -95,7 +95,7 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
             }
         };
         let request = F::start(&comm, exchange.step(false), input, output);
-        let destinations = self.destinations(&comm, operands);
+        let (destinations, comm) = (self.destinations(&comm, operands), for_requests(&comm));
         request.try_map(Vec::new(), move |flat| Self::unpack(&comm, &exchange, flat, destinations?))
     }
 
@@ -253,6 +253,11 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         let storage = F::zeros(&self.comm, device, element, tensor.len())?;
         F::tensor(&self.comm, device, storage, &tensor.dims, None)
     }
+}
+
+/// A handle for a request to keep, which does not count as a running thread.
+pub(crate) fn for_requests<D: InProcessDevice>(comm: &Comm<D>) -> Comm<D> {
+    comm.backend().for_requests().map_or_else(|| comm.clone(), |backend| comm.with_backend(backend))
 }
 
 /// Whether calls on `comm` verify what they assume about replicas.

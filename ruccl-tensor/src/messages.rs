@@ -7,6 +7,7 @@ use std::fmt;
 use ruccl_core::backend::Description;
 use ruccl_core::{Comm, Communicator, Error, ErrorKind, InProcessDevice, Request, Result};
 
+use crate::call::for_requests;
 use crate::step::{Flat, Refused};
 use crate::tensor_type::check_size;
 use crate::{Framework, Runs, Step, TensorCall, TensorType};
@@ -101,10 +102,11 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         let comm = self.attributed().with_description(describe(&tensor));
         match Self::buffers(&comm, &device, &tensor) {
             Ok([nothing, output]) => {
-                F::start(&comm, Step(Flat::Recv { peer, tag }), nothing, output)
-                    .try_map(like, move |output| {
-                        F::tensor(&comm, &device, output, &tensor.dims, None)
-                    })
+                let request = F::start(&comm, Step(Flat::Recv { peer, tag }), nothing, output);
+                let comm = for_requests(&comm);
+                request.try_map(like, move |output| {
+                    F::tensor(&comm, &device, output, &tensor.dims, None)
+                })
             }
             Err(error) => comm.nonblocking().recv(Refused(error), peer, tag).map(|_| like),
         }

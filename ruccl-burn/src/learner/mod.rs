@@ -81,7 +81,16 @@ impl<C: Communicator> DataParallel<C> {
         let result = training
             .with_training_strategy(TrainingStrategy::Custom(strategy.clone()))
             .launch(learner);
-        let own = result.error.clone().map(Error::other);
-        own.or(strategy.failure.get().cloned()).map_or(Ok(result), Err)
+        if let Some(failure) = strategy.failure.get() {
+            return Err(result.error.map_or_else(|| failure.clone(), Error::other));
+        }
+        // burn writes checkpoints on other threads, so the last one is complete, or has failed, only now.
+        let mut has_failed = result.error.is_some();
+        strategy.settings.comm.broadcast(&mut has_failed, 0)?;
+        match result.error.clone() {
+            Some(error) => Err(Error::other(error)),
+            None if has_failed => Err(Error::other("training failed on rank 0")),
+            None => Ok(result),
+        }
     }
 }

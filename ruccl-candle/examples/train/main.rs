@@ -73,7 +73,10 @@ fn axis(text: &str) -> std::result::Result<(&'static str, usize), String> {
 fn converted_weights(folder: &Path) -> Result<PathBuf> {
     let path = folder.join("converted.safetensors");
     if !path.exists() {
-        candle_core::safetensors::save(&pretrained::weights(folder)?, &path)?;
+        // Under mpirun, several processes may do this at once.
+        let partial = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+        candle_core::safetensors::save(&pretrained::weights(folder)?, &partial)?;
+        partial.persist(&path)?;
     }
     Ok(path)
 }

@@ -35,7 +35,7 @@ impl<D: InProcessDevice> Parameters<D> {
     /// Loads what [`save`](Self::save) wrote for this model and this kind of optimiser, in any layout.
     ///
     /// Every rank must call it, and reads only its own pieces. If the file is missing, cut short or another
-    /// model's, every rank gets the error and nothing changes.
+    /// model's, every rank gets the error and nothing changes. Otherwise any accumulated gradients are dropped.
     #[track_caller]
     pub fn load(&self, path: impl AsRef<Path>, optimizer: &mut impl OptimizerState) -> Result<()> {
         self.read(path.as_ref(), Some(optimizer))
@@ -64,7 +64,7 @@ impl<D: InProcessDevice> Parameters<D> {
         if let Some(steps) = vars.last().filter(|_| optimizer.is_some()) {
             state.steps = steps.to_scalar::<i64>()?.try_into()?;
         }
-        state.generation += 1;
+        state.restart();
         Ok(())
     }
 

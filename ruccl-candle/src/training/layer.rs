@@ -91,7 +91,7 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
     /// Returns `forward(module, input)`.
     ///
     /// If the weights are sharded, it keeps only the input and the output. The backward pass gathers the weights
-    /// again and repeats `forward`, which must give the same result. So apply dropout between layers.
+    /// again and repeats `forward`, which must give the same result. So use [`Parameters::dropout`], and not candle's.
     pub fn run(
         &self,
         input: &Tensor,
@@ -100,19 +100,24 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
         if !self.0.parameters.state().model.is_sharded() {
             return forward(&self.build(Purpose::Tracked)?, input);
         }
+        let draws = self.0.parameters.state().draws;
         let output = forward(&self.build(Purpose::Untracked)?, &input.detach())?;
         let layer = self.clone();
         node(
             [input, &self.0.parameters.0.anchor],
             copy_of(&output)?,
-            move |input, output, of_output| layer.backward(&forward, [input, output, of_output]),
+            move |input, output, of_output| {
+                layer.backward(&forward, draws, [input, output, of_output])
+            },
         )
     }
 
     /// Repeats `forward`, gives the gradients of the weights to their ranks, and returns that of the input.
+    /// Dropout had drawn `draws` masks before the first time.
     fn backward(
         &self,
         forward: &dyn Fn(&M, &Tensor) -> Result<Tensor>,
+        draws: u64,
         [input, output, of_output]: [&Tensor; 3],
     ) -> Result<Option<Tensor>> {
         let Shared { parameters, call, prefix, trained, .. } = &*self.0;
@@ -121,11 +126,13 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
         let leaf = is_tracked.then(|| Var::from_tensor(&input.detach())).transpose()?;
         let of_input = {
             let input = leaf.as_ref().map_or(input.detach(), |it| it.as_tensor().clone());
+            let draws = std::mem::replace(&mut parameters.state().draws, draws);
             let again = forward(&self.build(Purpose::Repeated)?, &input)?;
+            parameters.state().draws = draws;
             if differ(&again.detach(), &output.detach())? {
                 bail!(
                     "the sharded layer {prefix:?} gave another result when the backward pass repeated it\n  \
-                     hint: apply dropout outside `Layer::run`, or use `Layer::module`; change no weight between the passes"
+                     hint: use `Parameters::dropout`, and change no weight between the passes"
                 );
             }
             parameters.differentiate(&(again * of_output)?.sum_all()?, leaf.as_ref())?

@@ -1,10 +1,10 @@
 //! Training on a grid, with candle-nn's modules and optimisers.
 
 mod checkpoint;
-mod init;
 mod layer;
 mod optimizer;
 mod parameters;
+mod random;
 mod step;
 mod tensor_parallel;
 

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use candle_core::{DType, Device, Result, Shape, Var};
+use candle_core::{DType, Device, Result, Shape, Var, bail};
 use candle_nn::Init;
 use ruccl_core::{Communicator, CpuDevice, Grid, InProcessDevice};
 use ruccl_tensor::TensorCall;
 use ruccl_tensor::training::{Declaration, Groups, Model, Reduction};
 
-use super::init::first_values;
+use super::random::first_values;
 use super::tensor_parallel::{Cuts, TensorParallel};
 use crate::framework::{Candle, call, tensor_type};
 use crate::{to_candle_error, to_ruccl_error};
@@ -53,7 +53,10 @@ const BUCKET_BYTES: usize = 25 << 20;
 /// # Ok::<(), ruccl_inprocess::Error>(())
 /// ```
 ///
-/// Clones share the variables.
+/// Clones share the variables. Weights may be `f32`, `f64` or `bf16`.
+///
+/// `candle_nn::LayerNorm` and `RmsNorm` use fused kernels that have no gradient, so nothing in front of them is
+/// trained, on one rank or many. Use `candle_nn::ops::layer_norm_slow` and `rms_norm_slow`.
 #[derive(Clone)]
 pub struct Parameters<D = CpuDevice>(pub(super) Arc<Shared<D>>);
 
@@ -78,7 +81,17 @@ pub(super) struct State<D> {
     pub(super) loss: f64,
     /// It changes whenever the weights may have.
     pub(super) generation: u64,
-    seed: u64,
+    pub(super) seed: u64,
+    /// How many masks of dropout have been drawn in this step.
+    pub(super) draws: u64,
+}
+
+impl<D> State<D> {
+    /// Forgets the step that is under way, and refuses the modules that were built for it.
+    pub(super) fn restart(&mut self) {
+        self.reduction.abandon();
+        (self.generation, self.draws) = (self.generation + 1, 0);
+    }
 }
 
 impl<D: InProcessDevice> Parameters<D> {
@@ -99,6 +112,7 @@ impl<D: InProcessDevice> Parameters<D> {
             loss: 0.0,
             generation: 0,
             seed: 0,
+            draws: 0,
         };
         let (anchor, state) = (Var::zeros((), DType::F32, device)?, Mutex::new(state));
         Ok(Self(Arc::new(Shared {
@@ -203,6 +217,9 @@ impl<D: InProcessDevice> Parameters<D> {
         dtype: DType,
     ) -> Result<(usize, Shape)> {
         let State { model, vars, seed, .. } = &mut *self.state();
+        if dtype == DType::F16 {
+            bail!("{name:?} is f16, in which sums of gradients overflow; train in bf16 or f32");
+        }
         // candle-nn's batch norm sets these in place.
         let is_statistic = name.ends_with("running_mean") || name.ends_with("running_var");
         let declaration = Declaration {

@@ -17,7 +17,8 @@ impl<D: InProcessDevice> Parameters<D> {
     /// [`accumulate`](Self::accumulate). A variable that no rank used has none. From the second step on, buckets
     /// of gradients travel while the pass goes on.
     ///
-    /// A weight of 0 discards the pass, so a rank with no data may run any batch.
+    /// A weight of 0 discards the pass, so a rank with no data may run any batch, unless other ranks' losses
+    /// depend on it.
     ///
     /// A comparison with one rank sees the loss and every gradient.
     #[track_caller]
@@ -42,12 +43,13 @@ impl<D: InProcessDevice> Parameters<D> {
     pub fn gradients(&self) -> Result<GradStore> {
         let call = self.call("gradients");
         let mut state = self.sealed(&call)?;
-        let State { model, reduction, vars, steps, loss, generation, .. } = &mut *state;
-        let reduced = reduction.finish((model, &call)).inspect_err(|_| reduction.abandon());
+        let State { model, reduction, .. } = &mut *state;
+        let reduced = reduction.finish((model, &call));
+        state.restart();
         let reduced = reduced.map_err(to_candle_error)?;
-        (*steps, *loss, *generation) = (*steps + 1, reduced.loss, *generation + 1);
+        (state.steps, state.loss) = (state.steps + 1, reduced.loss);
         let mut store = GradStore::default();
-        for (var, gradient) in vars.iter().zip(reduced.gradients) {
+        for (var, gradient) in state.vars.iter().zip(reduced.gradients) {
             // candle's optimisers fail on an empty piece, which needs no step.
             gradient.filter(|it| it.elem_count() > 0).map(|it| store.insert(var, it));
         }
@@ -84,7 +86,7 @@ impl<D: InProcessDevice> Parameters<D> {
         self.in_step(&call, || {
             run_pipeline(
                 (&self.0.groups, &call),
-                (&self.0.device, weights.len()),
+                (&self.0.device, weights),
                 |index, input| forward(index, input).map_err(to_ruccl_error),
                 |index, saved, gradient| backward(index, saved, gradient).map_err(to_ruccl_error),
             )
@@ -126,7 +128,7 @@ impl<D: InProcessDevice> Parameters<D> {
         passes: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         drop(self.sealed(call)?);
-        passes().inspect_err(|_| self.state().reduction.abandon())
+        passes().inspect_err(|_| self.state().restart())
     }
 
     /// Runs one backward pass, and returns the gradient of the stage's `input`.
@@ -145,10 +147,16 @@ impl<D: InProcessDevice> Parameters<D> {
             Source::Loss(loss) if loss.elem_count() != 1 => {
                 bail!("{call}: the loss must be one number, but has the shape {:?}", loss.dims())
             }
+            Source::Loss(loss) if loss.dtype() == DType::F16 => {
+                bail!(
+                    "{call}: the loss is f16, in which its weight can overflow; compute it in f32"
+                )
+            }
             Source::Loss(loss) => {
                 let value = loss.reshape(())?.to_dtype(DType::F32)?.to_scalar::<f32>()?;
-                // candle would skip a product with 0, and with it the collectives of the pass.
-                ((loss * weight.max(1) as f64)?, Some(f64::from(value)))
+                // candle skips a product with the number 0, and with it the collectives of the pass.
+                let factor = Tensor::new(weight as f32, loss.device())?.to_dtype(loss.dtype())?;
+                (loss.broadcast_mul(&factor)?, Some(f64::from(value)))
             }
         };
         {
@@ -168,7 +176,7 @@ impl<D: InProcessDevice> Parameters<D> {
         input: Option<&Var>,
     ) -> Result<Option<Tensor>> {
         let known = [Some(self.0.anchor.id()), input.map(|input| input.id())];
-        let mut nodes = objective.sorted_nodes().into_iter();
+        let mut nodes = objective.sorted_nodes().into_iter().filter(|node| node.dtype().is_float());
         if let Some(other) =
             nodes.find(|node| node.is_variable() && !known.contains(&Some(node.id())))
         {

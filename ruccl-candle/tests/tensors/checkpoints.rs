@@ -208,3 +208,25 @@ fn weights_of_another_float_type_are_converted() {
         Ok(())
     });
 }
+
+#[test]
+#[cfg(unix)]
+fn a_save_follows_a_link_and_keeps_permissions_and_a_load_drops_accumulated_gradients() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let folder = tempfile::tempdir().unwrap();
+    let [link, target] = ["link", "target"].map(|name| folder.path().join(name));
+    fs::File::create(&target).unwrap().set_permissions(PermissionsExt::from_mode(0o600)).unwrap();
+    symlink(&target, &link).unwrap();
+    on_ranks(2, |comm| {
+        let parameters = parameters(comm, &[("data", 2)])?;
+        let layer = parameters.layer("", |vb| vb.get(2, "x"))?;
+        parameters.save(&link, &())?;
+        parameters.accumulate(&(layer.module()? * f64::NAN)?.sum_all()?, 1)?;
+        parameters.load(&target, &mut ())?;
+        let gradients = parameters.backward(&layer.module()?.sum_all()?, 1)?;
+        assert_eq!(elements(gradients.get(&parameters.all_vars()?[0]).unwrap()), [1.0; 2]);
+        Ok(())
+    });
+    assert!(link.is_symlink() && target.metadata().unwrap().permissions().mode() & 0o777 == 0o600);
+}

@@ -434,3 +434,64 @@ fn a_global_norm_counts_each_replica_once() {
         Ok(())
     });
 }
+
+#[test]
+fn dropout_is_repeatable_and_the_same_on_the_tensor_axis_alone() {
+    let masks = on_ranks(4, |comm| {
+        let parameters = parameters(comm, &[("shard", 2), ("tensor", 2)])?;
+        let (layer, inner) = (
+            parameters.layer("", |vb| vb.get_with_hints(4000, "x", Init::Const(1.0)))?,
+            parameters.clone(),
+        );
+        let ones = Tensor::ones(4000, DType::F32, &Device::Cpu)?;
+        let first = layer.run(&ones, move |weight, x| inner.dropout(&(weight * x)?, 0.75))?;
+        let second = parameters.dropout(&ones, 0.75)?;
+        parameters.backward(&first.sum_all()?, 1)?;
+        Ok([first, second, parameters.dropout(&ones, 0.75)?].map(|it| elements(&it)))
+    });
+    assert!(masks[0] == masks[1] && masks[2] == masks[3]);
+    let distinct = [&masks[0][..], &masks[2]].concat();
+    for (index, mask) in distinct.iter().enumerate() {
+        assert!(
+            (mask.iter().sum::<f32>() / 4000.0 - 1.0).abs() < 0.1
+                && !distinct[..index].contains(mask)
+        );
+    }
+}
+
+#[test]
+fn a_whole_weight_between_split_layers_needs_fan_out() {
+    let step = |comm: &Comm, is_right: bool| {
+        let parameters = parameters(comm, &[("tensor", 2)])?;
+        let split = parameters.tensor_parallel();
+        let layer = parameters.layer("", move |vb| {
+            let gain = vb.get_with_hints((), "gain", Init::Const(1.0))?;
+            Ok((
+                split.column_linear(3, 4, vb.pp("up"))?,
+                gain,
+                split.row_linear(4, 3, vb.pp("down"))?,
+            ))
+        })?;
+        let (up, gain, down) = layer.module()?;
+        let gain =
+            if is_right { fan_out(parameters.tensor_parallel().group(), &gain)? } else { gain };
+        parameters.backward(
+            &random((2, 3), 0).apply(&up)?.broadcast_mul(&gain)?.apply(&down)?.sum_all()?,
+            2,
+        )
+    };
+    on_ranks(2, |comm| {
+        let error = step(comm, false).unwrap_err().to_string();
+        assert!(error.contains("\"gain\"") && error.contains("needs `fan_out`"), "{error}");
+        step(comm, true).map(drop)
+    });
+}
+
+#[test]
+fn stages_must_give_the_same_weights() {
+    let step = |comm: &Comm| {
+        parameters(comm, &[("pipeline", 2)])?.pipeline(&[comm.rank()], |_, _| Ok(random((), 0)))
+    };
+    let error = World::cpu(2).run(|comm| step(&comm).map_err(to_ruccl_error)).unwrap_err();
+    assert!(error.to_string().contains("labelled \"activation 1 of 1, weight 0\""), "{error}");
+}

@@ -10,7 +10,8 @@ use crate::{Framework, TensorCall};
 const ACTIVATIONS: u32 = 0;
 const GRADIENTS: u32 = 1;
 
-/// Runs this stage's forward and backward passes over `count` micro-batches.
+/// Runs this stage's forward and backward passes over a micro-batch for each of `weights`, which
+/// every stage gives alike.
 ///
 /// `forward` gets the number of a micro-batch and, except on the first stage, the output of the stage before. It
 /// returns its own output and what its backward pass needs. `backward` gets that and, except on the last stage, the
@@ -19,14 +20,19 @@ const GRADIENTS: u32 = 1;
 /// A stage holds the activations of no more micro-batches than there are stages from it on.
 pub fn run_pipeline<F: Framework, D: InProcessDevice, S>(
     (groups, call): (&Groups<D>, &TensorCall<F, D>),
-    (device, count): (&F::Device, usize),
+    (device, weights): (&F::Device, &[usize]),
     mut forward: impl FnMut(usize, Option<F::Tensor>) -> Result<(F::Tensor, S)>,
     mut backward: impl FnMut(usize, S, Option<F::Tensor>) -> Result<Option<F::Tensor>>,
 ) -> Result<()> {
     let (stage, stages) = (groups.pipeline.rank(), groups.pipeline.world_size());
     let (previous, next) = (stage.checked_sub(1), Some(stage + 1).filter(|&next| next < stages));
+    let count = weights.len();
     let named = |what: &str, index: usize| {
-        call.on(groups.pipeline.with_label(format_args!("{what} {} of {count}", index + 1)))
+        call.on(groups.pipeline.with_label(format_args!(
+            "{what} {} of {count}, weight {}",
+            index + 1,
+            weights[index]
+        )))
     };
     let mut sends = Sends([VecDeque::new(), VecDeque::new()]);
     let (mut saved, mut forwards) = (VecDeque::new(), 0);

@@ -12,7 +12,7 @@ use ruccl_core::{
     Comm, Communicator, Error, ErrorKind, InProcessDevice, Placement, ReduceOp, Request, Result,
 };
 
-use super::{Arithmetic, Model, Piece};
+use super::{Arithmetic, Declaration, Entry, Groups, Model, Piece};
 use crate::averaging::fill_buckets;
 use crate::call::verifies_replicas;
 use crate::observation::snapshot;
@@ -290,7 +290,7 @@ impl<F: Arithmetic> Reduction<F> {
 }
 
 impl<T> Reduced<T> {
-    /// Observes the step, and verifies that the replicas still have the same weights.
+    /// Observes the step, and verifies that replicas have the same weights and will keep them so.
     #[track_caller]
     fn check<F: Arithmetic<Tensor = T>, D: InProcessDevice>(
         &self,
@@ -300,10 +300,18 @@ impl<T> Reduced<T> {
         let mut used =
             Vec::from_iter(entries.filter_map(|(entry, it)| Some((entry, it.as_ref()?))));
         used.sort_by_key(|(entry, _)| entry.number);
-        if verifies_replicas(&model.groups.data) {
-            for (entry, _) in &used {
-                on_group(call, &model.groups.data, &entry.declaration.name)
-                    .check_replicated(&entry.values)?;
+        let Groups { data, tensor, .. } = &model.groups;
+        for (Entry { declaration: Declaration { name, cut, .. }, values, .. }, gradient) in &used {
+            if verifies_replicas(data) {
+                on_group(call, data, name).check_replicated(values)?;
+            }
+            if verifies_replicas(tensor) && cut.is_none() {
+                let hint = "\n  hint: a whole weight that meets a rank's share of the work needs `fan_out`";
+                TensorCall::<F, D>::check_bits(
+                    &on_group(call, tensor, name).attributed(),
+                    gradient,
+                    hint,
+                )?;
             }
         }
         observe_number(&model.groups.all, "loss", self.loss)?;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ruccl_core::backend::Encode;
 use ruccl_core::{Comm, Communicator, Error, InProcessDevice, Result};
@@ -57,12 +57,14 @@ pub fn save<F: Framework, D: InProcessDevice>(
         outcome = writer.receive(comm, outcome)?;
     }
     all_or_none(comm, outcome.map_err(explain))?;
-    let committed = writer.map_or(Ok(()), |writer| writer.commit(path).map_err(Error::other));
+    let committed = writer.map_or(Ok(()), |writer| writer.commit().map_err(Error::other));
     all_or_none(comm, committed.map_err(explain))
 }
 
 struct Writer {
     file: NamedTempFile,
+    /// Where it goes, which is the target of a symbolic link.
+    path: PathBuf,
     /// For each rank and piece, where its tensor starts in the file and the size of an element.
     places: Vec<Vec<(Piece, u64, usize)>>,
 }
@@ -74,6 +76,7 @@ fn folder_of(path: &Path) -> &Path {
 impl Writer {
     fn create(path: &Path, announced: &[Vec<u8>]) -> Result<Self> {
         check_replaceable(path)?;
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let (mut tensors, mut held, mut pieces) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for bytes in announced {
             let mut of_rank = Vec::new();
@@ -107,10 +110,13 @@ impl Writer {
         // `File::create_new` gives it the permissions of any new file.
         let file = tempfile::Builder::new()
             .suffix(".partial")
-            .make_in(folder_of(path), |it| File::create_new(it));
+            .make_in(folder_of(&path), |it| File::create_new(it));
         let mut file = file.map_err(Error::other)?;
+        if let Ok(old) = path.metadata() {
+            file.as_file().set_permissions(old.permissions()).map_err(Error::other)?;
+        }
         file.as_file_mut().write_all(&header.bytes).map_err(Error::other)?;
-        Ok(Self { file, places })
+        Ok(Self { file, path, places })
     }
 
     /// Writes the piece number `index` of `rank`.
@@ -147,10 +153,10 @@ impl Writer {
         Ok(outcome.and_then(|()| self.file.as_file().sync_all().map_err(Error::other)))
     }
 
-    fn commit(self, path: &Path) -> io::Result<()> {
-        self.file.persist(path)?;
+    fn commit(self) -> io::Result<()> {
+        self.file.persist(&self.path)?;
         // Only Unix can open a folder, to make the new name outlast a crash.
-        if cfg!(unix) { File::open(folder_of(path))?.sync_all() } else { Ok(()) }
+        if cfg!(unix) { File::open(folder_of(&self.path))?.sync_all() } else { Ok(()) }
     }
 }
 

@@ -1,14 +1,17 @@
-//! First values that are the same in every layout.
+//! Random numbers that follow from the seed: first values, and the masks of dropout.
 //!
-//! Each element is a hash of the seed, the parameter's name and the element's index in the whole tensor. So a
-//! rank makes only its own piece.
+//! candle's own generator cannot be seeded on the CPU. Here each element is a hash of a key and its index, so a
+//! rank can make any piece, and make it again.
 
 use std::f64::consts::TAU;
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
+use ruccl_core::InProcessDevice;
 use ruccl_tensor::training::Piece;
+
+use super::parameters::{Parameters, State};
 
 /// SplitMix64's output for the state `word`.
 fn mix(word: u64) -> u64 {
@@ -50,4 +53,31 @@ pub(super) fn first_values(
     let mut values = Vec::with_capacity(piece.dims().iter().product());
     values.extend(piece.runs().flatten().map(value));
     Tensor::from_vec(values, piece.dims(), device)?.to_dtype(dtype)
+}
+
+impl<D: InProcessDevice> Parameters<D> {
+    /// Zeroes each element of `input` with this `probability`, and scales the others up to keep the mean.
+    ///
+    /// Use it in place of candle's dropout on a `tensor` or `shard` axis. The ranks of the `tensor` axis get the
+    /// same mask, and a sharded layer gets it again when it is repeated. Masks follow from the seed and the step,
+    /// and differ between layouts.
+    pub fn dropout(&self, input: &Tensor, probability: f64) -> Result<Tensor> {
+        if !(0.0..1.0).contains(&probability) {
+            bail!(
+                "the probability of dropout is {probability}, and must be at least 0 and below 1"
+            );
+        }
+        let key = {
+            let State { seed, steps, draws, .. } = &mut *self.state();
+            *draws += 1;
+            let parts = [*steps, self.batch_rank().0, self.stage().0].map(|part| part as u64);
+            parts.into_iter().chain([*draws]).fold(mix(!*seed), |key, part| mix(key ^ part))
+        };
+        let is_kept = |index| mix(key ^ mix(index)) as f64 >= probability * 2f64.powi(64);
+        let mask = (0..input.elem_count() as u64).map(|index| u8::from(is_kept(index)));
+        let mask = Tensor::from_iter(mask, input.device())?
+            .reshape(input.shape())?
+            .to_dtype(input.dtype())?;
+        input * (mask / (1.0 - probability))?
+    }
 }
