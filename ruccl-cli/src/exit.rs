@@ -1,4 +1,4 @@
-//! How a command ends.
+//! Exit statuses and error reporting.
 
 use std::fmt::Display;
 use std::io;
@@ -14,7 +14,7 @@ pub(crate) const HELP: &str = "Exit status: 0 good, 1 a wrong plan, result or pr
 /// The exit status of a command that has printed all it has to say, or why it stopped.
 pub(crate) type Outcome = Result<Status, Failure>;
 
-/// An exit status. Of several, the greatest counts.
+/// An exit status. With several files, the highest status counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Status {
     Good = 0,

@@ -1,4 +1,5 @@
-//! The `ruccl` program. It parses arguments and prints. Only `mpi` does work that no library does.
+//! The `ruccl` program. Most commands only parse arguments, call the libraries and print. The
+//! exception is `mpi`, whose logic lives here.
 
 mod bench;
 mod devices;

@@ -1,5 +1,8 @@
-//! Printing that survives a closed pipe, where `println!` would panic, and that keeps the text of
-//! files from controlling the terminal.
+//! Printing that does not panic on a closed pipe, as `println!` would.
+//!
+//! Control characters from files are printed as escapes, such as `\u001b`, so that they cannot
+//! control the terminal. When the pipe is closed, `bench` stops. Other commands finish their work
+//! to determine the exit status.
 
 use std::fmt::Display;
 use std::io::{self, Write};

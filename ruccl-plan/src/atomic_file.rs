@@ -1,4 +1,4 @@
-//! Writing a file that a user has named, so that a failure leaves the old one whole.
+//! Replacing a file atomically, so that a failed write leaves the old file intact.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 /// As many symbolic links as Linux follows.
 const MAX_LINKS: usize = 40;
 
-/// Writes `bytes` beside the file that `path` leads to, and renames the result over it.
+/// Writes `bytes` to a temporary file, and renames it over `path`. Symbolic links are followed.
 ///
-/// A file that is not empty is replaced only if `may_replace` passes, and keeps its permissions.
-/// A pipe, a device or an open descriptor such as `/dev/stdout` is appended to instead.
+/// A non-empty file is replaced only if `may_replace` returns `Ok`, and keeps its permissions. A
+/// pipe, a device or an open descriptor such as `/dev/stdout` is appended to instead.
 pub fn write<E: From<io::Error>>(
     path: &Path,
     bytes: &[u8],

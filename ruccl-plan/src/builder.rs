@@ -1,4 +1,4 @@
-//! Writing a plan the way the algorithm reads.
+//! Building a plan from transfers in program order.
 
 use std::ops::Range;
 use std::panic::Location;
@@ -10,7 +10,7 @@ use crate::memory::{self, TryGrow};
 use crate::table::Table;
 use crate::{Area, Chunk, Goal, Origin, Plan, PlanError, Quoted, Schedule, Spec, Transfer};
 
-/// A buffer that every rank has: the input, the output, or a named part of the scratch.
+/// A buffer that every rank has: the input, the output, or a named part of the scratch space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlanBuffer {
     area: Area,
@@ -40,7 +40,7 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// The rank that holds them.
+    /// The rank that holds these chunks.
     pub fn rank(self) -> usize {
         self.rank
     }
@@ -53,8 +53,12 @@ impl Chunks {
 
 /// Builds a [`Plan`] from transfers written in program order.
 ///
-/// Each transfer goes into the earliest step that its dependencies allow. The first mistake is
-/// kept, with the `file:line` of the call that made it, and [`build`](Self::build) returns it.
+/// Each transfer goes into the earliest step that its dependencies allow. The methods that add
+/// transfers return no errors. The builder records the first error, with the caller's `file:line`,
+/// and [`build`](Self::build) returns it.
+///
+/// A plan may write to its inputs. If the caller's input is read-only, the executor uses scratch
+/// space instead.
 ///
 /// ```
 /// use ruccl_plan::{Collective, PlanBuilder};
@@ -73,16 +77,17 @@ pub struct PlanBuilder {
     scratch: Vec<(String, Range<usize>)>,
     channel: Option<u32>,
     layout: Result<Layout, PlanError>,
-    /// By cell and then by rank, so that more scratch moves no entry.
+    /// Indexed by cell and then by rank, so that adding scratch does not move existing entries.
     earliest: Table<Earliest>,
     first_open_step: usize,
     simultaneous: Option<Vec<Transfer>>,
     accesses: usize,
-    /// Where a transfer's operands are gathered, so that it gets vectors of the exact size.
+    /// A reusable buffer for collecting a transfer's operands, so that each transfer gets vectors
+    /// of the exact size.
     operands: Vec<Chunk>,
-    /// The operands of lanes that have ended, whose memory the next ones take.
+    /// Operand vectors from finished lanes, kept for reuse.
     spare: Vec<Vec<Chunk>>,
-    /// If there is one, it takes the steps whenever lanes end.
+    /// If set, the steps are handed to it whenever lanes end.
     lanewise: Option<Box<Lanewise>>,
 }
 
@@ -104,9 +109,11 @@ impl PlanBuilder {
         Self::from_spec(Spec::new(name, goal, ranks), chunks_per_share)
     }
 
-    /// Starts a plan with a full description: in place, for one node size, with hints.
+    /// Starts a plan from a full [`Spec`]. Use this for an in-place plan, or to set a node size,
+    /// message sizes, protocol or tags.
     ///
-    /// Write one instance; [`build`](Self::build) makes as many as `spec.instances` asks for.
+    /// Write the transfers of one instance. [`build`](Self::build) replicates them `spec.instances`
+    /// times.
     pub fn from_spec(spec: Spec, chunks_per_share: usize) -> Self {
         Self {
             earliest: Table::new(Earliest::default()),
@@ -123,17 +130,17 @@ impl PlanBuilder {
         }
     }
 
-    /// The ranks' inputs.
+    /// The input buffer.
     pub fn input(&self) -> PlanBuffer {
         PlanBuffer { area: Area::Input, part: 0 }
     }
 
-    /// The ranks' outputs.
+    /// The output buffer.
     pub fn output(&self) -> PlanBuffer {
         PlanBuffer { area: Area::Output, part: 0 }
     }
 
-    /// Gives every rank `chunks` more chunks of scratch, called `name` in errors.
+    /// Allocates `chunks` more chunks of scratch space on every rank. Errors refer to it as `name`.
     pub fn scratch(&mut self, name: impl Into<String>, chunks: usize) -> PlanBuffer {
         let start = self.schedule.scratch_chunks;
         self.schedule.scratch_chunks = start.saturating_add(chunks);
@@ -144,7 +151,7 @@ impl PlanBuilder {
         PlanBuffer { area: Area::Scratch, part: self.scratch.len() - 1 }
     }
 
-    /// Puts the transfers that follow on `channel`, or leaves the choice to the exporter.
+    /// Sets the GPU runtime's channel for later transfers. With `None`, the file writer chooses.
     pub fn set_channel(&mut self, channel: Option<u32>) {
         self.channel = channel;
     }
@@ -156,14 +163,15 @@ impl PlanBuilder {
         to
     }
 
-    /// Combines `from` into `into`, and returns `into`.
+    /// Reduces `from` into `into`, and returns `into`.
     #[track_caller]
     pub fn reduce(&mut self, from: Chunks, into: Chunks) -> Chunks {
         self.transfer(into.rank, [into, from], [into]);
         into
     }
 
-    /// On `rank`, folds `sources` in order and writes the result to every destination.
+    /// Adds a transfer that runs on `rank`. It reduces `sources` in order, and writes the result to
+    /// every destination.
     #[track_caller]
     pub fn transfer(
         &mut self,
@@ -187,8 +195,8 @@ impl PlanBuilder {
         }
     }
 
-    /// Puts the transfers that `write` adds into one step, so that all read the state before any
-    /// of them. This is how two ranks exchange a chunk.
+    /// Puts all the transfers that `write` adds into one step, so that none sees another's writes.
+    /// Use this to swap chunks between two ranks.
     pub fn simultaneously(&mut self, write: impl FnOnce(&mut Self)) {
         if self.simultaneous.is_some() {
             return write(self);
@@ -206,7 +214,7 @@ impl PlanBuilder {
         self.first_open_step = self.schedule.steps.len();
     }
 
-    /// Verifies the plan.
+    /// Verifies and returns the plan, or returns the first error. See [`Schedule::verify`].
     pub fn build(mut self) -> Result<Plan, PlanError> {
         self.layout?;
         drop(self.earliest);
@@ -317,7 +325,7 @@ impl PlanBuilder {
     }
 }
 
-/// What lets a built-in algorithm be lowered while it is written.
+/// Support for lowering a built-in algorithm while it is being built.
 impl PlanBuilder {
     pub(crate) fn for_target(
         spec: Spec,
@@ -344,7 +352,7 @@ impl PlanBuilder {
         self.first_open_step = step;
     }
 
-    /// Says that the lanes so far are complete. They come in the order of their numbers.
+    /// Marks the lanes added so far as complete. Lanes must be added in numerical order.
     pub(crate) fn end_lanes(&mut self) {
         let (Ok(layout), Some(lanewise)) = (&self.layout, &mut self.lanewise) else { return };
         let added = lanewise.add(&self.schedule, layout).and_then(|()| {
@@ -359,7 +367,7 @@ impl PlanBuilder {
         }
     }
 
-    /// [`build`](Self::build), for any target but a plan.
+    /// Like [`build`](Self::build), for targets other than a whole plan.
     pub(crate) fn finish_lanes(mut self) -> Result<Lanewise, PlanError> {
         self.end_lanes();
         let (layout, lanewise) = (self.layout?, self.lanewise.expect("the target is not a plan"));

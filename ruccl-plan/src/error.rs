@@ -1,4 +1,4 @@
-//! Why a plan is refused.
+//! Errors from building and verifying plans.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use ruccl_core::{Error, ErrorKind};
 
 use crate::{Chunk, Origin};
 
-/// A transfer's place in its plan.
+/// The position of a transfer in its plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TransferPosition {
@@ -14,7 +14,7 @@ pub struct TransferPosition {
     pub step: usize,
     /// The transfer's index within that step.
     pub transfer: usize,
-    /// Where its author wrote it.
+    /// Where the transfer was defined, if known.
     pub origin: Option<Origin>,
 }
 
@@ -29,13 +29,13 @@ impl fmt::Display for TransferPosition {
     }
 }
 
-/// Why a plan is wrong, or cannot be made.
+/// An error from building or verifying a plan.
 ///
-/// Values are written as sums of inputs: `r2[0]` is chunk 0 of rank 2's input.
+/// Messages show a chunk's value as a sum of inputs: `r2[0]` is chunk 0 of rank 2's input.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PlanError {
-    /// The plan's description, or one transfer, makes no sense.
+    /// The plan's spec, or one of its transfers, is invalid.
     #[error("{0}")]
     Invalid(String),
 
@@ -43,13 +43,13 @@ pub enum PlanError {
     #[error("{0}")]
     Unsupported(String),
 
-    /// The plan passes one of the [`limits`](crate::limits).
+    /// The plan exceeds one of the [`limits`](crate::limits).
     #[error("the plan has {found} {what}; the limit is {limit}")]
     #[non_exhaustive]
     TooLarge {
         /// What was counted.
         what: &'static str,
-        /// The count, when it was seen to be too high.
+        /// The count at the point where the limit was checked. The full count may be higher.
         found: usize,
         /// The most allowed.
         limit: usize,
@@ -69,7 +69,7 @@ pub enum PlanError {
         len: usize,
     },
 
-    /// A transfer reads a chunk that holds nothing yet.
+    /// A transfer reads a chunk that has not been written yet.
     #[error("{site} reads {chunk} before anything is written there")]
     #[non_exhaustive]
     ReadBeforeWrite {
@@ -87,7 +87,7 @@ pub enum PlanError {
         chunk: Chunk,
         /// One of the transfers.
         first: Box<TransferPosition>,
-        /// The other.
+        /// The other transfer.
         second: Box<TransferPosition>,
     },
 
@@ -102,17 +102,18 @@ pub enum PlanError {
         chunk: Chunk,
         /// The transfer that last wrote it, if any did.
         written: Option<Box<TransferPosition>>,
-        /// What it should hold.
+        /// The value that the chunk should hold.
         expected: Box<str>,
-        /// What it holds.
+        /// The value that the chunk holds.
         found: Box<str>,
-        /// What is missing, counted twice or foreign.
+        /// The inputs that are missing, counted twice or unexpected.
         difference: Box<str>,
         /// The number of wrong chunks in all outputs.
         wrong_chunks: usize,
     },
 
-    /// The plan is within the limits, but there is no memory to build, verify or lower it.
+    /// The plan is within the limits, but memory ran out while building it, verifying it or
+    /// preparing it to run.
     #[error("there is not enough memory for the plan")]
     OutOfMemory,
 }

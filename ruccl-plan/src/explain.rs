@@ -1,4 +1,4 @@
-//! A plan in words.
+//! Describing a plan in text.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Display, Formatter};
@@ -17,13 +17,13 @@ const MAX_CHUNKS: usize = 1 << 21;
 const MAX_MOVES: usize = 10_000;
 
 impl Plan {
-    /// Tells what each chunk id means, and follows the chunk with id `follow` through the steps.
+    /// Describes each chunk id, and traces the chunk with id `follow` through the steps.
     ///
-    /// Input chunks that are summed together have one id. For the standard collectives the ids
-    /// are the addresses of MSCCL JSON.
+    /// Input chunks that are summed together share an id. For the standard collectives, the ids are
+    /// the addresses used in MSCCL JSON.
     ///
-    /// A plan with more than 2²¹ chunks in all inputs and outputs is refused, and a chunk is followed
-    /// for 10,000 moves.
+    /// Fails if the inputs and outputs have more than 2²¹ chunks in total. The trace stops after
+    /// 10,000 moves.
     ///
     /// ```
     /// use ruccl_plan::{Collective, algorithms};

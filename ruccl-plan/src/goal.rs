@@ -14,7 +14,7 @@ use crate::Quoted;
 pub enum Goal {
     /// One of the standard collectives.
     Standard(Collective),
-    /// A collective of the author's own.
+    /// A user-defined collective.
     Custom(Arc<CustomCollective>),
 }
 
@@ -39,7 +39,8 @@ impl Goal {
         }
     }
 
-    /// Whether it says what the outputs must hold. Only a custom collective may not.
+    /// Whether the goal specifies any output. It is false only for a custom collective with no
+    /// results.
     pub fn has_result(&self) -> bool {
         !matches!(self, Self::Custom(custom) if custom.results.is_empty())
     }
@@ -59,7 +60,8 @@ impl fmt::Display for Goal {
 
 /// A collective defined by what each output share must hold.
 ///
-/// Every rank has the same number of input shares, and of output shares, all of one length.
+/// All ranks have the same number of input shares, and the same number of output shares. All shares
+/// have the same length.
 ///
 /// ```
 /// use ruccl_plan::CustomCollective;
@@ -73,15 +75,17 @@ impl fmt::Display for Goal {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CustomCollective {
-    /// What its author calls it.
+    /// The collective's name.
     pub name: String,
     /// The number of shares in each rank's input.
     pub input_shares: usize,
     /// The number of shares in each rank's output.
     pub output_shares: usize,
-    /// For a `(rank, output share)`, the `(rank, input share)`s whose reduction it must hold.
-    /// Other outputs are left as they were. With no results at all, a plan is proved safe to run,
-    /// and its outputs are whatever it writes.
+    /// Maps each `(rank, output share)` to the list of `(rank, input share)` that are reduced into
+    /// it. Outputs that are not listed stay unchanged.
+    ///
+    /// If the map is empty, verification checks only that the plan is safe to run, and the outputs
+    /// are whatever the plan writes.
     pub results: BTreeMap<(usize, usize), Vec<(usize, usize)>>,
 }
 

@@ -6,9 +6,10 @@ use crate::memory::{self, TryGrow};
 use crate::{Area, Chunk, Plan, PlanError, Schedule, Transfer};
 
 impl Plan {
-    /// The plan repeated `copies` times side by side, each copy with its own part of every share,
-    /// its own scratch and its own channels. On a GPU this uses more thread blocks for the same
-    /// bytes and steps.
+    /// Returns a plan that runs `copies` copies of this one in parallel.
+    ///
+    /// Each copy has its own slice of every share, its own scratch space and its own channels. On a
+    /// GPU, this uses more thread blocks for the same bytes and steps.
     ///
     /// ```
     /// use ruccl_plan::{Collective, algorithms};
@@ -44,8 +45,8 @@ impl Plan {
     }
 }
 
-/// Cuts each transfer wherever one of its ranges passes into the next share, since the copies of a
-/// share come between.
+/// Splits each transfer at share boundaries, because replication inserts the other copies' chunks
+/// between consecutive shares.
 fn within_shares(step: &[Transfer], of: &Schedule) -> Result<Vec<Transfer>, PlanError> {
     let mut pieces = Vec::new();
     for transfer in step {

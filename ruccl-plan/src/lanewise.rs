@@ -1,7 +1,7 @@
-//! Verifying and lowering a built-in plan while it is written, a few lanes at a time.
+//! Verifying and lowering a built-in plan while it is being built, a few lanes at a time.
 //!
-//! The steps of the whole plan are then never in memory, and a rank that wants only its own part
-//! keeps nothing that grows with the square of the ranks.
+//! The whole plan is then never in memory. A rank that needs only its own part avoids memory that
+//! is quadratic in the number of ranks.
 
 use ruccl_core::CollectiveAlgorithm;
 

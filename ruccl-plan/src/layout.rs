@@ -1,4 +1,5 @@
-//! The geometry of a plan's buffers: their sizes, their aliasing, and what must end up where.
+//! The layout of a plan's buffers: their sizes, their aliasing, and the expected value of each
+//! output.
 
 use std::ops::Range;
 

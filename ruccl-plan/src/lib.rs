@@ -1,8 +1,13 @@
 //! Collective algorithms as data.
 //!
-//! A plan is a list of steps, each a set of transfers. A transfer folds one or more source chunks
-//! and writes the result to one or more destinations. Write one with a [`PlanBuilder`], or take
-//! one from [`algorithms`]. A [`Plan`] exists only once it is proved to compute its [`Goal`].
+//! A *plan* is a list of steps, each a set of transfers. A transfer reduces (*folds*) one or more
+//! source chunks and writes the result to one or more destinations. With one source, it is a copy.
+//! Write a plan with a [`PlanBuilder`], or take one from [`algorithms`]. Every [`Plan`] has been
+//! verified against its [`Goal`].
+//!
+//! Each rank has an input, an output and scratch space. An input or output has either one *share*
+//! or one share per rank, depending on the collective. A plan cuts each share into a fixed number
+//! of *chunks*, so it works for any buffer length.
 //!
 //! ```
 //! use ruccl_plan::{Collective, PlanBuilder};
@@ -15,6 +20,12 @@
 //! assert_eq!(plan.build()?.schedule().steps.len(), 3);
 //! # Ok::<(), ruccl_plan::PlanError>(())
 //! ```
+//!
+//! # Features
+//!
+//! - `formats` reads and writes plan files.
+//! - `store` keeps installed plans in a folder.
+//! - `synthesis` searches for the best algorithm on a [`Topology`].
 
 #![forbid(unsafe_code)]
 

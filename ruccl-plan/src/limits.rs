@@ -1,4 +1,9 @@
-//! The largest plans that ruccl accepts. Anything larger is refused before it is allocated.
+//! Size limits for plans and plan files. ruccl checks them before it allocates memory.
+//!
+//! Two more limits apply to files:
+//!
+//! - A plan written as XML or MSCCL++ JSON may have 2,684,354 messages.
+//! - An MSCCL JSON file with an incorrect header may have 2²⁰ input chunks over all ranks.
 
 pub use ruccl_core::MAX_RANKS;
 
@@ -10,8 +15,11 @@ pub const MAX_CHUNKS: usize = 1 << 24;
 /// The most reads and writes of single chunks in a whole plan.
 pub const MAX_ACCESSES: usize = 1 << 24;
 
-/// The most chunks, and the most reads and writes of single chunks, in a plan that is taken apart
-/// chunk by chunk: to draw it or restate it as sends, or by the `ruccl` program to run or generate it.
+/// The limit on chunks, and on chunk reads and writes, for operations that track each chunk
+/// separately.
+///
+/// It applies to drawing a plan and converting it to MSCCL JSON. The `ruccl` program also applies
+/// it when running or generating a plan.
 pub const MAX_EXPANDED: usize = 6_000_000;
 
 /// The most steps in a plan.
@@ -20,17 +28,18 @@ pub const MAX_STEPS: usize = 1 << 20;
 /// The most bytes in a plan file, before or after it is decompressed.
 pub const MAX_FILE_BYTES: usize = 1 << 28;
 
-/// The most times that a gzipped file may grow, once it has passed [`MAX_SMALL_GZIP_BYTES`].
+/// The highest compression ratio of a gzipped file that expands beyond [`MAX_SMALL_GZIP_BYTES`].
 pub const MAX_GZIP_RATIO: usize = 100;
 
-/// The bytes that any gzipped file may grow to, however small it is.
+/// The size that a gzipped file may expand to, whatever its compression ratio.
 pub const MAX_SMALL_GZIP_BYTES: usize = 1 << 26;
 
 /// The most elements, objects and arrays in a plan file.
 pub const MAX_ELEMENTS: usize = 1 << 23;
 
-/// The most numbers, strings and other values in a JSON file, and the most ranks that the switches
-/// of a topology made from a file list in all.
+/// The most numbers, strings and other values in a JSON file.
+///
+/// It also limits the total length of the switches' rank lists in a topology read from a file.
 pub const MAX_VALUES: usize = 1 << 25;
 
 /// The most switches in a topology file.
@@ -39,10 +48,10 @@ pub const MAX_SWITCHES: usize = 1 << 18;
 /// The deepest nesting of elements, objects or arrays in a plan file.
 pub const MAX_NESTING: usize = 64;
 
-/// The most links of synchronisation that are followed to prove a file free of races.
+/// The most synchronisation edges that the race checker follows in one file.
 pub const MAX_ORDER_SEARCH: usize = 1 << 29;
 
-/// Passes `found` through unless it is above `limit`.
+/// Returns `found`, or an error if it exceeds `limit`.
 pub(crate) fn within(what: &'static str, found: usize, limit: usize) -> Result<usize, PlanError> {
     if found > limit {
         return Err(PlanError::TooLarge { what, found, limit });

@@ -1,4 +1,4 @@
-//! A schedule that has been proved.
+//! A verified schedule.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use crate::layout::Layout;
 use crate::limits::{MAX_EXPANDED, within};
 use crate::{Area, PlanError, Schedule, Spec, verify};
 
-/// A verified [`Schedule`]: the only kind that can run. Clones share it.
+/// A verified [`Schedule`]. Only verified schedules can run. Cloning a plan is cheap.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan(Arc<Schedule>);
 
@@ -16,23 +16,23 @@ impl Plan {
         Ok(Self(Arc::new(schedule)))
     }
 
-    /// What it computes, and which calls it is meant for.
+    /// What the plan computes, and which calls it is meant for.
     pub fn spec(&self) -> &Spec {
         &self.0.spec
     }
 
-    /// Its steps.
+    /// The plan's steps.
     pub fn schedule(&self) -> &Schedule {
         &self.0
     }
 
-    /// Gives up the proof, so that the steps can be changed.
+    /// Converts the plan into a schedule that can be edited and verified again.
     pub fn into_schedule(self) -> Schedule {
         Arc::unwrap_or_clone(self.0)
     }
 
-    /// Refuses a plan that passes [`MAX_EXPANDED`]. It is for ruccl's own program, and may change in
-    /// any release.
+    /// Returns an error if the plan exceeds [`MAX_EXPANDED`]. Only the `ruccl` program should use
+    /// this; it may change in any release.
     #[doc(hidden)]
     pub fn check_expandable(&self) -> Result<(), PlanError> {
         let layout = self.layout();

@@ -4,7 +4,7 @@ use ruccl_core::Collective;
 
 use crate::{Goal, Plan, PlanError, Quoted};
 
-/// The facts about a call that decide which plan suits it.
+/// The properties of a call that a [`Registry`] matches plans against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Query {
@@ -12,11 +12,11 @@ pub struct Query {
     pub collective: Collective,
     /// The size of the group.
     pub ranks: usize,
-    /// The size of its nodes, if they are all alike.
+    /// The number of ranks per node, if all nodes have the same size.
     pub ranks_per_node: Option<usize>,
     /// Whether the input and output are the same memory.
     pub in_place: bool,
-    /// The size of a rank's larger buffer.
+    /// The bytes in a rank's input or output, whichever is larger.
     pub bytes: u64,
 }
 
@@ -27,7 +27,9 @@ impl Query {
     }
 }
 
-/// Plans with distinct names.
+/// A set of uniquely named plans, from which the best one for a call is selected.
+///
+/// Calls with uneven shares, such as `all_to_all_v`, do not use a registry.
 ///
 /// ```
 /// use ruccl_plan::{Collective, Query, Registry, algorithms};
@@ -49,7 +51,7 @@ impl Registry {
         Self::default()
     }
 
-    /// Adds `plan`, and returns the plan of the same name that it replaces.
+    /// Adds `plan`. If a plan of the same name was present, it is replaced and returned.
     pub fn insert(&mut self, plan: Plan) -> Option<Plan> {
         match self.position(&plan.spec().name) {
             Ok(index) => Some(std::mem::replace(&mut self.plans[index], plan)),
@@ -76,11 +78,17 @@ impl Registry {
         })
     }
 
-    /// The most specific plan whose spec admits the call.
+    /// Returns the most specific plan that matches the call.
     ///
-    /// The collective, world size and message size must fit, and the node size if the plan states
-    /// one. An in-place plan is chosen only for an in-place call. Among those that fit, a stated
-    /// node size wins, then being in place, then the narrower range of sizes, then the first name.
+    /// The collective, rank count and message size must match, and so must the node size if the
+    /// plan states one. An in-place plan matches only an in-place call.
+    ///
+    /// Among the matches, the order of preference is:
+    ///
+    /// 1. a plan that states a node size;
+    /// 2. an in-place plan;
+    /// 3. the plan with the narrowest range of message sizes;
+    /// 4. the first plan by name.
     pub fn best(&self, query: &Query) -> Option<&Plan> {
         let fits = |plan: &&Plan| {
             let spec = plan.spec();

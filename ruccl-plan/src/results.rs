@@ -1,20 +1,20 @@
-//! What a plan's buffers hold, for those who run it and check it.
+//! The shapes and expected results of a plan's buffers, for code that runs and checks a plan.
 
 use crate::{Area, Chunk, Plan};
 
 impl Plan {
-    /// The number of shares in a rank's input. For a rooted collective it is the root's.
+    /// The number of shares in a rank's input. For a rooted collective, this describes the root.
     pub fn input_shares(&self) -> usize {
         self.layout().len(Area::Input) / self.schedule().chunks_per_share
     }
 
-    /// The number of shares in a rank's output. For a rooted collective it is the root's.
+    /// The number of shares in a rank's output. For a rooted collective, this describes the root.
     pub fn output_shares(&self) -> usize {
         self.layout().len(Area::Output) / self.schedule().chunks_per_share
     }
 
-    /// Each `(rank, share)` of the outputs that the goal defines, and the `(rank, share)`s of the
-    /// inputs whose reduction it must hold.
+    /// Lists each output that the goal specifies, with the inputs that are reduced into it. Outputs
+    /// and inputs are `(rank, share)` pairs.
     ///
     /// ```
     /// use ruccl_plan::{Collective, algorithms};

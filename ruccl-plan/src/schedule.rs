@@ -1,4 +1,4 @@
-//! Steps of transfers, not yet proved.
+//! Unverified plans.
 
 use std::fmt;
 use std::panic::Location;
@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use crate::{Area, Plan, PlanError, Spec, memory};
 
-/// A plan that has not been verified. Anything may be changed; [`verify`](Self::verify) judges it.
+/// An unverified plan. Edit its fields freely, then call [`verify`](Self::verify) to get a
+/// [`Plan`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Schedule {
-    /// What it computes.
+    /// What the schedule computes, and which calls it is meant for.
     pub spec: Spec,
     /// The number of chunks that each share of the input and output is cut into.
     pub chunks_per_share: usize,
     /// The number of chunks of scratch that each rank has.
     pub scratch_chunks: usize,
-    /// The steps, in order. A step's reads see the state before it.
+    /// The steps, in order. Transfers read the values from before their step.
     pub steps: Vec<Vec<Transfer>>,
 }
 
@@ -28,9 +29,13 @@ impl Schedule {
 
     /// Proves that the schedule computes its goal.
     ///
-    /// It is run on symbols, each chunk a multiset of inputs. All accesses must be in bounds,
-    /// nothing may be read before it is written, no step may write a chunk twice, and every output
-    /// must end with each of its inputs exactly once.
+    /// The verifier runs the schedule on symbols, tracking each chunk as a multiset of input
+    /// chunks. It checks that:
+    ///
+    /// - every access is in bounds;
+    /// - no chunk is read before it is written;
+    /// - no step writes a chunk twice;
+    /// - every output ends with each of its required inputs exactly once.
     pub fn verify(self) -> Result<Plan, PlanError> {
         Plan::new(self)
     }
@@ -41,21 +46,22 @@ impl Schedule {
     }
 }
 
-/// Folds ranges of chunks, in order, and writes the result to other ranges.
+/// An operation that reduces ranges of chunks in order, and writes the result to one or more
+/// ranges.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Transfer {
-    /// The rank that it runs on.
+    /// The rank that runs the transfer.
     pub rank: usize,
     /// The number of consecutive chunks in each range.
     pub count: usize,
-    /// The first chunk of each range that it reads. With one source it is a copy.
+    /// The first chunk of each range to read. With one source, the transfer is a copy.
     pub sources: Vec<Chunk>,
-    /// The first chunk of each range that it writes.
+    /// The first chunk of each range to write.
     pub destinations: Vec<Chunk>,
     /// A hint for GPU runtimes, which run channels in parallel.
     pub channel: Option<u32>,
-    /// Where its author wrote it. Comparisons ignore this.
+    /// Where the transfer was defined. Equality ignores this field.
     pub origin: Option<Origin>,
 }
 
@@ -65,8 +71,8 @@ impl Transfer {
         Self { rank, count, sources, destinations, channel: None, origin: None }
     }
 
-    /// The `(from, to)` ranks between which its chunks cross: once for each remote source, and
-    /// once for each remote destination rank.
+    /// The messages that the transfer needs, as `(from, to)` ranks. There is one for each remote
+    /// source, and one for each remote destination rank.
     pub fn crossings(&self) -> impl Iterator<Item = (usize, usize)> {
         let remote = |chunk: &Chunk| Some(chunk.rank).filter(|&rank| rank != self.rank);
         let mut receivers: Vec<usize> = self.destinations.iter().filter_map(remote).collect();
@@ -116,11 +122,11 @@ impl Eq for Transfer {}
 /// One chunk of one rank's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Chunk {
-    /// Whose memory it is.
+    /// The rank that holds the chunk.
     pub rank: usize,
-    /// Which buffer it is in.
+    /// The buffer that holds the chunk.
     pub area: Area,
-    /// Its position in that buffer.
+    /// The chunk's index in that buffer.
     pub index: usize,
 }
 
@@ -142,13 +148,13 @@ impl fmt::Display for Chunk {
     }
 }
 
-/// Where a transfer was written.
+/// Where a transfer was defined.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Origin {
     /// A line of Rust that called the builder.
     Code(&'static Location<'static>),
-    /// A place in a file, in the terms of that file's format.
+    /// A location in a plan file, such as a GPU, thread block and step.
     File(Arc<str>),
 }
 

@@ -1,4 +1,4 @@
-//! What is verified and lowered in one go: a whole schedule, or all the transfers of a few lanes.
+//! The unit of verification and lowering: a whole schedule, or all the transfers of a few lanes.
 
 use std::mem;
 

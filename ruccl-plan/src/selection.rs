@@ -1,4 +1,5 @@
-//! Choosing the plan for a call. It is shared by ruccl's own back ends, and may change in any release.
+//! Choosing the plan for a call. Only ruccl's own back ends should use this module; it may change
+//! in any release.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::{
     CustomCollective, Goal, Part, Plan, PlanBuilder, PlanError, Query, Quoted, Registry, Strategy,
 };
 
-/// What a program has said about the plans that its calls run.
+/// The user's settings for choosing plans.
 #[derive(Clone, Debug, Default)]
 pub struct Preferences {
     /// The family of algorithms.
@@ -31,7 +32,8 @@ pub enum Choice {
     Direct {
         /// What it computes.
         collective: Collective,
-        /// Devices want an all-reduce shared out among the ranks; one memory has no use for that.
+        /// Whether to split an all-reduce among the ranks. This helps on separate devices, but not
+        /// in shared memory.
         sharded: bool,
     },
     /// The ring algorithm.
@@ -40,7 +42,7 @@ pub enum Choice {
     Hierarchical(Collective),
     /// A broadcast from this root in which the other ranks pass on a chunk each.
     RelayedBroadcast(usize),
-    /// An index into the plans that were asked for.
+    /// An index into [`Preferences::plans`].
     Required(usize),
     /// An index into the registry.
     Registered(usize),
@@ -59,13 +61,13 @@ pub fn ranks_per_node(nodes: &[usize]) -> Option<usize> {
     runs.first().map(|run| run.len()).filter(|_| alike)
 }
 
-/// Lowers one of the program's own plans, or finds it lowered, to learn how it folds.
+/// A callback that returns the [`Folding`] of a user's plan, lowering the plan if necessary.
 pub type Lower<'a> = &'a dyn Fn(Choice) -> Result<Folding>;
 
 /// Chooses the plans of one group.
 #[derive(Clone, Copy, Debug)]
 pub struct Selector<'a> {
-    /// What the program asked for.
+    /// The user's settings.
     pub preferences: &'a Preferences,
     /// The size of the group.
     pub ranks: usize,
@@ -76,7 +78,8 @@ pub struct Selector<'a> {
 }
 
 impl Selector<'_> {
-    /// The plan for a call that all ranks agree on, or none if it moves nothing.
+    /// Chooses the plan for a call that all ranks agree on. Returns `None` if the call needs no
+    /// plan.
     #[inline]
     pub fn choose(
         &self,
@@ -198,7 +201,7 @@ impl Selector<'_> {
         Error::new(ErrorKind::Plan, problem)
     }
 
-    /// The plan, or the direct one if its strategy cannot serve the group.
+    /// Returns the chosen plan, or the direct plan if the strategy cannot handle this group.
     pub fn plan(&self, choice: Choice) -> Result<Plan, PlanError> {
         match self.given(choice) {
             Some(plan) => Ok(plan.clone()),
@@ -304,7 +307,7 @@ impl Selector<'_> {
 type Finish<'a, T> = &'a dyn Fn(PlanBuilder, CollectiveAlgorithm) -> Result<T, PlanError>;
 
 impl Choice {
-    /// What runs instead, if this is a strategy's and that cannot serve the group.
+    /// The choice to fall back on if this choice's strategy cannot handle the group.
     pub fn fallback(self, sharded: bool) -> Option<Self> {
         match self {
             Self::Ring(collective) | Self::Hierarchical(collective) => {

@@ -1,4 +1,4 @@
-//! What a plan says about itself.
+//! A plan's metadata.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,23 +11,25 @@ use crate::{Goal, PlanError};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Spec {
-    /// Free text, reported in the statistics of calls that run the plan.
+    /// The plan's name. It appears in the statistics of calls that run the plan.
     pub name: String,
-    /// What it computes.
+    /// What the plan computes.
     pub goal: Goal,
     /// The world size.
     pub ranks: usize,
-    /// The node size that it was designed for, if any.
+    /// The node size that the plan was designed for, if any.
     pub ranks_per_node: Option<usize>,
-    /// Whether its input and output are the same memory. It runs on either kind of call.
+    /// Whether the plan treats its input and output as the same memory. An in-place plan can also
+    /// run out-of-place calls, and the reverse.
     pub in_place: bool,
-    /// The number of parallel copies that it was expanded into.
+    /// The number of parallel copies in the plan. See [`Plan::replicate`](crate::Plan::replicate).
     pub instances: usize,
     /// A hint for GPU runtimes.
     pub protocol: Protocol,
-    /// The message sizes that it is meant for, in bytes of a rank's larger buffer.
+    /// The message sizes that the plan is meant for. A message size is the bytes in a rank's input
+    /// or output, whichever is larger.
     pub bytes: RangeInclusive<u64>,
-    /// The author's own labels.
+    /// Free-form labels for the plan's author.
     pub tags: BTreeMap<String, String>,
 }
 

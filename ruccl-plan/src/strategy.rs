@@ -5,23 +5,28 @@ use std::str::FromStr;
 
 use ruccl_core::{Error, ErrorKind, Result};
 
-/// The family of algorithms that calls use. It prints and parses as its name in lower case.
+/// The family of algorithms that calls use. Its text form is its name in lower case.
 ///
-/// Where a strategy cannot serve a call, the direct algorithm does, and the call's statistics say
-/// so: for scans, integer means, complex products, reductions of 8-bit floats, groups whose nodes
-/// differ in size, and plans beyond the [limits](crate::limits).
+/// The direct algorithm runs instead of the chosen strategy in these cases, and the call's
+/// statistics say so:
+///
+/// - scans;
+/// - integer means, complex products, and reductions of 8-bit floats;
+/// - the hierarchical strategy on a group whose nodes differ in size;
+/// - plans that would exceed the [limits](crate::limits).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// The best match in the registry, if one was given, and otherwise direct.
+    /// The best matching plan in the registry, if there is one, and otherwise the direct algorithm.
     #[default]
     Auto,
-    /// One step, folding in rank order, with `f16` and `bf16` rounded once. The bits of its result
-    /// depend on nothing but the inputs.
+    /// One step that reduces in rank order, rounding `f16` and `bf16` only once. The same inputs
+    /// always give bitwise identical results.
     Direct,
     /// Each rank sends only to the next; see [`ring`](crate::algorithms::ring).
     Ring,
-    /// Inside nodes and across them; see [`hierarchical`](crate::algorithms::hierarchical).
+    /// Separate phases within nodes and across nodes; see
+    /// [`hierarchical`](crate::algorithms::hierarchical).
     Hierarchical,
 }
 

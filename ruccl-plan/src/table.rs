@@ -1,4 +1,4 @@
-//! A value for each cell of a plan, or for the few that some of its lanes use.
+//! A dense or sparse table with a value for each cell of a plan.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};

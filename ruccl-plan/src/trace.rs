@@ -1,4 +1,4 @@
-//! Following each input chunk through a plan, to say what every message carries.
+//! Tracing input chunks through a plan, to find what each message carries.
 
 use crate::{Chunk, Plan, PlanError};
 

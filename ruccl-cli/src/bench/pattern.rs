@@ -1,7 +1,8 @@
-//! The call to time, what goes into it, and what must come out.
+//! The call to time, its inputs and its expected outputs.
 //!
-//! Every value and every partial result is a whole number below 128, so all types hold it and the
-//! order of a fold does not matter. Each share repeats a short pattern, which keeps checking quick.
+//! Every value and partial result is an integer below 128. So every element type holds it exactly,
+//! and the order of reduction does not matter. Each share repeats a short pattern, which keeps
+//! checking fast.
 
 use std::ops::Range;
 

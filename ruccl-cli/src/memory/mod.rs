@@ -1,7 +1,8 @@
-//! Ending with status 2 and the reason when memory runs out.
+//! Exiting with status 2 and a message when memory runs out.
 //!
 //! Rust aborts when the system refuses an allocation. Linux rarely refuses one, and kills the
-//! process later instead. So the allocator also counts its bytes against what Linux has available.
+//! process later instead. So this allocator also counts its bytes against the memory that Linux
+//! reports as available.
 
 mod available;
 

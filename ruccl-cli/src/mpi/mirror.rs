@@ -1,6 +1,7 @@
-//! A copy of a folder that is made of links, but for one file of its own.
+//! A mirror of a folder, in which one file is a real copy and everything else is a link.
 //!
-//! Cargo writes a patch into the lock file. That happens in a mirror, so that the user's files are only read.
+//! Cargo records the patch in the lock file. It does so in the mirror, so the user's files are
+//! never modified.
 
 use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};

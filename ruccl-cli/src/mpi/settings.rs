@@ -1,5 +1,5 @@
-//! What every checker of one `ruccl mpi` command is told. Tests start checkers of their own, so it is passed
-//! down in a variable.
+//! The settings shared by all checkers of one `ruccl mpi` command. Tests start their own checkers,
+//! so the settings are passed in an environment variable.
 
 use std::env;
 use std::path::PathBuf;

@@ -1,8 +1,9 @@
-//! The reads and writes of single chunks in each built-in plan, so that a plan that is too large is
-//! refused before it is built. It is for ruccl's own program, and may change in any release.
+//! Counts the chunk reads and writes of each built-in plan, so that an oversized plan can be
+//! refused before it is built. Only ruccl should use this module; it may change in any release.
 //!
-//! Each function is named after its algorithm, takes 1 to [`MAX_RANKS`](crate::limits::MAX_RANKS)
-//! ranks, and gives 0 for a collective that the algorithm lacks.
+//! Each function is named after its algorithm, and takes 1 to
+//! [`MAX_RANKS`](crate::limits::MAX_RANKS) ranks. It returns 0 if the algorithm does not support
+//! the collective.
 
 #![allow(missing_docs)]
 

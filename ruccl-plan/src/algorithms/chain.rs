@@ -1,4 +1,4 @@
-//! Passing chunks along a line of ranks, of which rings and hierarchies are made.
+//! Passing chunks along a chain of ranks. The ring and hierarchical algorithms build on this.
 
 use crate::{Chunks, PlanBuilder};
 

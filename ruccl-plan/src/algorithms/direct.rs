@@ -1,4 +1,4 @@
-//! Every result straight from the inputs, in one step.
+//! The one-step algorithm that computes each result directly from the inputs.
 
 use ruccl_core::Collective;
 
@@ -6,7 +6,7 @@ use super::{accesses, start, unsupported};
 use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError};
 
-/// Makes every result straight from the inputs, folding in rank order.
+/// Computes each result directly from the inputs, reducing in rank order.
 ///
 /// | Collective | Steps | Bytes |
 /// |---|---|---|
@@ -19,10 +19,10 @@ pub fn direct(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     direct_in_shards(collective, ranks, ranks)
 }
 
-/// Like [`direct`], but an all-reduce is shared out among only the first `shards` ranks.
+/// Like [`direct`], but only the first `shards` ranks do the work of an all-reduce.
 ///
-/// The results and bytes moved are the same, and the plan is smaller, which suits ranks that
-/// share one memory. It is for ruccl's own executor, and may change in any release.
+/// The results and the bytes moved are the same, but the plan is smaller. This suits ranks that
+/// share memory. Only ruccl's executor should use this function; it may change in any release.
 #[doc(hidden)]
 pub fn direct_in_shards(
     collective: Collective,

@@ -8,8 +8,8 @@ use super::{accesses, start, unsupported};
 use crate::lanewise::Target;
 use crate::{Chunks, Plan, PlanBuilder, PlanError};
 
-/// Reduce-scatter by recursive halving, all-gather by recursive doubling, and all-reduce by one
-/// and then the other.
+/// Reduce-scatter by recursive halving, all-gather by recursive doubling, and all-reduce as the two
+/// in sequence.
 ///
 /// | Collective | Steps | Bytes |
 /// |---|---|---|
@@ -17,8 +17,9 @@ use crate::{Chunks, Plan, PlanBuilder, PlanError};
 /// | all-gather | log₂N | N(N-1)L |
 /// | all-reduce | 2 log₂N | 2(N-1)L |
 ///
-/// The first two need N to be a power of two. All-reduce takes any N, in 2⌊log₂N⌋ + 2 steps: each
-/// rank beyond the power of two hands its input to a partner, and gets the result back.
+/// Reduce-scatter and all-gather need N to be a power of two. All-reduce also takes other N, in
+/// 2⌊log₂N⌋ + 2 steps: each extra rank sends its input to a partner, and receives the result from
+/// it.
 pub fn halving_doubling(collective: Collective, ranks: usize) -> Result<Plan, PlanError> {
     let paired = ranks.checked_ilog2().map_or(1, |levels| 1 << levels);
     let chunks = if collective == Collective::AllReduce { paired } else { 1 };

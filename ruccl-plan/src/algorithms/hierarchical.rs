@@ -7,10 +7,10 @@ use super::{accesses, start, two_step, unsupported};
 use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError, memory};
 
-/// Works inside nodes and across them in separate phases. Only ranks with the same local index
-/// talk across nodes.
+/// Communicates within nodes and across nodes in separate phases. Across nodes, a rank communicates
+/// only with ranks that have the same local index.
 ///
-/// All-reduce is a ring reduce-scatter inside each node, another across nodes, and then the two
+/// All-reduce is a ring reduce-scatter within each node, another across nodes, and then the two
 /// all-gathers in reverse order. All-to-all is [`two_step_all_to_all`](super::two_step_all_to_all).
 ///
 /// | Collective | Steps | Bytes between nodes |
@@ -60,7 +60,7 @@ pub(crate) fn write_hierarchical(
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Channels {
-    /// The exporter chooses, and uses as few as it can.
+    /// The file writer chooses the channels, and uses as few as it can.
     #[default]
     Auto,
     /// Channel 0 reduces inside nodes, 1 works across them, and 2 gathers inside nodes, so that

@@ -1,7 +1,11 @@
 //! The built-in algorithms.
 //!
-//! Costs are given for `N` ranks, in `M` nodes of `G`, each with an input of `L` bytes: the steps
-//! in which bytes cross ranks, and the bytes that cross in all.
+//! Each function documents its cost. `N` is the number of ranks, `M` the number of nodes, `G` the
+//! ranks per node, and `L` the bytes in a rank's input. *Steps* counts the steps that move data
+//! between ranks. *Bytes* is the total moved between ranks.
+//!
+//! A plan that would exceed the [`limits`](crate::limits) fails with [`PlanError::TooLarge`] before
+//! it is built.
 
 #[doc(hidden)]
 pub mod accesses;

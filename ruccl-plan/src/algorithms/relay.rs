@@ -1,4 +1,4 @@
-//! A broadcast in which the other ranks help the root.
+//! A broadcast in which the other ranks forward the root's data.
 
 use ruccl_core::Collective;
 
@@ -6,8 +6,8 @@ use super::start;
 use crate::lanewise::Target;
 use crate::{PlanBuilder, PlanError};
 
-/// The buffer leaves the root once, a chunk to each other rank, and they pass their chunks on. It
-/// moves the bytes of the direct broadcast, in two steps.
+/// The root sends a different chunk to each other rank, and each of those forwards its chunk to the
+/// rest. This takes two steps, and moves as many bytes as the direct broadcast.
 pub(crate) fn write_relayed_broadcast(
     root: usize,
     ranks: usize,

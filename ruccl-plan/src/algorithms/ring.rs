@@ -7,8 +7,8 @@ use super::{accesses, start, unsupported};
 use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError};
 
-/// Moves data only from each rank to the next. A share is folded around the ring, starting after
-/// the rank that ends with it.
+/// Sends data only from each rank to the next. The reduction of a share starts at the rank after
+/// its owner, and travels around the ring to the owner.
 ///
 /// | Collective | Steps | Bytes |
 /// |---|---|---|

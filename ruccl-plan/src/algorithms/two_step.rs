@@ -6,12 +6,14 @@ use super::{accesses, start};
 use crate::lanewise::Target;
 use crate::{Plan, PlanBuilder, PlanError};
 
-/// All-to-all in two steps. Inside a node, local rank `g` collects everything bound for local rank
-/// `g` of each other node; then one combined message crosses to that peer. Shares for the same
-/// node go directly.
+/// All-to-all in two steps, with fewer and larger messages between nodes.
 ///
-/// It takes 2 steps, and moves (M-1)GL bytes between nodes in N(M-1) messages, where the direct
-/// algorithm needs G times as many messages.
+/// First, local rank `g` of each node collects its node's data for local rank `g` of every other
+/// node. Then it sends one combined message to each of those ranks. Shares that stay within a node
+/// are sent directly.
+///
+/// This moves (M-1)GL bytes between nodes in N(M-1) messages. The direct algorithm needs G times as
+/// many messages.
 pub fn two_step_all_to_all(nodes: usize, ranks_per_node: usize) -> Result<Plan, PlanError> {
     let ranks = nodes.saturating_mul(ranks_per_node);
     let count = || accesses::hierarchical(Collective::AllToAll, nodes, ranks_per_node);

@@ -9,15 +9,28 @@ use routing::Router;
 
 use crate::{Area, Plan, Quoted, Topology, TopologyError, Transfer};
 
-/// The time that a model predicts for one plan on one topology, at any message size.
+/// The predicted time of one plan on one topology, as a function of the message size.
 ///
-/// It is a model, and no measurement. Steps run one after another. A step takes the latency of its
-/// slowest transfer, plus the time that its busiest link or switch needs for all the bytes that
-/// cross it. A transfer that both collects from other ranks and delivers to other ranks pays two
-/// latencies. Between ranks with no link, bytes spread over the paths with the fewest hops. Local
-/// copies and arithmetic are free.
+/// The prediction comes from this model. Nothing is measured.
 ///
-/// Making one walks the plan once; [`time`](Self::time) is then one multiplication.
+/// - Steps run one after another.
+/// - A step costs the latency of its slowest transfer, plus the time that its busiest link or
+///   switch needs for all the bytes that cross it.
+/// - A transfer with both remote sources and remote destinations pays two latencies.
+/// - Between ranks with no direct link, bytes spread over the paths with the fewest hops, and the
+///   hops' latencies add up.
+/// - Local copies, arithmetic and kernel launches are free, and nothing else uses the links.
+///
+/// For an all-reduce of `L` bytes on `N` ranks, over links with latency α and bandwidth β, the
+/// model gives the usual formulas:
+///
+/// | Algorithm | Topology | Time |
+/// |---|---|---|
+/// | ring | `ring:N` | 2(N-1)(α + L/(Nβ)) |
+/// | tree | `full:N` | 2⌈log₂N⌉(α + L/β) |
+/// | direct | `full:N` | 2(α + L/(Nβ)) |
+///
+/// Creating a `Cost` walks the plan once. After that, [`time`](Self::time) takes constant time.
 ///
 /// ```
 /// use ruccl_plan::{Collective, Cost, Topology, algorithms};
@@ -37,13 +50,24 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// The cost of `plan` on a topology with as many ranks.
+    /// The cost of `plan` on `topology`. The two must have the same number of ranks.
     pub fn of(plan: &Plan, topology: &Topology) -> Result<Self, TopologyError> {
         Self::on_ranks(plan, topology, &(0..topology.ranks()).collect::<Vec<_>>())
     }
 
-    /// The cost of `plan` when its rank `r` is rank `placement[r]` of the topology, and nothing
-    /// else uses the links.
+    /// The cost of `plan` on some of the topology's ranks. The plan's rank `r` runs on the
+    /// topology's rank `placement[r]`.
+    ///
+    /// ```
+    /// use ruccl_plan::{Collective, Cost, Topology, algorithms};
+    ///
+    /// let cluster: Topology = "cluster:4x8".parse()?;
+    /// let plan = algorithms::ring(Collective::AllReduce, 4)?;
+    /// let inside = Cost::on_ranks(&plan, &cluster, &[0, 1, 2, 3])?;
+    /// let across = Cost::on_ranks(&plan, &cluster, &[0, 8, 16, 24])?;
+    /// assert!(across.time(64 << 20) > 11 * inside.time(64 << 20));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn on_ranks(
         plan: &Plan,
         topology: &Topology,
@@ -99,7 +123,7 @@ impl Cost {
         self.latency.as_secs_f64() + self.seconds_per_byte * bytes as f64
     }
 
-    /// The steps in which bytes cross ranks.
+    /// The number of steps that move data between ranks.
     pub fn steps(&self) -> usize {
         self.steps
     }
@@ -114,7 +138,9 @@ impl Cost {
         self.seconds_per_byte
     }
 
-    /// The size from which `other` is faster than this, if it starts slower and catches up.
+    /// The smallest message size at which `other` is faster than `self`.
+    ///
+    /// Returns `None` if `other` has the lower latency, or if it never becomes faster.
     pub fn crossover(&self, other: &Self) -> Option<u64> {
         let lead = other.latency.checked_sub(self.latency)?.as_secs_f64();
         let gain = self.seconds_per_byte - other.seconds_per_byte;
@@ -122,8 +148,8 @@ impl Cost {
         (gain > self.seconds_per_byte * 1e-9).then(|| ((lead / gain) as u64).saturating_add(1))
     }
 
-    /// Cuts all message sizes into ranges, each with the index of the cost that is least there.
-    /// Of equal costs, the first wins.
+    /// Splits all message sizes into ranges, and returns each range with the index of its fastest
+    /// cost. Ties go to the lower index.
     pub fn fastest(costs: &[Self]) -> Vec<(RangeInclusive<u64>, usize)> {
         let mut ranges = Vec::new();
         let mut next = (0..costs.len()).min_by_key(|&index| costs[index].latency).map(|at| (1, at));

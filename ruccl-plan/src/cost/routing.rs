@@ -1,4 +1,4 @@
-//! Carrying messages between ranks that have no link of their own.
+//! Routing messages between ranks that have no direct link.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;

@@ -33,10 +33,14 @@ const COLOURS: [&str; 16] = [
 const GREY: &str = "#59616b";
 
 impl Plan {
-    /// Draws the plan as an SVG file: a row for each rank, a column for each step, and an arrow
-    /// for each message, with the chunks that it brings. Nodes are set apart.
+    /// Draws the plan as SVG, with a row per rank and a column per step.
     ///
-    /// A plan with more than 256 ranks, or 100,000 arrows and labels, is refused.
+    /// Each arrow is a message, and is dashed if it goes between nodes. The labels at its head are
+    /// the chunks received: outlined with a `+` if the rank adds them, and filled if it stores
+    /// them. Each colour follows one part of the data, and grey means several parts. Local copies
+    /// are not drawn.
+    ///
+    /// Fails if the plan has more than 256 ranks, or needs more than 100,000 arrows and labels.
     ///
     /// ```
     /// use ruccl_plan::{Collective, algorithms};

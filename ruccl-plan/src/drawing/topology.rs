@@ -19,10 +19,10 @@ const HEADING: f64 = 84.0;
 const LEAST_WIDTH: f64 = 640.0;
 
 impl Topology {
-    /// Draws the topology as an SVG file: the ranks on a circle, and a line for each link, coloured
-    /// by its bandwidth. Nodes are set apart. Switches are not drawn.
+    /// Draws the topology as SVG. The ranks lie on a circle, grouped by node. Each link is a line,
+    /// coloured by its bandwidth. Switches are not drawn.
     ///
-    /// A topology of more than 128 ranks is refused.
+    /// Fails if the topology has more than 128 ranks.
     ///
     /// ```
     /// let picture = "dgx1".parse::<ruccl_plan::Topology>()?.to_svg()?;

@@ -1,4 +1,4 @@
-//! Telling the formats apart.
+//! Detecting a file's format.
 
 use std::fmt;
 use std::path::Path;
@@ -14,17 +14,67 @@ use crate::Quoted;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
-    /// The XML of MSCCL and RCCL: thread blocks that exchange messages.
+    /// The XML of MSCCL and RCCL, which describes thread blocks that exchange messages.
+    ///
+    /// A file with both `inplace="1"` and `outofplace="1"` must be correct for both kinds of call.
     MscclXml,
-    /// The JSON of msccl-tools, formerly SCCL: an algorithm, a topology or a collective.
+    /// The JSON of msccl-tools, formerly SCCL. A file holds an algorithm, a topology or a
+    /// collective.
+    ///
+    /// An algorithm's sends are checked against its collective, its input and output maps, and its
+    /// topology's bandwidths. Unknown keys are allowed, but one that looks like a misspelling gets
+    /// a warning.
+    ///
+    /// The reader also accepts TACCL's `.sccl.json` dialect, whose links have times instead of
+    /// bandwidths. The times are read as microseconds per megabyte. TACCL lets users scale them, so
+    /// only their ratios are reliable. Each step gets the fewest rounds that it needs, and each
+    /// send must add or store as the file says.
     MscclJson,
-    /// The JSON of MSCCL++ 0.8 and later: thread blocks that use one-sided access.
+    /// The JSON of MSCCL++ 0.8 and later, which describes thread blocks that use one-sided access.
+    ///
+    /// The checker applies these rules:
+    ///
+    /// - A port channel works asynchronously, so a source must stay unchanged until a flush or a
+    ///   reply.
+    /// - A rank may access a peer's input or output only while that peer is known to be in the
+    ///   call.
+    /// - A wait for packets applies to all the threads that move data in its block.
+    /// - A packet is written once, and must not overlap plain scratch space.
+    /// - Thread-block groups are checked at sizes that divide evenly into their slices.
+    /// - Pipelines are checked with one pass, and with three or more.
+    /// - If several blocks use one end of a channel or semaphore in no fixed order, the checker
+    ///   assumes the worst order.
+    ///
+    /// The runtime executes some correct plans wrongly. Examples are a `get` between different
+    /// offsets, and a race between a block's threads caused by a missing `nop`. These are warnings,
+    /// or errors when reading for [`Runtime::Mscclpp`](super::Runtime::Mscclpp).
+    ///
+    /// When ruccl runs the plan, it uses the caller's operator and ignores the file's.
     MscclppJson,
-    /// ruccl's own JSON, which holds any plan exactly.
+    /// ruccl's own JSON, which stores any plan without loss.
+    ///
+    /// `docs/formats.md` has an example with the required keys. Only version 1 is accepted. The
+    /// other keys are:
+    ///
+    /// | Key | Meaning | Default |
+    /// |---|---|---|
+    /// | `root` | The root rank. Required for a rooted collective. | |
+    /// | `custom` | The collective's definition. Required with `"collective": "custom"`. | |
+    /// | `scratch_chunks` | The chunks of scratch space on each rank. | 0 |
+    /// | `ranks_per_node` | The node size that the plan is for. | any |
+    /// | `min_bytes`, `max_bytes` | The inclusive range of message sizes that the plan is for. | any |
+    /// | `instances`, `protocol`, `tags` | As in [`Spec`](crate::Spec). | 1, `Simple`, none |
+    ///
+    /// `custom` has `name`, `input_shares`, `output_shares` and `results`. Each result has an
+    /// `output` and a list of `inputs`, all written as `[rank, share]`.
+    ///
+    /// In a transfer, a range's buffer is `input`, `output` or `scratch`, and `channel` is
+    /// optional.
     RucclJson,
-    /// The XML in which NCCL and RCCL dump a [`Machine`](super::Machine). Only read.
+    /// NCCL's or RCCL's XML dump of a [`Machine`](super::Machine). It cannot be written.
     NcclTopology,
-    /// What `nvidia-smi topo -m` prints about a [`Machine`](super::Machine). Only read.
+    /// The output of `nvidia-smi topo -m`, which describes a [`Machine`](super::Machine). It cannot
+    /// be written.
     NvidiaSmi,
 }
 

@@ -1,4 +1,4 @@
-//! Why a file is refused.
+//! Errors from reading and writing files.
 
 use std::fmt;
 use std::io;
@@ -25,28 +25,28 @@ pub enum FormatErrorKind {
     Io,
     /// The file breaks the rules of its encoding or format.
     Malformed,
-    /// The format is unknown, or cannot hold this plan, or an option does not apply to it.
+    /// The format is unknown, cannot store this plan, or does not support one of the options.
     Unsupported,
-    /// The file or its plan passes one of the [`limits`](crate::limits).
+    /// The file or its plan exceeds one of the [`limits`](crate::limits), or memory ran out.
     TooLarge,
     /// The plan contradicts itself, or names something that does not exist.
     Invalid,
-    /// Nothing orders two accesses to one chunk, of which one writes.
+    /// Two accesses to a chunk are unordered, and at least one is a write.
     Race,
     /// Some thread blocks can never finish.
     Deadlock,
-    /// A message or signal is never received, or its receiver expects another length.
+    /// A message or signal is never received or never sent, or its two ends disagree on the length.
     Unmatched,
     /// An output ends with the wrong value, or a chunk is read before it has one.
     WrongResult,
-    /// The plan is right, but the runtime that was asked for cannot load or finish it.
+    /// The plan is correct, but the requested runtime cannot load or finish it.
     RuntimeLimit,
-    /// A file of another kind has the name that was to be written.
+    /// The output path holds a file of another kind, which was not replaced.
     Occupied,
 }
 
 impl FormatErrorKind {
-    /// Whether the file was understood and its plan is at fault.
+    /// Whether the error is in the plan itself, rather than in reading or writing the file.
     pub fn is_wrong_plan(self) -> bool {
         !matches!(
             self,
@@ -74,12 +74,12 @@ impl fmt::Display for FormatErrorKind {
 }
 
 impl FormatError {
-    /// What kind of fault it is.
+    /// The kind of error.
     pub fn kind(&self) -> FormatErrorKind {
         self.kind
     }
 
-    /// The fault in words, without the file's name or the position.
+    /// The error message, without the file name or position.
     pub fn message(&self) -> &str {
         &self.message
     }
@@ -89,7 +89,7 @@ impl FormatError {
         self.path.as_deref()
     }
 
-    /// The line and column of the fault, each counted from 1.
+    /// The line and column of the error, each counted from 1.
     pub fn position(&self) -> Option<(usize, usize)> {
         self.position
     }
@@ -156,7 +156,7 @@ impl From<PlanError> for FormatError {
     }
 }
 
-/// A topology is no plan, so a bad one is a broken file.
+/// An invalid topology counts as a malformed file, not as a wrong plan.
 impl From<TopologyError> for FormatError {
     fn from(error: TopologyError) -> Self {
         Self::malformed(error.to_string())

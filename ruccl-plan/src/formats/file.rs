@@ -1,4 +1,4 @@
-//! Files on disk: read within the size limit, and replaced only by their own kind.
+//! Reading and writing files on disk, with size limits and overwrite protection.
 
 use std::fmt;
 use std::fs::File;
@@ -21,19 +21,21 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
 /// Which existing files [`save`] may replace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Overwrite {
-    /// Only one of the kind that is written: a plan in the same format, a topology file, a
-    /// collective file or an SVG picture.
+    /// Only an empty file, or one of the same kind as the new text. The kinds are: a plan in the
+    /// same format, a topology file, a collective file and an SVG picture.
     #[default]
     SameKind,
     /// Any file.
     Anything,
 }
 
-/// Writes the text of an [`Export`](super::Export) or a picture to a file, which appears whole or
-/// not at all.
+/// Writes `text` to a file atomically.
 ///
-/// Symbolic links are followed, and a replaced file keeps its permissions. A file that `overwrite`
-/// protects is left alone, with an error of the kind [`FormatErrorKind::Occupied`].
+/// Symbolic links are followed, and a replaced file keeps its permissions. A pipe, a device or an
+/// open descriptor such as `/dev/stdout` is appended to instead.
+///
+/// If `overwrite` does not allow replacing the existing file, this fails with
+/// [`FormatErrorKind::Occupied`] and leaves the file unchanged.
 pub fn save(path: impl AsRef<Path>, text: &str, overwrite: Overwrite) -> Result<()> {
     let path = path.as_ref();
     let may_replace = || match overwrite {

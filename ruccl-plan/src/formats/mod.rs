@@ -1,9 +1,25 @@
-//! Plan files: reading them, proving them, and writing them.
+//! Reading, verifying and writing plan files. [`Format`] describes each format.
 //!
-//! A file is recognised by its content. It may be gzipped, in UTF-8 or UTF-16, with or without a
-//! byte-order mark, and inside a Markdown code fence. Reading fails if the plan is wrong.
-//! A file that does not say what it should compute gives a plan whose goal
-//! [has no result](crate::Goal::has_result), which never runs in place of a standard collective.
+//! The reader detects the format from the file's content. It accepts:
+//!
+//! - gzip, UTF-8 or UTF-16, a byte-order mark, and CRLF line endings;
+//! - a surrounding Markdown code fence;
+//! - comments, including `//` and `/* */` in JSON;
+//! - `2.0` for the integer `2` in JSON;
+//! - reordered or unknown attributes.
+//!
+//! Reading fails if the plan is wrong. If the file does not say what it computes, the plan's goal
+//! [has no result](crate::Goal::has_result). Such a plan is never selected for a standard
+//! collective.
+//!
+//! # Thread-block formats
+//!
+//! XML and MSCCL++ files describe thread blocks that run concurrently. The check covers every
+//! interleaving of the blocks. It assumes that each block runs its operations whole and in order.
+//!
+//! A race or a read of an unwritten chunk is an error even if it cannot affect an output. If the
+//! file has no other error, the message then ends with "it lies only in scratch that reaches no
+//! output".
 
 mod check;
 mod dependencies;
@@ -40,21 +56,22 @@ use crate::{Plan, Topology};
 
 type Result<T, E = FormatError> = std::result::Result<T, E>;
 
-/// What a file was found to hold.
+/// The result of reading a file.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
-    /// The format that it is in.
+    /// The file's format.
     pub format: Format,
-    /// What it holds.
+    /// The file's content.
     pub content: Content,
-    /// What does not make it wrong, but its user should know.
+    /// Problems that do not make the file wrong.
     pub warnings: Vec<String>,
     /// For an algorithm in MSCCL JSON, its sends, rounds and topology.
     pub lockstep: Option<Algorithm>,
-    /// For a description of a machine, that machine. The content is the topology of one copy.
+    /// The machine, if the file describes one. `content` is then the topology of one such machine.
     pub machine: Option<Machine>,
-    /// A file of thread blocks, and its plan, which says nothing of the blocks.
+    /// The text of a thread-block file and the plan read from it. The plan alone does not record
+    /// the blocks.
     original: Option<(Arc<str>, Plan)>,
 }
 
@@ -66,7 +83,7 @@ pub enum Content {
     Plan(Plan),
     /// An interconnect.
     Topology(Topology),
-    /// What an algorithm should compute.
+    /// The definition of a collective, without an algorithm.
     Collective(Conditions),
 }
 
@@ -80,8 +97,11 @@ impl Report {
         Ok(Self { machine: Some(machine), ..Self::new(format, content, warnings) })
     }
 
-    /// Writes the plan as [`write()`] does. If `format` is the file's own, its thread blocks are kept
-    /// where the runtime can run them, so a file that fits a runtime still fits it.
+    /// Writes the plan, like [`write()`].
+    ///
+    /// If `format` is the file's own format and the runtime can run the file's thread blocks, they
+    /// are kept. So a file that fits a runtime still fits after conversion. Otherwise new thread
+    /// blocks are generated.
     ///
     /// ```
     /// use ruccl_plan::formats::{self, Format, ReadOptions, Runtime, WriteOptions};
@@ -118,7 +138,7 @@ impl Report {
 pub struct Export {
     /// The contents of the file.
     pub text: String,
-    /// What the format left out, and the limits of its runtimes that the plan passes.
+    /// Information that the format could not store, and runtime limits that the plan exceeds.
     pub warnings: Vec<String>,
 }
 
@@ -162,7 +182,7 @@ pub fn read_file(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Report
     file::read(path).and_then(|bytes| read(&bytes, options)).map_err(|error| error.in_file(path))
 }
 
-/// Writes `plan` in `format`.
+/// Converts `plan` to text in `format`.
 pub fn write(plan: &Plan, format: Format, options: &WriteOptions) -> Result<Export> {
     write_from(plan, format, options, None)
 }

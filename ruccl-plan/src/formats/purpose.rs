@@ -1,4 +1,5 @@
-//! What a thread-block file should compute, how its buffers divide into shares, and what it cannot hold.
+//! Determining a thread-block file's collective and shares, and warning about what the file cannot
+//! store.
 
 use ruccl_core::Collective;
 

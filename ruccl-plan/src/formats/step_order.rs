@@ -1,7 +1,7 @@
-//! For the writers: an order for the work of one step.
+//! Ordering the work of one step, for the file writers.
 //!
-//! A step's reads see the state before it, so a destination that another of its transfers reads may
-//! be written only at its end.
+//! Transfers read the values from before their step. So if one transfer writes a chunk that another
+//! reads, the write must wait until the end of the step.
 
 use crate::layout::Layout;
 use crate::{Chunk, Transfer};

@@ -1,6 +1,6 @@
-//! Running sends on sets of contributions, to learn which copy and which add.
+//! Running sends on sets of contributions, to find which sends copy and which add.
 //!
-//! Addresses never mix, so each is followed through all the steps on its own.
+//! Addresses are independent, so each is traced through all the steps separately.
 
 use std::collections::BTreeMap;
 

@@ -1,9 +1,12 @@
-//! Algorithms as sends over the links of a topology: what synthesis finds, and MSCCL JSON holds.
+//! Algorithms expressed as sends over the links of a topology. Synthesis produces this form, and
+//! MSCCL JSON stores it.
 //!
-//! Data has *addresses*. A rank holds at most one value at each: the sum of some of the
-//! contributions to that address. A send offers that value to a neighbour, which stores it, adds
-//! it, or replaces a part of the same sum with it. Each step lasts a whole number of *rounds*, and
-//! in each round a link carries as many sends as its bandwidth.
+//! Each piece of data has an *address*. A rank holds at most one value per address: the sum of some
+//! of the contributions to that address. A send passes that value to a neighbour. The neighbour
+//! stores it, adds it to its own value, or uses it to replace a partial sum that it includes.
+//!
+//! Each step lasts a whole number of *rounds*. A link's bandwidth is the number of sends that it
+//! carries per round.
 
 mod bandwidth;
 mod conditions;
@@ -19,17 +22,17 @@ use crate::limits::{MAX_ACCESSES, within};
 use crate::trace::{self, Message};
 use crate::{Chunk, Collective, Goal, Link, Plan, PlanError, Quoted, Topology};
 
-/// The three numbers that decide an algorithm's time.
+/// The chunks, steps and rounds of an algorithm, which determine its running time.
 ///
-/// It takes `steps` latencies, plus `rounds / chunks` times what one share of a buffer needs on a
+/// The time is `steps` latencies, plus `rounds / chunks` times the time to send one share over a
 /// link of bandwidth 1. It prints as `(chunks, steps, rounds)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Size {
-    /// The pieces that each share is cut into.
+    /// The number of chunks that each share is cut into.
     pub chunks: usize,
-    /// The steps.
+    /// The number of steps.
     pub steps: usize,
-    /// The rounds of all steps together.
+    /// The total number of rounds in all steps.
     pub rounds: usize,
 }
 
@@ -39,7 +42,7 @@ impl Size {
         Self { chunks, steps, rounds }
     }
 
-    /// The bandwidth cost.
+    /// The bandwidth cost, `rounds / chunks`.
     pub fn rounds_per_chunk(self) -> f64 {
         self.rounds as f64 / self.chunks as f64
     }
@@ -153,7 +156,7 @@ impl From<SendsError> for PlanError {
     }
 }
 
-/// A verified [`Plan`] that keeps to the links and bandwidths of a [`Topology`].
+/// A verified [`Plan`] that respects the links and bandwidths of a [`Topology`].
 ///
 /// ```
 /// use ruccl_plan::lockstep::{Algorithm, Size};
@@ -193,10 +196,11 @@ impl Algorithm {
         Ok(Self { plan: schedule.verify()?, conditions, topology, sends, rounds, pipeline: None })
     }
 
-    /// Restates `plan` as sends over `topology`, or else over just the links that it uses.
+    /// Converts `plan` to sends over `topology`. With `None`, the topology consists of the links
+    /// that the plan uses.
     ///
-    /// This fails if the plan uses a link that the topology lacks, or needs one rank to keep two
-    /// partial sums of the same data apart.
+    /// Fails if the plan uses a link that the topology lacks, or if a rank must hold two separate
+    /// partial sums of the same data.
     pub fn from_plan(plan: &Plan, topology: Option<&Topology>) -> Result<Self, PlanError> {
         // Before the conditions are made, since they grow with the plan's chunks too.
         plan.check_expandable()?;
@@ -205,8 +209,8 @@ impl Algorithm {
         Self::restate(&plan.spec().name, plan, conditions, topology, sends)
     }
 
-    /// The all-reduce that is one plan and then the other, over `topology` or else over just the
-    /// links that they use.
+    /// Builds an all-reduce that runs `reduce_scatter` and then `all_gather` over `topology`. With
+    /// `None`, the topology consists of the links that the plans use.
     pub fn compose(
         reduce_scatter: &Plan,
         all_gather: &Plan,
@@ -254,17 +258,17 @@ impl Algorithm {
         })
     }
 
-    /// The plan, which can run, or be written in any format.
+    /// The algorithm as a plan, ready to run or to write to a file.
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
 
-    /// The topology that it fits.
+    /// The topology that the algorithm runs on.
     pub fn topology(&self) -> &Topology {
         &self.topology
     }
 
-    /// Its chunks, steps and rounds.
+    /// The algorithm's chunks, steps and rounds.
     pub fn size(&self) -> Size {
         let rounds = self.rounds.iter().fold(0, |sum: usize, &rounds| sum.saturating_add(rounds));
         Size::new(self.sends.chunks, self.rounds.len(), rounds)

@@ -1,8 +1,9 @@
-//! Restating the moves that touch one rank as its sends, receives and folds.
+//! Converting the moves that involve one rank into its sends, receives and folds.
 //!
-//! A step becomes two rounds. In the first, sources travel to the rank that runs a move, and a
+//! Each step becomes two rounds. In the first, sources travel to the rank that runs a move, and a
 //! plain copy of that rank's own chunk goes straight to its destinations. In the second, results
-//! travel on. Both ends of a message meet it in the same order, so no message needs a name.
+//! travel to their destinations. Sender and receiver visit messages in the same order, so messages
+//! need no tags.
 
 use std::collections::HashMap;
 

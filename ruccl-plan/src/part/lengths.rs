@@ -1,10 +1,10 @@
-//! How long the shares and the lanes of one call are.
+//! The lengths of the shares and lanes of one call.
 
 use std::ops::Range;
 
 use crate::Area;
 
-/// The lengths of a call's shares, in elements. One that a list lacks is empty.
+/// The lengths of a call's shares, in elements. A share that is missing from a list has length 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lengths<'a> {
@@ -12,7 +12,7 @@ pub enum Lengths<'a> {
     Even(usize),
     /// In a gather, a scatter, an all-gather or a reduce-scatter, the length of each rank's share.
     Counts(&'a [usize]),
-    /// In an all-to-all, what each rank sends to each rank.
+    /// In an all-to-all, the length that each rank sends to each rank.
     Pairwise(&'a [Vec<usize>]),
 }
 

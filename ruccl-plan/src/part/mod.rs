@@ -18,11 +18,13 @@ use crate::layout::{Layout, standard_result};
 use crate::program::{Folding, Program, Scale, weighting};
 use crate::{Area, Goal, Plan, PlanError, algorithms};
 
-/// What one rank sends, receives and folds when a plan runs.
+/// The sends, receives and local reductions that one rank performs to run a plan.
 ///
-/// If every rank goes through its [`rounds`](Self::rounds), with the same lengths and window, the
-/// outputs have the bits that the plan gives on threads. A rank's input and output may overlap in
-/// the way that its collective defines. Those of an all-to-all or a custom collective may not.
+/// Every rank must execute its [`rounds`](Self::rounds) with the same lengths and window. The
+/// outputs are then bitwise identical to running the plan on threads.
+///
+/// A rank's input and output may overlap as in the collective's in-place form. For all-to-all and
+/// custom collectives, they must not overlap.
 ///
 /// ```
 /// use ruccl_plan::{Area, Collective, Lengths, Part, Piece, algorithms};
@@ -47,42 +49,44 @@ pub struct Part {
     algorithm: CollectiveAlgorithm,
 }
 
-/// Sends and receives that may all be under way at once, and then folds.
+/// A batch of sends and receives that may run concurrently, followed by local reductions.
 ///
-/// A send meets the receive that has the same position among those between the two ranks, and the
-/// same length. No piece is empty.
+/// Between two ranks, the nth send matches the nth receive, and the two have the same length. No
+/// piece is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Round {
-    /// Each with the rank that it goes to.
+    /// The pieces to send, each with its destination rank.
     pub sends: Vec<(usize, Piece)>,
-    /// Each with the rank that it comes from.
+    /// The pieces to receive, each with its source rank.
     pub receives: Vec<(usize, Piece)>,
-    /// To be made in order, once the sends and receives are complete.
+    /// The reductions to run, in order, after the sends and receives complete.
     pub folds: Vec<Fold>,
 }
 
-/// Some elements of a rank's input, output or scratch.
+/// A range of elements in a rank's input, output or scratch space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
-    /// Which buffer they are in.
+    /// The buffer that holds the elements.
     pub area: Area,
-    /// Where in it.
+    /// The elements' indices in that buffer.
     pub range: Range<usize>,
 }
 
-/// One run of the [kernel](ruccl_core::kernel::Kernel), on pieces of one length.
+/// One call of the reduction [kernel](ruccl_core::kernel::Kernel), on pieces of equal length.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Fold {
-    /// What it reads, in the order of the fold. With one source it is a copy.
+    /// The pieces to reduce, in order. With one source, the fold is a copy.
     pub sources: Vec<Piece>,
-    /// What it writes. Each is exactly a source, or overlaps none.
+    /// The pieces to write. Each is either identical to a source or overlaps no source.
     pub destinations: Vec<Piece>,
-    /// What a mean divides by.
+    /// The divisor, if the operator is a mean.
     pub divisor: usize,
-    /// What keeps a mean finite, if the fold reads or writes a partial sum. Either every fold of every rank
-    /// applies its weighting, or none does.
+    /// The scaling that keeps the partial sums of a mean from overflowing. It is set if the fold
+    /// reads or writes a partial sum.
+    ///
+    /// Apply the weighting either in every fold on every rank, or in none.
     pub weighting: Option<Weighting>,
 }
 
@@ -124,15 +128,14 @@ struct Place {
     scale: Scale,
 }
 
-/// Ranks may differ in whether their calls are in place, and must still agree on the messages. So a
-/// part is always lowered for the harder case.
+/// Whether to lower the plan for in-place calls. Some ranks may call in place while others do not,
+/// and all must agree on the messages. So a part is lowered as in place whenever that is possible.
 pub(crate) fn may_be_in_place(layout: &Layout) -> bool {
     matches!(layout.goal, Goal::Standard(collective) if collective != Collective::AllToAll)
 }
 
 impl Part {
-    /// The part of `rank` in `plan`. `nodes` has a number for each rank, equal for those that share
-    /// a machine.
+    /// Extracts the part of `rank` from `plan`. `nodes` gives each rank's node number.
     pub fn new(plan: &Plan, rank: usize, nodes: &[usize]) -> Result<Self, PlanError> {
         let name = plan.spec().name.as_str();
         let layout = plan.layout();
@@ -142,15 +145,18 @@ impl Part {
         part.finish(program.folding(), CollectiveAlgorithm::Plan(name.into()))
     }
 
-    /// The part of `rank` in the [direct](algorithms::direct) plan, without the memory for all of it.
+    /// The part of `rank` in the [direct](algorithms::direct) plan. This avoids building the whole
+    /// plan in memory.
     pub fn direct(collective: Collective, rank: usize, nodes: &[usize]) -> Result<Self, PlanError> {
         let (ranks, target) = (nodes.len(), Target::Part { rank, nodes });
         let plan = algorithms::write_direct(collective, ranks, ranks, target)?;
         plan.finish_lanes()?.into_part(CollectiveAlgorithm::Direct)
     }
 
-    /// The rounds of one call. The plan is gone through as often as it takes to move its chunks at
-    /// most `window` elements at a time.
+    /// The rounds of one call.
+    ///
+    /// Each pass through the plan moves at most `window` elements of each chunk. The passes repeat
+    /// until all elements have moved.
     pub fn rounds<'a>(
         &'a self,
         lengths: Lengths<'a>,
@@ -196,7 +202,7 @@ impl Part {
         rounds.filter(|round| *round != Round::default())
     }
 
-    /// The elements of scratch that those rounds use.
+    /// The number of scratch elements that [`rounds`](Self::rounds) needs for the same arguments.
     pub fn scratch_len(&self, lengths: Lengths<'_>, window: usize) -> usize {
         window.max(1).min(self.longest_lane(lengths)).saturating_mul(self.scratch_slots)
     }
@@ -224,7 +230,7 @@ impl Part {
     }
 }
 
-/// For ruccl's own back ends. These may change in any release.
+/// Only ruccl's own back ends should use these methods; they may change in any release.
 #[doc(hidden)]
 impl Part {
     pub fn folding(&self) -> Folding {
@@ -236,8 +242,9 @@ impl Part {
         &self.algorithm
     }
 
-    /// For each share of this rank's output in a standard collective, in order: the ranks whose
-    /// inputs it is the reduction of, and the elements that it takes of each.
+    /// Describes each share of this rank's output in a standard collective, in order. Each item is
+    /// the range of ranks whose inputs are reduced, and the range of elements taken from each
+    /// input.
     #[inline]
     pub fn results(&self, lengths: Lengths<'_>) -> impl Iterator<Item = [Range<usize>; 2]> {
         let (rank, ranks) = (self.rank, self.layout.ranks);

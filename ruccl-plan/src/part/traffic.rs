@@ -1,4 +1,4 @@
-//! The statistics of a whole plan, in far less room than one entry for each lane.
+//! A run-length encoding of a whole plan's traffic statistics, by lane.
 
 use std::ops::Range;
 

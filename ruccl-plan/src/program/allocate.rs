@@ -1,7 +1,7 @@
-//! The second half of lowering: a place in memory for every value.
+//! The second half of lowering: assigning a memory location to every value.
 //!
-//! A value stays where the plan put it if that is an output chunk of its own lane, and nothing
-//! still needs what was there. Any other value goes to scratch.
+//! A value stays where the plan put it if that location is an output chunk of the same lane, and
+//! the old value there is no longer needed. Every other value goes to scratch space.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -1,13 +1,13 @@
-//! A plan lowered to a form that is safe to run on a caller's buffers. It is for ruccl's own
-//! executor, and may change in any release.
+//! A plan compiled (*lowered*) to a form that is safe to run on a caller's buffers. Only ruccl's
+//! executor should use this module; it may change in any release.
 //!
-//! A program is a set of independent *lanes*. A lane holds every move that carries one chunk of
-//! the result, so all of its moves have one length, whatever the length of the call. Lowering also
-//! adds the scratch that makes these promises hold:
+//! A program is a set of independent *lanes*. A lane holds every move that contributes to one chunk
+//! of the result, so all its moves have the same length in any call. Lowering adds scratch space as
+//! needed to guarantee that:
 //!
 //! - inputs are never written;
 //! - a lane's moves may run one after another, and the moves of one step may run all at once;
-//! - only scratch and the outputs that the goal defines are written.
+//! - only scratch space and the outputs that the goal specifies are written.
 
 mod allocate;
 mod dataflow;
@@ -29,7 +29,7 @@ use crate::{Area, Plan, PlanError};
 #[derive(Debug)]
 pub struct Program {
     chunks_per_share: usize,
-    /// How many lanes it has forgotten.
+    /// The number of lanes dropped by `forget_lanes`.
     first_lane: u32,
     lanes: Vec<Lane>,
     moves: Vec<Move>,
@@ -44,12 +44,12 @@ pub struct Program {
     can_average: bool,
 }
 
-/// What decides the operators that a plan can apply.
+/// The properties of a plan that determine which operators it supports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Folding {
     /// Whether any move has more than one source, and so needs an operator.
     pub reduces: bool,
-    /// Whether it can compute a mean. It cannot if one result is added into another.
+    /// Whether the plan can compute a mean. It cannot if it adds one result into another.
     pub can_average: bool,
 }
 
@@ -101,7 +101,7 @@ impl Move {
         self.step_and_rank as usize % MAX_RANKS
     }
 
-    /// For a mean, what to divide by: the number of terms if this completes a sum, or else 1.
+    /// The divisor for a mean: the number of terms if this move completes a sum, and otherwise 1.
     #[inline]
     pub fn divisor(&self) -> usize {
         self.divisor as usize
@@ -144,16 +144,17 @@ impl Operand {
 }
 
 impl Program {
-    /// Lowers `plan` for ranks that sit on `nodes`, one node number for each.
+    /// Lowers `plan`. `nodes` gives each rank's node number.
     ///
-    /// With `in_place`, the program is right whether or not a rank's input and output overlap in
-    /// the way that its collective defines. All-to-all and custom collectives must not overlap.
+    /// With `in_place`, the program is correct whether or not a rank's input and output overlap as
+    /// in the collective's in-place form. For all-to-all and custom collectives, they must not
+    /// overlap.
     ///
     /// It fails only if memory runs out.
     ///
     /// # Panics
     ///
-    /// If `nodes` is not as long as the plan has ranks.
+    /// If `nodes` does not have one entry per rank.
     pub fn new(plan: &Plan, in_place: bool, nodes: &[usize]) -> Result<Self, PlanError> {
         assert_eq!(nodes.len(), plan.spec().ranks, "one node for each rank");
         let layout = plan.layout();
@@ -285,7 +286,7 @@ impl Program {
         self.can_average
     }
 
-    /// Both of those.
+    /// [`reduces`](Self::reduces) and [`can_average`](Self::can_average) together.
     pub fn folding(&self) -> Folding {
         Folding { reduces: self.reduces, can_average: self.can_average }
     }

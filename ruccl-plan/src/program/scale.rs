@@ -2,11 +2,11 @@
 
 use ruccl_core::kernel::Weighting;
 
-/// The power of two by which a value of a mean is divided while it is stored. For an input or a result
-/// it is 1.
+/// The power of two that divides a partial sum of a mean while it is stored. It is 1 for inputs and
+/// results.
 ///
-/// Dividing by a power of two rounds only subnormal numbers, so other means have the bits of the plain sum
-/// divided.
+/// Dividing by a power of two is exact except for subnormal numbers. So scaling changes the bits of
+/// a mean only if subnormal numbers occur or the plain sum overflows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scale {
     exponent: u8,

@@ -12,11 +12,15 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 impl PlanStore {
-    /// In-place all-reduce at 8 ranks a node: for 2 nodes from 1 KiB to 64 KiB and from 128 KiB to
-    /// 2 MiB, and for 4 and 8 nodes from 1 KiB to 8 MiB.
+    /// The default plans: in-place all-reduce for nodes of 8 ranks.
     ///
-    /// These sizes are bound by latency, so each takes three steps: a direct reduce-scatter inside
-    /// nodes, a direct all-reduce across them, and a direct all-gather inside them.
+    /// | Nodes | Message sizes |
+    /// |---|---|
+    /// | 2 | 1 KiB to 64 KiB, and 128 KiB to 2 MiB |
+    /// | 4, 8 | 1 KiB to 8 MiB |
+    ///
+    /// Latency dominates at these sizes, so each plan has only three steps: a direct reduce-scatter
+    /// within nodes, a direct all-reduce across nodes, and a direct all-gather within nodes.
     pub fn default_plans() -> Result<Vec<Plan>, PlanError> {
         let set = [
             (2, "1K-64K", KIB..=64 * KIB, 1),

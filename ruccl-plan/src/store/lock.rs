@@ -1,6 +1,7 @@
-//! One install at a time in a folder, so that what it has checked still holds when it writes.
+//! A lock that allows one install at a time per folder, so that the folder cannot change between an
+//! install's checks and its writes.
 //!
-//! The lock is a file that exists, which also works on network file systems.
+//! The lock is the existence of a file, which also works on network file systems.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;

@@ -30,7 +30,9 @@ struct Marked {
     installed: bool,
 }
 
-/// A folder of `*.ruccl.json` files. Nothing reads it unless it is asked to.
+/// A folder of installed plans, as `*.ruccl.json` files.
+///
+/// ruccl never reads the folder automatically. Call [`registry`](Self::registry) to load the plans.
 ///
 /// ```
 /// use ruccl_plan::{Collective, PlanStore, algorithms};
@@ -63,16 +65,18 @@ impl PlanStore {
         Ok(Self::new(folders.cache_dir().join("ruccl")))
     }
 
-    /// Its folder.
+    /// The store's folder.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
     /// Writes a file for each plan, and returns their paths.
     ///
-    /// A plan replaces an installed one of the same name that is meant for the same calls. If any
-    /// other file is in the way, nothing is written. Each file appears whole or not at all.
-    /// Installs into one folder take turns, also between processes.
+    /// A plan replaces an installed plan that has the same name and matches the same calls. If it
+    /// would replace any other file, the call fails and writes nothing.
+    ///
+    /// Each file is written atomically. A lock serialises installs into one folder, even between
+    /// processes.
     pub fn install(&self, plans: &[Plan]) -> Result<Vec<PathBuf>> {
         let mut files: Vec<(PathBuf, Export)> = Vec::new();
         for plan in plans {
@@ -85,7 +89,7 @@ impl PlanStore {
         install_files(&self.folder, files, |index, path| check_same_calls(path, &plans[index]))
     }
 
-    /// Its plan files, ordered by name.
+    /// The paths of the store's plan files, sorted by name.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let entries = match fs::read_dir(&self.folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -98,7 +102,7 @@ impl PlanStore {
         Ok(files)
     }
 
-    /// Reads and verifies every plan. One that is wrong, or that has another's name, is an error.
+    /// Reads and verifies every plan. Fails if a plan is wrong, or if two plans have the same name.
     pub fn registry(&self) -> Result<Registry> {
         let mut registry = Registry::new();
         for path in self.files()? {
@@ -137,8 +141,8 @@ fn marked(plan: &Plan, format: Format) -> Result<Export> {
     Ok(export)
 }
 
-/// Writes `files` into `folder`, unless any is in the way. An installed one is replaced if
-/// `may_replace` passes for its index and path.
+/// Writes `files` into `folder`, or nothing if that would replace a file that ruccl did not
+/// install. An installed file is replaced if `may_replace` accepts its index and path.
 fn install_files(
     folder: &Path,
     files: Vec<(PathBuf, Export)>,

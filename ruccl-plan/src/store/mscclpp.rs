@@ -1,4 +1,4 @@
-//! The default plans, where MSCCL++ looks for its own.
+//! Installing the default plans into the cache folder of MSCCL++.
 
 use std::path::PathBuf;
 
@@ -44,10 +44,17 @@ impl MscclppCache {
         })
     }
 
-    /// Writes [`PlanStore::default_plans`] as MSCCL++ JSON, and returns each after its path. MSCCL++
-    /// loads those for 2 and 4 nodes by itself. None of them has run on a GPU.
+    /// Writes [`PlanStore::default_plans`] as MSCCL++ JSON, and returns each path with its plan.
+    /// None of these files has run on a GPU.
     ///
-    /// If a file that ruccl did not install is in the way, nothing is written.
+    /// | File in `default/` | Message size must be a multiple of | MSCCL++'s NCCL library |
+    /// |---|---|---|
+    /// | `allreduce_2nodes_1K_64K.json` | 256 bytes | loads it |
+    /// | `allreduce_2nodes_128K_2M.json` | 1 KiB | loads it |
+    /// | `allreduce_4nodes_1K_64K.json` | 512 bytes | loads it, and uses it up to 8 MiB |
+    /// | `allreduce_8nodes_1K_8M.json` | 1 KiB | ignores it; open it with `ExecutionPlan` |
+    ///
+    /// If this would replace a file that ruccl did not install, the call fails and writes nothing.
     pub fn install_default_plans(&self) -> Result<Vec<(PathBuf, Plan)>> {
         let folder = self.root.join("default");
         let plans = PlanStore::default_plans()?;

@@ -1,10 +1,6 @@
 //! Finding the best algorithm for a topology.
 //!
-//! A search weighs latency against bandwidth, as a [`Size`] of chunks, steps and rounds. It starts
-//! from greedy solutions, rules sizes out by lower bounds, and gives the rest to a SAT solver.
-//! Broadcast, gather, scatter, all-gather, all-to-all and custom collectives are solved directly;
-//! reduce and reduce-scatter by reversing broadcast and all-gather; and all-reduce as a
-//! reduce-scatter followed by an all-gather.
+//! A search trades latency against bandwidth, measured as a [`Size`] of chunks, steps and rounds.
 //!
 //! ```
 //! use ruccl_plan::Collective;
@@ -17,6 +13,41 @@
 //! assert_eq!(best.optimality, Optimality::Pareto { max_chunks: 8 });
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Collectives
+//!
+//! - Broadcast, gather, scatter, all-gather and all-to-all are solved directly.
+//! - Reduce and reduce-scatter are solved as broadcast and all-gather over the reversed links, and
+//!   then run backwards.
+//! - All-reduce is solved as a reduce-scatter followed by an all-gather. On four ranks, two halves
+//!   of size (2, 2, 3) make an all-reduce of size (8, 4, 6).
+//! - Custom collectives are solved in the same ways. All ranks that need a sum of some data must
+//!   need the same sum, which rules out scan.
+//!
+//! # Method
+//!
+//! 1. **Greedy routing** gives the first results. In each round, every rank assigns its incoming
+//!    links to the chunks that are hardest to get otherwise. It uses only shortest paths.
+//! 2. **Network flows** give lower bounds. The data that must reach a rank, leave a rank or cross a
+//!    bottleneck has to fit through the network, step by step. For example, this rules out
+//!    all-gather at (3, 2, 4) on a DGX-1.
+//! 3. **A SAT solver** (batsat) decides the remaining sizes. It first looks for a solution that has
+//!    the topology's symmetries. A size counts as impossible only if the solver also refutes it
+//!    without assuming symmetry.
+//!
+//! Each size gets a small effort at first, and more in later passes, so that one hard size cannot
+//! use up the budget. Finding an algorithm is usually much easier than proving it optimal. For
+//! example, all-to-all on `star:5` reaches its lower bound at once, but its frontier stays
+//! unproved.
+//!
+//! # Limits
+//!
+//! Below, *total chunks* counts the chunks of all ranks.
+//!
+//! - The topology may have [`MAX_RANKS`] ranks.
+//! - Total chunks × ranks may be at most 2²⁶. This allows all-to-all on 406 ranks.
+//! - The solver is used for up to 256 steps, and while total chunks × links × steps is at most 2²¹.
+//!   Larger problems get greedy results.
 
 mod bounds;
 mod greedy;
@@ -44,16 +75,17 @@ use crate::{Collective, Goal, PlanError, Topology};
 
 type Result<T, E = SynthesisError> = std::result::Result<T, E>;
 
-/// The most ranks that can be synthesized for.
+/// The most ranks that synthesis supports.
 pub const MAX_RANKS: usize = 1024;
 
-/// The most chunks that a search for a frontier may try, for each rank in the case of all-reduce.
+/// The most chunks that [`Synthesizer::pareto`] may try. For all-reduce, the limit is this times
+/// the number of ranks.
 pub const MAX_FRONTIER_CHUNKS: usize = 64;
 
 /// Searches for algorithms for one collective on one topology.
 ///
-/// Chunks are always counted as in [`Size`]: the pieces of one share. All-reduce has one share, and
-/// each rank sums a part of it, so its chunks are a multiple of [`least_chunks`](Self::least_chunks).
+/// Chunk counts are per share, as in [`Size`]. All-reduce has one share, of which each rank sums a
+/// part. Its chunk count must therefore be a multiple of [`least_chunks`](Self::least_chunks).
 pub struct Synthesizer<'a> {
     topology: Topology,
     conditions: Conditions,
@@ -63,7 +95,7 @@ pub struct Synthesizer<'a> {
 }
 
 impl<'a> Synthesizer<'a> {
-    /// The time that a search may take, unless it is set.
+    /// The default time limit of a search.
     pub const DEFAULT_BUDGET: Duration = Duration::from_secs(10);
 
     /// Prepares to search for `goal` on all the ranks of `topology`.
@@ -77,7 +109,8 @@ impl<'a> Synthesizer<'a> {
         Self::from_conditions(topology, Conditions::new(goal, ranks)?)
     }
 
-    /// Prepares to search for the collective of a collective file.
+    /// Prepares to search for the collective that `conditions` defines, such as one read from a
+    /// collective file.
     pub fn from_conditions(topology: &Topology, conditions: Conditions) -> Result<Self> {
         within("ranks to synthesize for", topology.ranks(), MAX_RANKS)?;
         conditions.check_ranks(topology)?;
@@ -90,26 +123,30 @@ impl<'a> Synthesizer<'a> {
         })
     }
 
-    /// Makes each search stop after `budget`, and return the best that it has found. One that has
-    /// nothing yet gets a second more. Working out the bounds and verifying the results are extra.
+    /// Sets the time limit of each search. At the limit, a search returns its best result so far.
+    ///
+    /// A search that has no result yet gets one extra second. The limit does not interrupt
+    /// computing the lower bounds or verifying the results.
     #[must_use]
     pub fn with_budget(self, budget: Duration) -> Self {
         // Longer than anyone waits, and short enough to add to any clock.
         Self { budget: budget.min(Duration::from_secs(1 << 28)), ..self }
     }
 
-    /// Calls `report` whenever a search has learned something.
+    /// Sets a callback that receives the [`Progress`] of each search.
     #[must_use]
     pub fn with_progress(self, report: impl Fn(&Progress) + 'a) -> Self {
         Self { progress: Box::new(report), ..self }
     }
 
-    /// The fewest chunks that a result can have: the number of ranks for all-reduce, and else 1.
+    /// The fewest chunks that a result can have. This is 1, except for all-reduce, where it is the
+    /// number of ranks.
     pub fn least_chunks(&self) -> usize {
         self.phases.parts
     }
 
-    /// An algorithm with the chunks of `size`, and no more than its steps and rounds.
+    /// Finds an algorithm with exactly `size.chunks` chunks, and at most `size.steps` steps and
+    /// `size.rounds` rounds. Returns [`SynthesisError::Impossible`] if it proves that none exists.
     pub fn exact(&self, size: Size) -> Result<Solution> {
         let chunks = self.chunks_in_phase(size.chunks)?;
         within("rounds", size.rounds, MAX_STEPS)?;
@@ -139,19 +176,21 @@ impl<'a> Synthesizer<'a> {
         self.solution(&searches, &routings.iter().collect::<Vec<_>>(), optimality)
     }
 
-    /// The algorithm with `chunks` chunks and one round a step that has the fewest steps. Where
-    /// the topology is too large for the solver, this is the same as [`greedy`](Self::greedy).
+    /// Finds the algorithm with the fewest steps, given `chunks` chunks and one round per step. If
+    /// the problem is too large for the solver, this is the same as [`greedy`](Self::greedy).
     pub fn least_steps(&self, chunks: usize) -> Result<Solution> {
         self.shortest(chunks, Search::least_steps)
     }
 
-    /// A good algorithm with `chunks` chunks and one round a step, found without the solver.
+    /// Finds an algorithm with `chunks` chunks and one round per step, without the solver. The
+    /// result may not be optimal.
     pub fn greedy(&self, chunks: usize) -> Result<Solution> {
         self.shortest(chunks, Search::greedy)
     }
 
-    /// For each number of steps, the fewest rounds for each chunk, with up to `max_chunks` chunks.
-    /// The search stops at the number of steps that reaches the lower bound.
+    /// Finds the Pareto frontier: the fewest rounds per chunk for each number of steps, using up to
+    /// `max_chunks` chunks. The search stops adding steps when it reaches the bandwidth lower
+    /// bound.
     pub fn pareto(&self, max_chunks: usize) -> Result<Frontier> {
         let most = self.chunks_in_phase(max_chunks)?;
         within("chunks to try", max_chunks, MAX_FRONTIER_CHUNKS * self.least_chunks())?;

@@ -1,4 +1,4 @@
-//! What a search reports, on its way and at its end.
+//! The progress reports, results and errors of a search.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,17 +12,17 @@ use crate::{PlanError, TopologyError};
 pub struct Solution {
     /// The algorithm, verified and within the topology's bandwidths.
     pub algorithm: Algorithm,
-    /// What has been proved about it.
+    /// What has been proved about the algorithm's optimality.
     pub optimality: Optimality,
-    /// What no algorithm can beat.
+    /// Lower bounds for any algorithm for this collective and topology.
     pub bound: LowerBound,
-    /// Whether it is a reduce-scatter and then an all-gather. If so, `optimality` and `bound`
-    /// speak only of algorithms of that form.
+    /// Whether the algorithm is a reduce-scatter followed by an all-gather. If so, `optimality` and
+    /// `bound` cover only algorithms of that form.
     pub is_composed: bool,
 }
 
 impl Solution {
-    /// Its rounds for each chunk as a multiple of the lower bound: 1 is the best there can be.
+    /// The algorithm's rounds per chunk, divided by the lower bound. A value of 1 is optimal.
     pub fn bandwidth_gap(&self) -> f64 {
         match self.algorithm.size() {
             Size { rounds: 0, .. } => 1.0,
@@ -35,9 +35,9 @@ impl Solution {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Frontier {
-    /// Each has more steps than the one before, and fewer rounds for each chunk.
+    /// The solutions, in order of increasing steps and decreasing rounds per chunk.
     pub solutions: Vec<Solution>,
-    /// Whether it is proved that there are no others, up to the chunks that were allowed.
+    /// Whether the frontier is proved complete, up to the allowed number of chunks.
     pub is_complete: bool,
 }
 
@@ -45,18 +45,18 @@ pub struct Frontier {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Optimality {
-    /// No algorithm with up to `max_chunks` chunks has fewer steps, or fewer rounds for each chunk,
-    /// without having more of the other.
+    /// No algorithm with up to `max_chunks` chunks improves on the steps or the rounds per chunk
+    /// without making the other worse.
     Pareto {
         /// The most chunks that the proof covers.
         max_chunks: usize,
     },
-    /// No algorithm with `chunks` chunks and one round a step has fewer steps.
+    /// No algorithm with `chunks` chunks and one round per step has fewer steps.
     FewestSteps {
         /// The chunks that the proof covers.
         chunks: usize,
     },
-    /// There may be a better one.
+    /// A better algorithm may exist.
     Unproved,
 }
 
@@ -79,27 +79,27 @@ impl fmt::Display for Optimality {
     }
 }
 
-/// What no algorithm can beat, with any number of chunks. It may be that none can reach it.
+/// Lower bounds that hold for any number of chunks. They may not be attainable.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LowerBound {
-    /// The hops to the farthest receiver.
+    /// The fewest steps: the number of hops to the farthest receiver.
     pub steps: usize,
-    /// What the narrowest cut that was found needs.
+    /// The fewest rounds per chunk, set by the narrowest cut that was found.
     pub rounds_per_chunk: f64,
 }
 
-/// News from a running search.
+/// A progress report from a running search.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The time since it began.
+    /// The time since the search began.
     pub elapsed: Duration,
-    /// The size that it looked at.
+    /// The size that the search examined.
     pub size: Size,
-    /// Whether that is the size of one half of a composed algorithm.
+    /// Whether `size` describes one half of a composed algorithm.
     pub is_half: bool,
-    /// What it learned.
+    /// The outcome for that size.
     pub finding: Finding,
 }
 
@@ -107,11 +107,11 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finding {
-    /// It has an algorithm of that size.
+    /// An algorithm of that size was found.
     Found,
-    /// It has proved that there is none.
+    /// No algorithm of that size exists.
     Impossible,
-    /// It has put the size aside for now.
+    /// The size is still undecided. The search may return to it.
     Undecided,
 }
 
@@ -131,7 +131,7 @@ impl fmt::Display for Progress {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SynthesisError {
-    /// The collective or the request makes no sense, is not supported, or is too large.
+    /// The collective or the request is invalid, unsupported or too large.
     #[error(transparent)]
     Plan(#[from] PlanError),
 
@@ -139,7 +139,7 @@ pub enum SynthesisError {
     #[error(transparent)]
     Topology(#[from] TopologyError),
 
-    /// It is proved that no algorithm has the size that was asked for.
+    /// The search proved that no algorithm has the requested size.
     #[error(
         "(chunks, steps, rounds) = {size} is proved impossible{}",
         if *is_composed { " for a reduce-scatter followed by an all-gather" } else { "" }
@@ -152,7 +152,8 @@ pub enum SynthesisError {
         is_composed: bool,
     },
 
-    /// The budget ran out, or the size is beyond the solver, before anything was found or refuted.
+    /// The search neither found an algorithm nor ruled one out. Either the budget ran out, or the
+    /// problem is too large for the solver.
     #[error("{0}")]
     Undecided(String),
 }

@@ -1,7 +1,8 @@
-//! Turning a collective into problems of copying, and their solutions back into sends.
+//! Reducing a collective to copy-only problems, and converting their solutions back into sends.
 //!
-//! Summing into one rank is copying out of it, run backwards over reversed links. A sum that
-//! several ranks need is cut into a part for each: summed into that rank, and then copied out.
+//! Summing into one rank is the same as copying out of it, run backwards over reversed links. A sum
+//! that several ranks need is cut into one part per rank. Each part is summed into its rank, and
+//! then copied to the others.
 
 use std::collections::HashSet;
 

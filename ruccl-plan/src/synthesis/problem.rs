@@ -1,4 +1,5 @@
-//! The one problem that is searched: meeting demands by copying over a network. Nothing in it is summed.
+//! The problem that the search solves: copying data over a network to the ranks that need it. It
+//! involves no sums.
 
 use std::collections::VecDeque;
 

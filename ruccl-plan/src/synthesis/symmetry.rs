@@ -1,7 +1,8 @@
-//! Renamings of the ranks that leave a problem as it was.
+//! Symmetries of a problem: permutations of the ranks that leave it unchanged.
 //!
-//! Asking for a solution that such renamings also leave alone divides the unknowns by their
-//! number. There may be no such solution where there are others, so failing proves nothing.
+//! Requiring a solution to have the same symmetries divides the number of variables by the size of
+//! the symmetry group. A problem may have only asymmetric solutions, so failing to find a symmetric
+//! one proves nothing.
 
 use std::collections::{BTreeSet, HashMap};
 

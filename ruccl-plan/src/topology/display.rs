@@ -1,4 +1,4 @@
-//! A topology in words.
+//! Printing a topology.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};

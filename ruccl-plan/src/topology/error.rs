@@ -1,18 +1,18 @@
-//! Why a topology is refused, or cannot carry a plan.
+//! Errors from building and using topologies.
 
 use ruccl_core::{Error, ErrorKind};
 
 use crate::PlanError;
 
-/// Why a topology cannot be made, or cannot carry what is asked of it.
+/// An error from building a topology, or from routing data over it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TopologyError {
-    /// The description makes no sense, or does not fit the plan.
+    /// The topology is invalid, or does not fit the plan.
     #[error("{0}")]
     Invalid(String),
 
-    /// Data must pass between ranks that no path joins.
+    /// Data must move between ranks that have no path between them.
     #[error(
         "the topology is disconnected: no path leads from {} to {}",
         name_ranks(from),
@@ -20,9 +20,9 @@ pub enum TopologyError {
     )]
     #[non_exhaustive]
     Disconnected {
-        /// Ranks that can reach none of `to`.
+        /// The ranks that have no path to any rank in `to`.
         from: Vec<usize>,
-        /// The rest.
+        /// All the other ranks.
         to: Vec<usize>,
     },
 }

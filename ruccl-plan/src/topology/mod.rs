@@ -24,13 +24,11 @@ pub(crate) const NETWORK_LATENCY: Duration = Duration::from_micros(5);
 
 /// An interconnect, for the [cost model](crate::Cost) and for synthesis.
 ///
-/// Bandwidths are whole numbers: the chunks that can cross in one *round*. A bandwidth of 1 stands
-/// for [`unit_bandwidth`](Self::unit_bandwidth) bytes a second.
+/// A bandwidth is an integer: the number of chunks carried in one *round*. A bandwidth of 1 stands
+/// for [`unit_bandwidth`](Self::unit_bandwidth) bytes per second.
 ///
-/// It prints as a list of its links and switches.
-///
-/// These parse from text. Their links run both ways, with a bandwidth of 1 and a latency of 1 µs
-/// unless the table says otherwise.
+/// `Display` lists the links and switches. `FromStr` accepts the names below. Their links run both
+/// ways, with a bandwidth of 1 and a latency of 1 µs unless the table says otherwise.
 ///
 /// | Text | Links |
 /// |---|---|
@@ -72,9 +70,9 @@ pub struct Link {
     pub from: usize,
     /// The receiver.
     pub to: usize,
-    /// The chunks that it carries in a round.
+    /// The number of chunks that the link carries per round.
     pub bandwidth: u32,
-    /// The time that an empty message takes, up to a second.
+    /// The time that an empty message takes. It may be at most one second.
     pub latency: Duration,
 }
 
@@ -91,7 +89,7 @@ impl Link {
     }
 }
 
-/// A limit that all links from any of some ranks to any of some others share.
+/// A cap on the total bandwidth of all links from a set of sources to a set of destinations.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Switch {
     name: String,
@@ -101,7 +99,7 @@ pub struct Switch {
 }
 
 impl Switch {
-    /// A switch that lets `bandwidth` chunks a round pass from `sources` to `destinations`.
+    /// A switch that carries `bandwidth` chunks per round from `sources` to `destinations`.
     pub fn new(
         name: impl Into<String>,
         sources: impl IntoIterator<Item = usize>,
@@ -112,7 +110,7 @@ impl Switch {
         Self { name: name.into(), sources, destinations, bandwidth }
     }
 
-    /// What errors call it.
+    /// The switch's name, used in errors.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -127,7 +125,7 @@ impl Switch {
         &self.destinations
     }
 
-    /// The chunks that it carries in a round.
+    /// The number of chunks that the switch carries per round.
     pub fn bandwidth(&self) -> u32 {
         self.bandwidth
     }
@@ -142,10 +140,10 @@ pub(crate) fn rank_set(ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
 }
 
 impl Topology {
-    /// The bytes a second that a bandwidth of 1 stands for, unless it is set: 25 GB/s.
+    /// The default speed of bandwidth 1, in bytes per second: 25 GB/s.
     pub const DEFAULT_UNIT_BANDWIDTH: f64 = 25e9;
 
-    /// Ranks with no links yet. There may be up to [`MAX_RANKS`].
+    /// A topology with no links. It may have up to [`MAX_RANKS`] ranks.
     pub fn new(name: impl Into<String>, ranks: usize) -> Result<Self, TopologyError> {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(invalid(format!("a topology has 1 to {MAX_RANKS} ranks, not {ranks}")));
@@ -162,7 +160,7 @@ impl Topology {
         })
     }
 
-    /// Adds a one-way link, in place of any that joined the same ranks in that direction.
+    /// Adds a one-way link, replacing any link with the same sender and receiver.
     pub fn add_link(&mut self, link: Link) -> Result<(), TopologyError> {
         let Link { from, to, bandwidth, latency } = link;
         let problem = if from.max(to) >= self.ranks {
@@ -180,7 +178,7 @@ impl Topology {
         Err(invalid(format!("cannot link rank {from} to rank {to}: {problem}")))
     }
 
-    /// Adds a switch. It limits links, and makes none.
+    /// Adds a switch. A switch only limits links; it does not create any.
     pub fn add_switch(&mut self, switch: Switch) -> Result<(), TopologyError> {
         let Switch { name, sources, destinations, bandwidth } = &switch;
         let name = Quoted(name);
@@ -227,7 +225,7 @@ impl Topology {
         })
     }
 
-    /// Sets the bytes a second that a bandwidth of 1 stands for.
+    /// Sets the speed of bandwidth 1, in bytes per second.
     pub fn set_unit_bandwidth(&mut self, bytes_per_second: f64) -> Result<(), TopologyError> {
         if !(bytes_per_second.is_finite() && bytes_per_second >= 1.0) {
             return Err(invalid(format!(
@@ -238,7 +236,7 @@ impl Topology {
         Ok(())
     }
 
-    /// Says that each run of `size` ranks is one machine.
+    /// Groups the ranks into nodes of `size` consecutive ranks.
     pub fn set_ranks_per_node(&mut self, size: usize) -> Result<(), TopologyError> {
         if !self.ranks.is_multiple_of(size) {
             return Err(invalid(format!(
@@ -250,7 +248,7 @@ impl Topology {
         Ok(())
     }
 
-    /// Free text. Nothing depends on it.
+    /// The topology's name. It is only a label.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -260,12 +258,12 @@ impl Topology {
         self.ranks
     }
 
-    /// The size of its nodes, if it has any.
+    /// The number of ranks per node, if set.
     pub fn ranks_per_node(&self) -> Option<usize> {
         self.ranks_per_node
     }
 
-    /// The bytes a second that a bandwidth of 1 stands for.
+    /// The speed of bandwidth 1, in bytes per second.
     pub fn unit_bandwidth(&self) -> f64 {
         self.unit_bandwidth
     }

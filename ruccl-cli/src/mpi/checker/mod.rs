@@ -1,8 +1,8 @@
-//! The checker: a [`World`] in which each rank is the proxy of a process.
+//! The checker: a [`World`] in which each rank is a proxy for one process.
 //!
-//! A process is built with `ruccl-mpi-sys`, which sends its calls over a socket. Its proxy makes them on the
-//! world, so matching, deadlocks, seeds and searches are the world's own. The first failure ends this
-//! process, and all the ranks with it.
+//! Each process is built with `ruccl-mpi-sys`, which sends its MPI calls over a socket. The proxy
+//! repeats the calls on the world, which provides matching, deadlock detection, seeds and schedule
+//! searches. The first failure ends the checker and every rank's process.
 
 mod buffered;
 mod description;

@@ -1,4 +1,4 @@
-//! What is legal in MPI, but is often a mistake. It is printed after a job that has passed.
+//! Notes about usage that is legal in MPI but often a mistake. They are printed after a job passes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;

@@ -1,4 +1,4 @@
-//! A rank's process: starting it, reading its frames, and judging how it ends.
+//! A rank's process: starting it, reading its frames, and interpreting its exit status.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;

@@ -1,4 +1,5 @@
-//! Type matching. Data matches if its sequence of basic types does, however that lies in memory.
+//! Type matching. Two buffers match if they have the same sequence of basic types, whatever their
+//! memory layout.
 
 use std::fmt;
 use std::sync::Arc;

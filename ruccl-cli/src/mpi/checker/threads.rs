@@ -1,8 +1,9 @@
-//! Serving a rank whose threads may be in calls at once.
+//! Serving a rank whose threads may make concurrent MPI calls.
 //!
-//! The proxy starts every call in the order of the frames, and polls those that are waited for. It never
-//! waits inside the world, so the world counts the rank as running. That is right, since the process may have
-//! a thread that has yet to call. A deadlock is then reported by the time limit.
+//! The proxy starts the calls in the order that they arrive, and polls those that a thread is
+//! waiting for. It never blocks inside the world, so the world counts the rank as running. That is
+//! correct, because another thread of the process may still make a call. A deadlock is therefore
+//! reported only by the time limit.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};

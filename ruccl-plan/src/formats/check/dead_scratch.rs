@@ -1,4 +1,4 @@
-//! Telling whether a file's faults all lie in scratch from which nothing reaches an output.
+//! Detecting whether all of a file's errors are in scratch space that no output depends on.
 
 use fixedbitset::FixedBitSet;
 

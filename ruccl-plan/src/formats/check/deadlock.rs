@@ -1,4 +1,4 @@
-//! Telling why blocks can never finish.
+//! Explaining a deadlock between blocks.
 
 use super::matching::Traffic;
 use super::run::Wait;

@@ -1,4 +1,4 @@
-//! Every message and signal must be taken, and nothing more.
+//! Checking that every message and signal has exactly one receiver, and the reverse.
 
 use super::{BlockProgram, OpId};
 use crate::formats::{FormatError, FormatErrorKind, Result};

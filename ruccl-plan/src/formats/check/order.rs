@@ -1,8 +1,8 @@
-//! What happens before what.
+//! The happens-before relation between operations.
 //!
-//! Vector clocks would need memory in the square of the number of blocks. This keeps only the
-//! edges and searches backwards along them, which seldom goes far: a plan's synchronisation sits
-//! next to what it guards.
+//! Vector clocks would need memory quadratic in the number of blocks. This module stores only the
+//! edges, and searches backwards along them. Searches are usually short, because a plan
+//! synchronises close to the accesses that it protects.
 
 use std::collections::{HashMap, VecDeque};
 

@@ -1,8 +1,9 @@
-//! Runs the blocks once, and records the order that every other run must also keep.
+//! Runs the blocks once, and records the ordering that every other run must also follow.
 //!
-//! The k-th taker from a queue gets its k-th post, provided that the posts are ordered among
-//! themselves and the takers too. Where they turn out not to be, the blocks are run again with each
-//! taker assuming the worst: that it comes first when it learns, and last when it waits.
+//! The k-th take from a queue matches the k-th post, provided that the posts are totally ordered
+//! and so are the takes. If they are not, the blocks run again under worst-case assumptions. Each
+//! take is then treated as the first when deciding what it is ordered after, and as the last when
+//! deciding whether it can proceed.
 
 use std::collections::HashMap;
 

@@ -1,7 +1,8 @@
-//! Races between the threads of one block, which wait for each other only where they meet.
+//! Races between the threads of one block, which synchronise only at barriers.
 //!
-//! Each block is split into one for the data operations and one for each thread that signals or
-//! waits, with a barrier wherever the threads meet. The usual search for races then applies.
+//! Each block is split into several: one for the data operations, and one for each thread that
+//! signals or waits. They share a barrier wherever the threads synchronise. The usual race check
+//! then applies.
 
 use std::collections::HashMap;
 

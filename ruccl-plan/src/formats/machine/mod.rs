@@ -31,11 +31,8 @@ pub(super) fn within(what: &str, found: usize, limit: usize) -> Result<usize> {
         .ok_or_else(|| FormatError::new(FormatErrorKind::TooLarge, problem()))
 }
 
-/// A computer, as NCCL, RCCL or `nvidia-smi topo -m` describes it. It prints as a line for each GPU.
-///
-/// GPUs that NVLink or xGMI joins, even through other GPUs, use only those links. All others are
-/// linked through the PCI tree and the sockets. Every part that several links pass through becomes
-/// a [`Switch`].
+/// A computer, as described by NCCL's or RCCL's XML dump or by `nvidia-smi topo -m`. `Display`
+/// prints one line per GPU.
 ///
 /// ```
 /// use ruccl_plan::formats::{self, ReadOptions};
@@ -49,6 +46,44 @@ pub(super) fn within(what: &str, found: usize, limit: usize) -> Result<usize> {
 /// assert!(machine.assumptions().iter().any(|it| it.contains("NVLink carries 20 GB/s")));
 /// # Ok::<(), formats::FormatError>(())
 /// ```
+///
+/// # Input
+///
+/// A file describes one machine. The reader skips surrounding prompts, prose, Markdown and HTML,
+/// and also a table's legend, colour codes and log prefixes.
+///
+/// The ranks are the GPUs, ordered by their `rank` attributes or by the table's rows. XML with no
+/// `gpu` elements, as cloud providers ship it, gives only the PCI tree, with a warning.
+///
+/// A machine may have 128 GPUs, and 4,096 sockets and PCI devices. A GPU that is split among
+/// several ranks is refused.
+///
+/// # Routes
+///
+/// - GPUs connected by NVLink or xGMI, even through other GPUs, use only those links. All
+///   NVSwitches count as one switch.
+/// - Other GPUs are linked through the PCI tree and the sockets. An NVLink or C2C link to a
+///   processor replaces the GPU's PCI link.
+/// - Each component that several links share becomes a [`Switch`]. If one switch cannot cover
+///   exactly those links, the component becomes several switches, marked `(in part)`. Each gets the
+///   component's full speed, so the model is then optimistic.
+/// - In a table, GPUs with the same CPU or NUMA affinity share a socket, even if their path is
+///   `SYS`. Network cards that are near no GPU share one extra socket.
+/// - In a table, a GPU is on an NVSwitch if it has the same NVLink count to every other GPU, and
+///   more than 18 in total.
+///
+/// # Speeds
+///
+/// Nothing is measured. These are the speeds that NCCL and RCCL (2.31 and later) assume, in GB/s
+/// each way. The table from `nvidia-smi` states no speeds, so it gets fixed ones.
+///
+/// | Component | From XML | From a table |
+/// |---|---|---|
+/// | NVLink | By `sm`: 18 for 60, 20 for 70 and 80, 12 for 86, 20.6 for 90, 40.1 for 100, 31.2 for 107 | 20 |
+/// | xGMI link | 36 for gfx90a, 48 for gfx94x and gfx95x, 64 for gfx1250, otherwise 24 | |
+/// | PCI link | 12 for 16 lanes at 8 GT/s, and others in proportion | 24 |
+/// | Between sockets | Intel: 6, 10, 22 or 40 by model. AMD: 32 for Zen 5, 24 for Zen 3 and 4, otherwise 16. POWER: 32. Arm: 6 | 16 |
+/// | Network card | The speed of its ports, capped by its PCI link | 24 |
 #[derive(Clone, Debug)]
 pub struct Machine {
     /// A parent comes before its children.
@@ -111,15 +146,20 @@ impl Machine {
         }
     }
 
-    /// The speeds that the file does not state, and what was taken for them, a sentence each.
+    /// The speeds that were assumed because the file does not state them. Each entry is one
+    /// sentence.
     pub fn assumptions(&self) -> &[String] {
         &self.assumptions
     }
 
-    /// The interconnect of `nodes` copies of this machine, on a network that limits nothing.
+    /// The topology of `nodes` copies of this machine, connected by a network of unlimited
+    /// bandwidth.
     ///
-    /// Each GPU sends and receives through the card that it reaches fastest, and among those the
-    /// nearest. Speeds are rounded, by at most 5%, to whole multiples of one unit.
+    /// Each GPU uses the network card that it reaches fastest, or the nearest of equally fast
+    /// cards. An unused card adds its speed to a neighbouring card. With more than one node, a
+    /// machine that has no card is refused.
+    ///
+    /// Speeds are rounded, by at most 5%, to whole multiples of one unit.
     pub fn topology(&self, nodes: usize) -> Result<Topology> {
         let size = self.gpus.len();
         let ranks = within("ranks", nodes.saturating_mul(size), MAX_RANKS)?;

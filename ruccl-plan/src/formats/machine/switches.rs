@@ -1,5 +1,5 @@
-//! Stating each segment that routes share as a switch: a limit on all links from some senders to
-//! some receivers.
+//! Converting each segment that several routes share into a switch, which limits all links from a
+//! set of senders to a set of receivers.
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,5 @@
-//! The file's objects, as far as they bear on what the plan does. Keys that ruccl has no use for
-//! when it writes are only read.
+//! The parts of the file's JSON that affect what the plan does. Some keys are read but never
+//! written.
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! Where the MSCCL++ runtime would not do what a right plan says.
+//! Cases in which the MSCCL++ runtime executes a correct plan wrongly, or cannot load it.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! What the ids in a block's operations stand for. They go through the block's lists to its rank's.
+//! Resolving the ids in a block's operations. An id indexes one of the block's lists, whose entries
+//! index the rank's lists.
 
 use std::collections::HashMap;
 

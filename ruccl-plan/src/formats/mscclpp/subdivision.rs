@@ -1,4 +1,4 @@
-//! How finely chunks are cut, so that every slice of a group and window of a pipeline is whole.
+//! Subdividing chunks so that every group slice and pipeline window is a whole number of cells.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! What an algorithm object says about its own steps: the instance and the two maps.
+//! The header of an algorithm object: its instance, and its input and output maps.
 
 use super::json::{self, Map};
 use crate::lockstep::{Algorithm, Conditions};

@@ -1,4 +1,4 @@
-//! From the entries of a collective file to the goal that they state.
+//! Identifying the goal that a collective file's entries define.
 
 use super::{Addresses, Conditions, Contribution, share_of, standard_name};
 use crate::layout::Layout;

@@ -1,4 +1,4 @@
-//! A collective as the places where its data starts and ends.
+//! A collective expressed as preconditions and postconditions on its data.
 
 mod addressing;
 #[cfg(feature = "formats")]
@@ -22,8 +22,8 @@ pub(crate) struct Contribution {
 
 pub(crate) type Addresses = BTreeMap<usize, Vec<Contribution>>;
 
-/// A collective on a fixed number of ranks, stated as who starts with each piece of data and who
-/// must end with it. This is what a collective file holds.
+/// A collective on a fixed number of ranks, defined by which ranks start with each piece of data
+/// and which must end with it. An msccl-tools collective file holds this definition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Conditions {
     name: String,
@@ -35,8 +35,8 @@ pub struct Conditions {
 impl Conditions {
     /// The conditions of `goal` on `ranks` ranks.
     ///
-    /// Every rank keeps its shares in the order of their addresses, so a custom collective that
-    /// reorders shares, repeats them on one rank, or leaves gaps in an output has none.
+    /// In this form, every rank stores its shares in address order. So this fails for a custom
+    /// collective that reorders shares, repeats a share on one rank, or leaves gaps in an output.
     pub fn new(goal: impl Into<Goal>, ranks: usize) -> Result<Self, PlanError> {
         let goal = goal.into();
         Layout::new(&Spec::new("", goal.clone(), ranks), 1, 0)?;
@@ -49,12 +49,13 @@ impl Conditions {
         Ok(Self { name, goal, ranks, addresses: Arc::new(addresses) })
     }
 
-    /// Free text.
+    /// The collective's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// What it computes. Data that starts on several ranks is listed as the lowest one's.
+    /// What the collective computes. If data starts on several ranks, the goal names the lowest of
+    /// them as its source.
     pub fn goal(&self) -> &Goal {
         &self.goal
     }

@@ -1,7 +1,8 @@
-//! What no algorithm can beat.
+//! Lower bounds from network flows.
 //!
-//! All that one rank needs must fit through the network as a flow. Followed step by step, such
-//! flows refute most impossible sizes by counting, which a SAT solver does very badly.
+//! All the data that one rank needs must fit through the network as a flow. Checking such flows
+//! step by step rules out most impossible sizes. These are counting arguments, which a SAT solver
+//! handles very badly.
 
 mod demand_set;
 mod flow;

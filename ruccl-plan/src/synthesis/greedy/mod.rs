@@ -1,5 +1,5 @@
-//! Routing without looking ahead: in each round, every rank takes the best chunks that its
-//! neighbours can send it.
+//! Greedy routing: in each round, every rank takes the most useful chunks that its neighbours can
+//! send.
 
 mod matching;
 

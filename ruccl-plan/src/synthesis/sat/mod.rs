@@ -1,8 +1,9 @@
-//! Routing as a formula, for steps of given lengths.
+//! Encoding a routing problem as a SAT formula, for steps of given lengths.
 //!
-//! There is a variable for each chunk, link and step, and one for whether a rank has a chunk after
-//! a step. A rank gets a chunk at most once, which loses no solution. Only one demand of each
-//! orbit of the symmetry has variables; the others follow it, renamed.
+//! One variable says whether a chunk crosses a link in a step. Another says whether a rank has a
+//! chunk after a step. A rank receives each chunk at most once, which loses no solution. Only one
+//! demand in each orbit of the symmetry has variables. The others reuse them with the ranks
+//! permuted.
 
 mod formula;
 

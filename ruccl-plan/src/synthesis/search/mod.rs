@@ -1,8 +1,8 @@
-//! Deciding whether a problem can be solved at a given size, and remembering the answers.
+//! Deciding whether a problem can be solved at a given size, and caching the answers.
 //!
-//! One hard size must not use up the budget. So each attempt has a limited effort, and the
-//! strategies come back to what is undecided with more. Effort is counted in the solver's
-//! conflicts, and not in time, so a search that finishes always gives the same result.
+//! One hard size must not use up the budget. So each attempt has a limited effort, and undecided
+//! sizes are retried later with more. Effort is counted in solver conflicts rather than time, so a
+//! search that finishes is deterministic.
 
 mod strategies;
 

@@ -1,8 +1,8 @@
-//! From transfers to sends, waits and local operations, in an order in which they could run one by one.
+//! Converting transfers to sends, waits and local operations, in a valid sequential order.
 //!
-//! Every message goes to scratch of its own on its receiver, so a send never waits for room. No rank
-//! touches another's input or output: the runtime finds those only if every rank has them at the same
-//! place within their allocation.
+//! Each message goes to its own scratch space on the receiver, so a send never waits for room. No
+//! rank accesses another rank's input or output. The runtime locates those correctly only if they
+//! have the same offset within their allocation on every rank.
 
 use super::nodes::Nodes;
 use crate::formats::mscclpp::model::ChannelType;

@@ -1,6 +1,7 @@
-//! Keeping the threads of one block in step.
+//! Synchronising the threads of one block.
 //!
-//! All of them move data, but single ones signal and wait. Only a `nop` orders one with the others.
+//! All threads move data, but a single thread performs each signal or wait. Only a `nop` orders
+//! that thread with the others.
 
 use crate::formats::mscclpp::model::Operation;
 

@@ -1,8 +1,9 @@
-//! From transfers to sends, receives and local steps, in an order in which they could run one by one.
+//! Converting transfers to sends, receives and local steps, in a valid sequential order.
 //!
-//! A step's reads see the state before it. So a result that would overwrite what another transfer
-//! of its step reads lands in scratch, and is copied into place when the step ends. After that no
-//! receive waits for a send of its own step, which is what lets any FIFO, however short, carry it.
+//! Transfers read the values from before their step. If a result would overwrite a chunk that
+//! another transfer of the step reads, it goes to scratch space, and is copied into place when the
+//! step ends. No receive then waits for a send of its own step, so the plan runs with FIFOs of any
+//! length.
 
 use std::ops::Range;
 

@@ -1,8 +1,9 @@
-//! Whether a plan finishes when its FIFOs are as short as the runtimes'.
+//! Checking that a plan finishes with the runtimes' bounded FIFOs.
 //!
-//! A step sends its chunks in pieces, each of as many as fit a slot of the FIFO, and a step that
-//! forwards needs room for a piece before it takes one. Such a run has only one outcome, and fewer
-//! pieces never hinder it, so one simulation at the file's largest size decides.
+//! A step sends its chunks in pieces, each filling at most one FIFO slot. A forwarding step needs a
+//! free outgoing slot before it receives a piece. The outcome does not depend on scheduling, and
+//! fewer pieces never cause a stall. So one simulation at the file's largest message size is
+//! enough.
 
 use std::collections::HashMap;
 
