@@ -14,13 +14,21 @@ use crate::driver::{self, ContextGuard, StreamExt, driver_error, in_context};
 use crate::engine::CudaEngine;
 use crate::gpu::Gpu;
 
-/// A stream of an NVIDIA GPU, as the place where a rank's buffers live.
+/// A device that consists of one stream of an NVIDIA GPU.
 ///
-/// A call on device memory is queued like a kernel: it starts after the work already on each rank's
-/// stream, later work on those streams starts after it, and the host does not wait for it. Ranks
-/// may share a GPU, or even a stream.
+/// A call on device memory is queued like a kernel. It starts after the work already on each rank's
+/// stream, and later work on those streams waits for it. Ranks may share a GPU, or even a stream. A
+/// call does not change the thread's current context, unless the thread had none.
 ///
-/// Making a device loads the kernels, so keep it. Clones are cheap, and share the stream.
+/// The host waits for the GPU in only three cases:
+///
+/// - The call mixes host and device buffers. ruccl uploads the host elements that the call reads,
+///   and downloads those that it writes.
+/// - The call runs a [self-test](Self::reaches) between two GPUs.
+/// - The call frees scratch memory on a GPU without memory pools.
+///
+/// Creating a device loads the kernels, so keep it. The driver compiles them the first time, and
+/// then caches them on disk. Clones are cheap, and share the stream.
 ///
 /// ```no_run
 /// use ruccl_core::DeviceBuffer;
@@ -33,22 +41,22 @@ use crate::gpu::Gpu;
 #[derive(Clone)]
 pub struct CudaDevice {
     pub(crate) engine: Arc<CudaEngine>,
-    /// The same engine, as ruccl sees it.
+    /// The same engine, as a trait object.
     pub(crate) erased: Arc<dyn Engine>,
-    /// As the caller gave it. The engine replaces a per-thread one.
+    /// The stream that the caller gave. If it is per-thread, the engine uses the default stream.
     stream: Arc<CudaStream>,
 }
 
 impl CudaDevice {
-    /// A new stream in the primary context of GPU `ordinal`.
+    /// Creates a device with a new stream in the primary context of GPU `ordinal`.
     pub fn new(ordinal: usize) -> Result<Self> {
         Self::on_new_stream(open_gpu(ordinal, driver::start()?.1)?)
     }
 
-    /// The device for the process with this number among those on its machine.
+    /// Creates the device for a process, given the process's index on its machine.
     ///
-    /// Processes take the visible GPUs in turn, so it also suits a launcher that shows each process
-    /// one GPU, as Slurm's `--gpus-per-task=1` does.
+    /// It uses GPU `local_rank` modulo the number of visible GPUs. So it also suits a launcher that
+    /// shows each process one GPU, as Slurm's `--gpus-per-task=1` does.
     pub fn for_local_rank(local_rank: usize) -> Result<Self> {
         let (_, visible) = driver::start()?;
         Self::on_new_stream(open_gpu(local_rank % visible.max(1), visible)?)
@@ -71,21 +79,25 @@ impl CudaDevice {
             .collect()
     }
 
-    /// The caller's own stream: any stream of any context, the default and per-thread ones too.
+    /// Creates a device on an existing stream of any context, including the default and per-thread
+    /// streams.
     ///
-    /// With a per-thread stream, calls are queued on the default stream, which CUDA orders with
-    /// every thread's own.
+    /// With a per-thread stream, ruccl queues calls on the default stream, which CUDA orders with
+    /// every thread's own stream. ruccl records an event on the default stream at each call. It
+    /// also does so when `World::run` or `spawn` starts a thread, and when that thread's closure
+    /// returns. On any other thread, call [`synchronize`](Self::synchronize) before you hand a
+    /// slice to another thread.
     pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
         driver::start()?;
         Ok(Self::with_engine(CudaEngine::new(Gpu::new(stream.context())?, &stream)?, stream))
     }
 
-    /// Whether kernels may reach into other GPUs' memory, where a self-test shows that it works.
-    /// They may by default.
+    /// Sets whether kernels may access other GPUs' memory directly, once a self-test has shown that
+    /// this works. The default is true.
     ///
-    /// If any rank of a call says no, the call changes no access rights, and copies between GPUs
-    /// through scratch memory. That is needed for memory from a pool other than the GPU's current
-    /// one.
+    /// If any rank of a call has it off, the call changes no access rights, and copies between GPUs
+    /// through scratch memory. Turn it off for memory from a pool other than the GPU's current one,
+    /// or from virtual memory mappings. ruccl's access grants do not cover those.
     #[must_use]
     pub fn with_peer_access(self, allowed: bool) -> Self {
         let mut engine = CudaEngine::clone(&self.engine);
@@ -95,8 +107,14 @@ impl CudaDevice {
 
     /// Whether this device's kernels use `other`'s memory directly.
     ///
-    /// The first time that two GPUs meet, here or in a call, ruccl grants access and waits for a
-    /// self-test.
+    /// The first time that two GPUs meet, here or in a call, ruccl enables peer access and opens
+    /// the owner's current memory pool to the other GPU. It then passes a known pattern between
+    /// them, and waits for the result. If there is no link or the pattern does not arrive, ruccl
+    /// withdraws its grant on the pool. Calls then use peer copies through scratch memory.
+    ///
+    /// Peer copies get their own self-test before their first use. It is repeated after any grant,
+    /// because a grant breaks copies on some drivers. If that test fails, the call fails with
+    /// [`ErrorKind::Device`] and changes no buffer.
     pub fn reaches(&self, other: &Self) -> bool {
         let (mine, theirs) = (&self.engine, &other.engine);
         mine.gpu.context == theirs.gpu.context
@@ -108,7 +126,7 @@ impl CudaDevice {
         &self.stream
     }
 
-    /// The number of the GPU.
+    /// The GPU's ordinal.
     pub fn ordinal(&self) -> usize {
         self.stream().context().ordinal()
     }
@@ -121,7 +139,8 @@ impl CudaDevice {
         self.engine.stream.wait_until_idle()
     }
 
-    /// Measures with events how long the stream takes over what `work` queues, and waits for it.
+    /// Runs `work`, waits for what it queued on the stream, and returns how long that took. The
+    /// time is measured with CUDA events.
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
         let (stream, context) = (self.stream(), self.stream().context());
         let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);

@@ -1,4 +1,4 @@
-//! What the ranks on one GPU can share.
+//! State that the ranks on one GPU share.
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

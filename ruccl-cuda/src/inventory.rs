@@ -1,4 +1,4 @@
-//! What the driver sees.
+//! Listing the driver's version and the GPUs.
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
@@ -38,7 +38,8 @@ pub struct GpuInfo {
 }
 
 impl Inventory {
-    /// Asks the driver, without opening any GPU. Where there is none, the error says why.
+    /// Queries the driver, without opening any GPU. If there is no usable driver or no GPU, the
+    /// error says why.
     pub fn take() -> Result<Self> {
         let (cuda_version, count) = driver::start()?;
         let gpus = (0..count).map(|ordinal| {

@@ -1,8 +1,8 @@
 //! Lending cudarc's slices and views to a call.
 //!
-//! A slice belongs to a stream, which need not be the device's. The loan hands it from its own
-//! stream to the device's, and back when the call is over, so it is safe with cudarc's event
-//! tracking or without.
+//! A slice belongs to a stream, which need not be the device's. A loan orders the device's stream
+//! after the slice's stream. When the call ends, it orders the slice's stream after the device's.
+//! So the loan is safe whether or not cudarc's event tracking is on.
 
 use std::sync::Arc;
 

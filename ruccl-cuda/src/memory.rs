@@ -19,7 +19,7 @@ pub struct CudaMemory {
 }
 
 impl CudaMemory {
-    /// The bytes, for your own kernels.
+    /// A view of the allocation's bytes, to pass to your own kernels.
     pub fn view(&self) -> CudaView<'_, u8> {
         self.slice.slice(..self.bytes)
     }

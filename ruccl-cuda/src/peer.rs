@@ -1,7 +1,7 @@
 //! Letting one GPU's kernels use another's memory, or else copying between the two.
 //!
-//! Drivers have been known to accept the grants and then drop writes or copies without an error, so
-//! either way is used only after a self-test has moved a known pattern.
+//! Some drivers accept an access grant and then silently drop writes or copies. So ruccl uses
+//! direct access or copies only after a self-test has moved a known pattern that way.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -34,7 +34,7 @@ static ONE_TEST_AT_A_TIME: Mutex<()> = Mutex::new(());
 /// How often access has been granted. It changes only under [`ONE_TEST_AT_A_TIME`].
 static GRANTS: AtomicU64 = AtomicU64::new(0);
 
-/// What a self-test passes its pattern through.
+/// The path that a self-test checks.
 #[derive(Clone, Copy, PartialEq)]
 enum Tested {
     Copies,

@@ -1,4 +1,4 @@
-//! The arguments of a call, which know their names in the standard.
+//! A call's arguments, each paired with its name in the standard for error messages.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;

@@ -1,6 +1,7 @@
-//! The memory that a rank's unfinished calls use. What one of them writes, no other may use meanwhile.
+//! The memory that a rank's unfinished calls use. While one call writes a range, no other may use
+//! it.
 //!
-//! Buffers with gaps are left out, since they may lie between each other.
+//! Buffers with gaps are not checked, because they may legally interleave.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! What happens on the way into every call, and when one fails.
+//! The checks on entry to every call, and the handling of its error.
 
 use std::ffi::c_int;
 

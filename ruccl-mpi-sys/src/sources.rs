@@ -1,5 +1,5 @@
-//! The files that `ruccl mpi` writes out as a package named `mpi-sys`. Cargo patches a package only with one
-//! of the same name, and that name cannot be published.
+//! The files that `ruccl mpi` writes out as a package named `mpi-sys`. Cargo patches a package only
+//! with one of the same name, and ruccl cannot publish under that name.
 
 macro_rules! sources {
     ($($path:literal)*) => {

@@ -25,13 +25,13 @@ pub(crate) fn signature(call: &Call<'_>) -> Signature {
     Signature(hash(Key { group_name: None, shape: &[], ..call.key() }))
 }
 
-/// A word that is equal on all ranks only if their calls agree, pairwise counts apart.
+/// A hash that is equal on all ranks only if their calls agree. It leaves out pairwise counts.
 #[inline]
 fn fingerprint(call: &Call<'_>) -> u64 {
     if call.refusal.is_some() { REFUSED } else { hash(call.key()) }
 }
 
-/// A word for the line that the rank's peers must call from too.
+/// A hash of the source line, which the rank's peers must also call from.
 #[inline]
 fn line(context: &Context<'_>, call: &Call<'_>) -> u64 {
     let is_checked = call.form.carries_data() && !context.group.process.is_relaxed;

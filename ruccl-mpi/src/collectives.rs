@@ -1,4 +1,4 @@
-//! One rank's share in a collective, from the comparison to the last byte.
+//! Running a collective on one rank: comparing the calls, and then moving the data.
 //!
 //! The inputs of a small call travel with the comparison, and each rank folds its own result from
 //! them. Any other call runs this rank's part of its plan. Both use the kernel that threads use, on

@@ -1,5 +1,5 @@
-//! The waits that calls are made of. Each ends with an error if the group does, if a rank that it
-//! needs has left, or at the time limit.
+//! The waits that calls are built from. A wait fails if the group ends, if a rank that it needs has
+//! left, or at the time limit.
 
 use std::fmt::Display;
 use std::future::poll_fn;

@@ -1,4 +1,5 @@
-//! What the program has asked of a call that is under way, and whether it would have to wait.
+//! The state that a running call shares with its handle: cancelling, its time limit, and whether a
+//! wait would block.
 
 use std::sync::{Mutex, OnceLock};
 use std::task::Waker;

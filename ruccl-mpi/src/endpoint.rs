@@ -5,9 +5,9 @@
 //! long packet is two MPI messages, a header on the first communicator and a body on the second. The
 //! body stays with its sender until a call supplies memory of exactly its length.
 //!
-//! MPI cannot take a send back, so a rank that fails cannot return while its peers hold off
-//! receiving. Instead it tells them that the group has *ended*, and every process receives and
-//! discards whatever is addressed to an ended group.
+//! MPI cannot cancel a send, so a failed rank could not return until its peers had received its
+//! messages. Therefore it tells them that the group has *ended*. Every process receives and
+//! discards all packets for an ended group.
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The groups that have ended, and whether this rank has gone on from that with `shrink`.
+//! The groups that have ended, and whether this rank has recovered with `shrink`.
 
 use foldhash::HashMap;
 use ruccl_core::Error;

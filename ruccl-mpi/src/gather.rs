@@ -1,8 +1,9 @@
 //! Giving every rank a few bytes from every other, in ⌈log₂ N⌉ messages each.
 //!
-//! This is Bruck's algorithm. A rank holds the blocks of itself and of the ranks after it. In each
-//! round it sends them to the rank that is as far before it, and so doubles what it holds. The
-//! messages depend on nothing but the group, so ranks whose calls differ still meet.
+//! This is Bruck's algorithm. A rank holds its own block and those of the ranks after it. In each
+//! round, a rank that holds k blocks sends them to the rank k places before it, so each rank
+//! doubles what it holds. The pattern of messages depends only on the group, so it completes even
+//! if the ranks' calls differ.
 
 use ruccl_core::backend::Encode;
 use ruccl_core::{Error, Result};

@@ -1,4 +1,4 @@
-//! What the handles on one group share.
+//! State that all handles on one group share.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};

@@ -1,7 +1,8 @@
-//! Where the offers of sends meet receives.
+//! Matching the offers of sends with receives.
 //!
-//! An offer goes to the oldest posted receive that fits it. If there is none, it stays here until
-//! a receive or a probe comes for it. A blocking receive is never posted, but looks in each pass.
+//! An offer goes to the oldest posted receive that fits it. If there is none, the offer stays here
+//! until a receive or a probe takes it. A blocking receive is never posted; it searches the mailbox
+//! in each pass.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,9 +1,10 @@
 //! Sends, receives and probes.
 //!
-//! The sender writes an offer, with a hash of what the halves must agree on, and with the data if
-//! that is short. The receiver answers it, and only then does long data move. So a send waits for its
-//! receive at every size, as it does on threads. If the hashes differ, the halves swap summaries and
-//! both judge the pair. To cancel, a sender asks for its offer back.
+//! The sender sends an *offer*. It holds a hash of the arguments that the send and the receive must
+//! agree on, and the data if that is short. Long data moves only after the receiver has answered.
+//! So a send waits for its receive at every size, as it does on threads. If the hashes differ, the
+//! two sides exchange summaries, and both report the mismatch. To cancel, a sender asks for its
+//! offer back.
 
 use std::num::NonZeroU64;
 
@@ -18,7 +19,7 @@ use crate::mailbox::{Offered, Pattern, Source};
 use crate::packet::{Answer, Offer, Signature, Topic};
 use crate::span::Span;
 
-/// A word that two halves share only if they agree on all but the length, or 0 for a refusal.
+/// A hash of what a send and its receive must agree on, except the length. It is 0 for a refusal.
 #[inline]
 fn fingerprint(message: &Message) -> u64 {
     let key = Key { len: Some(0), ..message.key() };
@@ -66,7 +67,7 @@ async fn probe(context: &Context<'_>, probe: &Message) -> Result<Outcome> {
     found.await
 }
 
-/// A rank that has returned has merely not sent, but nobody should poll for one that has failed.
+/// Polling for a rank that has failed is an error. Polling for one that has returned finds nothing.
 pub(crate) fn try_probe(context: Context<'_>, probe: &Message) -> Result<Option<Outcome>> {
     let context = begin(context, probe)?;
     let mut endpoint = context.group.progress().endpoint();

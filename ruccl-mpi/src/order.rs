@@ -1,4 +1,4 @@
-//! The order of a group's collectives, and the checks that a rank's threads keep to one.
+//! Numbering a group's collectives, and checking that a rank's threads call them in a fixed order.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -30,7 +30,8 @@ struct State {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Turn {
     pub(crate) number: u64,
-    /// As the program counts, to which a method that is made of several collectives is one call.
+    /// The number that reports show. A method that consists of several collectives counts as one
+    /// call.
     pub(crate) call: u64,
     pub(crate) thread: ThreadName,
 }
@@ -71,8 +72,9 @@ impl Order {
     /// Notes that a call of this rank's thread `own` has met one of the next rank's thread `next`,
     /// which has another name. Returns whether the two ranks' threads have crossed.
     ///
-    /// One rank may well leave a call to a thread that the other does not have. But if both have a
-    /// thread, and each of the two has met a third, they have taken their turns in different orders.
+    /// One rank may make a call on a thread that the other rank does not have. But if both ranks
+    /// have a thread of one name, and each of those has met a differently named thread, they have
+    /// crossed.
     pub(crate) fn have_crossed(&self, own: ThreadName, next: ThreadName) -> bool {
         let State { own_threads, next_threads, .. } = &mut *lock(&self.0);
         own_threads.insert(own);

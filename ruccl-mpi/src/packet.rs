@@ -67,7 +67,7 @@ pub(crate) struct Offer {
     /// The size of its encoded header, or 0 if it has none.
     pub(crate) header_bytes: u32,
     pub(crate) len: usize,
-    /// A word that a receive shares only if the two agree on all but the length.
+    /// A hash of what the send and its receive must agree on, except the length.
     pub(crate) fingerprint: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What all the groups of one run in one process share.
+//! State that all of a process's groups share during one run.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};

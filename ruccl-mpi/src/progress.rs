@@ -1,14 +1,16 @@
 //! Advancing a process's calls.
 //!
-//! Each call is a future, and a non-blocking one is a *task*. A *pass* takes in new packets, and then
-//! polls the tasks that are due by the [schedule](crate::schedule). Tasks are first polled in the
-//! order of their starts, which is what matches receives in the order that they were posted.
-//! Whoever waits makes passes, and a blocking collective is polled only in its own thread's. A
-//! background thread makes them when nobody does, so that non-blocking calls advance, and a peer's
-//! failure is heard, while the rank computes.
+//! Each call is a future, and a non-blocking call is a *task*. A *pass* takes in new packets, and
+//! then polls the tasks that the [schedule](crate::schedule) says are due. Tasks get their first
+//! poll in the order in which they started, so receives match in the order in which they were
+//! posted.
 //!
-//! A pass runs no code of the user's. The program's own wakers are left to the background thread,
-//! which holds no lock and no loan while it calls them.
+//! Every waiting thread makes passes. A blocking collective is polled only by its own thread. When
+//! no thread waits, a background thread makes the passes. So non-blocking calls advance, and a
+//! peer's failure is noticed, while the rank computes.
+//!
+//! A pass runs no user code. The background thread calls the program's wakers, and holds no lock or
+//! loan while it does.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;

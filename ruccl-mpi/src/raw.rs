@@ -1,8 +1,9 @@
 //! The calls into MPI.
 //!
-//! The `mpi` crate's safe requests borrow their buffers for a lexical scope, which a call that is
-//! polled from several threads cannot provide, so this uses its raw bindings. Every communicator
-//! here ends the job on an error, so only the call that makes the first has its return code read.
+//! The `mpi` crate's safe requests borrow their buffers for a lexical scope. A call that several
+//! threads poll has no such scope, so this module uses the raw bindings. Every communicator here
+//! aborts the job on an error. So only the call that creates the first one has its return code
+//! checked.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -282,7 +283,7 @@ pub(crate) enum Reduction {
     To(usize),
 }
 
-/// A type and operator for which MPI keeps ruccl's rules, the order of the fold apart.
+/// A type and operator that MPI reduces by ruccl's rules, except for the order of the fold.
 #[derive(Clone, Copy)]
 pub(crate) struct Operator {
     element: ElementType,

@@ -1,4 +1,4 @@
-//! Agreeing on a new group. Each rank proposes a number for it, and its first member's is taken.
+//! Agreeing on a new group. Each rank proposes an id for it, and the first member's id is used.
 
 use std::collections::BTreeMap;
 
@@ -68,9 +68,10 @@ type Listing = (Vec<usize>, (Summary, Proposal));
 
 /// Each rank writes to those that it lists, and waits for what they next write to it.
 ///
-/// If they list different ranks, some of them wait for packets that will not come, and some packets
-/// would be taken by the wrong call. So each that finds out tells those that it lists, and none of
-/// them makes a group from a list again.
+/// If the lists differ, some ranks would wait for packets that never come, and a later call could
+/// take a stale packet. So a rank that detects the difference tells the ranks on its list, and all
+/// their later `group` calls on this parent fail. Lists that differ only in order give a
+/// `Mismatch`, but leave `group` usable.
 pub(crate) async fn from_list(
     context: Context<'_>,
     call: &Call<'_>,

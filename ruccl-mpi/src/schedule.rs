@@ -1,8 +1,8 @@
 //! Which tasks the next pass polls.
 //!
-//! A task that waits for a packet or a match sleeps until that comes. One that waits for MPI or for
-//! the clock joins a queue, of which each pass takes a few. So the cost of a pass does not grow with
-//! the number of calls that are outstanding.
+//! A task that waits for a packet or a match sleeps until that arrives. A task that waits for MPI
+//! or for a time limit joins a queue, and each pass polls a few tasks from each queue. So the cost
+//! of a pass does not grow with the number of outstanding calls.
 
 use std::collections::VecDeque;
 

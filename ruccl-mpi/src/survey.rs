@@ -1,7 +1,7 @@
 //! Asking every process what it waits for, and when it last ended a call.
 //!
-//! A process that is asked polls each of its calls, which note their waits, and then answers. Its
-//! background thread does that while the rank computes.
+//! A process that is asked polls each of its calls, so that they record what they wait for. Then it
+//! answers. Its background thread does this if the rank is computing.
 
 use std::fmt::Write;
 use std::thread::{self, ThreadId};

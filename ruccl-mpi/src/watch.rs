@@ -1,9 +1,10 @@
-//! Finding out that no rank has ended a call for some time, for time limits and the notice of a stall.
+//! Detecting that no rank has finished a call for some time. Time limits and stall notices use
+//! this.
 //!
-//! A call only adds to a counter when it ends, and the background thread notes the time when that
-//! has changed. Once a wait has lasted too long by what its own process knows, that process takes a
-//! [survey](crate::survey). Each answer says when its rank last ended a call. The wait has expired
-//! only if that was also too long ago on all of them.
+//! A finished call only increments a counter, and the background thread records the time when the
+//! counter changes. When a wait looks too long to its own process, that process takes a
+//! [survey](crate::survey). Each answer says when that rank last finished a call. The wait has
+//! expired only if that was too long ago on every rank.
 
 use std::ops::Range;
 use std::sync::Arc;

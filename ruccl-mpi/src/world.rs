@@ -28,7 +28,7 @@ use crate::raw::{self, RawComm};
 use crate::unseen::print_error;
 use crate::watch::PATIENCE;
 
-/// The processes that `mpirun` started, a rank each. Without `mpirun` it is one rank.
+/// A world with one rank for each process that `mpirun` started. Without `mpirun` it has one rank.
 ///
 /// ```
 /// use ruccl_mpi::{Communicator, MpiWorld};
@@ -38,7 +38,7 @@ use crate::watch::PATIENCE;
 /// # Ok::<(), ruccl_mpi::Error>(())
 /// ```
 ///
-/// Every process gives the same settings.
+/// Every process must give the same settings and plans, or [`run`](Self::run) fails.
 #[must_use = "a world does nothing until it is run"]
 pub struct MpiWorld<D = CpuDevice> {
     device: Box<dyn FnOnce(usize) -> Result<D>>,
@@ -65,17 +65,23 @@ impl MpiWorld {
 }
 
 impl<D: InProcessDevice> MpiWorld<D> {
-    /// Ranks on any device, whose buffers travel through the host.
+    /// Ranks on any device. A call copies its input to host memory when it starts, and copies its
+    /// output back when it is waited for.
     ///
-    /// `device` is given this process's number among those on its machine, from 0, which is the
-    /// usual way to choose a GPU. `CudaDevice::for_local_rank` does so however many it can see.
+    /// `device` receives this process's index on its machine, counted from 0, and can use it to
+    /// choose a GPU. `CudaDevice::for_local_rank` is such a function.
     pub fn new(device: impl FnOnce(usize) -> Result<D> + 'static) -> Self {
         let settings = Settings { mismatch_check: true, patience: PATIENCE, ..Settings::default() };
         Self { device: Box::new(device), communicator: None, settings }
     }
 
-    /// Makes the world of the processes of `communicator`, in its order, in place of all. Only they
-    /// call [`run`](Self::run), and the program's own messages never meet ruccl's.
+    /// Builds the world from the processes of `communicator`, in its rank order, instead of from
+    /// all processes. Only those processes call [`run`](Self::run).
+    ///
+    /// ruccl uses copies of the communicator, so its messages never mix with the program's, and the
+    /// program may make MPI calls inside `run`. The index given to [`new`](Self::new)'s closure
+    /// counts only this communicator's processes. So two such worlds on one machine both start from
+    /// the same GPU.
     ///
     /// ```
     /// use mpi::traits::Communicator as _;
@@ -98,8 +104,9 @@ impl<D: InProcessDevice> MpiWorld<D> {
         self
     }
 
-    /// Makes every call of this plan's collective run it, whatever the strategy, or fail. A subgroup
-    /// of another size is exempt. Give one plan for each root that is used.
+    /// Makes every call of the plan's collective run this plan, whatever the strategy. A call that
+    /// the plan cannot serve fails, except in a subgroup of another size. For a rooted collective,
+    /// give one plan for each root that the program uses.
     ///
     /// A plan for a custom collective is called by its name, with `custom`.
     pub fn with_plan(mut self, plan: Plan) -> Self {
@@ -114,25 +121,41 @@ impl<D: InProcessDevice> MpiWorld<D> {
     }
 
     /// Groups consecutive ranks into nodes, for plans and statistics. By default the nodes are the
-    /// real machines. A size that does not divide the world is an error of [`run`](Self::run).
+    /// real machines. [`run`](Self::run) fails if the size does not divide the number of ranks.
     pub fn with_ranks_per_node(mut self, ranks_per_node: usize) -> Self {
         self.settings.ranks_per_node = Some(ranks_per_node);
         self
     }
 
-    /// Whether ranks compare their calls before each collective, as they do unless told otherwise.
+    /// Sets whether ranks compare their calls before each collective. The default is true. A
+    /// mismatch, or one rank's invalid arguments, then fails the call on every rank with the report
+    /// that threads give. No buffer changes, and the group stays usable.
     ///
-    /// Turning it off saves a large call a few short messages. A call that one rank refuses, or whose
-    /// data does not fit its receiver's call, then ends the group with [`ErrorKind::Aborted`]. Other
-    /// mismatches may go unnoticed or wait for ever, but never write outside a buffer.
+    /// Turning the check off saves a large call a few short messages. Mistakes then have these
+    /// effects:
+    ///
+    /// - Invalid arguments on one rank end the group. Every rank gets [`ErrorKind::Aborted`] with
+    ///   the reason, in that call or a later one.
+    /// - So does data that does not fit the receiver's call or label.
+    /// - Different shapes, source lines or group names go unnoticed.
+    /// - Two ranks that each wait for the other hang.
+    ///
+    /// No mismatch writes outside a buffer. Some calls are always checked: sends, receives,
+    /// barriers, new groups, `all_to_all_v`, native reductions, and calls that choose from a
+    /// registry.
     pub fn with_mismatch_check(mut self, check: bool) -> Self {
         self.settings.mismatch_check = check;
         self
     }
 
-    /// Allows three things that are usually mistakes. Collectives without a label may meet from different
-    /// lines. A request that owns the buffer for its result may be dropped. The threads of different ranks
-    /// may take turns on one group in different orders.
+    /// Allows three things that are usually mistakes:
+    ///
+    /// - Ranks may call an unlabelled collective from different source lines.
+    /// - A request that owns its result buffer may be dropped.
+    /// - Threads may *cross*: the threads of different ranks may use one group in different orders.
+    ///
+    /// To detect crossing, ruccl identifies a thread by the line that spawned it, or as a fork.
+    /// Threads that share one handle count as one thread.
     pub fn with_relaxed_checks(mut self) -> Self {
         self.settings.relaxed_checks = true;
         self
@@ -145,38 +168,58 @@ impl<D: InProcessDevice> MpiWorld<D> {
         self
     }
 
-    /// Whether MPI does the reducing, where it has the type and operator.
+    /// Sets whether MPI's own reductions are used where possible. The default is false.
     ///
-    /// It folds in an order of its own, so floats may then differ in their last bits from those of
-    /// threads. Such calls report [`Native`](crate::CollectiveAlgorithm::Native), and are always
-    /// checked for mismatches. A group made while a member is in 512 such groups is reduced by ruccl.
-    /// So is a call that a strategy or a plan serves, or that chooses from a registry.
+    /// MPI reduces in its own order, so floats may differ from those of threads in their last bits.
+    /// Such calls report [`Native`](crate::CollectiveAlgorithm::Native), count no bytes, and are
+    /// always checked for mismatches.
+    ///
+    /// MPI reduces `f32` and `f64` by sum, product and mean, and 32- and 64-bit integers by every
+    /// operator except mean. ruccl still does the reduction itself in these cases:
+    ///
+    /// - Any other type or operator, which MPI lacks or for which it would not keep ruccl's rules.
+    /// - A call that runs an algorithm other than direct, or that chooses from a registry.
+    /// - A group that was created while one of its members was in 512 others. Each group needs an
+    ///   MPI communicator, and MPI has a limited number of those.
     pub fn with_native_reduction(mut self, native: bool) -> Self {
         self.settings.native_reduction = native;
         self
     }
 
-    /// Runs `body` as this process's rank, waits for its spawned threads and for the other ranks,
-    /// and returns its value.
+    /// Runs `body` as this process's rank, and returns its value. Before it returns, it waits for
+    /// the rank's spawned threads and for the other ranks.
     ///
-    /// It initialises MPI and finalises it, which a process can do only once. A program that wants
-    /// several runs, or MPI calls of its own, initialises MPI itself, with `Threading::Multiple`.
+    /// It initialises and finalises MPI, which a process can do only once. A program that needs
+    /// several runs, or its own MPI calls, must initialise MPI itself with `Threading::Multiple`.
     ///
     /// # Errors
     ///
-    /// Those of `body`. One that no call of ruccl's gave it also goes to standard error at once, with
-    /// the rank, since the launcher may end this process as soon as another has failed.
+    /// It returns the error of `body`. If that error did not come from a ruccl call, it is also
+    /// printed to standard error at once, as in `ruccl-mpi: rank 2 failed: the shard is corrupt`.
+    /// The launcher may kill this process as soon as another has failed.
     ///
-    /// If `body` returns `Ok`, this still fails when:
-    /// - an error was known only to a dropped request, or to a thread that nobody joined;
-    /// - a request was dropped with the buffer for its result, unless checks are relaxed;
-    /// - a message was never received;
-    /// - the rank aborted or was given a fatal error, and no `shrink` followed, with it or without it.
+    /// If `body` returns `Ok`, `run` still fails in these cases:
     ///
-    /// When this rank fails or panics, ranks that wait for it get
-    /// [`ErrorKind::RankLost`]. If they have not all finished ten seconds later, this returns
-    /// without finalising MPI, and `mpirun` ends the job when the process exits. If the program
-    /// initialised MPI, this instead prints the error and ends the job itself.
+    /// | The rank | Unless |
+    /// |---|---|
+    /// | Aborted, or received a fatal error | A `shrink` followed, even one that left this rank out |
+    /// | Dropped a request that failed | The rank had received a fatal error since it started the request |
+    /// | Dropped a request that owns its result buffer | The same, or checks are relaxed |
+    /// | Never joined a thread that failed | |
+    /// | Left a send that no receive had matched | The group had ended |
+    /// | Dropped the future of a matched receive, and never received that message again | The group had ended |
+    ///
+    /// An error that is lost after `run` has returned goes to standard error. A panic in a spawned
+    /// thread counts as a lost rank.
+    ///
+    /// When this rank fails or panics, ranks that wait for it get [`ErrorKind::RankLost`]. If they
+    /// have not all finished ten seconds later, `run` returns without finalising MPI, and `mpirun`
+    /// ends the job when the process exits. If the program initialised MPI itself, `run` instead
+    /// prints the error and ends the job at once.
+    ///
+    /// Under the launcher of a different MPI, each process would be a world of one rank. So `run`
+    /// refuses a world of one if `OMPI_COMM_WORLD_SIZE`, `PMI_SIZE` or `SLURM_STEP_NUM_TASKS` says
+    /// that there are more processes.
     pub fn run<R>(self, body: impl FnOnce(Comm<D>) -> Result<R>) -> Result<R> {
         let mut failed_rank = None;
         let result = self.run_with(|comm| {
@@ -288,7 +331,8 @@ fn check_launcher() -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, problem))
 }
 
-/// The first call that needs every process. If one keeps it waiting for `patience`, it says so.
+/// Copies `original`, which is the first call that needs every process. Prints a notice if that
+/// takes longer than `patience`.
 fn meet(original: &SimpleCommunicator, patience: Duration) -> Result<SimpleCommunicator> {
     let (rank, (met, meeting)) = (original.rank(), mpsc::channel::<()>());
     let give_notice = move || {

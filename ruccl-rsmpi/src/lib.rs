@@ -25,13 +25,15 @@ const WANTED_CALL: &str = "RUCCL_MPI_CALL";
 /// }
 /// ```
 ///
-/// Each rank is a process, which runs this test again as far as this call and skips the test's earlier
-/// ones. So `body` may borrow, but what it changes stays in that process.
+/// Each rank is a new process that runs the test again up to this call, and skips the test's
+/// earlier `on_ranks` calls. So `body` may borrow the test's variables, but its changes stay in
+/// that process.
 ///
 /// # Panics
 ///
-/// With a report, if a rank panics or returns an error, or if ranks mismatch, deadlock or leave
-/// something incomplete. Also under a plain `cargo test`, where `mpi` would be the real MPI.
+/// Panics with a report if a rank panics or returns an error, if calls mismatch or deadlock, or if
+/// an operation is left incomplete. It also panics under plain `cargo test`, where `mpi` would use
+/// the real MPI.
 #[track_caller]
 pub fn on_ranks<T: Termination>(ranks: usize, body: impl FnOnce() -> T) {
     thread_local! {

@@ -21,10 +21,10 @@ impl<'a, M> Access<'a, M> {
         Self(Route::Staged)
     }
 
-    /// The host can read and write the memory, so calls run on the CPU, where the buffers lie.
+    /// The host can read and write the memory, so calls run on the CPU without copying it.
     ///
-    /// Each function returns the whole of an allocation, once the device's own work on it is done.
-    /// A buffer that is not aligned for its elements is staged.
+    /// Each function returns a whole allocation, after waiting for the device's own work on it. A
+    /// buffer that is misaligned for its element type is staged instead.
     pub fn host(bytes: fn(&M) -> &[u8], bytes_mut: fn(&mut M) -> &mut [u8]) -> Self {
         Self(Route::Host(bytes, bytes_mut))
     }
@@ -54,14 +54,14 @@ impl<M> fmt::Debug for Access<'_, M> {
     }
 }
 
-/// Shows a device's allocations to its [`Engine`].
+/// Lends a device's allocations to its [`Engine`] for the duration of a call.
 pub trait EngineMemory<M> {
     /// The engine. Clones of one device return the same one.
     fn engine(&self) -> &Arc<dyn Engine>;
 
-    /// The whole of `memory`, for reading.
+    /// Lends all of `memory` for reading.
     fn lend<'a>(&'a self, memory: &'a M) -> Result<Resident<'a>>;
 
-    /// The whole of `memory`, for reading and writing.
+    /// Lends all of `memory` for reading and writing.
     fn lend_mut<'a>(&'a self, memory: &'a mut M) -> Result<Resident<'a>>;
 }

@@ -1,16 +1,44 @@
-//! For authors of devices that run transfers themselves.
+//! Running calls on a device's own queue and kernels. `docs/devices.md` walks through an example.
 //!
 //! A device's [`access`](crate::InProcessDevice::access) may return an [`Engine`]. A call in which
-//! any rank lends device memory then has three moments:
+//! any rank passes device memory then has three phases:
 //!
-//! 1. [`Engine::enter`], on each caller's own thread, marks where that rank's buffers are ready;
-//! 2. [`Engine::launch`], once and on any thread, runs the whole [`Job`];
-//! 3. [`Engine::exit`], on each caller's own thread, orders that rank's later work after the job.
+//! 1. [`Engine::enter`] runs on each caller's thread, and marks when that rank's buffers are ready.
+//! 2. [`Engine::launch`] runs once, on any thread, and queues the whole [`Job`].
+//! 3. [`Engine::exit`] runs on each caller's thread, and orders that rank's later work after the
+//!    job.
 //!
-//! A call whose buffers are all host memory runs on the CPU: it is entered, but never launched.
+//! No thread has to wait for the device, unless the job uses host memory. If all of a call's
+//! buffers are in host memory, ruccl calls `enter`, but runs the call on the CPU without `launch`.
 //!
 //! The engine finds device memory by its [address](Resident::new), or by a
-//! [handle](Resident::with_handle) and an offset. `docs/devices.md` goes through a whole engine.
+//! [handle](Resident::with_handle) and an offset. `ruccl-cuda` is a large example, with several
+//! queues and peer copies.
+//!
+//! # Element types
+//!
+//! An engine must be able to copy the [basic types](ElementType::ALL). ruccl presents any other
+//! type as a basic one wherever that gives the same result.
+//!
+//! | The program's type | The engine sees | Folded by |
+//! |---|---|---|
+//! | `usize`, `isize` | The integer of that size | The engine |
+//! | A complex number | Two floats | The engine for sums and means, the host for products |
+//! | An 8-bit float | A byte | The host |
+//! | A [`Plain`](crate::Plain) struct | Its bytes | The program's own operator, on the host |
+//!
+//! An engine can opt in to complex products and 8-bit floats with [`Engine::has_fold`], and then
+//! sees those types. A struct that is aligned to more than 8 bytes is always copied through the
+//! host.
+//!
+//! # Means
+//!
+//! The mean of finite floats must be finite. If an element's sum overflows, compute that element
+//! again with each source and the divisor multiplied by 2^-32.
+//!
+//! Algorithms such as the ring pass partial sums between ranks. Their jobs have
+//! [`Job::weightings`], which keep those sums in range. The host folds such a mean unless
+//! [`Engine::applies_weightings`] returns true.
 
 mod access;
 
@@ -26,23 +54,27 @@ pub use crate::buffer::{Region, Resident};
 pub use crate::kernel::Weighting;
 use crate::{ElementType, ReduceOp, Result};
 
-/// A point in a device's order of work. Only the engine knows what is inside.
+/// A point in a device's queue of work, such as an event. Its type is the engine's choice.
 pub type Fence = Arc<dyn Any + Send + Sync>;
 
 /// Runs transfers on a device.
 ///
 /// # Safety
 ///
-/// When `launch` returns, with an error or without, it has finished with every host region, and
-/// has left only valid elements there (0 or 1 for `bool`). After an error it has finished with the
-/// device regions too; otherwise it has for any work that a rank queues after `exit`. It touches
-/// no memory of the callers outside the job's regions, writes only to outputs, and does not
-/// unwind. It refuses fences that an engine of another type made.
+/// An implementation must guarantee all of these:
+///
+/// - When `launch` returns, even with an error, it has finished with every host region, and has
+///   left only valid elements there (0 or 1 for `bool`).
+/// - When `launch` returns an error, it has finished with the device regions too. When it succeeds,
+///   the job finishes before any work that a rank queues after `exit`.
+/// - It touches no memory of the callers outside the job's regions, and writes only to outputs.
+/// - It does not unwind.
+/// - It returns an error for a fence that another type of engine made.
 pub unsafe trait Engine: Send + Sync + 'static {
-    /// Marks the point after which this rank's buffers hold their inputs.
+    /// Returns a fence after the work that this rank has queued so far, which fills its inputs.
     fn enter(&self) -> Result<Fence>;
 
-    /// Starts `job` for all of its members, and returns the point at which it is complete.
+    /// Queues `job` behind every member's fence, and returns a fence for its completion.
     ///
     /// # Safety
     ///
@@ -50,35 +82,37 @@ pub unsafe trait Engine: Send + Sync + 'static {
     /// that member has called `exit`. The transfers lie within the regions and the scratch sizes.
     unsafe fn launch(&self, job: &Job) -> Result<Fence>;
 
-    /// Orders whatever this rank does next after `done`, which `launch` returned.
+    /// Orders this rank's later work after `done`, the fence that `launch` returned.
     fn exit(&self, done: &Fence) -> Result<()>;
 
-    /// Whether it folds elements of this type with this operator. By default it has all for the
-    /// [basic](ElementType::ALL) types, and none for the others.
+    /// Whether the engine can reduce this type with this operator. The default is true for the
+    /// [basic](ElementType::ALL) types, and false for the others.
     ///
-    /// For a fold that any member's engine lacks, it is given only transfers with one source, of a
-    /// basic type. They take the buffers to the host, which folds them, and back.
+    /// If any member's engine returns false, the host does the fold. The engine then only copies
+    /// the buffers to the host and back, in transfers that have one source and a basic type.
     fn has_fold(&self, element: ElementType, op: ReduceOp) -> bool {
         let _ = op;
         element.is_basic()
     }
 
-    /// Whether it applies a job's [`weightings`](Job::weightings). A mean has them under an algorithm
-    /// that passes partial sums on, such as the ring. By default it does not, and the host folds that mean.
+    /// Whether the engine applies a job's [`weightings`](Job::weightings). A mean has weightings
+    /// under an algorithm that forwards partial sums, such as the ring. The default is false, and
+    /// the host then folds such means.
     fn applies_weightings(&self) -> bool {
         false
     }
 
-    /// Orders what this thread has queued on the device before what any thread queues from now on.
-    /// Only a device that has a queue for each thread needs it.
+    /// Orders the work that this thread has queued before any work that any thread queues later.
+    /// Only a device with a queue for each thread needs this.
     ///
-    /// ruccl calls it before it starts a rank's thread, and on that thread when its closure returns.
+    /// ruccl calls it before it starts a rank's thread, and again on that thread when the closure
+    /// returns.
     fn order_threads(&self) -> Result<()> {
         Ok(())
     }
 }
 
-/// One call, bound to its buffers.
+/// The buffers and transfers of one call.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Job {
@@ -86,16 +120,17 @@ pub struct Job {
     pub element: ElementType,
     /// How a transfer with several sources combines them.
     pub op: ReduceOp,
-    /// Whether the callers go on with other work while it runs.
+    /// Whether the call is non-blocking, so that the callers do other work while it runs.
     pub background: bool,
     /// The ranks that take part. Transfers name them by their index here.
     pub members: Vec<Member>,
-    /// The steps, in order. The transfers of one step may run in any order or all at once: none
-    /// writes what another reads or writes. A transfer's destination may be exactly one of its own
-    /// sources.
+    /// The steps, in order. The transfers of one step may run in any order or all at once, because
+    /// none writes what another reads or writes. A transfer's destination may be the same range as
+    /// one of its own sources.
     pub steps: Vec<Vec<Transfer>>,
-    /// The weighting of each transfer that reads or writes a partial sum of a mean, by its step and its
-    /// index there. It is empty unless the engine [applies them](Engine::applies_weightings).
+    /// The weighting of each transfer that reads or writes a partial sum of a mean. The key is the
+    /// step's index and the transfer's index in that step. The map is empty unless the engine
+    /// [applies weightings](Engine::applies_weightings).
     pub weightings: BTreeMap<(usize, usize), Weighting>,
 }
 
@@ -110,29 +145,30 @@ impl Job {
 /// One rank's part in a [`Job`].
 #[derive(Clone, Debug)]
 pub struct Member {
-    /// What its [`Engine::enter`] returned.
+    /// The fence that this rank's [`Engine::enter`] returned.
     pub entered: Fence,
-    /// Its input, on the host or its device. For a call in place it overlaps the output.
+    /// The rank's input, on the host or its device. In an in-place call it overlaps the output.
     pub input: Region,
-    /// Its output, on the host or its device. Elements that no transfer writes keep their values.
+    /// The rank's output, on the host or its device. Elements that no transfer writes keep their
+    /// values.
     pub output: Region,
-    /// The number of elements of scratch that the engine must provide on its device.
+    /// The number of scratch elements that the engine must allocate on this rank's device.
     pub scratch_len: usize,
 }
 
 /// Folds the sources, element by element and in order, and writes the result to each destination.
 ///
-/// One source is copied bit for bit. With more, narrower floats are folded in `f32` and rounded
-/// once, and the sum for an integer mean is exact. Where the sum for a float mean is not finite, the
-/// element is computed again with each source and the divisor first multiplied by 2^-32.
+/// A single source is copied bit for bit. With several sources, floats narrower than `f32` are
+/// folded in `f32` and rounded once, and the sum for an integer mean must be exact. The
+/// [module](crate::engine) gives the rule for a float mean whose sum overflows.
 #[derive(Clone, Debug)]
 pub struct Transfer {
-    /// The member that it runs on.
+    /// The index of the member whose device runs the transfer.
     pub member: usize,
     /// The number of elements, never zero.
     pub len: usize,
-    /// What to divide by before rounding: 1, except where a transfer completes a mean. A
-    /// [weighting](Job::weightings) replaces it.
+    /// The number to divide the result by before rounding. It is 1 unless the transfer completes a
+    /// mean. A [weighting](Job::weightings) replaces it.
     pub divisor: usize,
     /// Where it reads.
     pub sources: Vec<Place>,
@@ -143,7 +179,7 @@ pub struct Transfer {
 /// The first element of a transfer's source or destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
-    /// Whose memory it is.
+    /// The index of the member that owns the memory.
     pub member: usize,
     /// Which of that member's buffers.
     pub area: Area,
@@ -154,11 +190,11 @@ pub struct Place {
 /// One of the three buffers that a rank has during a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Area {
-    /// What the rank brings.
+    /// The rank's input buffer.
     Input,
-    /// What the rank takes away.
+    /// The rank's output buffer.
     Output,
-    /// Working space, which starts undefined.
+    /// Working space, whose initial contents are undefined.
     Scratch,
 }
 

@@ -1,5 +1,5 @@
-//! Finding a driver and a GPU that are new enough. cudarc panics where there is no library, or
-//! where it lacks a function, so this comes before any other call.
+//! Checking that the driver and the GPU are new enough. This must come before any other call,
+//! because cudarc panics if the library or one of its functions is missing.
 
 use cudarc::driver::{CudaContext, CudaEvent, DriverError, sys};
 use libloading::Library;
@@ -7,14 +7,14 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use super::{driver_error, in_context};
 
-/// The usual names among those that cudarc tries, in its order.
+/// The common names of the driver's library, in the order in which cudarc tries them.
 const NAMES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
 /// A major and a minor number.
 type Version = (u32, u32);
 
-/// What the shipped PTX was generated with, and for.
+/// The CUDA version and compute capability that the shipped PTX needs.
 const OLDEST_CUDA: Version = (11, 8);
 const OLDEST_GPU: Version = (7, 0);
 

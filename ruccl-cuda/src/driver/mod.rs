@@ -13,10 +13,10 @@ pub(crate) use error::driver_error;
 pub(crate) use library::{check_capability, elapsed, start};
 pub(crate) use stream::{SideStream, StreamExt};
 
-/// Runs `work` with `context` current, and says that a failure came while trying to do `action`.
+/// Runs `work` with `context` current. An error names `action` as what was being attempted.
 ///
-/// The thread keeps its context. Leaving another one current would send the caller's own work on
-/// default streams, such as the freeing of a slice, to the wrong GPU.
+/// The thread's previous context is restored. Otherwise the caller's own work on default streams,
+/// such as freeing a slice, would go to the wrong GPU.
 pub(crate) fn in_context<T>(
     context: &CudaContext,
     action: impl Display,

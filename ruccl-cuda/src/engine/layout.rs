@@ -1,4 +1,4 @@
-//! Where everything in a job lies: which ranks share a GPU, and the memory that each GPU needs.
+//! A job's memory layout: which ranks share a GPU, and the memory that each GPU needs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -154,7 +154,7 @@ pub(super) fn reserve(cursor: &mut u64, bytes: usize, address: u64) -> u64 {
     start
 }
 
-/// The first member in each context, and for each member the index of its own among those.
+/// Returns the first member in each context, and for each member the index of its context.
 fn group_by_context<'a>(members: &[&'a EntryFence]) -> (Vec<&'a EntryFence>, Vec<usize>) {
     let mut first_members: Vec<&EntryFence> = Vec::new();
     let mut part_of = Vec::with_capacity(members.len());

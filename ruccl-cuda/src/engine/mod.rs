@@ -1,8 +1,8 @@
 //! Running jobs on GPUs.
 //!
-//! A job has one *part* for each context among its ranks, which works on one stream and makes one
-//! launch a step. Only events order the work, so nothing on the host or in a kernel ever waits for
-//! a peer. An event is always recorded before anything is told to wait for it, so the streams
+//! A job has one *part* for each CUDA context among its ranks. A part uses one stream, and makes
+//! one launch for each step. Only events order the work, so neither the host nor a kernel waits for
+//! a peer. An event is always recorded before a stream is told to wait for it, so the streams
 //! cannot deadlock.
 //!
 //! ```text
@@ -10,8 +10,8 @@
 //! part's stream            └─ join ─ step ─ join ─ step ─ join ┘
 //! ```
 //!
-//! A *join* makes every part wait for all the others, by way of the first. A part uses the
-//! stream of its first rank, or that rank's side stream for a call that runs in the background.
+//! In a *join*, the first part waits for all the others, and they then wait for the first. A part
+//! uses the stream of its first rank, or that rank's side stream for a non-blocking call.
 
 mod layout;
 mod route;
@@ -50,7 +50,7 @@ impl CudaEngine {
         Ok(Self { gpu, stream, peer_access: true, side })
     }
 
-    /// The stream on which a part that this rank leads runs `job`.
+    /// The stream for `job`, if this rank is the first of its part.
     fn stream_for(&self, job: &Job) -> &Arc<CudaStream> {
         if job.background { &self.side } else { &self.stream }
     }
@@ -85,18 +85,18 @@ unsafe impl Engine for CudaEngine {
         })
     }
 
-    /// CUDA orders an event on the default stream with the work of every thread's own stream.
     fn applies_weightings(&self) -> bool {
         true
     }
 
+    /// CUDA orders an event on the default stream with the work of every thread's own stream.
     fn order_threads(&self) -> Result<()> {
         let is_default = self.stream.cu_stream().is_null();
         if is_default { self.enter().map(drop) } else { Ok(()) }
     }
 }
 
-/// For a failure after buffers may have changed, which only an error of kind `Device` allows.
+/// Converts `error` to kind `Device`, the only kind allowed here once buffers may have changed.
 fn fatal(error: Error) -> Error {
     if error.kind() == ErrorKind::Device { error } else { Error::device(error) }
 }

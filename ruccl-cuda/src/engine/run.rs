@@ -59,8 +59,8 @@ impl Layout<'_> {
         Ok(done)
     }
 
-    /// Makes the first part, and each other one that `waits`, follow the work so far of them all.
-    /// Returns the point at which they meet, unless there is only one.
+    /// Orders the first part after the work queued on all parts, and likewise each part for which
+    /// `waits` is true. Returns the event at which they meet, or `None` if there is only one part.
     fn join(&self, waits: impl Fn(&GpuPart) -> bool) -> Result<Option<RecordedEvent>> {
         let [first, others @ ..] = &self.parts[..] else { return Ok(None) };
         if others.is_empty() {

@@ -13,7 +13,7 @@ use crate::driver::StreamExt;
 /// The host memory of one part's ranks, by host address.
 pub(super) struct Staging(Vec<Span>);
 
-/// Buffers that overlap, as a call in place makes them, and so need one GPU copy.
+/// Host buffers that overlap, as in an in-place call, and so share one GPU copy.
 struct Span {
     host: Range<usize>,
     /// Where the GPU copy starts in the part's memory.

@@ -54,8 +54,8 @@ impl CudaKernels {
     }
 }
 
-/// Every pair has a kernel. One whose type lacks the operator only ever copies, as any kernel for
-/// elements of that size can.
+/// The kernel for a type and operator. If the type lacks the operator, the job only copies, so any
+/// kernel for that element size will do.
 fn kernel_name(element: ElementType, op: ReduceOp) -> String {
     let bits = 8 * element.size();
     match op {

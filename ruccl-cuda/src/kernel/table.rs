@@ -1,4 +1,5 @@
-//! The list of transfers that a launch reads. `Transfer` in `kernels/fold.cu` is its other half.
+//! The list of transfers that a launch reads. Its layout must match `Transfer` in
+//! `kernels/fold.cu`.
 
 use cudarc::driver::LaunchConfig;
 use ruccl_core::{Error, ErrorKind, Result};

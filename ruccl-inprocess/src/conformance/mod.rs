@@ -10,20 +10,25 @@
 //! # Ok::<(), ruccl_inprocess::Error>(())
 //! ```
 //!
-//! The grid crosses every form of every operation with strategies, element types, operators,
-//! numbers of ranks and lengths. From case to case the root moves, and the buffers are host memory,
-//! resident on the device, or a mixture. A struct is reduced with an operator of the program's own, and only
-//! `f32` gets the forms that allocate. The same suite always makes the same cases.
+//! The suite runs a *grid* of cases: every form of every operation, for each strategy, element
+//! type, operator, number of ranks and length. The root varies between cases, and so does whether
+//! the buffers are on the host, on the device or mixed. The same suite always makes the same cases.
 //!
-//! Outputs must match the reference bit for bit, and inputs must not change; only a NaN that a
-//! reduction makes may be any NaN. Float sums, products and means run twice: on values that give
-//! the same result in any order, and on values that round at every step. The second kind binds
-//! the direct algorithm to the reference, and every algorithm to itself through the other
-//! interface.
+//! The basic types get every operator. The other types get every operator only in all-reduce, and a
+//! struct is reduced with a user-defined operator. Only `f32` tests the forms that allocate their
+//! output.
 //!
-//! After the grid come short programs for labels, wildcards, probes, the order of messages, requests,
-//! threads, groups, and the methods that are made of several calls. A device also gets a
-//! [check of its fences](Suite::check_fences).
+//! Outputs must match the reference bit for bit, except that a NaN made by a reduction may be any
+//! NaN. Inputs must not change.
+//!
+//! Float sums, products and means run on two kinds of values. The first kind gives the same result
+//! in any order. The second kind rounds at every step, so only the direct algorithm is compared
+//! with the reference. For every algorithm, [`InProcessCollective`] and [`World`] must give the
+//! same bits.
+//!
+//! After the grid, short programs test labels, wildcards, probes, message order, requests, threads,
+//! groups, and the methods that consist of several calls. For a device, the suite also [checks
+//! fences](Suite::check_fences).
 
 mod arithmetic;
 mod buffer;
@@ -82,7 +87,7 @@ impl Default for Suite {
 }
 
 impl Suite {
-    /// The whole grid, of some 120,000 cases for a device and 6,000 for a communicator.
+    /// The whole grid: over 110,000 cases for a device, and about 6,000 for a communicator.
     pub fn new() -> Self {
         Self {
             ranks: vec![1, 2, 3, 5, 8],
@@ -95,56 +100,62 @@ impl Suite {
         }
     }
 
-    /// Sets the numbers of ranks for a device. The default is 1, 2, 3, 5 and 8.
+    /// Sets the world sizes for [`check_device`](Self::check_device). The default is 1, 2, 3, 5 and
+    /// 8.
     #[must_use]
     pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         Self { ranks: ranks.into_iter().collect(), ..self }
     }
 
-    /// Sets the lengths of one share, in elements. The default is 0, 1, 7, 73 and 261.
+    /// Sets the lengths of one rank's share, in elements. The default is 0, 1, 7, 73 and 261.
     #[must_use]
     pub fn with_lengths(self, lengths: impl IntoIterator<Item = usize>) -> Self {
         Self { lengths: lengths.into_iter().collect(), ..self }
     }
 
-    /// Sets the element types. The default is all of them, with those of this crate's features.
+    /// Sets the element types. The default is all of them, including those that this crate's
+    /// features enable.
     #[must_use]
     pub fn with_elements(self, elements: impl IntoIterator<Item = ElementType>) -> Self {
         Self { elements: elements.into_iter().collect(), ..self }
     }
 
-    /// Sets the strategies for a device. The default is direct, ring and hierarchical, the last
-    /// with two sizes of node.
+    /// Sets the strategies for [`check_device`](Self::check_device). The default is direct, ring
+    /// and hierarchical. Hierarchical runs with up to two node sizes.
     #[must_use]
     pub fn with_strategies(self, strategies: impl IntoIterator<Item = Strategy>) -> Self {
         Self { strategies: strategies.into_iter().collect(), ..self }
     }
 
-    /// Gives a device's groups [this window](InProcessCollective::with_window_bytes).
+    /// Sets the [window size](InProcessCollective::with_window_bytes) for a device's calls. A tiny
+    /// window makes short buffers take the CPU code paths of long ones.
     #[must_use]
     pub fn with_window_bytes(self, bytes: usize) -> Self {
         Self { window_bytes: Some(bytes), ..self }
     }
 
-    /// Keeps about one case in `one_in`, from all over the grid, for a device that is slow.
+    /// Runs about one case in `one_in`, chosen from all over the grid. Use it for a slow device.
     #[must_use]
     pub fn with_sample(self, one_in: usize) -> Self {
         Self { one_in, ..self }
     }
 
-    /// Requires of a communicator what a back end may leave out: the calls for which it can answer
-    /// `Unsupported`, cancelling, and a mismatch when ranks' labels, lists or methods differ.
+    /// Makes [`check_communicator`](Self::check_communicator) require the optional calls. None of
+    /// the short programs may then fail with `Unsupported`, and cancelling must work. Ranks whose
+    /// labels, lists or methods differ must get a `Mismatch`.
     #[must_use]
     pub fn with_nothing_optional(self) -> Self {
         Self { is_strict: true, ..self }
     }
 
-    /// Runs the grid through an [`InProcessCollective`] and a [`World`], which must agree on bits
-    /// and statistics. `devices` returns one device for each of that many ranks.
+    /// Runs the grid through an [`InProcessCollective`] and a [`World`], which must give the same
+    /// bits and statistics. `devices` takes a number of ranks, and returns a device for each.
     ///
-    /// It returns the number of cases, or an error that names the first to fail. A grid with no
-    /// cases is an error too. It ends with [`check_fences`](Self::check_fences), and if that cannot
-    /// run on a device that has an engine, it says so on standard error.
+    /// Returns the number of cases, or an error that names the first failing case. An empty grid is
+    /// also an error.
+    ///
+    /// The last step is [`check_fences`](Self::check_fences). If the device has an engine but that
+    /// check cannot run, a note goes to standard error.
     pub fn check_device<D: InProcessDevice>(
         &self,
         mut devices: impl FnMut(usize) -> Result<Vec<D>>,
@@ -174,11 +185,12 @@ impl Suite {
         Ok(count)
     }
 
-    /// Checks that a call waits for the work that its ranks have queued, and their later work for the
-    /// call, on the suite's largest number of ranks.
+    /// Checks that a call waits for the work that its ranks have queued, and that their later work
+    /// waits for the call. It uses the suite's largest number of ranks.
     ///
-    /// One rank's input arrives late, by [`InProcessDevice::queue_delayed_copy`]. For a device without
-    /// that method, the result is [`FenceCheck::NotRun`].
+    /// [`InProcessDevice::queue_delayed_copy`] delivers one rank's input late. A correct device
+    /// passes whatever the timing. For a device without that method, the result is
+    /// [`FenceCheck::NotRun`].
     pub fn check_fences<D: InProcessDevice>(
         &self,
         devices: impl FnMut(usize) -> Result<Vec<D>>,
@@ -187,13 +199,16 @@ impl Suite {
         fences::check(&make_devices(devices, ranks)?)
     }
 
-    /// Runs the grid on one rank of a group, whose every rank calls this with the same suite. The
-    /// number of ranks, the strategy and the window are the communicator's own.
+    /// Runs the grid on one rank of a group. Every rank must call this with the same suite. The
+    /// communicator decides the number of ranks, the strategy and the window.
     ///
-    /// It returns the number of cases, or an error that names the first to fail on this rank. A
-    /// rank with a wrong result still goes on to the end, so that its peers do not wait for it.
-    /// A back end that has wildcards also runs short programs with messages, threads and groups, apart
-    /// from those for which it answers `Unsupported`.
+    /// Returns the number of cases, or an error that names the first case that failed on this rank.
+    /// A rank with a wrong result still runs the remaining cases, so that its peers do not wait for
+    /// it.
+    ///
+    /// If the back end has wildcards, short programs also test messages, threads and groups. A
+    /// program that gets `Unsupported` is skipped and not counted, unless
+    /// [`with_nothing_optional`](Self::with_nothing_optional) is set.
     pub fn check_communicator(&self, comm: &impl Communicator) -> Result<usize> {
         self.check_elements()?;
         let mut cases = self.cases(comm.world_size(), 0);
@@ -299,7 +314,7 @@ fn run_on_rank(comm: &impl Communicator, cases: &[Case]) -> Result<Vec<ResultDig
     digests.into_iter().collect()
 }
 
-/// The smallest and largest nodes that leave work both inside and across them, if there are any.
+/// The node sizes to test. Where possible, they give several nodes of several ranks each.
 fn node_sizes(strategy: Strategy, ranks: usize) -> Vec<usize> {
     let smallest = (2..ranks).find(|&size| ranks.is_multiple_of(size)).unwrap_or(1);
     let mut sizes = match strategy {

@@ -1,4 +1,5 @@
-//! Reductions. The world folds what it can. For the rest, a rank gathers the operands and folds them.
+//! Reductions. The checker folds the types and operators that ruccl has. For the others, a rank
+//! gathers the operands and folds them itself.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;

@@ -39,7 +39,7 @@ macro_rules! statics {
             static mut DEFINITION: $type = $value;
         };
         unsafe extern "C" {
-            /// The constant of the MPI standard whose name this ends with.
+            /// The MPI standard's constant of this name, without the leading `RS`.
             #[link_name = concat!("ruccl_", stringify!($name))]
             pub static $name: $type;
         }

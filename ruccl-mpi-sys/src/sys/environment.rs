@@ -86,11 +86,11 @@ fn no_spawning() -> Error {
     mistake("ruccl cannot spawn processes, since its world has a fixed size")
 }
 
-/// Seconds since it was first called in this process.
+/// Seconds since this function was first called in this process.
 ///
 /// # Safety
 ///
-/// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
+/// Always safe to call. It is `unsafe` only to match `mpi-sys`.
 pub unsafe extern "C" fn MPI_Wtime() -> c_double {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     START.elapsed().as_secs_f64()
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn MPI_Wtime() -> c_double {
 ///
 /// # Safety
 ///
-/// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
+/// Always safe to call. It is `unsafe` only to match `mpi-sys`.
 pub unsafe extern "C" fn MPI_Wtick() -> c_double {
     1e-9
 }

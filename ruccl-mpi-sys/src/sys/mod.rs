@@ -1,4 +1,4 @@
-//! The names of `mpi-sys`.
+//! The items that `mpi-sys` exports.
 
 #![allow(non_camel_case_types, non_snake_case, clippy::too_many_arguments)]
 

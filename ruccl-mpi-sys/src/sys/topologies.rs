@@ -136,7 +136,7 @@ calls! { call;
 ///
 /// # Safety
 ///
-/// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
+/// Always safe to call. It is `unsafe` only to match `mpi-sys`.
 pub unsafe extern "C" fn RSMPI_UNWEIGHTED() -> *mut c_int {
     std::ptr::without_provenance_mut(UNWEIGHTED)
 }

@@ -1,4 +1,4 @@
-//! Types, in the shapes that bindgen gives them.
+//! Types, declared as bindgen declares them for `mpi-sys`.
 
 use std::ffi::{c_int, c_void};
 
@@ -31,7 +31,7 @@ macro_rules! handles {
         ///
         /// # Safety
         ///
-        /// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
+        /// Always safe to call. It is `unsafe` only to match `mpi-sys`.
         pub unsafe extern "C" fn $to_int(handle: $name) -> RSMPI_Fint {
             handle.0 as RSMPI_Fint
         }
@@ -40,7 +40,7 @@ macro_rules! handles {
         ///
         /// # Safety
         ///
-        /// It asks nothing of its caller, but is `unsafe` in `mpi-sys`.
+        /// Always safe to call. It is `unsafe` only to match `mpi-sys`.
         pub unsafe extern "C" fn $from_int(number: RSMPI_Fint) -> $name {
             $name(number as usize)
         }
@@ -112,7 +112,7 @@ pub type MPI_User_function =
 pub type MPI_Comm_errhandler_function =
     Option<unsafe extern "C" fn(*mut MPI_Comm, *mut c_int, ...)>;
 
-/// What copies an attribute when its communicator is duplicated.
+/// The callback that copies an attribute when its communicator is duplicated.
 pub type MPI_Comm_copy_attr_function = Option<
     unsafe extern "C" fn(
         MPI_Comm,
@@ -124,6 +124,6 @@ pub type MPI_Comm_copy_attr_function = Option<
     ) -> c_int,
 >;
 
-/// What is told when an attribute is deleted.
+/// The callback that runs when an attribute is deleted.
 pub type MPI_Comm_delete_attr_function =
     Option<unsafe extern "C" fn(MPI_Comm, c_int, *mut c_void, *mut c_void) -> c_int>;

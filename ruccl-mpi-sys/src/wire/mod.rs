@@ -1,7 +1,7 @@
 //! What a rank and the checker say to each other, over a socket that the rank inherits.
 //!
-//! A rank sends [`Frame`]s. It gives a number to one that it wants answered, and the answer has that number.
-//! A call fails only by the checker ending the job, so no answer is an error.
+//! A rank sends [`Frame`]s. A frame that needs an answer has a number, which the answer repeats. No
+//! answer is an error: when a call fails, the checker ends the job.
 //!
 //! The rank numbers its requests and groups. A group has the number of the request that made it, and the
 //! world is group 0. Stacks and signatures are numbered from 0, in the order in which they are defined.
