@@ -7,8 +7,10 @@ use crate::{Error, Result, names};
 
 /// A standard collective operation.
 ///
-/// Its buffers are measured in *shares*: each holds one share, one for every rank, or (away from
-/// the root) none. It prints and parses as a name such as `all-reduce`; a parsed root is 0.
+/// The buffers of a collective are measured in *shares*, which are runs of elements. A buffer holds
+/// one share, or one share per rank, or none if only the root uses it.
+///
+/// A collective prints and parses as a name such as `all-reduce`. Parsing gives root 0.
 ///
 /// ```
 /// use ruccl_core::Collective;
@@ -74,7 +76,7 @@ impl Collective {
         self.root_mut().copied()
     }
 
-    /// The same collective with another root. One without a root is unchanged.
+    /// Returns this collective with another root. A collective that has no root is unchanged.
     #[must_use]
     pub fn with_root(mut self, root: usize) -> Self {
         if let Some(own) = self.root_mut() {
@@ -94,13 +96,13 @@ impl Collective {
         }
     }
 
-    /// Whether it combines elements with a [`ReduceOp`](crate::ReduceOp).
+    /// Whether the collective combines elements with a [`ReduceOp`](crate::ReduceOp).
     #[inline]
     pub fn reduces(self) -> bool {
         matches!(self, Self::Reduce { .. } | Self::AllReduce | Self::ReduceScatter | Self::Scan)
     }
 
-    /// The number of shares that it reads from the input of `rank`, one of `ranks`.
+    /// The number of shares in the input of `rank`, in a group of size `ranks`.
     #[inline]
     pub fn input_shares(self, rank: usize, ranks: usize) -> usize {
         match self {
@@ -110,7 +112,7 @@ impl Collective {
         }
     }
 
-    /// The number of shares that it writes to the output of `rank`, one of `ranks`.
+    /// The number of shares in the output of `rank`, in a group of size `ranks`.
     #[inline]
     pub fn output_shares(self, rank: usize, ranks: usize) -> usize {
         match self {

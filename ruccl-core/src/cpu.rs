@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::engine::Access;
 use crate::{Error, ErrorKind, InProcessDevice, Result};
 
-/// The host's own memory and cores. Collectives work on it in place, without staging.
+/// The device for host memory. Collectives use its buffers directly, without staging copies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CpuDevice {}
@@ -74,7 +74,8 @@ impl InProcessDevice for CpuDevice {
     }
 }
 
-/// Faulting in fresh small pages costs several times as much as the copy that fills them.
+/// Asks for huge pages. Faulting in fresh small pages costs several times as much as the copy that
+/// fills them.
 #[cfg(target_os = "linux")]
 fn prefer_huge_pages(bytes: &mut [u8]) {
     const HUGE_PAGE: usize = 2 << 20;

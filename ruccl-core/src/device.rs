@@ -1,13 +1,14 @@
-//! The plug for devices.
+//! The trait that devices implement.
 
 use std::time::Duration;
 
 use crate::engine::{Access, Route};
 use crate::{Error, ErrorKind, Result};
 
-/// A place where a rank's buffers live.
+/// A device that holds a rank's buffers, such as the CPU or a GPU.
 ///
-/// With the three required methods alone every collective works, staged through the host.
+/// The three required methods are enough for every collective. ruccl then copies buffers to the
+/// host and back. To avoid those copies, also implement [`access`](Self::access).
 ///
 /// ```
 /// use ruccl_core::{DeviceBuffer, InProcessDevice, Result};
@@ -40,32 +41,36 @@ pub trait InProcessDevice: Clone + Send + Sync + 'static {
     /// One allocation on the device.
     type Memory: Send + Sync + 'static;
 
-    /// Allocates `bytes` bytes, which may be none, and which should be zero.
+    /// Allocates `bytes` bytes, which should be zeroed. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
 
-    /// Copies `from` into `to`, starting `offset` bytes in. ruccl stays within the allocation.
+    /// Copies `from` into the allocation `to`, at byte `offset`. The range is always within the
+    /// allocation.
     fn copy_to_device(&self, to: &mut Self::Memory, offset: usize, from: &[u8]) -> Result<()>;
 
-    /// Fills `to` from `from`, starting `offset` bytes in. ruccl stays within the allocation.
+    /// Fills `to` from the allocation `from`, at byte `offset`. The range is always within the
+    /// allocation.
     fn copy_from_device(&self, from: &Self::Memory, offset: usize, to: &mut [u8]) -> Result<()>;
 
-    /// Whether this device can use `memory`, which a device of the same type allocated. A call
-    /// that is given memory that its device does not own fails with
-    /// [`WrongDevice`](crate::ErrorKind::WrongDevice).
+    /// Whether this device can use `memory`, which a device of the same type allocated. If not, a
+    /// call that is given the memory fails with [`WrongDevice`](crate::ErrorKind::WrongDevice).
     fn owns(&self, memory: &Self::Memory) -> bool {
         let _ = memory;
         true
     }
 
-    /// The hook through which a device takes over the running of transfers; see
-    /// [`engine`](crate::engine).
+    /// Says how ruccl reaches this device's memory: by staging it through the host, directly as
+    /// host memory, or through an [`engine`](crate::engine) that runs the transfers. The default is
+    /// staging.
     fn access(&self) -> Access<'_, Self::Memory> {
         Access::staged()
     }
 
-    /// The size of `memory` in bytes, which
-    /// [`DeviceBuffer::from_memory`](crate::DeviceBuffer::from_memory) checks a length against. By
-    /// default it is what [`access`](Self::access) shows, and `Unsupported` for a staged device.
+    /// Returns the size of `memory` in bytes, so that
+    /// [`DeviceBuffer::from_memory`](crate::DeviceBuffer::from_memory) can check a length.
+    ///
+    /// By default the size comes from [`access`](Self::access). For a staged device, the default
+    /// fails with `Unsupported`.
     fn allocation_bytes(&self, memory: &Self::Memory) -> Result<usize> {
         match self.access().0 {
             Route::Staged => Err(unsupported("allocation_bytes")),
@@ -74,10 +79,11 @@ pub trait InProcessDevice: Clone + Send + Sync + 'static {
         }
     }
 
-    /// For the conformance suite: queues a pause of `delay` and then a copy of `from` to the start of
-    /// `to`, and returns without waiting for either. It stands for a slow kernel of the program's.
+    /// Queues a pause of `delay` and then a copy of `from` to the start of `to`, and returns
+    /// without waiting.
     ///
-    /// By default it is `Unsupported`, and the suite cannot check that calls wait for such work.
+    /// The conformance suite uses this to imitate a slow kernel, and checks that calls wait for it.
+    /// The default fails with `Unsupported`, and the suite then cannot make that check.
     fn queue_delayed_copy(
         &self,
         to: &mut Self::Memory,

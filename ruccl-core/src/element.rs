@@ -10,9 +10,13 @@ use half::{bf16, f16};
 
 use crate::{Error, ErrorKind, Result, names};
 
-/// A type that collectives can move: the floats (with [`f16`](struct@f16) and [`bf16`]), the
-/// integers of up to 64 bits, `bool`, and your own [`Plain`] types. The feature `num-complex` adds
-/// that crate's `Complex32` and `Complex64`, and `float8` adds `F8E4M3` and `F8E5M2`.
+/// A type that can be an element of a buffer.
+///
+/// The elements are the floats (including [`f16`](struct@f16) and [`bf16`]), the integers of up to
+/// 64 bits, `bool`, and your own [`Plain`] types. The feature `num-complex` adds `Complex32` and
+/// `Complex64`, and `float8` adds `F8E4M3` and `F8E5M2`.
+///
+/// Ranks compare types, not just sizes: `usize` does not match `u64`, nor one struct another.
 ///
 /// The trait is sealed; implement [`Plain`] instead.
 #[diagnostic::on_unimplemented(
@@ -26,14 +30,15 @@ use crate::{Error, ErrorKind, Result, names};
 pub trait Element:
     NoUninit + CheckedBitPattern + Zeroable + Default + PartialEq + fmt::Debug + Send + Sync + Sealed
 {
-    /// This type as a value.
+    /// The run-time description of this type.
     const TYPE: ElementType;
 }
 
 /// Makes a type of your own an [`Element`].
 ///
-/// It travels as its bytes, and ranks compare its name and size. It has no built-in operator, so
-/// reduce it with one of your own, as in [`all_reduce_with`](crate::Communicator::all_reduce_with).
+/// Values are sent as their bytes, and ranks compare the type's name and size. No built-in operator
+/// applies, so reduce such a type with a closure, as in
+/// [`all_reduce_with`](crate::Communicator::all_reduce_with).
 ///
 /// ```
 /// use ruccl_core::{Communicator, Plain, Result};
@@ -72,7 +77,7 @@ impl<T: Plain> Element for T {
     };
 }
 
-/// A [`Plain`] type as a value.
+/// The run-time description of a [`Plain`] type.
 #[derive(Clone, Copy)]
 pub struct PlainType(&'static Facts);
 
@@ -112,7 +117,7 @@ impl PartialEq for PlainType {
 
 impl Eq for PlainType {}
 
-/// The name and size stand for the type in another process, whose `TypeId` could differ.
+/// Hashes the name and size, since the `TypeId` could differ in another process.
 impl Hash for PlainType {
     fn hash<H: Hasher>(&self, state: &mut H) {
         ((self.0.name)(), self.0.size).hash(state);
@@ -130,7 +135,8 @@ macro_rules! elements {
         basic: $($basic:ident $rust:ident),*;
         others: $($(#[$doc:meta])* $other:ident $name:literal $size:expr,)*
     ) => {
-        /// An [`Element`] type as a value. It prints as its Rust name, and a built-in one parses from that.
+        /// The run-time description of an [`Element`] type. It prints as the Rust name, and
+        /// built-in types parse from that name.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
@@ -143,7 +149,8 @@ macro_rules! elements {
         enum Code { $($basic,)* $($other,)* }
 
         impl ElementType {
-            /// The basic types, which every engine has. An engine is given the others as these.
+            /// The basic types, which every engine supports. Other types reach an engine as their
+            /// [basic](Self::basic) type.
             pub const ALL: &[Self] = &[$(Self::$basic),*];
 
             const BUILT_IN: &[Self] = &[$(Self::$basic,)* $(Self::$other),*];
@@ -240,7 +247,8 @@ impl ElementType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
     }
 
-    /// The basic type that can copy this one: an integer of its size, its real and imaginary parts, or bytes.
+    /// The basic type in which this type is copied: an integer of the same size, the float of a
+    /// complex number's parts, or bytes.
     #[inline]
     pub const fn basic(self) -> Self {
         match self {

@@ -1,4 +1,4 @@
-//! The one error type.
+//! ruccl's error type.
 
 use std::error::Error as StdError;
 use std::fmt;
@@ -9,10 +9,14 @@ use crate::backend::catch_panic;
 /// The result of anything in ruccl that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, to whom, and a report that says why.
+/// An error, with its [kind](Self::kind), the [ranks](Self::ranks) at fault, and a report.
 ///
-/// It is one word wide and cheap to clone, since every rank of a failed call gets the same one.
-/// `Debug` prints the report too, so that `unwrap` and `?` in a test show it legibly.
+/// `Display` and `Debug` both print the report, so `unwrap` and `?` in a test show it legibly. A
+/// report lists at most 16 different calls, and at most 16 ranges in a list of ranks. It counts the
+/// rest, and [`ranks`](Self::ranks) has them all.
+///
+/// Every rank of a failed call gets the same error, so the type is one word wide and cheap to
+/// clone.
 ///
 /// ```
 /// use ruccl_core::{Error, ErrorKind};
@@ -33,8 +37,8 @@ struct Facts {
     source: Option<Arc<Source>>,
 }
 
-/// A user's or a device's own error. Whichever rank lets go of it last drops it, perhaps in the
-/// middle of a call, so a panic in its destructor must not unwind.
+/// A user's or a device's own error. The last rank that holds it drops it, perhaps in the middle of
+/// a call, so a panic in its destructor must not unwind.
 struct Source(Option<Box<dyn StdError + Send + Sync>>);
 
 impl Drop for Source {
@@ -53,20 +57,21 @@ macro_rules! kinds {
         }
 
         impl ErrorKind {
-            /// Every kind, at the position that it casts to.
+            /// Every kind, in the order of their discriminants.
             pub(crate) const ALL: &[Self] = &[$(Self::$kind),*];
         }
     };
 }
 
 kinds! {
-    /// A setting or name makes no sense: no ranks, or a node size that does not divide the world.
+    /// A setting or name is invalid, such as no ranks, or a node size that does not divide the
+    /// world.
     InvalidArgument,
     /// A rank, root or range lies outside the group or buffer.
     OutOfBounds,
     /// A buffer's length does not fit the operation, or does not divide among the ranks.
     InvalidLength,
-    /// A size overflows, or passes a stated limit.
+    /// A size overflows, or exceeds a documented limit.
     TooLarge,
     /// Memory could not be allocated.
     OutOfMemory,
@@ -74,20 +79,22 @@ kinds! {
     WrongDevice,
     /// The element type lacks the operator.
     UnsupportedOperator,
-    /// A plan is wrong, missing, or unable to serve the call that asked for it.
+    /// The requested plan is invalid, missing, or unable to serve the call.
     Plan,
-    /// The back end cannot do this.
+    /// The back end or device does not support the operation.
     Unsupported,
-    /// Two threads used one rank at the same time without a fork.
+    /// Two threads of a rank used one handle without a fork, or one group or request, at the same
+    /// time.
     ConcurrentUse,
     /// Ranks made different calls. [`Error::ranks`] are those outside the largest agreeing set.
     Mismatch,
-    /// Ranks wait for each other, and none can go on. [`Error::ranks`] are those that wait for
-    /// each other, and not those that only wait for them.
+    /// Ranks wait for each other, and none can continue. [`Error::ranks`] lists them, but not the
+    /// ranks that merely wait for them.
     Deadlock,
-    /// A rank that others wait for has panicked, failed or left. [`Error::ranks`] are the lost ones.
+    /// A rank that others wait for has panicked, failed, returned or dropped its handle.
+    /// [`Error::ranks`] are the lost ranks.
     RankLost,
-    /// A wait passed its time limit. [`Error::ranks`] are those that held it up.
+    /// A wait exceeded its time limit. [`Error::ranks`] are the ranks that held it up.
     TimedOut,
     /// A rank called `abort`. [`Error::ranks`] is that rank.
     Aborted,
@@ -100,7 +107,9 @@ kinds! {
 }
 
 impl ErrorKind {
-    /// Whether an error of this kind ends the communicator, which then allows only `shrink`.
+    /// Whether an error of this kind makes the communicator unusable, except for `shrink`.
+    ///
+    /// The fatal kinds are `Deadlock`, `RankLost`, `TimedOut`, `Aborted` and `Device`.
     ///
     /// After any other kind, no buffer has changed and the next call works.
     pub fn is_fatal(self) -> bool {
@@ -112,7 +121,7 @@ impl ErrorKind {
 }
 
 impl Error {
-    /// An error whose message gives the offending values.
+    /// Creates an error. The message should give the offending values.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let (message, notes) = (message.into(), String::new());
@@ -138,7 +147,7 @@ impl Error {
         Self::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes of host memory"))
     }
 
-    /// Names the ranks at fault.
+    /// Sets the ranks at fault.
     #[must_use]
     pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.edit(|facts| {
@@ -154,21 +163,21 @@ impl Error {
         self.edit(|facts| facts.message = format!("{context}: {}", facts.message))
     }
 
-    /// Adds to the lines that follow the message, such as each rank's last calls.
+    /// Appends `notes`, such as each rank's last calls, to the lines that follow the message.
     #[doc(hidden)]
     #[must_use]
     pub fn with_notes(self, notes: &str) -> Self {
         self.edit(|facts| facts.notes.push_str(notes))
     }
 
-    /// The same error without its notes, and without its source, whose destructor is a user's.
+    /// Returns a copy without the notes and the source. Dropping a source would run a user's code.
     #[doc(hidden)]
     #[must_use]
     pub fn bare(&self) -> Self {
         Self::new(self.kind(), &*self.0.message).with_ranks(self.ranks().iter().copied())
     }
 
-    /// The same error without its source.
+    /// Returns a copy without the source.
     #[doc(hidden)]
     #[must_use]
     pub fn without_source(&self) -> Self {
@@ -185,7 +194,8 @@ impl Error {
         self.0.kind
     }
 
-    /// The ranks at fault, in ascending order. In a subgroup too, they are ranks of the world.
+    /// The ranks at fault, in ascending order. They are ranks of the world, even for a call on a
+    /// subgroup.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -218,12 +228,13 @@ impl StdError for Error {
     }
 }
 
-/// The error of a call that took its buffers, such as a non-blocking one, with those buffers. `?` turns it into the [`Error`].
+/// An error together with the buffers that the failed call had taken, as from a non-blocking call.
+/// `?` converts it to an [`Error`].
 #[non_exhaustive]
 pub struct Failed<B> {
-    /// Why it failed.
+    /// Why the call failed.
     pub error: Error,
-    /// The buffers that it was given.
+    /// The buffers that the call was given.
     pub buffers: B,
 }
 

@@ -1,4 +1,4 @@
-//! The words and traits that every ruccl crate shares.
+//! The types and traits that every ruccl crate shares.
 //!
 //! Programs usually depend on `ruccl-inprocess`, which re-exports what they need. Depend on this one
 //! alone to write code for any [`Communicator`], to add a device ([`InProcessDevice`]), or to add a

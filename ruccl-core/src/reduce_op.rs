@@ -8,8 +8,23 @@ use crate::{ElementType, Error, ErrorKind, Result, bf16, f16, names};
 
 /// How a reduction combines the ranks' elements.
 ///
-/// Real numbers take the first five operators, and complex ones sum, product and mean. Integers and
-/// `bool` take the bitwise ones.
+/// Integers take every operator, and floats all but the bitwise ones. Complex numbers take `Sum`,
+/// `Product` and `Mean`. `bool` takes only the bitwise operators.
+///
+/// # Order and rounding
+///
+/// The direct algorithm, which is the default, reduces in rank order. It accumulates `f16` and
+/// `bf16` in `f32`, and rounds once. Its result does not depend on length, offset, threads, timing
+/// or device. An all-reduce gives the same bits as a reduce-scatter followed by an all-gather.
+///
+/// Other algorithms are repeatable, but reduce in their own order, and round to the element type at
+/// each hop.
+///
+/// 8-bit floats are accumulated in `f32` and rounded once under every strategy. A finite result
+/// that is too large becomes the type's greatest value. `F8E5M2` keeps an infinity. `F8E4M3` has
+/// none, and saturates.
+///
+/// # Example
 ///
 /// ```
 /// use ruccl_core::{ElementType, ReduceOp};
@@ -20,16 +35,23 @@ use crate::{ElementType, Error, ErrorKind, Result, bf16, f16, names};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum. Integers wrap.
+    /// The sum. Integers wrap: 120 + 100 is -36 in `i8`.
     Sum,
     /// The product. Integers wrap.
     Product,
-    /// The least element. NaN wins, and -0 is below +0.
+    /// The least element, or NaN if any is NaN. -0 is less than +0.
     Min,
-    /// The greatest element. NaN wins, and +0 is above -0.
+    /// The greatest element, or NaN if any is NaN. +0 is greater than -0.
     Max,
-    /// The sum divided by the number of ranks in it. For integers the sum is exact and the
-    /// quotient is rounded toward zero. A mean of finite floats is finite, even if their sum is not.
+    /// The sum divided by the number of ranks that contribute to it.
+    ///
+    /// For integers, the sum is exact and the quotient is rounded toward zero. For floats, the sum
+    /// is divided once, at the end. The mean of finite floats is finite: an element whose sum
+    /// overflows is summed again from scaled inputs.
+    ///
+    /// Algorithms other than the direct one keep each partial sum finite by dividing it by a power
+    /// of two. That also rounds subnormal numbers, which for `f16` are those below 6.1e-5. On more
+    /// than 256 ranks, their rounding can overflow a `bf16` mean that is near `bf16::MAX`.
     Mean,
     /// Bitwise and.
     BitAnd,
@@ -52,7 +74,7 @@ impl ReduceOp {
         Self::BitXor,
     ];
 
-    /// Checks that elements of this type have the operator.
+    /// Checks that the operator applies to elements of this type.
     #[inline]
     pub fn check(self, element: ElementType) -> Result<()> {
         let bitwise = matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor);
@@ -70,8 +92,8 @@ impl ReduceOp {
         Err(self.unsupported(element, alternatives))
     }
 
-    /// The type that can be folded in place of `element`, with the same result. That is its
-    /// [basic](ElementType::basic) type, except for 8-bit floats and complex products.
+    /// The type that can be reduced in place of `element`, with the same result. That is the
+    /// [basic](ElementType::basic) type of `element`, except for 8-bit floats and complex products.
     #[inline]
     pub const fn folded_type(self, element: ElementType) -> ElementType {
         match (element, self) {
@@ -81,8 +103,8 @@ impl ReduceOp {
         }
     }
 
-    /// The bytes of the element that leaves any other as it is. The type has this operator, which is
-    /// not the mean.
+    /// Returns the bytes of the operator's identity element. `element` must support the operator,
+    /// which must not be the mean.
     pub(crate) fn identity(self, element: ElementType) -> Vec<u8> {
         use ElementType as E;
         let number = match self {

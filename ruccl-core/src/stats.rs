@@ -1,4 +1,4 @@
-//! What a call reports about the plan that ran.
+//! The statistics that a call returns.
 
 use std::fmt;
 use std::iter::Sum;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CollectiveAlgorithm {
-    /// Every result is made straight from the inputs, in one step.
+    /// Every result is computed straight from the inputs, in one step.
     #[default]
     Direct,
     /// Data moves only from each rank to the next.
@@ -18,9 +18,10 @@ pub enum CollectiveAlgorithm {
     Hierarchical,
     /// A plan that the caller supplied, by name.
     Plan(Arc<str>),
-    /// The transport's own, such as MPI's reduction. Its traffic is unknown, and reported as none.
+    /// The transport's own algorithm, such as MPI's reduction. Its traffic is unknown, and reported
+    /// as zero.
     Native,
-    /// More than one, in a sum of several calls' figures.
+    /// Different algorithms, in statistics that were summed over several calls.
     Several,
 }
 
@@ -39,14 +40,16 @@ impl fmt::Display for CollectiveAlgorithm {
 
 /// The communication that one call caused, over all of its ranks.
 ///
-/// The figures come from the plan that ran. A transfer runs on one rank, and moves its length once
-/// for each source on another rank and once for each other rank that it writes to.
+/// The figures are computed from the plan that ran. Each transfer of the plan runs on one rank. Its
+/// length counts once for each source on another rank, and once for each other rank that it writes
+/// to. A call on one rank, or with no elements, takes 0 steps.
 ///
 /// The figures of calls that ran one after another can be added up, with `+` or `sum`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CollectiveStats {
-    /// What ran. Where the chosen strategy cannot serve a call, this is what served it instead.
+    /// The algorithm that ran. This is the fallback if the chosen strategy could not serve the
+    /// call.
     pub algorithm: CollectiveAlgorithm,
     /// The number of steps in which bytes crossed between ranks.
     pub steps: usize,

@@ -1,7 +1,7 @@
 //! Checking the ranks' calls against each other, and saying how they differ.
 //!
-//! Calls are compared by their [keys](super::Key). Only if those differ are they summarised, and then
-//! one function, `first_difference`, finds what a report names.
+//! Calls are compared by their [keys](super::Key), and summarised only if the keys differ.
+//! `first_difference` then finds the difference that the report names.
 
 use std::fmt::Display;
 
@@ -9,8 +9,10 @@ use super::table::{group, indent, sorted, table};
 use super::{Call, Conflict, Key, Message, RankList, Shares, Summary};
 use crate::{Error, ErrorKind, Result};
 
-/// Checks that `calls`, one for each of `members`, are acceptable and agree. It allocates nothing if
-/// their keys are equal. A report names the `occasion`.
+/// Checks that `calls`, one for each of `members`, are valid and agree with each other.
+///
+/// A report says that the calls met on this `occasion`. Nothing is allocated if their keys are
+/// equal.
 #[inline]
 pub fn agree<'a>(
     calls: impl Fn(usize) -> &'a Call<'a>,
@@ -52,7 +54,7 @@ fn explain<'a>(
     check_type_ids(calls.iter().map(|call| call.key()), &summaries, members)
 }
 
-/// Tells apart two types that have one name and size, as only ranks of one process can.
+/// Tells apart two types with the same name and size. That is possible only within one process.
 fn check_type_ids<'a>(
     keys: impl Iterator<Item = Key<'a>>,
     summaries: &[Summary],
@@ -137,7 +139,7 @@ fn judge_counts(summaries: &[Summary], members: &[usize], occasion: &dyn Display
 }
 
 impl Message {
-    /// Checks a send against the receive that it met. `ranks` are the two in the world's numbering.
+    /// Checks that a send and its matched receive agree. `ranks` are their ranks in the world.
     pub fn check_pair(send: &Self, recv: &Self, ranks: [usize; 2]) -> Result<()> {
         if let Some((sent, due)) = send.names.original().zip(recv.names.original()) {
             due.meet(sent)

@@ -1,4 +1,5 @@
-//! Refusing arrays that a call would cut in mid-row, or whose shapes imply a cut along a later axis.
+//! Rejecting arrays that a call would split in the middle of a row, or whose shapes imply a split
+//! along a later axis.
 //!
 //! A share is a contiguous run of elements, so such a call would scramble the array.
 

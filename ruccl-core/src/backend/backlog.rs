@@ -10,8 +10,10 @@ pub(crate) trait Detached: Send {
     fn has_succeeded(&self) -> bool;
 }
 
-/// The calls that one background thread of a rank waits for, oldest first. A back end only has to
-/// store it; see [`Backend::backlog`](super::Backend::backlog).
+/// The calls whose futures were dropped, which one background thread of the rank finishes, oldest
+/// first.
+///
+/// A back end only has to store the backlog; see [`Backend::backlog`](super::Backend::backlog).
 #[derive(Default)]
 pub struct Backlog(Mutex<State>);
 

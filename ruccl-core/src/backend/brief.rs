@@ -1,4 +1,4 @@
-//! A call in a few words, cheap enough to keep for every call in case a report needs it.
+//! A short description of a call, cheap enough to keep for every call in case a report needs it.
 
 use std::fmt;
 
@@ -82,7 +82,7 @@ impl From<&Message> for Brief {
 }
 
 impl Brief {
-    /// Where the program made it.
+    /// Where the program made the call.
     pub fn line(&self) -> Line<'_> {
         Line::of(self.site, &self.names)
     }

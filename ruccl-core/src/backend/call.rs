@@ -10,7 +10,7 @@ use crate::{Collective, ElementType, Error, ReduceOp};
 /// The reduction that a call is a phase of.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduction {
-    /// None for the program's own operator.
+    /// The operator, or `None` for the program's own closure.
     pub(crate) op: Option<ReduceOp>,
     /// Whether this rank is its root.
     pub(crate) is_root: bool,
@@ -22,18 +22,18 @@ pub(crate) struct Reduction {
 pub struct Form<'a> {
     /// The name of the method that the user called.
     pub method: &'static str,
-    /// Where the user called it.
+    /// Where the user called the method.
     pub site: Site,
-    /// What it does.
+    /// The operation to run.
     pub operation: Operation<'a>,
-    /// The operator, if it reduces.
+    /// The operator, if the operation reduces.
     pub op: Option<ReduceOp>,
-    /// How its buffers are divided.
+    /// How the buffers are divided among the ranks.
     pub shares: Shares<'a>,
-    /// Its label, and the name of its group.
+    /// The call's label, and the name of its group.
     pub names: Names,
-    /// If the method is made of several calls, which of them this is, from 0. It then matches only
-    /// the same phase of the same method.
+    /// The index of this call, from 0, if the method makes several. The call then matches only the
+    /// same phase of the same method.
     pub phase: Option<u16>,
     /// In a method of several calls, the user's element type. Reports show it in place of the buffer.
     pub(crate) shown_element: Option<&'static ElementType>,
@@ -42,7 +42,7 @@ pub struct Form<'a> {
 }
 
 impl<'a> Form<'a> {
-    /// A call with even shares and no operator, made where the caller is.
+    /// Creates a form with even shares and no operator, whose site is the caller's location.
     #[inline]
     #[track_caller]
     pub fn new(method: &'static str, operation: impl Into<Operation<'a>>) -> Self {
@@ -73,14 +73,14 @@ impl<'a> Form<'a> {
         Self { shares: Shares::Counts(counts.into()), ..self }
     }
 
-    /// Sets this rank's lengths in an all-to-all.
+    /// Sets this rank's send and receive counts in an all-to-all.
     #[inline]
     #[must_use]
     pub fn pairwise(self, send: &'a [usize], recv: &'a [usize]) -> Self {
         Self { shares: Shares::Pairwise { send: send.into(), recv: recv.into() }, ..self }
     }
 
-    /// The collective, if it is a standard one.
+    /// Returns the collective, if the operation is a standard one.
     #[inline]
     pub fn collective(&self) -> Option<Collective> {
         match self.operation {
@@ -106,10 +106,11 @@ impl<'a> Form<'a> {
         }
     }
 
-    /// The line that `rank`, whose form this is, should share with its peers.
+    /// Returns the call site that must be the same on all ranks, or `None` if `rank` may call from
+    /// any line. `rank` is the rank that made this form.
     ///
-    /// A labelled call, a root and a split may come from any line, and so have none. In a method of
-    /// several calls, only the first is checked.
+    /// Labelled calls, roots and splits are exempt. So is every call but the first in a method that
+    /// makes several.
     #[inline]
     pub fn shared_line(&self, rank: usize) -> Option<Site> {
         let is_exempt = self.names.label().is_some()
@@ -176,8 +177,10 @@ impl<'a> Form<'a> {
     }
 }
 
-/// One rank's collective call. Unless it has a `refusal`, the regions of a standard collective are
-/// exactly as long as its shares say, and its root is in the group.
+/// One rank's collective call, with its types erased.
+///
+/// Unless the call has a `refusal`, the regions of a standard collective are exactly as long as its
+/// shares say, and its root is in the group.
 ///
 /// It prints as in `all_reduce(8 x f32, sum) at src/train.rs:12`.
 #[derive(Clone, Debug)]
@@ -185,17 +188,17 @@ impl<'a> Form<'a> {
 pub struct Call<'a> {
     /// The arguments apart from the buffers.
     pub form: Form<'a>,
-    /// The type of the program's elements, which all lengths count.
+    /// The type of the program's elements. All lengths count elements of this type.
     pub element: ElementType,
     /// The length of a share when shares are even, or of the input of a custom collective.
     pub len: usize,
     /// Whether the input and output are parts of one buffer.
     pub in_place: bool,
-    /// What the collective reads on this rank.
+    /// The memory that the collective reads on this rank.
     pub input: Region,
-    /// What the collective writes on this rank.
+    /// The memory that the collective writes on this rank.
     pub output: Region,
-    /// Why this rank's arguments are unacceptable, if they are.
+    /// The error, if this rank's arguments are invalid.
     pub refusal: Option<Error>,
     /// The engine of this rank's device, if it has one.
     pub entered: Option<Entered>,
@@ -203,7 +206,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// A call with no buffers.
+    /// Creates a call with no buffers.
     #[inline(always)]
     pub fn new(form: Form<'a>) -> Self {
         Self {
@@ -219,7 +222,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Everything that must be equal in the peers' calls.
+    /// Returns the values that must be equal in the other ranks' calls.
     #[inline(always)]
     pub fn key(&self) -> Key<'_> {
         // Every field is named, so that a new one has to be put in the key or left out on purpose.
@@ -249,7 +252,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The dimensions that other ranks' buffers must match, or none if any will do.
+    /// The dimensions that other ranks' buffers must have. If empty, any shape matches.
     #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
@@ -273,7 +276,7 @@ impl<'a> Call<'a> {
         !(self.input.is_empty() && self.output.is_empty())
     }
 
-    /// Copies the counts and the name that it borrows. The regions stay as they are.
+    /// Returns a call that owns its counts and plan name. The regions are unchanged.
     pub fn into_owned(self) -> Call<'static> {
         let Self { form, element, len, in_place, input, output, refusal, entered, shape } = self;
         let form = form.into_owned();

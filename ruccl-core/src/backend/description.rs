@@ -1,16 +1,19 @@
-//! What a library on top of ruccl says about a call that it makes on flat buffers.
+//! Descriptions, which a library on top of ruccl attaches to its calls on flat buffers.
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use super::Claim;
 
-/// Words that go with a send, and that its receiver can read before it has a buffer.
+/// Metadata that travels with a send. The receiver can read it before allocating a buffer.
 pub type Header = Arc<Vec<u64>>;
 
-/// The arguments of a library's call, such as a tensor's shape; see [`Comm::with_description`](crate::Comm::with_description).
+/// The arguments of a library's call, such as a tensor's shape, for ranks to compare and reports to
+/// show.
 ///
-/// Ranks compare its terms as part of the call's [key](super::Key), with no further exchange.
+/// Attach one with [`Comm::with_description`](crate::Comm::with_description). Its *terms*, which
+/// are named values, become part of the call's [key](super::Key). So comparing them takes no extra
+/// exchange.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Description {
     pub(super) text: String,
@@ -20,20 +23,22 @@ pub struct Description {
 }
 
 impl Description {
-    /// Reports show `text` in place of the call's buffer, operator and root.
+    /// Creates a description. Reports show `text` in place of the call's buffer, operator and root.
     pub fn new(text: impl Into<String>) -> Self {
         Self { text: text.into(), ..Self::default() }
     }
 
-    /// Adds a value that all ranks of the call must give alike. Reports call it `name`.
+    /// Adds a term: a `value` that must be equal on all ranks of the call. Reports call it `name`.
     #[must_use]
     pub fn with(mut self, name: &'static str, value: impl Debug) -> Self {
         self.terms.push((name, format!("{value:?}")));
         self
     }
 
-    /// Gives a send a header, which its receiver reads with [`Comm::claim`](crate::Comm::claim). Give a
-    /// non-blocking receive the header that it expects, in case its future is dropped and puts the message back.
+    /// Gives a send a header, which its receiver reads with [`Comm::claim`](crate::Comm::claim).
+    ///
+    /// Also give a non-blocking receive the header that it expects. If its future is dropped, the
+    /// message is put back with that header.
     #[must_use]
     pub fn with_header(self, words: Vec<u64>) -> Self {
         Self { header: Some(Arc::new(words)), ..self }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use crate::Result;
 use crate::engine::{Engine, Fence};
 
-/// A device's engine, which a call has entered. The code that launches the call's job must call `exit`.
+/// A device's engine, after a call has entered it. The code that launches the call's job must call
+/// `exit`.
 #[derive(Clone)]
 pub struct Entered {
-    /// The engine, which alone can reach the call's regions that are on the device.
+    /// The engine. Nothing else can access the call's regions on the device.
     pub engine: Arc<dyn Engine>,
     /// The fence that the engine's `enter` returned.
     pub fence: Fence,

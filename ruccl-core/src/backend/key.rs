@@ -1,35 +1,36 @@
-//! All that ranks must agree on.
+//! The values that ranks must agree on.
 
 use super::Operation;
 use crate::{ElementType, ReduceOp};
 
-/// What the calls of one collective, or the two halves of one message, have in common.
+/// The values that must agree among the calls of one collective, or between a send and its receive.
 ///
-/// Calls with equal keys and no refusal agree, apart from the counts of an uneven all-to-all. Calls
-/// whose keys differ may still agree, as when only one has a shape. [`judge`](super::judge) decides
-/// that, and says how they differ.
+/// Calls with equal keys and no refusal agree, except that the counts of an uneven all-to-all need
+/// a separate check. Calls with different keys may still agree, for example if only one has a
+/// shape. [`judge`](super::judge) decides that, and reports the difference.
 ///
-/// Its hash is the same in every process of one program. Code that reads a key takes it apart without
-/// `..`, so that a new field cannot be forgotten.
+/// A key's hash is the same in every process of one program. Destructure a key without `..`, so
+/// that a new field cannot be forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key<'a> {
     /// The name of the group. A call without one matches any.
     pub group_name: Option<&'a str>,
     /// The label.
     pub label: Option<&'a str>,
-    /// What a collective does, with its root. None for a message.
+    /// The operation of a collective, with its root. `None` for a message.
     pub operation: Option<&'a Operation<'a>>,
-    /// If the call is one of several that a method is made of, that method and the call's number.
+    /// The method's name and this call's index in it, if the method makes several calls.
     pub phase: Option<(&'static str, u16)>,
     /// The named terms of the call's [`Description`](super::Description).
     pub terms: &'a [(&'static str, String)],
-    /// Whether the call translates one of another interface, which must be compared too.
+    /// Whether the call was translated from another interface, such as MPI's. The original calls
+    /// must then be compared too.
     pub is_translation: bool,
     /// The type of the elements.
     pub element: ElementType,
     /// The operator that the program gave.
     pub op: Option<ReduceOp>,
-    /// The length of a share or a message. None for a receive that takes a shorter one.
+    /// The length of a share or a message. `None` for a receive that accepts a shorter message.
     pub len: Option<usize>,
     /// How the buffers are divided.
     pub counts: Counts<'a>,
@@ -40,7 +41,7 @@ pub struct Key<'a> {
 /// The part of [`Shares`](super::Shares) that is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Counts<'a> {
-    /// Every share has one length.
+    /// All shares have the same length.
     Even,
     /// The length of each rank's share.
     Listed(&'a [usize]),
@@ -49,8 +50,8 @@ pub enum Counts<'a> {
 }
 
 impl Key<'_> {
-    /// The [code](ElementType::code) of the element type and the length, if that is all there is to the
-    /// key of a message.
+    /// Returns the element type's [code](ElementType::code) and the length, if this message key
+    /// holds nothing else.
     #[inline]
     pub fn as_simple_message(&self) -> Option<(u8, usize)> {
         match *self {

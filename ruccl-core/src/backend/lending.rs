@@ -23,8 +23,8 @@ pub struct Participant<'a, D> {
 // These methods fill in a call in place, and are always inlined. For host slices and a known
 // collective, the compiler then removes nearly all of their work.
 impl<'a> Loans<'a> {
-    /// Gives a new `call` one buffer as both input and output. Where the two differ in length, the
-    /// smaller is this rank's own share of it.
+    /// Lends one buffer to a new `call` as both input and output. If the collective's input and
+    /// output differ in length, the shorter is this rank's share of the buffer.
     #[inline(always)]
     pub fn in_place<D: InProcessDevice, B: BufferMut<D> + ?Sized>(
         &mut self,
@@ -47,8 +47,8 @@ impl<'a> Loans<'a> {
         call.conclude(fitted, lender.engine);
     }
 
-    /// Gives a new `call` an input and an output. Whichever the collective does not use on this
-    /// rank is ignored, whatever its length.
+    /// Lends an input and an output to a new `call`. A buffer that the collective does not use on
+    /// this rank is ignored, whatever its length.
     #[inline(always)]
     pub fn out_of_place<D, I, O>(
         &mut self,

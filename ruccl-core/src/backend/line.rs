@@ -23,7 +23,7 @@ impl<'a> Line<'a> {
         names.original().map_or(Self::Site(site), Self::Original)
     }
 
-    /// A number that only calls from one place in the program share.
+    /// A number that identifies the call's place in the program.
     #[inline]
     pub fn place(self) -> usize {
         match self {
@@ -45,8 +45,9 @@ impl PartialEq for Line<'_> {
     }
 }
 
-/// The report on calls that agree, but come from different `lines`, each of which is given with its rank.
-/// `occasion` says where they met, and lists them. One of them has these `names`.
+/// Returns the error for calls that agree, but come from different `lines`, each given with its
+/// rank. `occasion` says where the calls met, and lists them. `names` are those of one of the
+/// calls.
 #[doc(hidden)]
 #[cold]
 pub fn different_lines<L: PartialEq>(lines: &[(usize, L)], occasion: &str, names: &Names) -> Error {

@@ -13,7 +13,7 @@ use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcess
 /// Which half of a transfer a [`Message`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// A send, which ends only once it has been received, at every size.
+    /// A send. It ends only once it has been received, whatever its size.
     Send,
     /// A receive, which takes the first send with its peer and tag. Their types and lengths must agree.
     Recv,
@@ -21,7 +21,7 @@ pub enum Direction {
     Probe,
 }
 
-/// A back end's name for a send that a probe has [claimed](Message::claims).
+/// A back end's identifier for a send that a probe has [claimed](Message::claims).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Claim(pub NonZeroU64);
 
@@ -33,31 +33,34 @@ pub struct Claim(pub NonZeroU64);
 pub struct Message {
     /// Where the user made the call.
     pub site: Site,
-    /// Which half it is.
+    /// Whether this is a send, a receive or a probe.
     pub direction: Direction,
-    /// The other rank, in the group's numbering. A receive or probe with none takes any.
+    /// The other rank, in the group's numbering. In a receive or a probe, `None` matches any
+    /// sender.
     pub peer: Option<usize>,
     /// The tag that both halves must have.
     pub tag: u32,
     /// The type of the program's elements.
     pub element: ElementType,
-    /// The memory that it sends, or receives into.
+    /// The memory to send, or to receive into.
     pub region: Region,
-    /// Whether the caller goes on with other work while it is pending.
+    /// Whether the caller continues with other work while the message is pending.
     pub background: bool,
-    /// Why its arguments are unacceptable, if they are. The peer may then be outside the group.
+    /// The error, if this rank's arguments are invalid. `peer` may then be outside the group.
     pub refusal: Option<Error>,
     /// The engine of this rank's device, if it has one.
     pub entered: Option<Entered>,
-    /// Its label, and the name of its group.
+    /// The message's label, and the name of its group.
     pub names: Names,
-    /// Whether this receive or probe takes any tag, and not `tag`.
+    /// Whether this receive or probe matches any tag, and ignores `tag`.
     pub any_tag: bool,
     /// Whether this receive takes a send of any shape that fits in its region.
     pub may_be_shorter: bool,
-    /// Whether this probe should claim the send that it finds, and give an
-    /// [`Outcome::claim`](super::Outcome::claim). No other probe or receive then finds that send, and it
-    /// cannot be cancelled. A back end may ignore this if no rank has two threads and nothing is cancelled.
+    /// Whether this probe should reserve the send that it finds, and return an
+    /// [`Outcome::claim`](super::Outcome::claim).
+    ///
+    /// A claimed send is hidden from other probes and receives, and cannot be cancelled. A back end
+    /// may ignore this field if no rank has two threads and nothing is cancelled.
     pub claims: bool,
     /// For a receive that follows a claiming probe, the send that it takes.
     pub claimed: Option<Claim>,
@@ -140,14 +143,15 @@ impl Message {
         )
     }
 
-    /// A message of no bytes, for a layer that then gives it a region of its own.
+    /// Returns an empty message, for a layer that then sets its own region.
     #[doc(hidden)]
     #[track_caller]
     pub fn without_buffer(direction: Direction, peer: Option<usize>, tag: Option<u32>) -> Self {
         Self { direction, ..Self::probe::<u8>(peer, 0, usize::MAX).with_tag(tag) }
     }
 
-    /// Everything that must be equal in the other half. The peer and the tag only choose that half.
+    /// Returns the values that must be equal in the matching send or receive. The peer and the tag
+    /// are not among them, since they only select the match.
     #[inline(always)]
     pub fn key(&self) -> Key<'_> {
         // Every field is named, so that a new one has to be put in the key or left out on purpose.
@@ -172,14 +176,14 @@ impl Message {
         }
     }
 
-    /// The dimensions that the other half's buffer must match, or none if any will do.
+    /// The dimensions that the other half's buffer must have. If empty, any shape matches.
     #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Whether this is a send or a receive of host memory, with one peer that is in the group, and only
-    /// a tag, names, a type and a length to compare.
+    /// Whether the message can take a fast path: a send or a receive of host memory, with one valid
+    /// peer, and only a tag, names, a type and a length to compare.
     #[doc(hidden)]
     #[inline]
     pub fn is_simple(&self) -> bool {
@@ -207,7 +211,8 @@ impl Message {
         }
     }
 
-    /// Narrows it to the elements in `range`, or refuses it if they are not all there.
+    /// Narrows the message to the elements in `range`. If that is out of bounds, the message gets a
+    /// `refusal`.
     #[must_use]
     pub fn slice(mut self, range: Range<usize>) -> Self {
         match self.region.slice(range.clone(), self.element) {
@@ -222,8 +227,8 @@ impl Message {
         self
     }
 
-    /// This half as a call in a collective of two: the sender has only an input, and the receiver
-    /// only an output.
+    /// Converts the message to a call in a two-rank collective. The sender has only an input, and
+    /// the receiver only an output.
     pub fn to_call(&self) -> Call<'static> {
         let form = Form { site: self.site, ..Form::new("send", Operation::Custom("send".into())) };
         let (input, output) = match self.direction {

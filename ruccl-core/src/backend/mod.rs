@@ -1,8 +1,8 @@
-//! For authors of back ends: the few type-erased calls that a [`Communicator`] is made of.
+//! For authors of back ends: the type-erased interface beneath a [`Communicator`].
 //!
-//! [`Communicator`]'s typed methods borrow the buffers, check the arguments that one rank can check
-//! alone, and hand a [`Call`] or a [`Message`] to a [`Backend`]. [`Comm::new`](crate::Comm::new)
-//! makes a communicator of one. `docs/backends.md` goes through a whole back end.
+//! The typed methods of [`Communicator`] borrow the buffers, make the checks that one rank can make
+//! alone, and pass a [`Call`] or a [`Message`] to a [`Backend`]. [`Comm::new`](crate::Comm::new)
+//! wraps a back end in a communicator. `docs/backends.md` goes through a whole back end.
 //!
 //! [`Communicator`]: crate::Communicator
 
@@ -64,19 +64,26 @@ pub use crate::buffer::{Loans, Region};
 use crate::observation::Observer;
 use crate::{CollectiveStats, Error, ErrorKind, Result};
 
-/// One rank's connection to one group.
+/// One rank's connection to one group, which carries its collectives and messages.
 ///
-/// A call or message with a `refusal` must still meet its peers where it can, and fail on every rank.
-/// No method may return while anything still uses regions that are about to expire. If one that
-/// has been lent memory panics, or its [`Pending`] does, the process is aborted.
+/// The required methods serve blocking collectives and messages. Non-blocking collectives, new
+/// groups, `shrink`, wildcards and `try_probe` are unsupported unless you implement their methods.
+///
+/// An implementation must follow these rules:
+///
+/// - A call or message with a `refusal` must still meet its peers where it can, so that it fails on
+///   every rank.
+/// - A method must not return while anything still uses regions whose loans end with it.
+/// - A method that has been lent memory must not panic, nor may its [`Pending`]. Such a panic
+///   aborts the process.
 pub trait Backend: Debug + Send + Sync + 'static {
     /// This rank's number in the group.
     fn rank(&self) -> usize;
 
-    /// The group's members, as ranks of the world that it descends from.
+    /// Maps each rank of the group to its rank in the world.
     fn members(&self) -> &[usize];
 
-    /// Runs a collective to its end.
+    /// Runs a collective, and waits until it has ended.
     ///
     /// # Safety
     ///
@@ -103,7 +110,8 @@ pub trait Backend: Debug + Send + Sync + 'static {
     unsafe fn post(&self, message: Message) -> Box<dyn Pending>;
 
     /// Makes a group of the members that give the same `color`, ordered by `key` and then by rank.
-    /// It returns `None` exactly when `color` is `None`. The ranks' forms must agree, as in any call.
+    ///
+    /// Returns `None` exactly when `color` is `None`. The ranks' forms must agree, as in any call.
     /// By default this is unsupported.
     fn split(
         &self,
@@ -115,10 +123,10 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Err(Error::new(ErrorKind::Unsupported, "this back end cannot split a group"))
     }
 
-    /// A connection for another thread of this rank.
+    /// Returns a connection for another thread of this rank.
     fn fork(&self) -> Arc<dyn Backend>;
 
-    /// A connection whose waits fail after `limit`.
+    /// Returns a connection whose waits fail after `limit`.
     fn with_time_limit(&self, limit: Duration) -> Arc<dyn Backend>;
 
     /// Ends every wait in the world.
@@ -135,9 +143,10 @@ pub trait Backend: Debug + Send + Sync + 'static {
         let _ = error;
     }
 
-    /// Makes a group of `ranks`, in that order. Only those ranks make this call. They are distinct
-    /// members of this group, and include this rank.
-    /// Ranks whose lists or labels differ must get an error.
+    /// Makes a group of `ranks`, in that order. By default this is unsupported.
+    ///
+    /// Only the listed ranks call this. They are distinct members of this group, and include this
+    /// rank. Ranks whose lists or labels differ must get an error.
     fn group(&self, form: Form<'static>, ranks: &[usize]) -> Result<Arc<dyn Backend>> {
         let _ = (form, ranks);
         Err(Error::new(
@@ -146,8 +155,8 @@ pub trait Backend: Debug + Send + Sync + 'static {
         ))
     }
 
-    /// Whether the back end honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills in
-    /// [`Outcome::tag`] and [`Outcome::len`] for them. Otherwise it is given no such message.
+    /// Whether the back end honours [`Message::any_tag`] and [`Message::may_be_shorter`], and fills
+    /// in [`Outcome::tag`] and [`Outcome::len`] for them. If not, it is never given such a message.
     fn has_wildcards(&self) -> bool {
         false
     }
@@ -158,14 +167,17 @@ pub trait Backend: Debug + Send + Sync + 'static {
         Err(Error::new(ErrorKind::Unsupported, "this back end cannot probe without waiting"))
     }
 
-    /// Waits until one of `pending` has ended, and returns its index. There is at least one, and
-    /// they may come from any back end. By default it tests them in turn.
+    /// Waits until one of `pending` has ended, and returns its index. `pending` is not empty, and
+    /// its requests may come from any back end. The default tests them in turn.
     fn wait_any(&self, pending: &mut [&mut dyn Pending]) -> usize {
         poll_any(pending)
     }
 
-    /// A connection for a thread that is about to be spawned at `site`, and the back end's view of
-    /// that thread. By default it is a [`fork`](Self::fork), and the thread's panic aborts the world.
+    /// Prepares for a thread that is about to be spawned at `site`. Returns the thread's
+    /// connection, and optionally hooks that track the thread.
+    ///
+    /// The default returns a [`fork`](Self::fork) and no hooks. A panic of the thread then aborts
+    /// the world.
     fn begin_thread(&self, site: Site) -> (Arc<dyn Backend>, Option<Arc<dyn SpawnedThread>>) {
         let _ = site;
         (self.fork(), None)
@@ -184,31 +196,36 @@ pub trait Backend: Debug + Send + Sync + 'static {
         None
     }
 
-    /// A connection to the same rank and group for a request to keep. A back end needs this if it counts
-    /// each connection as a running thread. By default a request keeps this connection.
+    /// Returns a connection to the same rank and group, for a request to keep. A back end needs
+    /// this if it counts each connection as a running thread. By default a request keeps this
+    /// connection.
     fn for_requests(&self) -> Option<Arc<dyn Backend>> {
         None
     }
 
-    /// What takes this rank's observations, if the run is part of a comparison. By default there is none.
+    /// Returns the receiver of this rank's observations, if the run is part of a comparison. By
+    /// default there is none.
     fn observer(&self) -> Option<&dyn Observer> {
         None
     }
 
-    /// Whether calls on tensors should verify what they assume about replicas, which takes further calls.
-    /// It is the same on all ranks, and false by default.
+    /// Whether calls on tensors should verify their assumptions about replicas, at the cost of
+    /// extra calls. The answer must be the same on all ranks, and is false by default.
     fn verifies_replicas(&self) -> bool {
         false
     }
 
-    /// A number for the last collective that this rank started on the group. It is the same on all members, and
-    /// differs between calls. By default there is none, and a call on a tensor with a gradient broadcasts one.
+    /// Returns an identifier for the last collective that this rank started on the group.
+    ///
+    /// The identifier is the same on all members, and differs between calls. By default there is
+    /// none, so a call on a tensor with a gradient broadcasts one.
     fn last_collective(&self) -> Option<u64> {
         None
     }
 
-    /// A queue that all the connections of this rank share. One thread then finishes every call whose
-    /// future was dropped. By default there is none, and each such call takes a thread.
+    /// Returns a queue that all of this rank's connections share, so that one thread can finish
+    /// every call whose future was dropped. By default there is none, and each such call takes its
+    /// own thread.
     fn backlog(&self) -> Option<Arc<Backlog>> {
         None
     }

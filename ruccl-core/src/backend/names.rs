@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Description, Header, Mistake, Original};
 
-/// The label of a call, the name of its group and its description, which ranks compare. Copying it allocates nothing.
+/// A call's label, group name and description, which ranks compare. Cloning allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Names(Option<Arc<Parts>>);
 
@@ -71,35 +71,38 @@ impl Names {
         self.0.as_deref().cloned().unwrap_or_default()
     }
 
-    /// The names of a call that translates `original`. A back end must check such a call with [`agree`](super::agree)
-    /// or [`Message::check_pair`], and must not take a fast path.
+    /// Returns the names for a call that was translated from `original`. A back end must check such
+    /// a call with [`agree`](super::agree) or [`Message::check_pair`], and must not take a fast
+    /// path.
     #[doc(hidden)]
     pub fn of_original(original: Arc<dyn Original>, label: Option<&str>) -> Self {
         let (label, original) = (label.map(Arc::from), Some(original));
         Self(Some(Arc::new(Parts { label, original, ..Parts::default() })))
     }
 
-    /// The call that this one translates, if it does.
+    /// The call that this one was translated from, if any.
     #[doc(hidden)]
     #[inline]
     pub fn original(&self) -> Option<&dyn Original> {
         self.0.as_ref()?.original.as_deref()
     }
 
-    /// What to do about `mistake`: ruccl's `own` words, unless the call is a translation.
+    /// Returns the advice for `mistake`. That is ruccl's `own` text, unless the call was translated
+    /// from another interface.
     #[doc(hidden)]
     pub fn advice(&self, mistake: Mistake, own: &'static str) -> Option<&'static str> {
         self.original().map_or(Some(own), |original| original.advice(mistake))
     }
 
-    /// What [`with_label`](crate::Communicator::with_label) was given. A call without a label matches
-    /// only others without one.
+    /// The label from [`with_label`](crate::Communicator::with_label). A call without a label
+    /// matches only calls without one.
     #[inline]
     pub fn label(&self) -> Option<&str> {
         self.0.as_ref()?.label.as_deref()
     }
 
-    /// What [`with_name`](crate::Communicator::with_name) was given. A call without a name matches any.
+    /// The group name from [`with_name`](crate::Communicator::with_name). A call without a name
+    /// matches any.
     #[inline]
     pub fn group(&self) -> Option<&str> {
         self.0.as_ref()?.group.as_deref()

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::Collective;
 
-/// What a call does.
+/// The operation that a call performs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 // With a tag of its own, a variant is quicker to test for.
@@ -12,7 +12,7 @@ use crate::Collective;
 pub enum Operation<'a> {
     /// Waits for every rank, and moves nothing.
     Barrier,
-    /// The meeting at which a group is split. It moves nothing.
+    /// Meets the other ranks to split the group, and moves nothing.
     Split,
     /// A standard collective.
     Standard(Collective),
@@ -35,11 +35,11 @@ pub enum Shares<'a> {
     Even,
     /// The length of each rank's share, the same list on every rank.
     Counts(Cow<'a, [usize]>),
-    /// This rank's own lengths in an all-to-all.
+    /// This rank's send and receive counts in an all-to-all.
     Pairwise {
-        /// What it sends to each rank.
+        /// The number of elements that this rank sends to each rank.
         send: Cow<'a, [usize]>,
-        /// What it receives from each rank.
+        /// The number of elements that this rank receives from each rank.
         recv: Cow<'a, [usize]>,
     },
 }

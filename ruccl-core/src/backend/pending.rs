@@ -11,15 +11,17 @@ use crate::{CollectiveStats, Error, Result};
 pub trait Pending: Send {
     /// Whether [`wait`](Self::wait) would return at once.
     ///
-    /// `place` is a number that only tests from one place in the program share, or 0. A back end that
-    /// explores schedules recognises a loop by it.
+    /// `place` identifies the place in the program that makes the test, or is 0. A back end that
+    /// explores schedules uses it to recognise a polling loop.
     fn test(&mut self, place: usize) -> bool;
 
-    /// Blocks until nothing uses the regions any more. It is called once, perhaps while unwinding.
+    /// Blocks until nothing uses the call's regions any more. ruccl calls this once, perhaps while
+    /// unwinding.
     fn wait(self: Box<Self>) -> Result<Outcome>;
 
-    /// [`test`](Self::test) for a task. If the answer is no, `waker` is woken when it may have
-    /// changed. By default that is at once, so the task polls in a loop.
+    /// Like [`test`](Self::test), for an async task. After returning false, the back end must wake
+    /// `waker` when the answer may have changed. The default wakes it at once, so the task polls in
+    /// a loop.
     fn poll(&mut self, waker: &Waker) -> bool {
         self.test(0) || {
             waker.wake_by_ref();
@@ -27,8 +29,10 @@ pub trait Pending: Send {
         }
     }
 
-    /// Withdraws a message that has not been matched, and returns whether it did. No peer then sees
-    /// it, and `wait`, which is still called, returns at once. By default nothing is withdrawn.
+    /// Withdraws a message that has not been matched, and returns whether it did.
+    ///
+    /// No peer sees a withdrawn message. `wait` is still called, and must return at once. By
+    /// default nothing is withdrawn.
     fn cancel(&mut self) -> bool {
         false
     }
@@ -39,12 +43,14 @@ pub trait Pending: Send {
         false
     }
 
-    /// Puts back the message that this receive has taken, and returns whether it did. It is called when
-    /// the receive's future is dropped and [`cancel`](Self::cancel) has come too late.
+    /// Puts back the message that this receive has taken, and returns whether it did.
     ///
-    /// It may wait for a transfer that is under way. The next receive that fits must then get the
-    /// [`Returned`](super::Returned) message, before any that its sender sent later. `wait` is still
-    /// called. By default nothing is put back, and a message that is lost in this way aborts the world.
+    /// ruccl calls this when the receive's future is dropped too late to [`cancel`](Self::cancel).
+    /// The method may wait for a transfer that is under way. The next matching receive must then
+    /// get the [`Returned`](super::Returned) message, before any later one from the same sender.
+    /// `wait` is still called.
+    ///
+    /// By default nothing is put back, and losing the message aborts the world.
     fn give_back(&mut self) -> bool {
         false
     }
@@ -75,13 +81,13 @@ impl Pending for Result<Outcome> {
     }
 }
 
-/// What a finished call or message reports.
+/// The result of a finished call or message.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The traffic.
+    /// The call's statistics.
     pub stats: CollectiveStats,
-    /// For a receive or a probe, the rank that sends.
+    /// For a receive or a probe, the sender's rank.
     pub sender: usize,
     /// For a probe, and a receive that may be shorter, the number of elements that are being sent.
     pub len: usize,
@@ -93,7 +99,7 @@ pub struct Outcome {
     pub header: Option<Header>,
 }
 
-/// What is lost with a request that the program dropped.
+/// The things that are lost when the program drops a request.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Dropped {
@@ -103,15 +109,17 @@ pub struct Dropped {
     pub loses_result: bool,
 }
 
-/// A thread from [`spawn`](crate::Communicator::spawn), as its back end sees it.
+/// Hooks through which a back end tracks a thread from [`spawn`](crate::Communicator::spawn).
 pub trait SpawnedThread: Send + Sync {
     /// Called on the thread, before its closure.
     fn enter(&self);
 
-    /// Called last on the thread, or by the spawner if it could not be started.
+    /// Called on the thread after its closure, or by the spawner if the thread could not be
+    /// started.
     fn exit(&self, ending: ThreadEnding<'_>);
 
-    /// Waits until `exit` has been called. If it succeeds, the program learns how the thread ended.
+    /// Waits until `exit` has been called. If this returns `Ok`, the program learns how the thread
+    /// ended.
     fn join(&self, site: Site) -> Result<()>;
 }
 
@@ -119,11 +127,11 @@ pub trait SpawnedThread: Send + Sync {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum ThreadEnding<'a> {
-    /// With a value.
+    /// The closure returned `Ok`.
     Returned,
-    /// With this error.
+    /// The closure returned this error.
     Failed(&'a Error),
-    /// With a panic that had this message.
+    /// The closure panicked with this message.
     Panicked(&'a str),
 }
 

@@ -1,7 +1,7 @@
 //! A reduction made of two calls that only move data, with the fold between them.
 //!
-//! Each rank is sent one slice of every input, folds those on its own thread, and hands the results
-//! out. That takes about one more buffer of memory. The back end and the device only copy.
+//! Each rank receives one slice of every input, folds those slices on its own thread, and sends out
+//! the results. That takes about one more buffer of memory. The back end and the device only copy.
 
 use std::borrow::Cow;
 
@@ -26,12 +26,13 @@ pub struct Operator<'a> {
 }
 
 impl Operator<'_> {
-    /// The call's own operator, in an exclusive scan.
+    /// Returns the operator for an exclusive scan with the call's own `ReduceOp`.
     pub fn exclusive() -> Self {
         Self { combine: None, identity: None, is_exclusive: true }
     }
 
-    /// Calls `run` with the program's operator, with its type erased. An `identity` makes a scan exclusive.
+    /// Erases the type of the program's closure, and passes it to `run`. An `identity` makes a scan
+    /// exclusive.
     pub fn with<T: Element, R>(
         mut op: impl FnMut(T, T) -> T,
         identity: Option<T>,
@@ -54,8 +55,11 @@ impl std::fmt::Debug for Operator<'_> {
     }
 }
 
-/// One rank's part in such a reduction: [`exchange`](Self::exchange), [`fold`](Self::fold), and then
-/// [`deliver`](Self::deliver). Only the last call writes to the program's buffers.
+/// One rank's part in a reduction that the rank's own thread computes, between two calls that only
+/// move data.
+///
+/// The steps are [`exchange`](Self::exchange), [`fold`](Self::fold) and [`deliver`](Self::deliver).
+/// Only the last writes to the program's buffers.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct PhasedReduction<'a> {
@@ -119,8 +123,10 @@ impl<'a> PhasedReduction<'a> {
         Region::host(start, count * self.slices[self.rank])
     }
 
-    /// The call that brings this rank its slice of every input. Its regions stay valid while those
-    /// of the whole reduction do, and until `self` is next used or dropped.
+    /// Returns the call that brings this rank its slice of every input.
+    ///
+    /// The call's regions are valid until `self` is next used or dropped, and no longer than the
+    /// regions of the whole reduction.
     pub fn exchange(&mut self) -> Call<'static> {
         let (own, ranks) = (self.slices[self.rank], self.slices.len());
         let shares = pairwise(self.slices.clone(), vec![own; ranks]);
@@ -173,7 +179,8 @@ impl<'a> PhasedReduction<'a> {
         }
     }
 
-    /// The call that takes the results to the outputs. Its regions stay valid as those of `exchange` do.
+    /// Returns the call that writes the results to the outputs. Its regions are valid on the same
+    /// terms as those of [`exchange`](Self::exchange).
     pub fn deliver(&mut self) -> Call<'static> {
         let (own, ranks) = (self.slices[self.rank], self.slices.len());
         let (slices, last) = (self.slices.clone(), self.parts(ranks - 1, 1));
@@ -206,7 +213,7 @@ impl<'a> PhasedReduction<'a> {
         call
     }
 
-    /// The traffic of both calls.
+    /// Returns the combined statistics of the two calls.
     pub fn stats(exchange: &CollectiveStats, mut delivery: CollectiveStats) -> CollectiveStats {
         let steps = exchange.steps + delivery.steps;
         delivery.include(exchange);

@@ -4,7 +4,8 @@ use std::fmt;
 
 const RUNS_SHOWN: usize = 16;
 
-/// Prints ascending ranks with their runs joined. Beyond 16 runs, it counts the rest.
+/// Prints a sorted list of ranks, with consecutive ranks as ranges. After 16 ranges, it only counts
+/// the rest.
 ///
 /// ```
 /// use ruccl_core::backend::RankList;

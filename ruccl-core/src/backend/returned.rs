@@ -5,8 +5,8 @@ use super::{Direction, Message, Outcome, Region, Staging};
 use crate::Result;
 use crate::allocation::zeroed_vec;
 
-/// The send that a finished receive took, with its own copy of the data in host memory. A back end
-/// makes one in [`Pending::give_back`](super::Pending::give_back).
+/// A received message that is put back for another receive, with its own copy of the data in host
+/// memory. A back end makes one in [`Pending::give_back`](super::Pending::give_back).
 #[derive(Debug)]
 pub struct Returned {
     send: Message,
@@ -15,7 +15,8 @@ pub struct Returned {
 }
 
 impl Returned {
-    /// Copies what `recv`, of the member `receiver`, has received with this `outcome`.
+    /// Copies the data that `recv` has received. `receiver` is its rank in the group, and `outcome`
+    /// is its result.
     ///
     /// # Safety
     ///
@@ -50,7 +51,7 @@ impl Returned {
         Ok(Self { send, _data: data })
     }
 
-    /// The send. Its region can be read for as long as `self` lives.
+    /// The message as a send. Its region can be read for as long as `self` lives.
     pub fn send(&self) -> &Message {
         &self.send
     }

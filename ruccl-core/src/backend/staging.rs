@@ -7,11 +7,12 @@ use crate::buffer::{Lender, Loans};
 use crate::engine::{Area, Job, Member, Place, Transfer};
 use crate::{Buffer, Element, ElementType, Error, InProcessDevice, ReduceOp, Result};
 
-/// Lets a back end that moves only host memory serve any device.
+/// Host copies of a call's device buffers, which let a back end that moves only host memory serve
+/// any device.
 ///
-/// It turns a call or a message into one whose regions are all on the host, and which holds no
-/// value whose destructor is a user's. If that fails, the call gets a refusal. No panic of the
-/// device unwinds out of it. `docs/backends.md` shows it at work.
+/// Staging changes a call or a message so that all of its regions are on the host, and so that
+/// dropping it runs no user's destructor. If staging fails, the call gets a refusal. A panic of the
+/// device is caught. `docs/backends.md` has an example.
 #[derive(Debug)]
 pub struct Staging(Option<Box<Copies>>);
 
@@ -26,7 +27,7 @@ struct Copies {
 }
 
 impl Staging {
-    /// Brings the input to the host, and finds room there for the output.
+    /// Copies the call's input to the host, and allocates host memory for its output.
     ///
     /// # Safety
     ///
@@ -40,7 +41,7 @@ impl Staging {
         Self::new(call.element, call.entered.take(), &mut call.refusal, regions, keeps_output)
     }
 
-    /// The same for a send or a receive.
+    /// Like [`of_call`](Self::of_call), for a send or a receive.
     ///
     /// # Safety
     ///
@@ -72,8 +73,9 @@ impl Staging {
         Self(copies)
     }
 
-    /// Takes the first `len` elements of the output to the device, if that is where they belong.
-    /// Call it once the call has succeeded, with `usize::MAX` for the whole output.
+    /// Copies the first `len` elements of the output back to the device, if the output was staged.
+    ///
+    /// Call this once the call has succeeded. Pass `usize::MAX` for the whole output.
     #[inline]
     pub fn finish(self, len: usize) -> Result<()> {
         let Some(copies) = self.0 else { return Ok(()) };

@@ -24,23 +24,23 @@ use crate::Error;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The call as it prints.
+    /// The call as reports print it.
     pub text: String,
     /// What must be equal on all ranks, by name, in the order in which a report looks for a difference. A
     /// value that is absent is equal to any.
     pub(super) terms: Vec<(String, Option<String>)>,
-    /// The length of a share or a message, or the most that a receive takes.
+    /// The length of a share or a message, or the greatest length that a receive accepts.
     pub len: usize,
-    /// In an uneven all-to-all, what the rank sends to each rank.
+    /// In an uneven all-to-all, the number of elements that the rank sends to each rank.
     pub send: Vec<usize>,
-    /// In an uneven all-to-all, what the rank expects from each rank.
+    /// In an uneven all-to-all, the number of elements that the rank expects from each rank.
     pub recv: Vec<usize>,
-    /// Why the rank's own arguments are unacceptable, if they are.
+    /// The error, if the rank's own arguments are invalid.
     pub refusal: Option<Error>,
 }
 
 impl Summary {
-    /// Adds a value that every rank must give alike. Reports call it `name`.
+    /// Adds a `value` that must be equal on all ranks. Reports call it `name`.
     #[must_use]
     pub fn with(self, name: &str, value: impl Debug) -> Self {
         self.with_any(name, Some(value))
@@ -53,7 +53,8 @@ impl Summary {
         self
     }
 
-    /// Names go first, since calls that are not meant for each other may differ in anything.
+    /// Summarises a key. The label and group name go first, since calls that were not meant to
+    /// match may differ in everything else.
     fn of_key(key: Key<'_>) -> Self {
         #[rustfmt::skip]
         let Key {
@@ -93,7 +94,7 @@ impl From<&Call<'_>> for Summary {
 }
 
 impl Message {
-    /// This half as plain values, which can be sent to another process and judged there.
+    /// Returns the message as plain values, which can be sent to another process and judged there.
     pub fn summary(&self) -> Summary {
         let (text, refusal, len) = (self.to_string(), self.refusal.clone(), self.region.len());
         Summary { text, len, refusal, ..Summary::of_key(self.key()) }

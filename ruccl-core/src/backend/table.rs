@@ -1,4 +1,4 @@
-//! Parts of reports: tables, in which ranks that have the same text share a line, and positions of elements.
+//! Formatting for reports: tables of ranks, and positions of elements.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -28,7 +28,7 @@ pub(super) fn group<T: AsRef<str>>(
     groups
 }
 
-/// Indented lines for a report, one for each set of ranks that have the same text.
+/// Formats indented lines for a report. Ranks that have the same text share a line.
 #[doc(hidden)]
 pub fn table<T: AsRef<str>>(texts: impl IntoIterator<Item = (usize, T)>) -> String {
     let lines =
@@ -47,7 +47,7 @@ pub(super) fn indent(lines: Vec<String>) -> String {
     text
 }
 
-/// A flat index into a buffer of this `shape`, as the user would write it.
+/// Formats a flat `index` as a position in a buffer of this `shape`.
 #[doc(hidden)]
 pub fn position(mut index: usize, shape: &[usize]) -> String {
     if shape.is_empty() {

@@ -4,14 +4,15 @@ use std::any::Any;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The text of a panic.
+/// Returns the message of a panic's payload.
 #[doc(hidden)]
 pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("(not a string)")
 }
 
-/// Runs code that may be a user's, and returns the text of its panic instead of unwinding.
+/// Runs `work`, which may be a user's code. If it panics, returns the panic's message instead of
+/// unwinding.
 #[doc(hidden)]
 #[inline]
 pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R, String> {
@@ -25,8 +26,8 @@ pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R, String> {
     })
 }
 
-/// Calls a back end. If it unwinds while `is_lending`, the process ends, because unwinding would
-/// free memory that other ranks may still write.
+/// Runs `call`, and aborts the process if it panics while `is_lending`. Unwinding would free memory
+/// that other ranks may still write.
 #[doc(hidden)]
 #[inline(always)]
 pub fn abort_on_unwind<R>(is_lending: bool, call: impl FnOnce() -> R) -> R {

@@ -62,7 +62,7 @@ impl<D: InProcessDevice, T: Element, S: DataMut<Elem = T>, I: Dimension> BufferM
         <ArrayRef<T, I>>::lend_mut(self, device)
     }
 
-    /// Only a view's storage has no size.
+    /// Tells an owned array from a view by the size of its storage, which is zero only for a view.
     fn owns_elements(&self) -> bool {
         size_of::<S>() > 0
     }

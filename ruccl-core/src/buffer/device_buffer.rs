@@ -9,7 +9,7 @@ use super::device_view::check_fits;
 use super::{Buffer, BufferMut, DeviceChunk, DeviceView, DeviceViewMut, Loan, LoanMut};
 use crate::{CpuDevice, Element, Error, ErrorKind, Failed, InProcessDevice, Result};
 
-/// Elements that live on a device.
+/// A buffer of elements in a device's memory.
 ///
 /// ```
 /// use ruccl_core::{CpuDevice, DeviceBuffer};
@@ -46,10 +46,11 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         Ok(buffer)
     }
 
-    /// Takes the first `len` elements of an allocation that `device` made, without a copy.
+    /// Wraps an allocation that `device` made as a buffer of its first `len` elements, without
+    /// copying.
     ///
-    /// It fails, and gives `memory` back, if that is too small or another device's, or if the device
-    /// cannot tell [its size](InProcessDevice::allocation_bytes).
+    /// Fails if `memory` is too small, if it belongs to another device, or if the device cannot
+    /// report [its size](InProcessDevice::allocation_bytes). The error gives `memory` back.
     ///
     /// ```
     /// use ruccl_core::{CpuDevice, DeviceBuffer};
@@ -71,23 +72,26 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         }
     }
 
-    /// Gives up the device's own allocation, with the elements in it.
+    /// Returns the underlying allocation, with the elements in it.
     pub fn into_memory(self) -> D::Memory {
         self.memory
     }
 
-    /// The elements in `range`, as an input of calls.
+    /// Returns a view of the elements in `range`, for use as an input.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T, D>> {
         Ok(self.view(self.resolve(range)?))
     }
 
-    /// The elements in `range`, as an input or output of calls. The others are not touched.
+    /// Returns a view of the elements in `range`, for use as an input or an output. Calls leave the
+    /// other elements alone.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T, D>> {
         Ok(self.view_mut(self.resolve(range)?))
     }
 
-    /// The elements in chunks of `len`, of which the last may be shorter. The chunks can be in several
-    /// calls at once, by the rank whose [device](Self::device) this is.
+    /// Splits the buffer into chunks of `len` elements, of which the last may be shorter.
+    ///
+    /// The rank that has the buffer's [device](Self::device) can use the chunks in several calls at
+    /// once.
     ///
     /// ```
     /// use ruccl_core::{Communicator, DeviceBuffer, ReduceOp, Result};
@@ -111,7 +115,7 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         Ok(DeviceChunk::cut((&self.device, &mut self.memory), self.len, len))
     }
 
-    /// Replaces the elements with `values`, which must be as many.
+    /// Replaces the elements with `values`, which must have the same length.
     pub fn overwrite(&mut self, values: &[T]) -> Result<()> {
         self.view_mut(0..self.len).overwrite(values)
     }
@@ -136,12 +140,13 @@ impl<T: Element, D: InProcessDevice> DeviceBuffer<T, D> {
         &self.device
     }
 
-    /// The device's own allocation, for its own kernels.
+    /// The underlying allocation, for use in your own kernels.
     pub fn memory(&self) -> &D::Memory {
         &self.memory
     }
 
-    /// For the conformance suite, whose devices need not be able to adopt memory.
+    /// Queues an overwrite that happens after `delay`. This is for the conformance suite, which
+    /// cannot assume that a device supports `from_memory`.
     #[doc(hidden)]
     pub fn overwrite_later(&mut self, values: &[T], delay: Duration) -> Result<()> {
         assert_eq!(values.len(), self.len);

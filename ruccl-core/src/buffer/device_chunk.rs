@@ -1,7 +1,8 @@
 //! Chunks of one [`DeviceBuffer`](super::DeviceBuffer) that are in several calls at once.
 //!
-//! A device lends only whole allocations, and one that is lent for writing cannot be lent again. So the
-//! first chunk to go into a call borrows the whole, the others share that, and the last gives it back.
+//! A device lends only whole allocations, and one that is lent for writing cannot be lent again. So
+//! the first chunk to enter a call borrows the whole allocation. Other chunks share that loan, and
+//! the last to finish ends it.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -17,12 +18,12 @@ use super::{Buffer, BufferMut, DeviceView, DeviceViewMut, Loan, LoanMut, Residen
 use crate::engine::Route;
 use crate::{CpuDevice, Element, Error, InProcessDevice, Result};
 
-/// A range of a buffer's elements that can be in a call while its neighbours are in others, from
-/// [`DeviceBuffer::chunks_mut`](crate::DeviceBuffer::chunks_mut).
+/// A chunk of a buffer, from [`DeviceBuffer::chunks_mut`](crate::DeviceBuffer::chunks_mut).
+/// Different chunks can be in different calls at once.
 pub struct DeviceChunk<'a, T, D: InProcessDevice = CpuDevice> {
     device: &'a D,
     allocation: Arc<Mutex<Allocation<'a, D::Memory>>>,
-    /// It overlaps no other chunk's.
+    /// The chunk's elements, which overlap no other chunk's.
     range: Range<usize>,
     element: PhantomData<T>,
 }
@@ -56,7 +57,7 @@ impl<M> Drop for Claim<'_, '_, M> {
     }
 }
 
-/// A device's panic leaves the allocation as it was, lent or not.
+/// Locks, ignoring poison: a device's panic leaves the allocation as it was, lent or not.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -85,7 +86,7 @@ impl<'a, T: Element, D: InProcessDevice> DeviceChunk<'a, T, D> {
         })
     }
 
-    /// Which of the buffer's elements it holds.
+    /// The range of the buffer's elements that this chunk covers.
     pub fn range(&self) -> Range<usize> {
         self.range.clone()
     }

@@ -35,10 +35,10 @@ impl<'a, T: Element, D: InProcessDevice> DeviceView<'a, T, D> {
         Self { device, memory, range, element: PhantomData }
     }
 
-    /// The elements in `range` of an allocation that `device` made and that the caller keeps.
+    /// Returns a view of the elements in `range` of an allocation that `device` made.
     ///
-    /// It fails if that is too small or another device's, or if the device cannot tell
-    /// [its size](InProcessDevice::allocation_bytes).
+    /// Fails if `memory` is too small, if it belongs to another device, or if the device cannot
+    /// report [its size](InProcessDevice::allocation_bytes).
     pub fn of_memory(device: &'a D, memory: &'a D::Memory, range: Range<usize>) -> Result<Self> {
         check_fits::<T, D>(device, memory, &range).map(|()| Self::new(device, memory, range))
     }
@@ -90,7 +90,8 @@ impl<'a, T: Element, D: InProcessDevice> DeviceView<'a, T, D> {
         })
     }
 
-    /// [`Buffer::lend`], for a type that makes a view only to lend it.
+    /// Like [`Buffer::lend`], but consumes the view. Use it to implement `lend` through a temporary
+    /// view.
     #[inline]
     pub fn into_loan(self, device: &'a D) -> Result<Loan<'a, T>> {
         Ok(match self.route(device)? {
@@ -112,7 +113,7 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
         Self { device, memory, range, element: PhantomData }
     }
 
-    /// [`DeviceView::of_memory`], for elements that calls may write.
+    /// Like [`DeviceView::of_memory`], for elements that calls may write.
     pub fn of_memory(
         device: &'a D,
         memory: &'a mut D::Memory,
@@ -136,7 +137,7 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
         self.as_view().download()
     }
 
-    /// Replaces the elements with `values`, which must be as many.
+    /// Replaces the elements with `values`, which must have the same length.
     pub fn overwrite(&mut self, values: &[T]) -> Result<()> {
         if values.len() != self.len() {
             let problem = format!("{} values cannot replace {} elements", values.len(), self.len());
@@ -150,7 +151,8 @@ impl<'a, T: Element, D: InProcessDevice> DeviceViewMut<'a, T, D> {
         DeviceView::new(self.device, self.memory, self.range.clone())
     }
 
-    /// [`BufferMut::lend_mut`], for a type that makes a view only to lend it.
+    /// Like [`BufferMut::lend_mut`], but consumes the view. Use it to implement `lend_mut` through
+    /// a temporary view.
     #[inline]
     pub fn into_loan(mut self, device: &'a D) -> Result<LoanMut<'a, T>> {
         let bytes = self.as_view().bytes();

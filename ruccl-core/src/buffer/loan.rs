@@ -14,7 +14,7 @@ use super::region::Handle;
 use crate::engine::Engine;
 use crate::{Element, Error, ErrorKind, Result};
 
-/// Lives as long as a loan, and is told when the call has succeeded.
+/// A value that lives as long as a loan, and is told when the call has succeeded.
 pub(super) trait Keeper: Send {
     fn settle(self: Box<Self>) -> Result<()>;
 }
@@ -38,7 +38,7 @@ impl<T: Element, F: FnOnce(&[T]) -> Result<()> + Send> Keeper for Staging<T, F> 
     }
 }
 
-/// Device memory, lent to the [`Engine`] that can reach it.
+/// Device memory that is lent to the [`Engine`] that can access it.
 pub struct Resident<'a> {
     address: *mut u8,
     handle: NonNull<Handle>,
@@ -79,9 +79,10 @@ impl<'a> Resident<'a> {
         }
     }
 
-    /// Lends an allocation of `bytes` bytes that has no address, such as a buffer of OpenCL or wgpu.
-    /// The engine gets `handle` back, with an offset, from [`Region::handle`]. It is dropped once the
-    /// call has exited.
+    /// Lends an allocation of `bytes` bytes that has no address, such as an OpenCL or wgpu buffer.
+    ///
+    /// The engine gets `handle` back, with an offset, from [`Region::handle`]. `handle` is dropped
+    /// once the call has exited.
     ///
     /// # Safety
     ///
@@ -104,13 +105,14 @@ impl<'a> Resident<'a> {
         self.bytes
     }
 
-    /// The same memory, without the guard. The caller keeps this one for as long as that is used.
+    /// Returns the same memory without the guard. The caller must keep `self` while the alias is
+    /// used.
     pub(super) fn alias<'b>(&self) -> Resident<'b> {
         let &Self { address, handle, bytes, writable, engine, .. } = self;
         Resident { address, handle, bytes, writable, engine, keeper: Box::new(Guard(())) }
     }
 
-    /// These bytes of it, if it has them all.
+    /// Narrows the memory to these `bytes`, or returns `None` if they are out of range.
     pub(super) fn slice(self, bytes: Range<usize>) -> Option<Self> {
         let address = self.address.wrapping_add(bytes.start);
         (bytes.end <= self.bytes).then(|| Self { address, bytes: bytes.len(), ..self })
@@ -123,14 +125,14 @@ impl fmt::Debug for Resident<'_> {
     }
 }
 
-/// What few loans need, kept apart so that lending a slice is cheap.
+/// The rarely used parts of a loan, kept apart so that lending a slice is cheap.
 #[derive(Default)]
 pub(super) struct Terms<'a> {
     pub(super) engine: EngineId,
     pub(super) keeper: Option<Box<dyn Keeper + 'a>>,
 }
 
-/// Elements lent for reading; what [`Buffer::lend`](super::Buffer::lend) returns.
+/// Elements that are lent to a call for reading, by [`Buffer::lend`](super::Buffer::lend).
 pub struct Loan<'a, T> {
     pub(super) region: Region,
     pub(super) shape: Shape,
@@ -138,7 +140,8 @@ pub struct Loan<'a, T> {
     elements: PhantomData<&'a [T]>,
 }
 
-/// Elements lent for reading and writing; what [`BufferMut::lend_mut`](super::BufferMut::lend_mut) returns.
+/// Elements that are lent to a call for reading and writing, by
+/// [`BufferMut::lend_mut`](super::BufferMut::lend_mut).
 #[derive(Debug)]
 pub struct LoanMut<'a, T>(pub(super) Loan<'a, T>, PhantomData<&'a mut [T]>);
 
@@ -156,7 +159,7 @@ impl<'a, T: Element> Loan<'a, T> {
         }
     }
 
-    /// Lends host memory where it lies.
+    /// Lends host memory without copying it.
     #[inline]
     pub fn host(values: &'a [T]) -> Self {
         Self::new(values.as_ptr().cast_mut(), values.len(), Terms::default())
@@ -167,7 +170,7 @@ impl<'a, T: Element> Loan<'a, T> {
         LoanMut::staged(values, |_| Ok(())).0
     }
 
-    /// Lends device memory where it lies.
+    /// Lends device memory without copying it.
     pub fn resident(memory: Resident<'a>) -> Self {
         let terms = Terms { engine: memory.engine, keeper: Some(memory.keeper) };
         let mut loan = Self::new(memory.address.cast(), memory.bytes / size_of::<T>(), terms);
@@ -197,7 +200,7 @@ impl<'a, T: Element> Loan<'a, T> {
         &self.shape
     }
 
-    /// Holds `guard` in place of whatever it kept.
+    /// Makes the loan hold `guard`, in place of what it held before.
     pub(super) fn guarded_by(mut self, guard: impl Send + 'a) -> Self {
         self.terms.keeper = Some(Box::new(Guard(guard)));
         self
@@ -205,7 +208,7 @@ impl<'a, T: Element> Loan<'a, T> {
 }
 
 impl<'a, T: Element> LoanMut<'a, T> {
-    /// Lends host memory where it lies.
+    /// Lends host memory without copying it.
     #[inline]
     pub fn host(values: &'a mut [T]) -> Self {
         let loan = Loan::new(values.as_mut_ptr(), values.len(), Terms::default());
@@ -222,7 +225,7 @@ impl<'a, T: Element> LoanMut<'a, T> {
         Self(Loan::new(address, len, terms), PhantomData)
     }
 
-    /// Lends device memory where it lies. It is an error if that was lent only for reading.
+    /// Lends device memory without copying it. Fails if `memory` is not writable.
     pub fn resident(memory: Resident<'a>) -> Result<Self> {
         if !memory.writable {
             return Err(Error::device("read-only memory was lent for writing"));

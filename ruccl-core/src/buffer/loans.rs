@@ -30,7 +30,7 @@ impl<D> Clone for Lender<'_, D> {
 
 impl<D> Copy for Lender<'_, D> {}
 
-/// The loans of one call. The regions that it hands out are valid for as long as it lives.
+/// The loans of one call. The regions that it hands out are valid until it is dropped or settled.
 #[derive(Default)]
 pub struct Loans<'a> {
     keepers: Vec<Box<dyn Keeper + 'a>>,

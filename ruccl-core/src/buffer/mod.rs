@@ -1,4 +1,4 @@
-//! What can go into a call, and how it is lent.
+//! The buffer traits, through which calls borrow elements.
 
 #[cfg(feature = "ndarray")]
 mod array;
@@ -20,11 +20,12 @@ pub use region::Region;
 
 use crate::{Element, InProcessDevice, Result};
 
-/// Elements that a call on device `D` can read.
+/// A buffer that a call on device `D` can read.
 ///
-/// Host memory (slices, arrays, `Vec`, single numbers, and ndarray's arrays with the `ndarray`
-/// feature) is a buffer on every device, and a [`DeviceBuffer`] on its own. Lend your own type by
-/// lending what it holds:
+/// Host memory is a buffer on every device: slices, arrays, `Vec`, single numbers, and ndarray's
+/// arrays with the feature `ndarray`. A [`DeviceBuffer`] is a buffer only on its own device.
+///
+/// To make your own type a buffer, lend the elements that it holds:
 ///
 /// ```
 /// use ruccl_core::{Buffer, InProcessDevice, Loan, Result};
@@ -54,7 +55,7 @@ pub trait Buffer<D: InProcessDevice> {
     fn lend<'a>(&'a self, device: &'a D) -> Result<Loan<'a, Self::Element>>;
 }
 
-/// Elements that a call on device `D` can read and write.
+/// A buffer that a call on device `D` can read and write.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a buffer that ruccl can write to",
     label = "not a mutable slice, array, `Vec`, `DeviceBuffer` or number",
@@ -66,8 +67,8 @@ pub trait BufferMut<D: InProcessDevice>: Buffer<D> {
     /// Lends the elements, in logical order, to a call on `device` that may change them.
     fn lend_mut<'a>(&'a mut self, device: &'a D) -> Result<LoanMut<'a, Self::Element>>;
 
-    /// Whether the elements are dropped with this value. ruccl then knows that a request
-    /// that is dropped with it loses its result.
+    /// Whether dropping this value drops the elements. If so, ruccl knows that dropping a request
+    /// that holds the value loses the call's result.
     fn owns_elements(&self) -> bool {
         false
     }

@@ -7,16 +7,17 @@ use std::ptr::NonNull;
 
 use crate::ElementType;
 
-/// Where a lent buffer lies. It is only an address: whoever made it says how long it is valid.
+/// The address and length of a lent buffer. A region has no lifetime: the code that made it decides
+/// how long it is valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region {
     pub(crate) address: *mut u8,
     pub(crate) len: usize,
-    /// Present for device memory. Its loan keeps what it points to.
+    /// The handle of device memory. The region's loan keeps it alive.
     pub(crate) handle: Option<NonNull<Handle>>,
 }
 
-/// What an engine calls an allocation, unless it goes by address.
+/// An engine's identifier for an allocation, or `None` if the engine uses addresses.
 pub(crate) type Handle = Option<Box<dyn Any + Send + Sync>>;
 
 // SAFETY: a region gives no access by itself, and elements may be used from any thread.
@@ -28,7 +29,7 @@ impl UnwindSafe for Region {}
 impl RefUnwindSafe for Region {}
 
 impl Region {
-    /// No elements.
+    /// The region with no elements.
     pub const EMPTY: Self = Self {
         // Aligned for every element type, so that it can be made into an empty slice.
         address: std::ptr::dangling_mut::<u64>().cast(),
@@ -36,14 +37,15 @@ impl Region {
         handle: None,
     };
 
-    /// `len` elements of host memory, such as a back end's own copy of a buffer.
+    /// Returns a region of `len` elements in host memory, such as a back end's own copy of a
+    /// buffer.
     #[inline]
     pub fn host(address: *mut u8, len: usize) -> Self {
         Self { address, len, handle: None }
     }
 
-    /// The first element, in the address space of the host or of the device. For memory that has a
-    /// [`handle`](Self::handle), it is only the offset.
+    /// The address of the first element, on the host or on the device. For memory that has a
+    /// [`handle`](Self::handle), this is only the offset.
     #[inline]
     pub fn address(self) -> *mut u8 {
         self.address
@@ -61,14 +63,14 @@ impl Region {
         self.len == 0
     }
 
-    /// Whether only the device's engine can reach it.
+    /// Whether the region is device memory, which only the device's engine can access.
     #[inline]
     pub fn on_device(self) -> bool {
         self.handle.is_some()
     }
 
-    /// For device memory that was lent [with a handle](crate::engine::Resident::with_handle) of type
-    /// `H`, that handle, and the offset of the first element within its allocation, in bytes.
+    /// Returns the allocation's handle and the byte offset of the first element, if the memory was
+    /// lent [with a handle](crate::engine::Resident::with_handle) of type `H`.
     ///
     /// # Safety
     ///
@@ -79,14 +81,15 @@ impl Region {
         Some((handle.downcast_ref()?, self.address.addr()))
     }
 
-    /// The same memory, counted in bytes and not in `element`s.
+    /// Returns the same memory with its length in bytes, given that it holds `element`s.
     #[inline]
     #[must_use]
     pub fn as_bytes(self, element: ElementType) -> Self {
         self.cast(element, ElementType::U8)
     }
 
-    /// The same memory, counted in the type `to` and not in `from`, whose size is a multiple of it.
+    /// Returns the same memory with its length in elements of `to`. The size of `from`, the current
+    /// type, must be a multiple of the size of `to`.
     #[inline]
     #[must_use]
     pub fn cast(self, from: ElementType, to: ElementType) -> Self {

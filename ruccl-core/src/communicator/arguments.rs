@@ -1,4 +1,4 @@
-//! Comparing the arguments of a method that its calls do not show to a back end.
+//! Comparing, across ranks, those arguments of a method that never reach the back end.
 
 use std::hash::{DefaultHasher, Hasher};
 
@@ -7,7 +7,7 @@ use crate::backend::{Brief, Call, Encode, Operation, Summary, judge};
 use crate::{Collective, Element, Error, ReduceOp, Result};
 
 impl Phases<'_> {
-    /// Compares what a back end cannot see of the method's arguments. Reports print them as `arguments`.
+    /// Checks that `summary` is the same on every rank. Reports show it as `arguments`.
     pub(super) fn agree(&self, mut summary: Summary, arguments: &str) -> Result<()> {
         // Every call has the method's root, which may come from another line.
         let root = self.root.unwrap_or(0);
@@ -34,7 +34,8 @@ impl Phases<'_> {
         Err(told.filter(|error| error.kind().is_fatal()).unwrap_or(mismatch))
     }
 
-    /// Runs `judge` on `root`, with every rank's `evidence`, and returns its error on all.
+    /// Gathers every rank's `evidence`, runs `judge` on `root`, and returns its error on every
+    /// rank.
     pub(super) fn judge_on<T: Element>(
         &self,
         root: usize,

@@ -6,7 +6,7 @@ use super::dispatch::{Lent, Link};
 use crate::backend::Names;
 use crate::{Buffer, BufferMut, CollectiveStats, InProcessDevice, Result};
 
-/// Sends and receives that complete whatever order they are listed in; see
+/// A list of sends and receives that run together; see
 /// [`Communicator::batch`](crate::Communicator::batch).
 #[must_use = "a batch does nothing until it is run"]
 pub struct Batch<'a, D> {
@@ -38,8 +38,9 @@ impl<'a, D: InProcessDevice> Batch<'a, D> {
         self
     }
 
-    /// Gives the message that was added last a [label](crate::Communicator::with_label) of its own, in
-    /// place of the handle's. Two messages with one peer and tag then cannot be swapped unnoticed.
+    /// Gives the most recently added message its own [label](crate::Communicator::with_label), in
+    /// place of the handle's. Labels catch two messages with the same peer and tag that are
+    /// swapped.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -60,8 +61,10 @@ impl<'a, D: InProcessDevice> Batch<'a, D> {
         self
     }
 
-    /// Starts them all, and waits for them all. Each message succeeds or fails with its own peer;
-    /// the error is that of the first listed that failed. The statistics are this rank's.
+    /// Starts all the messages, waits for them, and returns this rank's statistics.
+    ///
+    /// Each message succeeds or fails independently. If several fail, the error is that of the
+    /// first in the list.
     pub fn run(self) -> Result<CollectiveStats> {
         Ok(self.link.exchange(self.messages)?.stats)
     }

@@ -1,4 +1,4 @@
-//! The one concrete communicator.
+//! The concrete communicator type.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use super::dispatch::Link;
 use crate::backend::Backend;
 use crate::{CpuDevice, InProcessDevice};
 
-/// A [`Communicator`](crate::Communicator) on any back end, chosen at run time.
+/// The concrete [`Communicator`](crate::Communicator) type, whose back end is chosen at run time.
 ///
-/// Threads and MPI both hand out this type, so a model's structs can hold one without being
-/// generic. Clones are the same rank; see [`fork`](crate::Communicator::fork) for a second thread.
+/// A `World` and MPI both hand out this type, so a struct can hold one without being generic. A
+/// clone counts as the same thread of the same rank; use [`fork`](crate::Communicator::fork) for
+/// another thread.
 #[derive(Clone)]
 pub struct Comm<D = CpuDevice> {
     pub(super) backend: Arc<dyn Backend>,
@@ -20,12 +21,12 @@ pub struct Comm<D = CpuDevice> {
 }
 
 impl<D: InProcessDevice> Comm<D> {
-    /// A communicator that reaches its peers through `backend`.
+    /// Creates a communicator that reaches its peers through `backend`.
     pub fn new(device: D, backend: Arc<dyn Backend>) -> Self {
         Self { backend, device, context: Context::default() }
     }
 
-    /// The same rank, group and names, with buffers on another `device`.
+    /// Returns a handle with the same rank, group and names, for buffers on another `device`.
     pub fn on_device<E: InProcessDevice>(&self, device: E) -> Comm<E> {
         Comm { backend: Arc::clone(&self.backend), device, context: self.context.clone() }
     }
@@ -35,7 +36,7 @@ impl<D: InProcessDevice> Comm<D> {
         Link { backend: &*self.backend, device: &self.device, context: &self.context }
     }
 
-    /// A handle on the same device, with these parts.
+    /// Returns a handle on the same device, with this `backend` and `context`.
     pub(super) fn sibling(&self, backend: Arc<dyn Backend>, context: Context) -> Self {
         Self { backend, device: self.device.clone(), context }
     }

@@ -1,4 +1,4 @@
-//! What a handle adds to each of its calls.
+//! The label, group name and enclosing method that a handle attaches to its calls.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -44,12 +44,13 @@ impl Context {
         Self { names, method: self.method.clone() }
     }
 
-    /// For the survivors of a `shrink`, who are still the group of this name.
+    /// Returns the context for the survivors of a `shrink`, who keep the group's name.
     pub(super) fn only_name(&self) -> Self {
         Self { names: self.names.without_label(), method: None }
     }
 
-    /// For one use of the method `name`. If that is itself part of a method, the outer one prevails.
+    /// Returns the context for one use of the method `name`. If methods nest, the outermost is
+    /// kept.
     pub(super) fn in_method(
         &self,
         name: &'static str,

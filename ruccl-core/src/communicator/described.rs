@@ -4,7 +4,8 @@ use crate::backend::{Description, Outcome};
 use crate::{Comm, InProcessDevice, Result};
 
 impl<D: InProcessDevice> Comm<D> {
-    /// A handle whose calls have this `description`. They match only calls with the same terms.
+    /// Returns a handle that attaches `description` to its calls. They match only calls whose
+    /// descriptions have the same terms.
     ///
     /// ```
     /// # use std::panic::Location;
@@ -24,9 +25,10 @@ impl<D: InProcessDevice> Comm<D> {
         self.sibling(self.backend.clone(), self.context.with_description(description))
     }
 
-    /// Waits for the next send from `peer` with this tag, and reserves it. The outcome has its header.
+    /// Waits for the next send from `peer` with this tag, and reserves it.
     ///
-    /// The send then waits for a receive whose description has the outcome's [claim](Description::with_claim).
+    /// The outcome has the send's header and a claim. Only a receive whose description
+    /// [has that claim](Description::with_claim) can then take the send.
     #[track_caller]
     pub fn claim(&self, peer: usize, tag: u32) -> Result<Outcome> {
         let link = self.link();

@@ -16,7 +16,7 @@ use crate::{
     Result,
 };
 
-/// What a call needs of its communicator.
+/// The parts of a communicator that a call uses.
 pub(super) struct Link<'a, D> {
     pub(super) backend: &'a dyn Backend,
     pub(super) device: &'a D,
@@ -46,7 +46,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         self.lend_and_run(form, |_, call, _| call.refusal = refusal)
     }
 
-    /// Makes the call `method`, in which the back end's `regroup` makes a new group.
+    /// Runs `regroup`, in which the back end makes a new group, as the call named `method`.
     #[track_caller]
     pub(super) fn regroup<T>(
         &self,
@@ -146,7 +146,8 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
         Lent(Message::probe::<T>(peer, tag, self.participant().ranks), Loans::default())
     }
 
-    /// Fails unless the back end has wildcards, which others would take for tag 0 and a whole buffer.
+    /// Fails unless the back end supports wildcards. One that does not would treat them as tag 0
+    /// and an exact length.
     pub(super) fn check_wildcards(&self) -> Result<()> {
         let problem = "this back end cannot match any tag, or receive a shorter message";
         self.backend
@@ -155,8 +156,8 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
             .ok_or_else(|| Error::new(ErrorKind::Unsupported, problem))
     }
 
-    /// Posts every message, and then waits for them all. It returns the total traffic, with what
-    /// else the last one reports.
+    /// Posts every message, and then waits for them all. Returns the last message's outcome, with
+    /// the traffic of all.
     #[inline]
     pub(super) fn exchange(
         &self,
@@ -239,7 +240,7 @@ impl<'a, D: InProcessDevice> Link<'a, D> {
     }
 }
 
-/// Adds to `call` what only its handle knows.
+/// Adds the handle's context to `call`.
 #[inline(never)]
 fn complete((backend, context): (&dyn Backend, &Context), call: &mut Call<'_>) {
     context.stamp(&mut call.form);
@@ -309,7 +310,7 @@ impl Lent<'_> {
     }
 }
 
-/// What a non-blocking call hands to the back end.
+/// The collective or message that a non-blocking call starts.
 pub(super) enum Start {
     Collective(Call<'static>),
     Message(Message),
@@ -318,7 +319,7 @@ pub(super) enum Start {
 }
 
 impl Start {
-    /// Whether it gives `rank` anything that it did not have.
+    /// Whether the call writes a result on `rank`.
     pub(super) fn has_result(&self, rank: usize) -> bool {
         match self {
             Self::Collective(call) => {
@@ -331,11 +332,11 @@ impl Start {
     }
 }
 
-/// Something started, with the loans that it uses. Dropping it waits.
+/// A started call or message, with the loans that it uses. Dropping it waits.
 pub(super) struct InFlight<'a> {
     pending: Option<Box<dyn Pending>>,
     is_lending: bool,
-    /// Where it was started, if it is a receive.
+    /// The call site, if this is a receive.
     receive: Option<Site>,
     /// Whether it is a receive whose message nobody is going to see.
     loses_message: bool,
@@ -345,7 +346,7 @@ pub(super) struct InFlight<'a> {
 }
 
 impl<'a> InFlight<'a> {
-    /// Hands `start` to `backend`. `kept` is told if the result cannot be stored.
+    /// Starts `start` on `backend`. If the result cannot be stored later, `kept` is told.
     ///
     /// # Safety
     ///
@@ -394,7 +395,8 @@ impl<'a> InFlight<'a> {
         }
     }
 
-    /// A panic in its methods leaves the call to be waited for, so it may unwind.
+    /// Returns the back end's request. Its methods may unwind, since the call is still waited for
+    /// after a panic.
     pub(super) fn pending(&mut self) -> &mut dyn Pending {
         self.pending.as_deref_mut().expect("it is taken only to finish")
     }

@@ -2,7 +2,8 @@
 
 use crate::{Buffer, BufferMut, Element, InProcessDevice, Loan, LoanMut, Result};
 
-/// A new buffer. If it could not be made, the call still meets its peers, and fails on all.
+/// A newly allocated buffer, or the error from allocating it. After an error the call still meets
+/// its peers, so that it fails on every rank.
 pub(super) struct Fresh<T>(pub(super) Result<Vec<T>>);
 
 impl<D: InProcessDevice, T: Element> Buffer<D> for Fresh<T> {

@@ -7,11 +7,19 @@ use std::task::{Context, Poll};
 use super::Request;
 use crate::{CollectiveStats, Failed};
 
-/// What `request.await` waits on. It works under any executor, which it wakes when the call ends.
+/// The future of a [`Request`], which `request.await` creates. It works under any executor.
 ///
-/// It is safe to drop, as `select!` and time-outs do, and that never waits for a peer's program. A
-/// message that has not been matched is withdrawn. A receive that has been matched puts its message
-/// back, so that the next receive gets it. Anything else finishes in the background, or in its scope.
+/// The future is safe to drop, as `select!` and time-outs do. Dropping it never waits for a peer to
+/// make a call:
+///
+/// - A message that has not been matched is withdrawn.
+/// - A receive that has been matched puts its message back, in its old place in the order, for the
+///   next receive.
+/// - Any other call finishes on a background thread of the rank, or in its scope. So the ranks stay
+///   in step when one abandons a collective.
+///
+/// A task that awaits counts as running. So a `World` reports tasks that wait for each other as a
+/// stall, not as a deadlock. Mismatches, lost ranks and time limits still fail their calls.
 ///
 /// ```
 /// # use ruccl_core::{Communicator, ReduceOp, Result};

@@ -8,10 +8,10 @@ use crate::backend::{Backend, Summary};
 use crate::observation::{Layout, Origin, Snapshot, observe};
 use crate::{Buffer, Comm, Communicator, Error, ErrorKind, Placement, Result};
 
-/// A rank's place among ranks that are arranged along named axes, and its group on each.
+/// An arrangement of ranks along named axes, with this rank's group for each axis.
 ///
-/// Ranks are numbered in row-major order: those that differ only on the last axis are adjacent, and
-/// so share a node. A rank's coordinate on an axis is its rank in that axis's group.
+/// Ranks are numbered in row-major order, so they are consecutive along the last axis. A rank's
+/// coordinate on an axis is its rank in that axis's group.
 ///
 /// ```
 /// use ruccl_core::{Communicator, Grid, ReduceOp, Result};
@@ -32,7 +32,7 @@ use crate::{Buffer, Comm, Communicator, Error, ErrorKind, Placement, Result};
 pub struct Grid<C = Comm> {
     comm: C,
     axes: Vec<Axis>,
-    /// One for each axis.
+    /// This rank's group for each axis.
     pub(super) groups: Vec<C>,
 }
 
@@ -40,7 +40,7 @@ pub struct Grid<C = Comm> {
 struct Axis {
     name: String,
     size: usize,
-    /// How far apart neighbours are.
+    /// The difference in rank between neighbours on this axis.
     stride: usize,
 }
 
@@ -49,15 +49,18 @@ impl Axis {
         rank / self.stride % self.size
     }
 
-    /// The rank that differs from `rank` only in having `coordinate` here.
+    /// Returns the rank that has `coordinate` on this axis, and the coordinates of `rank` on the
+    /// others.
     fn moved(&self, rank: usize, coordinate: usize) -> usize {
         rank - self.coordinate(rank) * self.stride + coordinate * self.stride
     }
 }
 
 impl<C: Communicator> Grid<C> {
-    /// Arranges `comm` along `axes`, whose names differ and whose sizes multiply to its size. Every
-    /// rank of `comm` must call this, with the same axes.
+    /// Arranges the ranks of `comm` along `axes`, each a name and a size.
+    ///
+    /// The names must be distinct, and the product of the sizes must be the size of `comm`. Every
+    /// rank must call this, with the same axes.
     #[track_caller]
     pub fn new(comm: &C, axes: &[(&str, usize)]) -> Result<Self> {
         let phases = Phases::new(comm.as_comm(), "Grid::new", None);
@@ -94,20 +97,22 @@ impl<C: Communicator> Grid<C> {
         &self.comm
     }
 
-    /// The names of its axes, in order.
+    /// The names of the axes, in order.
     pub fn axis_names(&self) -> impl Iterator<Item = &str> {
         self.axes.iter().map(|axis| &*axis.name)
     }
 
-    /// The ranks that differ from this one only on the axis `name`, which is the group's name too.
+    /// Returns the group of the ranks that differ from this one only on the axis `name`. Reports
+    /// call the group by that name.
     pub fn axis(&self, name: &str) -> Result<&C> {
         Ok(&self.groups[self.position(name)?])
     }
 
-    /// Makes the group of the ranks that differ from this one only on the axes `names`, in row-major
-    /// order of that list. Reports call it, say, `data+context`.
+    /// Makes a group of the ranks that differ from this one only on the axes `names`.
     ///
-    /// It is a [`split`](Communicator::split): every rank of the grid must call it, with the same list.
+    /// The group's ranks are in row-major order of `names`. Reports join the names, as in
+    /// `data+context`. Like [`split`](Communicator::split), this is a collective: every rank of the
+    /// grid must call it, with the same list.
     #[track_caller]
     pub fn split_along(&self, names: &[&str]) -> Result<C> {
         let phases = Phases::new(self.comm.as_comm(), "split_along", None);
@@ -120,10 +125,11 @@ impl<C: Communicator> Grid<C> {
         split(&self.comm, &axes, &phases)
     }
 
-    /// [`Communicator::observe`], with a list of one [`Placement`] for each axis.
+    /// Like [`Communicator::observe`], with one [`Placement`] for each axis.
     ///
-    /// If several axes cut one dimension, the earlier axis makes the coarser cut. For another order, observe on
-    /// a group from [`split_along`](Self::split_along).
+    /// If several axes shard the same dimension, the earlier axis splits it first, and later axes
+    /// split those pieces. For another order, observe on a group from
+    /// [`split_along`](Self::split_along).
     #[track_caller]
     pub fn observe<B: Buffer<C::Device> + ?Sized>(
         &self,
@@ -134,7 +140,7 @@ impl<C: Communicator> Grid<C> {
         self.observe_together([(name, buffer, placements)])
     }
 
-    /// [`Communicator::observe_together`], with a list of one placement for each axis.
+    /// Like [`Communicator::observe_together`], with one [`Placement`] for each axis.
     #[track_caller]
     pub fn observe_together<'a, B: Buffer<C::Device> + ?Sized + 'a>(
         &self,
@@ -161,15 +167,17 @@ impl<C: Communicator> Grid<C> {
         Ok(pairs().map(|(axis, at)| at * axis.stride).sum())
     }
 
-    /// The rank that is `steps` further along `axis`, or `None` beyond the edge. It is a rank of the
-    /// communicator that the grid was made from, and not of the axis's group.
+    /// Returns the rank that is `steps` further along `axis`, or `None` if that is beyond the edge.
+    ///
+    /// The result is a rank of the communicator that the grid was made from, not of the axis's
+    /// group.
     pub fn neighbor(&self, axis: &str, steps: isize) -> Result<Option<usize>> {
         let (axis, rank) = (&self.axes[self.position(axis)?], self.comm.rank());
         let coordinate = axis.coordinate(rank).checked_add_signed(steps);
         Ok(coordinate.filter(|&at| at < axis.size).map(|at| axis.moved(rank, at)))
     }
 
-    /// Like [`neighbor`](Self::neighbor), on an axis whose ends are joined.
+    /// Like [`neighbor`](Self::neighbor), but wraps around at the ends of the axis.
     pub fn wrapping_neighbor(&self, axis: &str, steps: isize) -> Result<usize> {
         let (axis, rank) = (&self.axes[self.position(axis)?], self.comm.rank());
         let steps = steps.rem_euclid(axis.size.cast_signed()).cast_unsigned();

@@ -3,11 +3,11 @@
 use super::phases::Phases;
 use crate::{Collective, Comm, Communicator, Error, ErrorKind, Grid, Result};
 
-/// A rank's three groups in a data x tensor x pipeline arrangement.
+/// A rank's three groups for data, tensor and pipeline parallelism.
 ///
-/// Tensor-parallel ranks are adjacent, so that they share a node; then come the data-parallel
-/// replicas, and the pipeline's stages are furthest apart. A rank's coordinate on an axis is its
-/// rank in that group. It is a [`Grid`] with the axes `pipeline`, `data` and `tensor`.
+/// A mesh is a [`Grid`] with the axes `pipeline`, `data` and `tensor`. Tensor-parallel ranks are
+/// consecutive, so that they can share a node, and pipeline stages are furthest apart. A rank's
+/// coordinate on an axis is its rank in that axis's group.
 ///
 /// ```
 /// use ruccl_core::{Communicator, Mesh, ReduceOp, Result};
@@ -30,8 +30,8 @@ pub struct Mesh<C = Comm> {
 }
 
 impl<C: Communicator> Mesh<C> {
-    /// Splits `comm` into groups of these sizes, whose product must be its size. Every rank of
-    /// `comm` must call this, with the same sizes.
+    /// Splits `comm` into groups of these sizes, whose product must be the size of `comm`. Every
+    /// rank must call this, with the same sizes.
     #[track_caller]
     pub fn new(comm: &C, data: usize, tensor: usize, pipeline: usize) -> Result<Self> {
         let (phases, ranks) = (Phases::new(comm.as_comm(), "Mesh::new", None), comm.world_size());
@@ -58,22 +58,22 @@ impl<C: Communicator> Mesh<C> {
         Ok(Self { grid: Grid::from_checked(comm, &axes, phases)? })
     }
 
-    /// The same ranks as a grid.
+    /// The underlying grid.
     pub fn grid(&self) -> &Grid<C> {
         &self.grid
     }
 
-    /// The replicas of this rank's part of the model.
+    /// The data-parallel group: the ranks that hold replicas of this rank's part of the model.
     pub fn data(&self) -> &C {
         &self.grid.groups[1]
     }
 
-    /// The ranks that share this rank's layers.
+    /// The tensor-parallel group: the ranks that divide this rank's layers among them.
     pub fn tensor(&self) -> &C {
         &self.grid.groups[2]
     }
 
-    /// The stages of this rank's pipeline, in order.
+    /// The pipeline group: the stages of this rank's pipeline, in order.
     pub fn pipeline(&self) -> &C {
         &self.grid.groups[0]
     }

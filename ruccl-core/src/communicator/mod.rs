@@ -1,4 +1,4 @@
-//! A rank's view of its group.
+//! The [`Communicator`] trait, through which a rank makes its calls.
 
 #[cfg(feature = "ndarray")]
 mod along_axis;
@@ -64,26 +64,39 @@ use crate::{
 /// }
 /// ```
 ///
-/// Every rank of the group makes the same collective calls, in the same order. Buffers are
-/// borrowed; inputs come before outputs, and the root last. A *share* is one of as many equal,
-/// consecutive parts of a buffer as there are ranks. The `_v` forms take the length of each share
-/// instead, and every rank gives the same `counts`. Unless another strategy was chosen, reductions
-/// fold in rank order, and give the same bits on every device and back end.
+/// Every rank of the group must make the same collective calls, in the same order. Calls borrow
+/// their buffers. Inputs come before outputs, and the root comes last.
+///
+/// Some collectives divide a buffer into *shares*: equal, consecutive parts, one per rank. Their
+/// `_v` forms take the length of each share in `counts`, which must be the same on every rank.
+///
+/// By default, reductions combine elements in rank order, and give the same bits on every device
+/// and back end. See [`ReduceOp`] for other algorithms.
+///
+/// A custom [`Backend`] may leave out groups, non-blocking collectives and wildcards. The methods
+/// that need them then fail with [`Unsupported`](ErrorKind::Unsupported).
 ///
 /// # Errors
 ///
-/// A call that is refused for its arguments, or that differs from its peers' calls, fails on all
-/// of them and changes no buffer, and the next call works. After an error whose kind
+/// If one rank's arguments are invalid, or the ranks' calls differ, the call fails on all ranks. No
+/// buffer changes, and the next call works. After an error whose kind
 /// [is fatal](ErrorKind::is_fatal), outputs hold valid but unspecified values, and only
-/// [`shrink`](Self::shrink) is allowed.
+/// [`shrink`](Self::shrink) works.
+///
+/// # Tracing
+///
+/// With the feature `tracing`, each call opens a debug span named `call`, with the target `ruccl`.
+/// Its fields are `rank`, `method`, `group`, `label`, `bytes`, `peer`, `tag`, `phase`, `site` and
+/// `error`.
 pub trait Communicator: Clone + Send + Sync + 'static {
-    /// Where this rank's resident buffers live. Host memory is accepted as well.
+    /// The type of this rank's device. Calls accept buffers on that device, and host memory.
     type Device: InProcessDevice;
 
-    /// The handle that the other methods use. A type that wraps a [`Comm`] returns that.
+    /// Returns the [`Comm`] that the other methods use. A wrapper type returns the one that it
+    /// wraps.
     fn as_comm(&self) -> &Comm<Self::Device>;
 
-    /// A communicator like this one, around a handle that was derived from its own.
+    /// Wraps `comm`, which was derived from this communicator's own [`Comm`], in the same type.
     #[must_use]
     fn with_comm(&self, comm: Comm<Self::Device>) -> Self;
 
@@ -92,12 +105,12 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         &self.as_comm().device
     }
 
-    /// The type-erased calls that the other methods are made of.
+    /// The back end that carries this communicator's calls.
     fn backend(&self) -> &Arc<dyn Backend> {
         &self.as_comm().backend
     }
 
-    /// A communicator on this one's device and another `backend`. It has no label and no name.
+    /// Returns a communicator with the same device and another `backend`, and no label or name.
     #[must_use]
     fn with_backend(&self, backend: Arc<dyn Backend>) -> Self {
         self.with_comm(self.as_comm().sibling(backend, Context::default()))
@@ -113,18 +126,21 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         self.members().len()
     }
 
-    /// For each rank of the group, its rank in the world that the group descends from.
+    /// Maps each rank of this group to its rank in the world.
     fn members(&self) -> &[usize] {
         self.backend().members()
     }
 
-    /// The same rank and group as the one concrete type.
+    /// Returns a clone of the underlying [`Comm`], for code that stores a concrete type.
     fn to_comm(&self) -> Comm<Self::Device> {
         self.as_comm().clone()
     }
 
-    /// A handle whose calls and messages say what they are for. Ranks whose labels differ, or of which
-    /// only some gave one, get a [`Mismatch`](ErrorKind::Mismatch). Groups made from it have no label.
+    /// Returns a handle that attaches `label` to its calls and messages, to say what they are for.
+    ///
+    /// Ranks get a [`Mismatch`](ErrorKind::Mismatch) if their labels differ, or if only some gave
+    /// one. Collectives with equal labels may come from different lines of the program. Labels
+    /// appear in reports, records and traces. Groups made from the handle do not inherit its label.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, ReduceOp, Result};
@@ -137,20 +153,25 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         with_context(self, self.as_comm().context.with_label(&label))
     }
 
-    /// A handle on this group that reports call `name`. Ranks that give one group different names
-    /// get a [`Mismatch`](ErrorKind::Mismatch), and a rank that gives none matches any.
+    /// Returns a handle that calls this group `name` in reports, records and traces.
+    ///
+    /// Ranks that give one group different names get a [`Mismatch`](ErrorKind::Mismatch). A rank
+    /// that gives no name matches any.
     #[must_use]
     fn with_name(&self, name: impl Display) -> Self {
         with_context(self, self.as_comm().context.with_name(&name))
     }
 
-    /// Its [label](Self::with_label), and the [name](Self::with_name) of its group.
+    /// This handle's [label](Self::with_label) and [group name](Self::with_name).
     fn names(&self) -> &Names {
         &self.as_comm().context.names
     }
 
-    /// A handle for one use of a library's `method`, which the program called at `site`. Its collectives
-    /// match only those of the same method, and reports show them as one call from that line.
+    /// Returns a handle for a library function that makes several collective calls.
+    ///
+    /// `method` is the function's name, and `site` is where the program called it. The handle's
+    /// collectives match only those of the same method, and reports show them as one call from that
+    /// line. Make a new handle each time the function is called.
     ///
     /// ```
     /// # use std::panic::Location;
@@ -179,13 +200,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         DeviceBuffer::allocate(self.device(), len)
     }
 
-    /// Waits until every rank has called it.
+    /// Waits until every rank has called `barrier`.
     #[track_caller]
     fn barrier(&self) -> Result<CollectiveStats> {
         link(self).meet(Form::new("barrier", Operation::Barrier))
     }
 
-    /// Copies the root's `buffer` to every rank's.
+    /// Copies the root's `buffer` to the `buffer` of every other rank.
     #[track_caller]
     fn broadcast<B>(&self, buffer: &mut B, root: usize) -> Result<CollectiveStats>
     where
@@ -194,7 +215,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).in_place(Form::new("broadcast", Collective::Broadcast { root }), buffer)
     }
 
-    /// Replaces the root's `buffer` with the reduction of all. The others' are unchanged.
+    /// Replaces the root's `buffer` with the reduction of all ranks' buffers. The other ranks'
+    /// buffers are unchanged.
     #[track_caller]
     fn reduce_in_place<B>(
         &self,
@@ -209,7 +231,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
             .in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffer)
     }
 
-    /// Replaces every rank's `buffer` with the reduction of all.
+    /// Replaces every rank's `buffer` with the reduction of all ranks' buffers.
     #[track_caller]
     fn all_reduce<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
     where
@@ -218,7 +240,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffer)
     }
 
-    /// Replaces the `buffer` of rank `r` with the reduction of those of ranks 0 to `r`.
+    /// Replaces the `buffer` of rank `r` with the reduction of the buffers of ranks 0 to `r`,
+    /// inclusive.
     #[track_caller]
     fn scan<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<CollectiveStats>
     where
@@ -249,7 +272,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         )
     }
 
-    /// Writes the reduction of all inputs to the root's `output`. The others' are ignored.
+    /// Writes the reduction of all inputs to the root's `output`. Other ranks' outputs are ignored.
     #[track_caller]
     fn reduce<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -286,8 +309,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// Replaces the `buffer` of rank `r` with the reduction of those of the ranks below `r`. Rank 0
-    /// gets the operator's identity, such as 0 for a sum. A mean has none, and is refused.
+    /// Replaces the `buffer` of rank `r` with the reduction of the buffers of the ranks below `r`.
+    ///
+    /// Rank 0 gets the operator's identity: 0 for `Sum`, `BitOr` and `BitXor`, 1 for `Product`, all
+    /// ones for `BitAnd`, and the type's greatest or least value for `Min` or `Max`. `Mean` has no
+    /// identity, and is an error. The cost is that of [`all_reduce_with`](Self::all_reduce_with).
     ///
     /// ```
     /// # use ruccl_core::{Communicator, ReduceOp, Result};
@@ -305,12 +331,16 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).fold_in_place(form, buffer, Operator::exclusive())
     }
 
-    /// [`all_reduce`](Self::all_reduce) with an operator of your own, which every rank gives.
+    /// Like [`all_reduce`](Self::all_reduce), with a closure as the operator.
     ///
-    /// Each result is `op(op(x0, x1), x2)` and so on, in rank order, so `op` need not commute or
-    /// associate. Each rank folds a slice of the elements on its own thread, in host memory of about
-    /// the buffer's size. A panic in `op` is like any other of that rank. Ranks cannot compare their
-    /// operators; a [label](Self::with_label) tells them apart.
+    /// Each result is `op(op(x0, x1), x2)` and so on, in rank order under every strategy, so `op`
+    /// need not be commutative or associative. Every rank must give the same operator. ruccl cannot
+    /// compare closures, so use a [label](Self::with_label) to tell different ones apart. A panic
+    /// in `op` is an ordinary panic of that rank.
+    ///
+    /// Each rank receives one slice of every input, reduces it on its own thread, and sends out the
+    /// results. That takes host memory of about the buffer's size, and counts as two calls in
+    /// records and injected faults. There is no non-blocking form.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Plain, Result};
@@ -338,7 +368,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Operator::with(op, None, |op| link(self).fold_in_place(form, buffer, op))
     }
 
-    /// [`reduce`](Self::reduce) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
+    /// Like [`reduce`](Self::reduce), with a closure as in
+    /// [`all_reduce_with`](Self::all_reduce_with).
     #[track_caller]
     fn reduce_with<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -351,7 +382,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Operator::with(op, None, |op| link(self).fold_out_of_place(form, input, output, op))
     }
 
-    /// [`reduce_scatter`](Self::reduce_scatter) with an operator like that of
+    /// Like [`reduce_scatter`](Self::reduce_scatter), with a closure as in
     /// [`all_reduce_with`](Self::all_reduce_with).
     #[track_caller]
     fn reduce_scatter_with<I: Buffer<Self::Device> + ?Sized>(
@@ -364,7 +395,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Operator::with(op, None, |op| link(self).fold_out_of_place(form, input, output, op))
     }
 
-    /// [`scan`](Self::scan) with an operator like that of [`all_reduce_with`](Self::all_reduce_with).
+    /// Like [`scan`](Self::scan), with a closure as in [`all_reduce_with`](Self::all_reduce_with).
     #[track_caller]
     fn scan_with<B: BufferMut<Self::Device> + ?Sized>(
         &self,
@@ -375,9 +406,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Operator::with(op, None, |op| link(self).fold_in_place(form, buffer, op))
     }
 
-    /// [`exclusive_scan`](Self::exclusive_scan) with an operator like that of
-    /// [`all_reduce_with`](Self::all_reduce_with). Rank 0 gets `identity`, which every rank gives, and
-    /// which `op` never sees.
+    /// Like [`exclusive_scan`](Self::exclusive_scan), with a closure as in
+    /// [`all_reduce_with`](Self::all_reduce_with).
+    ///
+    /// Rank 0 gets `identity`, which is never passed to `op`. Every rank must give the same
+    /// `identity`.
     #[track_caller]
     fn exclusive_scan_with<B: BufferMut<Self::Device> + ?Sized>(
         &self,
@@ -389,7 +422,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Operator::with(op, Some(identity), |op| link(self).fold_in_place(form, buffer, op))
     }
 
-    /// Writes all inputs, in rank order, to the root's `output`. The others' are ignored.
+    /// Writes all inputs, in rank order, to the root's `output`. Other ranks' outputs are ignored.
     #[track_caller]
     fn gather<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -401,7 +434,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// Writes share `r` of the root's `input` to the `output` of rank `r`. The others' inputs are
+    /// Writes share `r` of the root's `input` to the `output` of rank `r`. Other ranks' inputs are
     /// ignored.
     #[track_caller]
     fn scatter<I: Buffer<Self::Device> + ?Sized>(
@@ -448,7 +481,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// [`gather`](Self::gather) where rank `r` has `counts[r]` elements.
+    /// Like [`gather`](Self::gather), where rank `r` sends `counts[r]` elements.
     #[track_caller]
     fn gather_v<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -461,7 +494,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// [`scatter`](Self::scatter) where rank `r` gets `counts[r]` elements.
+    /// Like [`scatter`](Self::scatter), where rank `r` receives `counts[r]` elements.
     #[track_caller]
     fn scatter_v<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -474,7 +507,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// [`all_gather`](Self::all_gather) where rank `r` has `counts[r]` elements.
+    /// Like [`all_gather`](Self::all_gather), where rank `r` sends `counts[r]` elements.
     #[track_caller]
     fn all_gather_v<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -486,7 +519,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// [`reduce_scatter`](Self::reduce_scatter) where rank `r` gets `counts[r]` elements.
+    /// Like [`reduce_scatter`](Self::reduce_scatter), where rank `r` receives `counts[r]` elements.
     #[track_caller]
     fn reduce_scatter_v<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -499,8 +532,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// [`all_to_all`](Self::all_to_all) where this rank sends `send_counts[r]` elements to rank
-    /// `r`, and receives `recv_counts[r]` from it.
+    /// Like [`all_to_all`](Self::all_to_all), where this rank sends `send_counts[r]` elements to
+    /// rank `r`, and receives `recv_counts[r]` from it.
     #[track_caller]
     fn all_to_all_v<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -514,8 +547,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// Runs the plan called `plan`, which the back end was given, such as one for a custom
-    /// collective. `op` matters only if the plan reduces.
+    /// Runs the plan named `plan`, such as one for a custom collective.
+    ///
+    /// The world must have been given that plan, with `with_plan` or in its registry. `op` matters
+    /// only if the plan reduces, but the element type must support it. So [`Plain`](crate::Plain)
+    /// types are not accepted.
     #[track_caller]
     fn custom<I: Buffer<Self::Device> + ?Sized>(
         &self,
@@ -528,32 +564,38 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link(self).out_of_place(form, input, output)
     }
 
-    /// Returns the root's `input`, whatever its length. The others' inputs are ignored.
+    /// Returns the root's `input` on every rank, whatever its length. Other ranks' inputs are
+    /// ignored.
+    ///
+    /// Like the other `_vec` collectives, this makes several calls: the lengths go first, and then
+    /// the data. It matches only a `broadcast_vec` on the other ranks, and appears as one call in
+    /// reports.
     #[track_caller]
     fn broadcast_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Vec<T>> {
         Phases::new(self.as_comm(), "broadcast_vec", &T::TYPE).broadcast_vec(input, root)
     }
 
-    /// Returns every rank's `input`, whatever their lengths.
+    /// Returns all ranks' inputs in rank order. Their lengths may differ.
     #[track_caller]
     fn all_gather_vec<T: Element>(&self, input: &[T]) -> Result<Vec<Vec<T>>> {
         Phases::new(self.as_comm(), "all_gather_vec", &T::TYPE).all_gather_vec(input)
     }
 
-    /// Turns the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) into its `recv_counts`.
+    /// Exchanges the `send_counts` of an [`all_to_all_v`](Self::all_to_all_v) with the other ranks,
+    /// and returns this rank's `recv_counts`.
     #[track_caller]
     fn exchange_counts(&self, send_counts: &[usize]) -> Result<Vec<usize>> {
         Phases::new(self.as_comm(), "exchange_counts", None).exchange_counts(send_counts)
     }
 
-    /// Returns every rank's `input` on the root, whatever their lengths, and `None` on the others.
+    /// Returns all ranks' inputs on the root, and `None` on other ranks. The lengths may differ.
     #[track_caller]
     fn gather_vec<T: Element>(&self, input: &[T], root: usize) -> Result<Option<Vec<Vec<T>>>> {
         Phases::new(self.as_comm(), "gather_vec", &T::TYPE).gather_vec(input, root)
     }
 
-    /// Returns `parts[r]` of the root on rank `r`, whatever its length. The root gives one part for each
-    /// rank. The others' are ignored.
+    /// Returns the root's `parts[r]` on rank `r`, whatever its length. The root gives one part per
+    /// rank. Other ranks' `parts` are ignored.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -567,11 +609,13 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Phases::new(self.as_comm(), "scatter_vec", &T::TYPE).scatter_vec(parts, root)
     }
 
-    /// Checks that `buffer` holds the same bits on every rank, so that a NaN equals itself and the two
-    /// zeros differ. Each rank needs host memory for one more buffer.
+    /// Checks that `buffer` holds the same bits on every rank.
     ///
-    /// Otherwise every rank gets a [`Mismatch`](ErrorKind::Mismatch) that names the ranks outside the
-    /// largest agreeing set, and the first element that differs, with its values.
+    /// A NaN therefore equals itself, and -0 differs from +0. Each rank needs host memory of the
+    /// buffer's size.
+    ///
+    /// If the buffers differ, every rank gets a [`Mismatch`](ErrorKind::Mismatch). It names the
+    /// ranks outside the largest set that agrees, and shows the first element that differs.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -585,11 +629,14 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         replicated::check(phases, self.device(), buffer.lend(self.device()))
     }
 
-    /// Notes `buffer` as this rank's part of the value `name`, for a comparison with one rank, such as
-    /// `ruccl_inprocess::testing::same_as_one_rank`. Every member of the group observes it.
+    /// Records `buffer` as this rank's part of the value `name`, to be compared with a run on one
+    /// rank.
     ///
-    /// It sends nothing and waits for nobody. Outside a comparison it returns at once and reads no buffer, so
-    /// it can stay in production code.
+    /// `ruccl_inprocess::testing::same_as_one_rank` makes that comparison. Every member of the
+    /// group must observe the value, and `placement` says how it is divided among them.
+    ///
+    /// The call sends nothing and never waits. Outside a comparison it does not even read the
+    /// buffer, so it can stay in production code.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Placement, Result};
@@ -609,8 +656,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         self.observe_together([(name, buffer, placement)])
     }
 
-    /// [Observes](Self::observe) values of one kind, such as a model's gradients. The norm of each counts as at
-    /// least a hundredth of their joint norm. So a value that is only rounding raises no alarm.
+    /// [Observes](Self::observe) several values of one kind, such as a model's gradients.
+    ///
+    /// Each value's error is measured against its own norm, or a hundredth of the values' joint
+    /// norm if that is larger. So a value that is zero apart from rounding does not fail the
+    /// comparison.
     #[track_caller]
     fn observe_together<'a, B: Buffer<Self::Device> + ?Sized + 'a>(
         &self,
@@ -619,8 +669,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         observe(self, Origin::Program, values, |buffer| Snapshot::of_buffer(self.device(), buffer))
     }
 
-    /// Returns the root's `value`, which may be anything that serde can write and read. The others'
-    /// are ignored.
+    /// Returns the root's `value` on every rank, for any type that serde can serialize and
+    /// deserialize. Other ranks' values are ignored.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -630,13 +680,19 @@ pub trait Communicator: Clone + Send + Sync + 'static {
     /// # Ok(()) }
     /// ```
     ///
-    /// Ranks whose types differ in [name](std::any::type_name) get a [`Mismatch`](ErrorKind::Mismatch),
-    /// and a value that cannot be written or read back fails the call on all. So does one that would
-    /// arrive changed, such as `Some(None)` or `Some(())`, since values travel as CBOR, which has one
-    /// null. They may be 256 levels deep.
+    /// Values travel as CBOR, and may be nested 256 levels deep. Only what `Serialize` writes is
+    /// sent. So a skipped field arrives as its default, and untagged variants that serialize alike
+    /// arrive as the first of them.
     ///
-    /// A value is what its `Serialize` writes. A field that it skips arrives as its default, and
-    /// untagged variants that it writes alike arrive as the first.
+    /// # Errors
+    ///
+    /// The call fails on every rank if:
+    ///
+    /// - the ranks' types differ in [name](std::any::type_name), which is a
+    ///   [`Mismatch`](ErrorKind::Mismatch);
+    /// - the value cannot be serialized, or deserialized again;
+    /// - the value would arrive changed, as `Some(None)` and `Some(())` would, since CBOR has only
+    ///   one null.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn broadcast_value<T>(&self, value: Option<&T>, root: usize) -> Result<T>
@@ -646,8 +702,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         values::broadcast(Phases::new(self.as_comm(), "broadcast_value", None), value, root)
     }
 
-    /// Returns every rank's `value` on the root, and `None` on the others. See
-    /// [`broadcast_value`](Self::broadcast_value) for what a value may be.
+    /// Returns all ranks' values on the root, and `None` on other ranks. See
+    /// [`broadcast_value`](Self::broadcast_value) for the values that can be sent.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn gather_value<T>(&self, value: &T, root: usize) -> Result<Option<Vec<T>>>
@@ -657,15 +713,18 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         values::gather(Phases::new(self.as_comm(), "gather_value", None), value, root)
     }
 
-    /// Returns every rank's `value`. See [`broadcast_value`](Self::broadcast_value) for what it may be.
+    /// Returns all ranks' values in rank order. See [`broadcast_value`](Self::broadcast_value) for
+    /// the values that can be sent.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         values::all_gather(Phases::new(self.as_comm(), "all_gather_value", None), value)
     }
 
-    /// [`send`](Self::send) for a [value](Self::broadcast_value). Its type is added to the label, so it
-    /// matches only a [`recv_value`](Self::recv_value) of that type.
+    /// Like [`send`](Self::send), for a [serializable value](Self::broadcast_value).
+    ///
+    /// The type's name is added to the label, so the message matches only a
+    /// [`recv_value`](Self::recv_value) of that type.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn send_value<T>(&self, value: &T, peer: usize, tag: u32) -> Result<()>
@@ -675,15 +734,17 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         values::send(self.as_comm(), value, peer, tag)
     }
 
-    /// Returns what `peer` gave to [`send_value`](Self::send_value). If that cannot be read back, only
-    /// this rank fails, since the message has been delivered.
+    /// Receives the value that `peer` gave to [`send_value`](Self::send_value).
+    ///
+    /// If the value cannot be deserialized, only this rank fails, since the message has been
+    /// delivered.
     #[cfg(feature = "serde")]
     #[track_caller]
     fn recv_value<T: Serialize + DeserializeOwned>(&self, peer: usize, tag: u32) -> Result<T> {
         values::recv(self.as_comm(), peer, tag)
     }
 
-    /// [`all_gather`](Self::all_gather) for arrays of one shape, which are joined along `axis`.
+    /// Like [`all_gather`](Self::all_gather), but concatenates arrays of equal shape along `axis`.
     ///
     /// ```
     /// # use ndarray::{Array2, Axis};
@@ -705,7 +766,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         along_axis::run(phases, Collective::AllGather, input, output, axis)
     }
 
-    /// [`gather`](Self::gather) for arrays of one shape, which are joined along `axis`.
+    /// Like [`gather`](Self::gather), but concatenates arrays of equal shape along `axis`.
     #[cfg(feature = "ndarray")]
     #[track_caller]
     fn gather_along<T: Element, I: Dimension>(
@@ -719,7 +780,7 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         along_axis::run(phases, Collective::Gather { root }, input, output, axis)
     }
 
-    /// [`scatter`](Self::scatter) for an array, which is cut along `axis` into parts of one shape.
+    /// Like [`scatter`](Self::scatter), but splits an array along `axis` into parts of equal shape.
     #[cfg(feature = "ndarray")]
     #[track_caller]
     fn scatter_along<T: Element, I: Dimension>(
@@ -744,7 +805,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(link.exchange([link.send(input, peer, tag)])?.stats)
     }
 
-    /// Fills `output` with the next message from `peer` with this tag, which must be as long.
+    /// Receives the next message from `peer` with this tag into `output`. The message must have the
+    /// same element type and length as `output`.
     #[track_caller]
     fn recv<O>(&self, output: &mut O, peer: usize, tag: u32) -> Result<CollectiveStats>
     where
@@ -754,7 +816,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(link.exchange([link.recv(output, Some(peer), tag)])?.stats)
     }
 
-    /// Like [`recv`](Self::recv), from whichever rank sends. It returns that rank.
+    /// Like [`recv`](Self::recv), but accepts any sender, and returns the sender's rank.
+    ///
+    /// If some possible senders have returned and the rest are waiting for this rank, a `World`
+    /// reports a [`Deadlock`](ErrorKind::Deadlock), not a [`RankLost`](ErrorKind::RankLost). The
+    /// report lists both sets of ranks.
     #[track_caller]
     fn recv_any<O>(&self, output: &mut O, tag: u32) -> Result<(usize, CollectiveStats)>
     where
@@ -765,21 +831,26 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok((outcome.sender, outcome.stats))
     }
 
-    /// Returns the next message from `peer` with this tag, whatever its length. Unlike a
-    /// [`probe`](Self::probe) and a receive, it cannot lose the message to another thread or to `cancel`.
+    /// Receives the next message from `peer` with this tag, whatever its length.
+    ///
+    /// Unlike a [`probe`](Self::probe) followed by a receive, this cannot lose the message to
+    /// another thread or to `cancel`.
     #[track_caller]
     fn recv_vec<T: Element>(&self, peer: usize, tag: u32) -> Result<Vec<T>> {
         Ok(unsized_forms::recv(link(self), None, Some(peer), tag)?.1)
     }
 
-    /// Returns the sender and the contents of the next message with this tag from any rank.
+    /// Like [`recv_vec`](Self::recv_vec), but accepts any sender, and also returns the sender's
+    /// rank.
     #[track_caller]
     fn recv_any_vec<T: Element>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
         unsized_forms::recv(link(self), None, None, tag)
     }
 
-    /// Fills the start of `output` with the next message from `peer` with this tag, where `None` is
-    /// any. The message may be shorter than `output`. One sender's messages never overtake each other.
+    /// Receives a message that may be shorter than `output`, into the start of `output`.
+    ///
+    /// A `peer` or `tag` of `None` matches any. The [`Status`] gives the actual sender, tag and
+    /// length. One sender's messages never overtake each other.
     #[track_caller]
     fn recv_up_to<O>(&self, output: &mut O, peer: Option<usize>, tag: Option<u32>) -> Result<Status>
     where
@@ -790,8 +861,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(Status::new(&link.exchange([link.recv(output, peer, 0).map(|it| it.up_to(tag))])?, tag))
     }
 
-    /// Waits for a message from `peer` with this tag, where `None` is any, and describes it. A receive
-    /// with that sender and tag then takes it.
+    /// Waits for a message, and returns its sender, tag and length without receiving it.
+    ///
+    /// A `peer` or `tag` of `None` matches any. A receive with the returned sender and tag then
+    /// gets the message, unless another thread receives it first or the sender cancels it.
+    /// [`recv_vec`](Self::recv_vec) has no such race.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -809,8 +883,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(Status::new(&link.exchange([probe])?, tag))
     }
 
-    /// Like [`probe`](Self::probe), but returns `None` instead of waiting. As in MPI, a message that
-    /// has been sent is sure to be found only by a later try.
+    /// Like [`probe`](Self::probe), but returns `None` instead of waiting. As in MPI, it may take
+    /// several tries to find a message that has already been sent.
     #[track_caller]
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Status>> {
         let link = link(self);
@@ -823,8 +897,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(link.backend.try_probe(probe)?.map(|outcome| Status::new(&outcome, tag)))
     }
 
-    /// Sends `input` to rank `to` while receiving `output` from rank `from`, so that ranks in a
-    /// cycle do not wait for each other.
+    /// Sends `input` to rank `to` while receiving `output` from rank `from`. Ranks in a cycle can
+    /// call this without a deadlock.
     #[track_caller]
     fn send_recv(
         &self,
@@ -838,7 +912,8 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(link.exchange([link.send(input, to, tag), link.recv(output, Some(from), tag)])?.stats)
     }
 
-    /// Begins a list of sends and receives that complete whatever order they are listed in.
+    /// Starts an empty [`Batch`]: a list of sends and receives that run together, so that their
+    /// order cannot cause a deadlock.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -856,13 +931,16 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Batch::new(link(self))
     }
 
-    /// The non-blocking forms of the calls, for buffers that they take and give back.
+    /// Returns the non-blocking interface, whose calls take ownership of their buffers. To lend
+    /// borrowed buffers, use [`scope`](Self::scope).
     fn nonblocking(&self) -> Nonblocking<'static, Self::Device> {
         Nonblocking::unscoped(self.to_comm())
     }
 
-    /// Runs `body` with non-blocking calls that may borrow, and then waits for all of them.
-    /// It fails if `body` does, or if a call does that `body` has not waited for.
+    /// Runs `body`, in which non-blocking calls may borrow their buffers, and then waits for all of
+    /// those calls.
+    ///
+    /// The scope fails if `body` fails, or if a call that `body` did not wait for fails.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, ReduceOp, Result};
@@ -892,8 +970,11 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Nonblocking::scoped(self.to_comm(), body)
     }
 
-    /// Joins the ranks that give the same `color` in a new group, ordered by `key` and then by
-    /// rank. Every rank calls this or [`skip_split`](Self::skip_split). Ranks keep their nodes.
+    /// Returns a new group of the ranks that give the same `color`, ordered by `key` and then by
+    /// rank.
+    ///
+    /// Every rank of this group must call `split` or [`skip_split`](Self::skip_split). Ranks stay
+    /// on their nodes.
     #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self> {
         Ok(self.with_backend(link(self).split(color, key)?))
@@ -906,8 +987,9 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         link.regroup("skip_split", |form| link.backend.split(form, None, 0)).map(drop)
     }
 
-    /// Joins `ranks` of this group in a new one, in that order. Only they call this, all with the same
-    /// list, and they keep their nodes.
+    /// Returns a new group of the listed `ranks` of this group, in that order.
+    ///
+    /// Only the listed ranks call this, and all must give the same list. Ranks stay on their nodes.
     #[track_caller]
     fn group(&self, ranks: &[usize]) -> Result<Self> {
         let backend = self.backend();
@@ -930,11 +1012,19 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         Ok(self.with_backend(link(self).regroup("group", |form| backend.group(form, ranks))?))
     }
 
-    /// Runs `body` on a new thread of this rank, which ruccl can see: joining it is a wait like any
-    /// other, its panic is a lost rank, and a seed schedules it. In a `World`, a rank that returns
-    /// waits for its threads, and an error of one that was not joined fails the run.
+    /// Runs `body` on a new thread, which ruccl tracks as part of this rank.
     ///
-    /// Two threads must not call collectives on one group in no fixed order, so give each its own.
+    /// In a `World`:
+    ///
+    /// - Deadlock detection covers the thread, and any wait to join it. The rank counts as blocked
+    ///   only when all of its threads are.
+    /// - If the thread panics, the rank is lost.
+    /// - A seeded world schedules the thread along with the ranks.
+    /// - A rank that returns waits for its threads. An error from a thread that was never joined
+    ///   fails the run.
+    ///
+    /// Threads that call collectives concurrently each need their own group, which `split(0, 0)`
+    /// makes.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Result};
@@ -963,36 +1053,51 @@ pub trait Communicator: Clone + Send + Sync + 'static {
         })
     }
 
-    /// A handle for a second thread of this rank, for one that [`spawn`](Self::spawn) cannot start.
+    /// Returns a handle for another thread of this rank, when [`spawn`](Self::spawn) cannot start
+    /// that thread.
     ///
-    /// A rank and its clones are one thread, which is what makes a deadlock certain. A
-    /// fork is another: until it is dropped, the rank counts as running whenever the fork is
-    /// not itself waiting. Two threads must still not call collectives on one group at once.
+    /// Deadlock detection counts a handle, its clones and its subgroups as one thread, and a fork
+    /// as another. While a fork exists and is not waiting in a call, its rank counts as running. So
+    /// drop the fork when its thread is done.
+    ///
+    /// Two threads must not call collectives on one group concurrently, even with a fork.
     #[must_use]
     fn fork(&self) -> Self {
         reconnect(self, self.backend().fork())
     }
 
-    /// A handle whose calls fail, naming the absent ranks, once they have waited for `limit` while no rank
-    /// of the world has ended a call. Only waits that ruccl cannot see, such as for a mutex, need one. Its
-    /// subgroups inherit it.
+    /// Returns a handle whose calls fail with [`TimedOut`](ErrorKind::TimedOut) after waiting for
+    /// `limit`.
+    ///
+    /// The limit restarts whenever any rank of the world completes a call, so a rank may wait for
+    /// as long as others communicate. It also applies to tests and probes, and the handle's
+    /// subgroups and threads inherit it. In a `World`, it may expire up to an eighth late.
+    ///
+    /// The error says who waits for whom, and names the ranks at the end of that chain. They may
+    /// only be slow.
+    ///
+    /// A `World` finds deadlocks without a limit, unless a rank waits outside ruccl, such as for a
+    /// mutex. On MPI, a deadlock fails only at a limit.
     #[must_use]
     fn with_time_limit(&self, limit: Duration) -> Self {
         reconnect(self, self.backend().with_time_limit(limit))
     }
 
-    /// Ends every wait in the world, in all groups, with an error that gives `reason`. The run then fails,
-    /// unless a [`shrink`](Self::shrink) follows.
+    /// Ends every wait in every group of the world, with an [`Aborted`](ErrorKind::Aborted) error
+    /// that gives `reason`. The run then fails, unless a [`shrink`](Self::shrink) follows.
     #[track_caller]
     fn abort(&self, reason: &str) {
         self.backend().abort(reason, Location::caller());
     }
 
-    /// Ends this group, and joins the members that are left in a working one.
+    /// Recovers from a fatal error: closes this group, and returns a working group of the
+    /// survivors.
     ///
-    /// It waits until each member has called it or is gone. The survivors keep their order, and
-    /// [`members`](Self::members) of the result says who they are. It can be called again, on this
-    /// handle or on the result, and then ends the latest group of survivors too.
+    /// The call waits until each member has called `shrink` or is gone. The survivors keep their
+    /// order, and the new group's [`members`](Self::members) lists them.
+    ///
+    /// After a further failure, call `shrink` again, on this handle or on the new one. Either way,
+    /// that also closes the latest group of survivors.
     #[track_caller]
     fn shrink(&self) -> Result<Self> {
         let comm = self.as_comm();
@@ -1019,12 +1124,12 @@ fn link<C: Communicator>(comm: &C) -> Link<'_, C::Device> {
     comm.as_comm().link()
 }
 
-/// `comm` with another `context`.
+/// Returns a copy of `comm` with another `context`.
 fn with_context<C: Communicator>(comm: &C, context: Context) -> C {
     comm.with_comm(comm.as_comm().sibling(Arc::clone(comm.backend()), context))
 }
 
-/// `comm` on another connection to the same group.
+/// Returns a copy of `comm` that uses another connection to the same group.
 fn reconnect<C: Communicator>(comm: &C, backend: Arc<dyn Backend>) -> C {
     comm.with_comm(comm.as_comm().sibling(backend, comm.as_comm().context.clone()))
 }

@@ -1,4 +1,4 @@
-//! What stands in for `span.rs` without the `tracing` feature. It compiles to nothing.
+//! The replacement for `span.rs` without the `tracing` feature. It compiles to nothing.
 
 use crate::Result;
 use crate::backend::{Backend, Call, Message};

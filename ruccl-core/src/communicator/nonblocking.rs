@@ -13,9 +13,9 @@ use crate::{
     Buffer, BufferMut, Collective, Comm, Error, InProcessDevice, ReduceOp, Request, Result, Status,
 };
 
-/// Starts calls without waiting for them. They advance while the rank computes.
+/// The non-blocking calls of a communicator. Each starts a call and returns a [`Request`].
 ///
-/// Each takes its buffers by value, and [`Request::wait`] gives them back. From
+/// Each call takes its buffers by value, and [`Request::wait`] gives them back. With
 /// [`Communicator::nonblocking`] the buffers must be owned, and a request can be stored anywhere.
 /// In a [`Communicator::scope`] they may be references that live for `'a`.
 ///
@@ -28,7 +28,11 @@ use crate::{
 /// # Ok(()) }
 /// ```
 ///
-/// A collective takes its place in the group's order when it starts.
+/// A collective takes its place in the group's order when it starts, and may match a blocking call
+/// on another rank.
+///
+/// Calls advance while the rank computes. In a `World`, ranks that are waiting do the work, along
+/// with one background thread that starts on first use.
 pub struct Nonblocking<'a, D> {
     comm: Comm<D>,
     // The mutex also makes `'a` invariant, so that it cannot shrink to admit a shorter borrow.
@@ -43,8 +47,8 @@ impl<D: InProcessDevice> Nonblocking<'static, D> {
 }
 
 impl<D> Nonblocking<'_, D> {
-    /// Waits for every call of the scope, and returns the first error, which `is_reported`
-    /// unless the scope has failed already.
+    /// Waits for every call of the scope, and returns the first error. `is_reported` says whether
+    /// the program will see that error, which it will not if the scope has already failed.
     fn finish(&mut self, is_reported: bool) -> Result<()> {
         let Some(calls) = &mut self.scope else { return Ok(()) };
         let calls = calls.get_mut().unwrap_or_else(PoisonError::into_inner);
@@ -138,7 +142,8 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         self.start((), |_, _, ()| (Start::Collective(call), false))
     }
 
-    /// Starts [`Communicator::send`]. A shared reference, or an `Arc`, can be read meanwhile.
+    /// Starts [`Communicator::send`]. To read the input during the send, pass a shared reference or
+    /// an `Arc`.
     #[track_caller]
     pub fn send<I>(&self, input: I, peer: usize, tag: u32) -> Request<'a, I>
     where
@@ -163,7 +168,10 @@ impl<'a, D: InProcessDevice> Nonblocking<'a, D> {
         })
     }
 
-    /// Starts [`Communicator::recv_up_to`]. The status comes back beside the buffer.
+    /// Starts [`Communicator::recv_up_to`]. The request gives back the buffer and its [`Status`].
+    ///
+    /// In a `World`, once all other members are gone, [`Request::test`] returns true for a receive
+    /// from any sender, even though this rank could still send to itself.
     #[track_caller]
     pub fn recv_up_to<O>(
         &self,

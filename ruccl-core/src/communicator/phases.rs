@@ -1,4 +1,4 @@
-//! A method that is made of several calls, and is one call to its peers and in reports.
+//! Methods that make several calls, which peers and reports see as one.
 
 use std::panic::Location;
 
@@ -18,7 +18,7 @@ pub(super) struct Phases<'a> {
 }
 
 impl<'a> Phases<'a> {
-    /// For `method`, which the user gave elements of type `element`, if any.
+    /// Begins one use of `method`. `element` is the type of the user's elements, if there are any.
     #[track_caller]
     pub(super) fn new<D: InProcessDevice>(
         comm: &'a Comm<D>,
@@ -30,7 +30,8 @@ impl<'a> Phases<'a> {
         Self { backend: &*comm.backend, context, method, site, root: None }
     }
 
-    /// Gives all of its calls this root, which may then come from another line.
+    /// Gives all of the method's calls this root. The root may then call from another line than its
+    /// peers.
     #[cfg(any(feature = "ndarray", feature = "serde"))]
     pub(super) fn with_root(self, root: impl Into<Option<usize>>) -> Self {
         Self { root: root.into(), ..self }
@@ -44,19 +45,20 @@ impl<'a> Phases<'a> {
         self.backend.members().len()
     }
 
-    /// The form of one of its calls.
+    /// Returns the form for one of the method's calls.
     pub(super) fn form(&self, operation: impl Into<Operation<'static>>) -> Form<'static> {
         let mut form = Form::new(self.method, operation);
         form.site = self.site;
         form
     }
 
-    /// For a call in which every rank has only host memory. It needs no device, and is compiled once.
+    /// Returns a link for a call that uses only host memory on every rank. Such a call is not
+    /// generic over the device, and so is compiled once.
     pub(super) fn on_host(&self) -> Link<'_, CpuDevice> {
         Link { backend: self.backend, device: &CpuDevice {}, context: &self.context }
     }
 
-    /// Meets the other ranks, and fails on all if `own` is an error on any.
+    /// Meets the other ranks, and fails on every rank if `own` is an error on any.
     pub(super) fn all_or_none<T>(&self, own: Result<T>) -> Result<T> {
         let refusal = own.as_ref().err().cloned();
         match self.root {

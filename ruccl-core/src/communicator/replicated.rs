@@ -1,7 +1,8 @@
 //! Checking that every rank holds the same bits.
 //!
-//! Each rank receives one share of every buffer, which makes one buffer in all, and compares those on
-//! the host. If any differ, the rank with the first such share writes the report.
+//! Each rank receives one share of every rank's buffer, and compares those shares on the host. That
+//! takes one buffer's worth of memory. If any differ, the rank with the first such share writes the
+//! report.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
@@ -99,7 +100,8 @@ impl Shares<'_> {
         phases.all_or_none(refusal.map_or(Ok(()), Err))
     }
 
-    /// Ranks have the same one of `classes` if their whole buffers are the same.
+    /// Builds the mismatch error. Two ranks have equal entries in `classes` if their whole buffers
+    /// are equal.
     fn report(&self, classes: &[usize], members: &[usize]) -> Error {
         let mut sets = vec![Vec::new(); classes.len()];
         classes.iter().zip(members).for_each(|(&class, &rank)| sets[class].push(rank));
@@ -118,7 +120,8 @@ impl Shares<'_> {
         Error::new(ErrorKind::Mismatch, report).with_ranks(sets[1..].concat())
     }
 
-    /// Every rank's element, with its bits if different ones print alike, as NaNs do.
+    /// Formats every rank's element at `index`. Bits are added if different elements print alike,
+    /// as NaNs do.
     fn values_at(&self, index: usize) -> Vec<String> {
         let size = self.element_size;
         let bits: Vec<&[u8]> = self.bytes.iter().map(|it| &it[index * size..][..size]).collect();

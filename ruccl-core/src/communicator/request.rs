@@ -18,11 +18,20 @@ use super::thread::spawn;
 use crate::backend::{Backend, Detached, Dropped, Line, Loans, Outcome, Participant};
 use crate::{CollectiveStats, Comm, Error, ErrorKind, Failed, InProcessDevice, Result};
 
-/// A non-blocking call that holds buffers of type `B`; see [`Nonblocking`](crate::Nonblocking).
+/// A non-blocking call in progress, which holds buffers of type `B`.
 ///
-/// It can be waited for, tested, or awaited as a [future](crate::RequestFuture). Outside a scope,
-/// dropping it waits for the call, and an error or a result that is lost in that way fails the run. Inside one,
-/// dropping it leaves the waiting to the scope.
+/// [`Nonblocking`](crate::Nonblocking) makes requests. A request can be waited for, tested, or
+/// awaited as a [future](crate::RequestFuture).
+///
+/// # Dropping a request
+///
+/// Dropping a request waits for the call. Inside a scope, the scope waits instead, and returns the
+/// call's error. Forgetting a request outside a scope leaks its buffers.
+///
+/// A `World` fails the run if a dropped request loses an error. Unless its checks are relaxed, it
+/// also fails the run if a result is dropped with a buffer that the request owns, or if the request
+/// of a collective or a receive is forgotten. A rank that has seen a fatal error since it started
+/// the call may drop the request freely.
 pub struct Request<'a, B> {
     call: Arc<dyn Holding<'a, B> + 'a>,
     /// Finishes the call in the background. None in a scope, whose calls may borrow.
@@ -33,7 +42,7 @@ pub struct Request<'a, B> {
 
 pub(super) type Detach<'a> = fn(Arc<dyn StartedCall<'a> + 'a>);
 
-/// A call, whatever its buffers and device.
+/// A started call, with the types of its buffers and device erased.
 pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
     fn state(&self) -> &Mutex<State<'a>>;
 
@@ -41,12 +50,13 @@ pub(super) trait StartedCall<'a>: Send + Sync + RefUnwindSafe {
         self.state().lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the program has ended it, which leaves a scope nothing to do.
+    /// Whether the program has already taken or cancelled the call, so that a scope has nothing to
+    /// do.
     fn is_settled(&self) -> bool {
         self.state().try_lock().is_ok_and(|state| matches!(*state, State::Taken | State::Cancelled))
     }
 
-    /// Whether the back end says that it has ended well.
+    /// Whether the back end says that the call has succeeded.
     fn has_succeeded(&self) -> bool {
         let state = self.state().try_lock();
         state
@@ -77,7 +87,7 @@ unsafe impl<B: Send, D: Sync> Sync for Started<'_, B, D> {}
 impl<B, D> RefUnwindSafe for Started<'_, B, D> {}
 
 pub(super) enum State<'a> {
-    /// It borrows from its `Started`. The flag says whether the result would be dropped with it.
+    /// The call borrows from its `Started`. The flag says whether dropping that loses the result.
     InFlight(InFlight<'a>, bool),
     Ended(Result<Outcome>),
     Cancelled,
@@ -85,8 +95,8 @@ pub(super) enum State<'a> {
 }
 
 impl<'a, B: Send + 'a> Request<'a, B> {
-    /// Starts what `lend` makes of `buffers`. That also says whether the result goes to a buffer
-    /// that owns its elements.
+    /// Starts the call that `lend` builds from `buffers`. `lend` also returns whether the result
+    /// goes to a buffer that owns its elements.
     ///
     /// # Safety
     ///
@@ -125,13 +135,14 @@ impl<'a, B: Send + 'a> Request<'a, B> {
 }
 
 impl<'a, B: 'a> Request<'a, B> {
-    /// The same call, with what `convert` makes of its buffers, whether it succeeds or fails.
+    /// Returns a request that applies `convert` to the buffers when it gives them back, whether the
+    /// call succeeded or failed.
     pub fn map<R: 'a>(self, convert: impl FnOnce(B) -> R + Send + 'a) -> Request<'a, R> {
         self.convert(|buffers, result| (convert(buffers), result))
     }
 
-    /// The same call, with what `convert` makes of its buffers if it succeeds. If either fails, the error
-    /// comes with `fallback`.
+    /// Returns a request that applies `convert` to the buffers if the call succeeds. If the call or
+    /// `convert` fails, the error holds `fallback` in place of the buffers.
     pub fn try_map<R: Send + 'a>(
         self,
         fallback: R,
@@ -155,7 +166,7 @@ impl<'a, B: 'a> Request<'a, B> {
     }
 }
 
-/// A call, and what to make of its buffers when it has ended.
+/// A call, and a function to apply to its buffers when it has ended.
 struct Converted<'a, B, F> {
     call: Arc<dyn Holding<'a, B> + 'a>,
     convert: Mutex<Option<F>>,
@@ -183,7 +194,8 @@ where
 }
 
 impl<'a, B> Request<'a, B> {
-    /// None while another thread is in `wait_any`. No back end could see a wait for its lock.
+    /// Locks the state, or returns `None` while another thread is in `wait_any`. Blocking on the
+    /// lock then would be a wait that no back end can see.
     fn lock_unless_awaited(&self) -> Option<MutexGuard<'_, State<'a>>> {
         loop {
             match self.call.state().try_lock() {
@@ -206,10 +218,11 @@ impl Drop for Awaited<'_> {
 }
 
 impl<B> Request<'_, B> {
-    /// Whether the call has ended, so that [`wait`](Self::wait) would return at once.
+    /// Returns whether the call has ended, so that [`wait`](Self::wait) would return at once.
     ///
-    /// A rank that polls counts as running, so a loop on this is never reported as a deadlock. A
-    /// [time limit](crate::Communicator::with_time_limit) applies from the first test on.
+    /// A rank that loops on `test` counts as running, so deadlock detection can miss a loop that
+    /// never succeeds. A [time limit](crate::Communicator::with_time_limit) catches it, and counts
+    /// from the first test.
     #[track_caller]
     pub fn test(&self) -> bool {
         let place = Line::Site(Location::caller()).place();
@@ -221,7 +234,8 @@ impl<B> Request<'_, B> {
         self.call.lock().in_flight().is_none_or(|it| it.pending().poll(waker))
     }
 
-    /// Waits for the call, helping with its work, and gives the buffers back.
+    /// Waits for the call, and returns its buffers and statistics. If the call failed, the error
+    /// holds the buffers. The waiting thread may do some of the call's work.
     pub fn wait(self) -> Result<(B, CollectiveStats), Failed<B>> {
         match self.call.take() {
             (buffers, Ok(stats)) => Ok((buffers, stats)),
@@ -229,14 +243,20 @@ impl<B> Request<'_, B> {
         }
     }
 
-    /// Like [`wait`](Self::wait), for callers who want only the buffers. Its error borrows nothing,
-    /// so `?` can put it in a `Box<dyn Error>` whatever the buffers are.
+    /// Like [`wait`](Self::wait), but returns only the buffers.
+    ///
+    /// The error does not hold the buffers, so `?` can convert it to a `Box<dyn Error>` even if
+    /// they are borrowed.
     pub fn finish(self) -> Result<B> {
         Ok(self.wait()?.0)
     }
 
-    /// Waits until one of `requests` has ended, and returns its index. Its [`wait`](Self::wait) then
-    /// returns at once, with the call's error if it failed. It is a deadlock only if none can end.
+    /// Waits until one of `requests` has ended, and returns its index.
+    ///
+    /// That request's [`wait`](Self::wait) then returns at once, with the call's error if it
+    /// failed. Waiting here is a deadlock only if none of the requests can end. Meanwhile,
+    /// [`test`](Self::test) and [`cancel`](Self::cancel) on these requests return `false` in other
+    /// threads.
     ///
     /// ```
     /// # use ruccl_core::{Communicator, Request, Result};
@@ -252,8 +272,7 @@ impl<B> Request<'_, B> {
     ///
     /// # Errors
     ///
-    /// Only if there are no requests, or if another thread is waiting for one of them. While this waits,
-    /// other threads get `false` from their [`test`](Self::test) and [`cancel`](Self::cancel).
+    /// Fails only if `requests` is empty, or if another thread is in `wait_any` on one of them.
     pub fn wait_any(requests: &[Self]) -> Result<usize> {
         let none = || Error::new(ErrorKind::InvalidArgument, "wait_any was given no requests");
         let backend = requests.first().ok_or_else(none)?.call.backend();
@@ -274,9 +293,11 @@ impl<B> Request<'_, B> {
         Ok(pending.map_or_else(|ended| ended, |mut pending| backend.wait_any(&mut pending)))
     }
 
-    /// Withdraws a send or a receive that has not been matched, and returns whether it did. No peer
-    /// then sees it, and [`wait`](Self::wait) gives the buffer back unchanged, with an error of kind
-    /// [`Cancelled`](ErrorKind::Cancelled). Otherwise the call goes on, as a collective always does.
+    /// Withdraws a send or a receive that has not been matched, and returns whether it did.
+    ///
+    /// No peer sees a withdrawn message. [`wait`](Self::wait) gives its buffer back unchanged, with
+    /// an error of kind [`Cancelled`](ErrorKind::Cancelled). A matched message or a collective
+    /// cannot be cancelled, and continues.
     pub fn cancel(&self) -> bool {
         let Some(mut state) = self.lock_unless_awaited() else { return false };
         if state.in_flight().is_some_and(|it| it.pending().cancel()) {
@@ -378,7 +399,7 @@ impl<'a> State<'a> {
         }
     }
 
-    /// The back end hears of whatever is lost.
+    /// Finishes the call and discards its result. The back end is told what was lost.
     fn drop_result(&mut self) {
         let _ = self.finish(false, false);
     }

@@ -5,7 +5,7 @@ use tracing::field::{Empty, display};
 use crate::Result;
 use crate::backend::{Backend, Brief, Call, Message, RankList};
 
-/// It is open from the start of a call until the call has been waited for.
+/// A call's span, which is open from its start until it has been waited for.
 pub(super) struct Span(tracing::Span);
 
 impl Default for Span {
@@ -15,7 +15,7 @@ impl Default for Span {
 }
 
 impl Span {
-    /// Whether a subscriber may want one.
+    /// Whether a subscriber may want spans.
     #[inline]
     pub(super) fn is_wanted() -> bool {
         tracing::Level::DEBUG <= tracing::level_filters::LevelFilter::current()
@@ -40,7 +40,7 @@ impl Span {
         })
     }
 
-    /// Nothing is described unless a subscriber wants the span.
+    /// Opens a span. `describe` runs only if a subscriber wants the span.
     #[inline]
     fn new(backend: &dyn Backend, describe: impl FnOnce(&tracing::Span) -> Brief) -> Self {
         let span = open(backend);

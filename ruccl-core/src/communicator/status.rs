@@ -1,16 +1,16 @@
-//! What a receiver learns about a message.
+//! The status of a received or probed message.
 
 use crate::backend::Outcome;
 
-/// Where a message comes from, and how long it is; see [`probe`](crate::Communicator::probe).
+/// The sender, tag and length of a message; see [`probe`](crate::Communicator::probe).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
-    /// The rank of the group that sends it.
+    /// The sender's rank in the group.
     pub sender: usize,
-    /// Its tag.
+    /// The message's tag.
     pub tag: u32,
-    /// The number of its elements.
+    /// The number of elements in the message.
     pub len: usize,
 }
 

@@ -1,4 +1,4 @@
-//! A second thread of a rank, which its back end can see.
+//! Spawning a thread that the back end tracks as part of a rank.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
@@ -8,14 +8,14 @@ use std::thread;
 use crate::backend::{Backend, SpawnedThread, ThreadEnding, panic_message};
 use crate::{Error, ErrorKind, Result};
 
-/// A thread from [`Communicator::spawn`](crate::Communicator::spawn). Dropping it lets the thread
-/// run on.
+/// A handle on a thread from [`Communicator::spawn`](crate::Communicator::spawn). The thread keeps
+/// running if the handle is dropped.
 pub struct JoinHandle<T> {
     thread: Result<thread::JoinHandle<Ended<T>>>,
     watched: Option<Arc<dyn SpawnedThread>>,
 }
 
-/// What a thread's closure came to.
+/// The result of a thread's closure.
 struct Ended<T> {
     result: Option<thread::Result<Result<T>>>,
     /// Whether the back end will report an error that nobody takes.
@@ -70,9 +70,11 @@ impl<T> JoinHandle<T> {
         self.thread.is_ok()
     }
 
-    /// Waits for the thread, and returns what its closure returned. A panic of the thread resumes
-    /// here. It also fails if the thread could not be started, or if the handle that started it has
-    /// a time limit and that passes.
+    /// Waits for the thread, and returns its closure's result. If the thread panicked, the panic
+    /// resumes here.
+    ///
+    /// `join` also fails if the thread could not be started, or if the communicator that spawned it
+    /// has a time limit that expires.
     #[track_caller]
     pub fn join(self) -> Result<T> {
         let site = Location::caller();

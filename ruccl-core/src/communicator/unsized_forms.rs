@@ -11,7 +11,8 @@ fn to_usize(count: u64) -> usize {
     usize::try_from(count).unwrap_or(usize::MAX)
 }
 
-/// `counts` as they travel, if there is one for each of `ranks`. An error calls them `what`.
+/// Converts `counts` for sending, or fails unless there is one per rank. The error calls them
+/// `what`.
 fn one_for_each(
     what: &str,
     counts: impl ExactSizeIterator<Item = usize>,
@@ -32,8 +33,8 @@ fn joined<T: Element>(parts: &[Vec<T>]) -> Result<Vec<T>> {
     Ok(whole)
 }
 
-/// The buffers into which shares of different lengths are gathered. They are allocated before the call,
-/// so that a rank without the memory refuses it for all.
+/// The buffers into which shares of different lengths are gathered. They are allocated before the
+/// call, so that a failed allocation fails the call on every rank.
 struct Gathered<T> {
     joined: Fresh<T>,
     parts: Result<Vec<Vec<T>>>,

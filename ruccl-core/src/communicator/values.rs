@@ -20,7 +20,8 @@ fn deserialize_each<T: Serialize + DeserializeOwned>(all: Vec<Vec<u8>>) -> Resul
     all.into_iter().map(|bytes| deserialize(&bytes)).collect()
 }
 
-/// Returns `bytes` once every rank is known to have its own, for the same type.
+/// Returns `bytes`, once every rank has confirmed that it serialized its value and has the same
+/// type.
 fn begin(phases: &Phases<'_>, type_name: &str, bytes: Result<Vec<u8>>) -> Result<Vec<u8>> {
     let bytes = phases.all_or_none(bytes)?;
     phases.agree(Summary::default().with("element type", type_name), type_name)?;
@@ -63,8 +64,9 @@ pub(super) fn all_gather<T: Serialize + DeserializeOwned>(
     phases.all_or_none(values)
 }
 
-/// A message has no phases in which to compare types. Every back end compares labels, and fails both
-/// halves if they differ, so the type goes there.
+/// Adds the type's name to the label. A message is a single call, with no earlier phase in which to
+/// compare types. Every back end compares labels, and fails the send and the receive if they
+/// differ.
 fn labelled_with_type<D: InProcessDevice>(comm: &Comm<D>, type_name: &str) -> Comm {
     let label = comm.context.names.label().map(|label| format!("{label}, ")).unwrap_or_default();
     let context = comm.context.with_label(&format_args!("{label}a value of type {type_name}"));

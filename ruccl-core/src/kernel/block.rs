@@ -128,8 +128,8 @@ fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
     F::narrow(totals)
 }
 
-/// Writes the totals after each source. They go on unrounded, so each result has the bits of a fold of
-/// its own.
+/// Writes the running totals after each source. The totals carry on unrounded, so each result has
+/// the same bits as a separate fold.
 ///
 /// # Safety
 ///
@@ -155,7 +155,8 @@ pub(super) unsafe fn scan<F: Format, O: Operator<F::Wide>, S: Store, const N: us
     }
 }
 
-/// With debug assertions, `read_unaligned` checks addresses, which keeps its block out of registers.
+/// Reads unaligned data without `read_unaligned`, whose debug assertions keep a block out of
+/// registers.
 #[repr(C, packed)]
 struct Unaligned<T>(T);
 

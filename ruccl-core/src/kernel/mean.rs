@@ -1,8 +1,8 @@
 //! The mean of floats, which is finite if its inputs are.
 //!
-//! A block is summed and divided as usual. If one of its totals is not finite, the block is summed again,
-//! with a scaled copy beside each total. Only a total that is not finite gives way to its copy, so no
-//! result depends on its neighbours.
+//! A block is summed and divided as usual. If one of its totals is not finite, the block is summed
+//! again, with a scaled-down copy of each total. Only totals that are not finite are replaced by
+//! their copies, so no result depends on its neighbours.
 
 use std::array;
 use std::marker::PhantomData;
@@ -17,7 +17,7 @@ use super::store::{Cached, Store};
 /// to replace.
 pub(super) struct FiniteMean;
 
-/// A total, and the same total of terms that were scaled down too far to overflow.
+/// A total, and a second total of the same terms, scaled down so that it cannot overflow.
 #[derive(Clone, Copy)]
 struct Guarded<T> {
     plain: T,
@@ -32,8 +32,8 @@ macro_rules! finite_mean {
         /// 2^-32, which leaves room for any number of terms.
         const SCALE: $float = 1.0 / (1u64 << 32) as $float;
 
-        /// Adds the totals up in one vector, which costs less than a test of each. It can be false for
-        /// finite totals, if they are large.
+        /// Checks the totals by adding them up in one vector, which is cheaper than testing each.
+        /// It may return false for finite totals that are large.
         #[inline(always)]
         fn are_surely_finite<const N: usize>(mut totals: [$float; N]) -> bool {
             const LANES: usize = 32 / size_of::<$float>();

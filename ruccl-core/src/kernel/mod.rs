@@ -1,12 +1,13 @@
-//! For executors: the loop that folds and copies host memory.
+//! For authors of executors: the loop that reduces and copies host memory.
 //!
-//! It makes one pass over its operands. The same code is compiled twice on x86-64, portably and
-//! for AVX2 with F16C, and the two give the same bits.
+//! The loop makes one pass over its operands. On x86-64 it is compiled twice, portably and for AVX2
+//! with F16C, and both versions give the same bits.
 //!
-//! Every instance of the loop is compiled in this crate, so optimising it alone is enough for a fast
-//! debug build. Without that, the loops over a block call no function, not even an iterator's.
+//! Every instance of the loop is compiled in this crate, so optimising this crate alone makes a
+//! debug build fast. To be tolerable without optimisation, the inner loops call no function, not
+//! even an iterator's.
 
-/// A `for` loop over `0..$len`, which is many times faster than that when it is not optimised.
+/// A loop over `0..$len` that is many times faster than `for` in an unoptimised build.
 macro_rules! for_index {
     ($index:ident < $len:expr => $body:expr) => {{
         let mut $index = 0;
@@ -59,7 +60,7 @@ pub use operands::{Operands, Weighting};
 
 use crate::{ElementType, ReduceOp};
 
-/// Folds elements of one type with one operator.
+/// A loop that reduces elements of one type with one operator.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     fold: Fold,
@@ -69,13 +70,16 @@ pub struct Kernel {
     streams: bool,
 }
 
-/// From about here the C library may copy with a string instruction. That need not read the lines that it
-/// overwrites, and so is up to twice as fast as a loop, but it stalls on some processors and cannot stream.
+/// The length from which the C library may copy with a string instruction. That instruction need
+/// not read the cache lines that it overwrites, and so is up to twice as fast as a loop. But it
+/// stalls on some processors, and cannot bypass the caches.
 const SHORT_COPY: usize = 2048;
 
 impl Kernel {
-    /// The fastest kernel that this processor runs. For an operator that the type lacks (see
-    /// [`ReduceOp::check`]) it can copy, and what it folds is valid but meaningless.
+    /// Returns the fastest kernel for this processor.
+    ///
+    /// If the type lacks the operator (see [`ReduceOp::check`]), the kernel can still copy. Its
+    /// reductions then give valid but meaningless values.
     #[inline(never)]
     pub fn new(element: ElementType, op: ReduceOp) -> Self {
         #[cfg(target_arch = "x86_64")]
@@ -86,7 +90,7 @@ impl Kernel {
         Self::portable(element, op)
     }
 
-    /// The kernel that every processor runs.
+    /// Returns the kernel that runs on every processor.
     #[inline(never)]
     pub fn portable(element: ElementType, op: ReduceOp) -> Self {
         Self::of::<fold::Portable>(element, op)
@@ -103,15 +107,17 @@ impl Kernel {
         }
     }
 
-    /// The same kernel, writing past the caches where the processor can. For outputs that are too
-    /// large to stay cached, this saves reading each line before it is overwritten.
+    /// Returns a kernel whose writes bypass the caches, where the processor can. For outputs that
+    /// are too large to stay cached, this saves reading each cache line before it is overwritten.
     #[must_use]
     pub fn streaming(self) -> Self {
         Self { library_bytes: SHORT_COPY, streams: true, ..self }
     }
 
-    /// Folds the sources and writes the result to each destination. One source is copied bit for
-    /// bit. With more, every NaN in the result is the canonical one. A mean of finite floats is finite.
+    /// Reduces the sources, and writes the result to each destination.
+    ///
+    /// A single source is copied bit for bit. With several, every NaN in the result is the
+    /// canonical NaN. A mean of finite floats is finite.
     ///
     /// # Safety
     ///
@@ -124,8 +130,8 @@ impl Kernel {
         unsafe { self.run_weighted(operands, &[]) }
     }
 
-    /// [`run`](Self::run) with a weight for each source, or with none. The weights come from a [`Weighting`],
-    /// whose divisor goes in `operands`. Only a mean of floats uses them.
+    /// Like [`run`](Self::run), with one weight per source. Only a mean of floats uses the weights,
+    /// and they may be empty. They come from a [`Weighting`], whose divisor goes in `operands`.
     ///
     /// # Safety
     ///
@@ -145,8 +151,8 @@ impl Kernel {
         }
     }
 
-    /// Writes to each destination what [`run`](Self::run) makes of the sources up to the one at its own
-    /// index, in one pass. A mean divides by their number.
+    /// Writes the reduction of sources 0 to `i` to destination `i`, in one pass. Each result has
+    /// the bits that [`run`](Self::run) would give. A mean divides by `i + 1`.
     ///
     /// # Safety
     ///

@@ -1,28 +1,29 @@
-//! What one run of a fold is given.
+//! The operands of the kernel.
 
 /// The operands of one run of a [`Kernel`](super::Kernel).
 #[derive(Clone, Copy, Debug)]
 pub struct Operands<'a> {
-    /// Where it reads, in the order of the fold.
+    /// The addresses to read, in the order of the reduction.
     pub sources: &'a [*const u8],
-    /// Where it writes.
+    /// The addresses to write.
     pub destinations: &'a [*mut u8],
-    /// The length of each, in bytes.
+    /// The length of each source and destination, in bytes.
     pub bytes: usize,
-    /// What a mean divides by.
+    /// The divisor of a mean.
     pub divisor: usize,
 }
 
-/// How one fold of a float mean keeps the partial sums of a plan from overflowing.
+/// The weights for one step of a float mean, which keep a plan's partial sums from overflowing.
 ///
-/// The fold multiplies each source by its weight, adds the products, and divides by this divisor in place
-/// of its usual one. A partial sum is then stored divided by a power of two, which is its weight when it is
-/// next read. So whatever runs a plan must apply all of its weightings, or none.
+/// The step multiplies each source by its weight, adds the products, and divides by `divisor` in
+/// place of the usual divisor. So a partial sum is stored divided by a power of two, and that power
+/// is its weight in the next step. An executor must therefore apply all of a plan's weightings, or
+/// none.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Weighting {
     /// A power of two below 2^32 for each source.
     pub weights: Vec<usize>,
-    /// What the sum is divided by.
+    /// The divisor of the weighted sum.
     pub divisor: usize,
 }
 

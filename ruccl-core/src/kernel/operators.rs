@@ -36,8 +36,9 @@ macro_rules! operator {
     )+};
 }
 
-/// Which of two NaNs survives an addition depends on the order that the compiler picks for the
-/// operands, so results would differ between a vector loop and its tail.
+/// Replaces any NaN with the canonical one. Which of two NaNs survives an addition depends on how
+/// the compiler orders the operands, so results would otherwise differ between a vector loop and
+/// its tail.
 macro_rules! canonical {
     ($value:expr) => {{
         let value = $value;
@@ -46,7 +47,7 @@ macro_rules! canonical {
     }};
 }
 
-/// Picks both ways round and merges the bits, which keeps a NaN and prefers -0 to +0.
+/// Takes the minimum in both orders and merges the bits, which keeps a NaN and prefers -0 to +0.
 macro_rules! minimum {
     ($a:expr, $b:expr) => {{
         let (a, b) = ($a, $b);

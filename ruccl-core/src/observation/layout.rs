@@ -6,23 +6,25 @@ use super::{Observation, Origin, Placement, Snapshot};
 use crate::Result;
 use crate::backend::Backend;
 
-/// How a value lies on `G`. For a communicator that is a [`Placement`], and for a [`Grid`](crate::Grid) a list with one
-/// for each axis.
+/// How a value is divided among the ranks of `G`: a [`Placement`] for a communicator, or one
+/// placement per axis for a [`Grid`](crate::Grid).
 pub trait Layout<G> {
-    /// This rank's connection to all of `group`.
+    /// This rank's back end for the whole of `group`.
     fn backend(group: &G) -> &dyn Backend;
 
     /// The placement and the size of each axis of `group`. Ranks are in row-major order.
     fn axes(&self, group: &G) -> Result<Vec<(Placement, usize)>>;
 
-    /// How many ranks the layout accounts for. That is more than `group` has if the others are known to hold
-    /// nothing of the value, as other stages of a pipeline do. See [`Origin::Library`].
+    /// The number of ranks that the layout accounts for. It exceeds the size of `group` if other
+    /// ranks are known to hold no part of the value, such as other stages of a pipeline. See
+    /// [`Origin::Library`].
     fn known_ranks(group: &G) -> usize {
         Self::backend(group).members().len()
     }
 }
 
-/// Observes `values` together, each with its name and layout. Outside a comparison it does not look at them.
+/// Observes `values` together, each with its name and layout. Outside a comparison, the values are
+/// not read.
 #[track_caller]
 pub fn observe<G, L: Layout<G>, T>(
     group: &G,

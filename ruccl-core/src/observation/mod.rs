@@ -1,7 +1,8 @@
-//! For authors of adapters and back ends: what [`Communicator::observe`](crate::Communicator::observe) is made of.
+//! For authors of adapters and back ends: the parts of
+//! [`Communicator::observe`](crate::Communicator::observe).
 //!
-//! An adapter gives [`observe`] a [`Snapshot`] of each tensor. A back end that compares runs has an
-//! [`Observer`], which gets them.
+//! An adapter gives [`observe`] a [`Snapshot`] of each tensor. A back end that compares runs
+//! receives the snapshots through its [`Observer`].
 
 mod layout;
 mod observer;

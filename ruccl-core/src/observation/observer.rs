@@ -1,15 +1,16 @@
-//! What a back end is given when a program observes a value.
+//! Observations, and the trait through which a back end receives them.
 
 use super::Snapshot;
 use crate::Result;
 use crate::backend::Site;
 
-/// How the members of a group hold the value that a single rank would hold whole.
+/// How a value is divided among the members of a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Placement {
     /// Every member has the whole value.
     Replicated,
-    /// The value is the members' pieces, joined in rank order along this dimension. They may be uneven.
+    /// The value is the members' pieces, concatenated in rank order along this dimension. The
+    /// pieces may be uneven.
     Shard(usize),
     /// The value is the sum of the members' values.
     Partial,
@@ -18,10 +19,10 @@ pub enum Placement {
 /// Who asked for an observation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
-    /// The program, which must make it on one rank and on several.
+    /// The program. It must make the observation both on one rank and on several.
     Program,
-    /// A library, in passing. It cannot know how the value lies on ranks that it was not given, so the value is
-    /// compared only if its layout accounts for the whole world.
+    /// A library, without being asked. A library knows only the groups that it was given, so the
+    /// value is compared only if its layout accounts for the whole world.
     Library,
 }
 
@@ -31,20 +32,20 @@ pub enum Origin {
 pub struct Observation {
     /// The name of the value.
     pub name: String,
-    /// What this rank holds of it.
+    /// This rank's part of the value.
     pub piece: Snapshot,
-    /// As [`Layout::axes`](super::Layout::axes) gives them.
+    /// The placement and size of each axis, from [`Layout::axes`](super::Layout::axes).
     pub axes: Vec<(Placement, usize)>,
-    /// As [`Layout::known_ranks`](super::Layout::known_ranks) gives it.
+    /// The number of ranks accounted for, from [`Layout::known_ranks`](super::Layout::known_ranks).
     pub known_ranks: usize,
-    /// Who asked for it.
+    /// Who asked for the observation.
     pub origin: Origin,
-    /// Where that was.
+    /// The call site of the observation.
     pub site: Site,
 }
 
-/// What takes the observations of a run.
+/// The receiver of a run's observations.
 pub trait Observer {
-    /// Takes values that member `rank` of a group with these `members` has observed together.
+    /// Receives the values that `rank` observed together, in a group with these `members`.
     fn take(&self, rank: usize, members: &[usize], together: Vec<Observation>) -> Result<()>;
 }

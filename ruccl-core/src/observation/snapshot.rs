@@ -9,9 +9,11 @@ use crate::{Buffer, Element, ElementType, Error, ErrorKind, InProcessDevice, Res
 pub struct Snapshot {
     /// The type of the original elements.
     pub element: ElementType,
-    /// Its dimensions. A complex number or a struct adds a last one, for its two parts or its bytes.
+    /// The dimensions. Complex numbers and structs add a last dimension, for their two parts or
+    /// their bytes.
     pub shape: Vec<usize>,
-    /// In row-major order, the bits of an `f64` for each float, and of an `i64` or a `u64` for each integer.
+    /// The numbers in row-major order: the bits of an `f64` for each float, and of an `i64` or a
+    /// `u64` for each integer.
     pub words: Vec<u64>,
 }
 
@@ -24,7 +26,7 @@ impl Snapshot {
         download(device, buffer, |shape, bytes| Self::of_bytes(B::Element::TYPE, shape, bytes))?
     }
 
-    /// Copies elements that lie in row-major order. With no `shape` they form one dimension.
+    /// Copies elements that are in row-major order. If `shape` is empty, they form one dimension.
     pub fn of_bytes(element: ElementType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         use ElementType::*;
         fn each<T: bytemuck::Pod>(bytes: &[u8], widen: impl Fn(T) -> u64) -> Vec<u64> {

@@ -10,7 +10,7 @@ type OnAll<T, D> = (DistributedBuffer<T, D>, CollectiveStats);
 type OnRoot<T, D> = (RootedBuffer<DeviceBuffer<T, D>>, CollectiveStats);
 
 impl<D: InProcessDevice> InProcessCollective<D> {
-    /// [`reduce_into`](Self::reduce_into) a new buffer on the root.
+    /// Like [`reduce_into`](Self::reduce_into), but returns a new buffer on the root.
     #[track_caller]
     pub fn reduce<I: Buffer<D>>(
         &self,
@@ -22,14 +22,14 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.reduce_into(inputs, &mut output, op).map(|stats| (output, stats))
     }
 
-    /// [`gather_into`](Self::gather_into) a new buffer on the root.
+    /// Like [`gather_into`](Self::gather_into), but returns a new buffer on the root.
     #[track_caller]
     pub fn gather<I: Buffer<D>>(&self, inputs: &[I], root: usize) -> Result<OnRoot<I::Element, D>> {
         let mut output = self.allocate_rooted(self.gathered_len(inputs)?, root)?;
         self.gather_into(inputs, &mut output).map(|stats| (output, stats))
     }
 
-    /// [`scatter_into`](Self::scatter_into) new buffers.
+    /// Like [`scatter_into`](Self::scatter_into), but returns new buffers.
     #[track_caller]
     pub fn scatter<I: Buffer<D>>(&self, input: &RootedBuffer<I>) -> Result<OnAll<I::Element, D>> {
         let mut outputs =
@@ -37,14 +37,14 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.scatter_into(input, &mut outputs).map(|stats| (outputs, stats))
     }
 
-    /// [`all_gather_into`](Self::all_gather_into) new buffers.
+    /// Like [`all_gather_into`](Self::all_gather_into), but returns new buffers.
     #[track_caller]
     pub fn all_gather<I: Buffer<D>>(&self, inputs: &[I]) -> Result<OnAll<I::Element, D>> {
         let mut outputs = self.allocate(self.gathered_len(inputs)?)?;
         self.all_gather_into(inputs, &mut outputs).map(|stats| (outputs, stats))
     }
 
-    /// [`reduce_scatter_into`](Self::reduce_scatter_into) new buffers.
+    /// Like [`reduce_scatter_into`](Self::reduce_scatter_into), but returns new buffers.
     #[track_caller]
     pub fn reduce_scatter<I: Buffer<D>>(
         &self,
@@ -55,14 +55,14 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.reduce_scatter_into(inputs, &mut outputs, op).map(|stats| (outputs, stats))
     }
 
-    /// [`all_to_all_into`](Self::all_to_all_into) new buffers.
+    /// Like [`all_to_all_into`](Self::all_to_all_into), but returns new buffers.
     #[track_caller]
     pub fn all_to_all<I: Buffer<D>>(&self, inputs: &[I]) -> Result<OnAll<I::Element, D>> {
         let mut outputs = self.allocate(self.input_len(inputs)?)?;
         self.all_to_all_into(inputs, &mut outputs).map(|stats| (outputs, stats))
     }
 
-    /// [`gather_v_into`](Self::gather_v_into) a new buffer on the root.
+    /// Like [`gather_v_into`](Self::gather_v_into), but returns a new buffer on the root.
     #[track_caller]
     pub fn gather_v<I: Buffer<D>>(
         &self,
@@ -74,7 +74,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.gather_v_into(inputs, &mut output, counts).map(|stats| (output, stats))
     }
 
-    /// [`scatter_v_into`](Self::scatter_v_into) new buffers.
+    /// Like [`scatter_v_into`](Self::scatter_v_into), but returns new buffers.
     #[track_caller]
     pub fn scatter_v<I: Buffer<D>>(
         &self,
@@ -85,7 +85,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.scatter_v_into(input, &mut outputs, counts).map(|stats| (outputs, stats))
     }
 
-    /// [`all_gather_v_into`](Self::all_gather_v_into) new buffers.
+    /// Like [`all_gather_v_into`](Self::all_gather_v_into), but returns new buffers.
     #[track_caller]
     pub fn all_gather_v<I: Buffer<D>>(
         &self,
@@ -96,7 +96,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.all_gather_v_into(inputs, &mut outputs, counts).map(|stats| (outputs, stats))
     }
 
-    /// [`reduce_scatter_v_into`](Self::reduce_scatter_v_into) new buffers.
+    /// Like [`reduce_scatter_v_into`](Self::reduce_scatter_v_into), but returns new buffers.
     #[track_caller]
     pub fn reduce_scatter_v<I: Buffer<D>>(
         &self,
@@ -108,7 +108,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.reduce_scatter_v_into(inputs, &mut outputs, counts, op).map(|stats| (outputs, stats))
     }
 
-    /// [`all_to_all_v_into`](Self::all_to_all_v_into) new buffers.
+    /// Like [`all_to_all_v_into`](Self::all_to_all_v_into), but returns new buffers.
     #[track_caller]
     pub fn all_to_all_v<I: Buffer<D>>(
         &self,
@@ -138,7 +138,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     }
 }
 
-/// A sum that overflows is left at a length that cannot be allocated.
+/// Adds up `counts`. An overflow saturates, which gives a length that cannot be allocated.
 fn total(counts: impl Iterator<Item = usize>) -> usize {
     counts.fold(0, usize::saturating_add)
 }

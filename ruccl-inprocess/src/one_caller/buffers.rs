@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut};
 
 use ruccl_core::{CpuDevice, DeviceBuffer, Element, InProcessDevice};
 
-/// One [`DeviceBuffer`] for each rank. It is a slice of them, so it goes wherever a slice of your
-/// own buffers would.
+/// One [`DeviceBuffer`] for each rank. This type dereferences to a slice, so calls accept it in
+/// place of a slice of your own buffers.
 pub struct DistributedBuffer<T, D: InProcessDevice = CpuDevice>(pub(super) Vec<DeviceBuffer<T, D>>);
 
 impl<T, D: InProcessDevice> Deref for DistributedBuffer<T, D> {
@@ -39,7 +39,8 @@ impl<T: Element, D: InProcessDevice> fmt::Debug for DistributedBuffer<T, D> {
 }
 
 /// A buffer that only the root has: the output of a gather or reduce, or the input of a scatter.
-/// It dereferences to that buffer, which may be a [`DeviceBuffer`] or one of your own.
+///
+/// This type dereferences to the buffer, which may be a [`DeviceBuffer`] or one of your own.
 ///
 /// ```
 /// use ruccl_inprocess::{CpuDevice, InProcessCollective, RootedBuffer};
@@ -57,17 +58,17 @@ pub struct RootedBuffer<B> {
 }
 
 impl<B> RootedBuffer<B> {
-    /// Says that `buffer` belongs to rank `root`.
+    /// Marks `buffer` as belonging to rank `root`.
     pub fn new(buffer: B, root: usize) -> Self {
         Self { buffer, root }
     }
 
-    /// The rank that has it.
+    /// The rank that has the buffer.
     pub fn root(&self) -> usize {
         self.root
     }
 
-    /// The buffer itself.
+    /// Returns the wrapped buffer.
     pub fn into_inner(self) -> B {
         self.buffer
     }

@@ -21,14 +21,14 @@ use crate::testing::Recorder;
 #[derive(Debug)]
 pub(super) struct Runner {
     planner: Planner,
-    /// Ranks of the group that it descends from, which has `world_size`.
+    /// Each member's rank in the original group, whose size is `world_size`.
     pub(super) members: Arc<[usize]>,
     world_size: usize,
     recorder: Option<Recorder>,
     recording: Option<Recording>,
-    /// What is wrong with the settings, which is reported when they are used.
+    /// The result of checking the settings. An error is reported when they are first used.
     checked: Result<()>,
-    /// A call takes one out while it runs, so no lock is held across rayon.
+    /// Idle workspaces. A call takes one out while it runs, so no lock is held while rayon works.
     #[expect(clippy::vec_box, reason = "taking one out moves only a pointer")]
     idle: Mutex<Vec<Box<Workspace>>>,
 }
@@ -68,8 +68,8 @@ impl Runner {
         }
     }
 
-    /// The same group with other settings, and perhaps another recorder. A record holds one set of
-    /// settings, so this starts a new one.
+    /// Returns this group with other settings, and perhaps another recorder. A record holds one set
+    /// of settings, so this starts a new record.
     pub(super) fn configured(&self, settings: Settings, recorder: Option<&Recorder>) -> Self {
         let mut runner = Self::of(Arc::new(settings), Arc::clone(&self.members), self.world_size);
         runner.recorder = recorder.or(self.recorder.as_ref()).cloned();
@@ -81,7 +81,7 @@ impl Runner {
         runner
     }
 
-    /// The group of these of its ranks.
+    /// Returns the runner for a subgroup of these `ranks`.
     pub(super) fn subgroup(&self, ranks: &[usize]) -> Self {
         let members: Arc<[usize]> = ranks.iter().map(|&rank| self.members[rank]).collect();
         Self {
@@ -228,7 +228,8 @@ impl Runner {
         Ok(bound.stats)
     }
 
-    /// Waking rayon takes about as long as one core needs to go through its own cache twice.
+    /// Chooses how many threads run `job`. Waking rayon takes about as long as one core needs to go
+    /// through its own cache twice.
     #[inline]
     fn workers_for(&self, job: &Job) -> usize {
         let settings = self.settings();
@@ -259,7 +260,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Participant { rank, ranks: self.devices.len(), device: &self.devices[rank] }
     }
 
-    /// Runs one `form` on every rank, each of whose calls `lend` fills in with the loans that it is given.
+    /// Runs `form` on every rank. `lend` fills in each rank's call, using the loans that it is
+    /// given.
     #[inline(always)]
     fn run_with<'a, 'f>(
         &'a self,

@@ -19,12 +19,16 @@ use ruccl_core::{CpuDevice, DeviceBuffer, Element, Error, ErrorKind, InProcessDe
 use crate::settings::{Settings, check_size, invalid, setters};
 use crate::testing::Recorder;
 
-/// Collectives for one caller that holds every rank's buffer.
+/// Collectives for a single caller that holds every rank's buffer.
 ///
-/// Calls take a slice with one buffer for each rank: a [`DistributedBuffer`], or your own. A call
-/// that returns new buffers has an `_into` form that fills yours, and a repeated call with a built-in
-/// operator on your own host memory allocates nothing. Large calls run on the ambient rayon pool. After an error that is
-/// not a device's, no buffer has changed.
+/// Each call takes a slice with one buffer per rank: a [`DistributedBuffer`], or your own buffers.
+/// A call that returns new buffers has an `_into` form that fills yours instead. Large calls run on
+/// the current rayon pool. If a call fails, no buffer has changed, unless the error came from a
+/// device.
+///
+/// A repeated call on your own host memory allocates nothing. The exceptions are exclusive scans,
+/// reductions with a closure, and [`send_recv_within`](Self::send_recv_within) from a rank to
+/// itself, which need a spare buffer.
 ///
 /// ```
 /// use ruccl_inprocess::{InProcessCollective, ReduceOp};
@@ -36,7 +40,7 @@ use crate::testing::Recorder;
 /// # Ok::<(), ruccl_inprocess::Error>(())
 /// ```
 ///
-/// The operations are those of [`Communicator`](crate::Communicator), which defines them.
+/// [`Communicator`](crate::Communicator) defines the operations, and what a *share* is.
 #[derive(Clone)]
 pub struct InProcessCollective<D = CpuDevice> {
     devices: Vec<D>,
@@ -44,7 +48,7 @@ pub struct InProcessCollective<D = CpuDevice> {
 }
 
 impl InProcessCollective {
-    /// A group of 1 to [`MAX_RANKS`](crate::MAX_RANKS) ranks on host memory.
+    /// Creates a group of 1 to [`MAX_RANKS`](crate::MAX_RANKS) ranks on host memory.
     pub fn cpu(ranks: usize) -> Result<Self> {
         check_size(ranks)?;
         Self::new(vec![CpuDevice::default(); ranks])
@@ -52,8 +56,8 @@ impl InProcessCollective {
 }
 
 impl<D: InProcessDevice> InProcessCollective<D> {
-    /// A group with one rank on each of `devices`, of which there are 1 to
-    /// [`MAX_RANKS`](crate::MAX_RANKS). A device may be given several times.
+    /// Creates a group with one rank on each of `devices`. There must be 1 to
+    /// [`MAX_RANKS`](crate::MAX_RANKS) of them, and a device may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Result<Self> {
         let devices: Vec<D> = devices.into_iter().collect();
         check_size(devices.len())?;
@@ -68,16 +72,18 @@ impl<D: InProcessDevice> InProcessCollective<D> {
 
     setters!();
 
-    /// Has `recorder` write down every call of this group, its clones and the subgroups that it makes,
-    /// as if each rank had made its own. This starts a new record, as does any later `with_` method.
+    /// Records every call of this group, its clones and its subgroups in `recorder`, as if each
+    /// rank had made its own call.
+    ///
+    /// This method starts a new record, and so does any later `with_` method.
     #[must_use]
     pub fn with_recorder(self, recorder: &Recorder) -> Self {
         let runner = self.runner.configured(self.runner.settings().clone(), Some(recorder));
         Self { runner: Arc::new(runner), ..self }
     }
 
-    /// A group of `ranks` of this one, in that order. They keep their devices, their nodes and the
-    /// settings. Its calls take one buffer for each of them.
+    /// Returns a subgroup of these `ranks`, in that order. The ranks keep their devices, nodes and
+    /// settings. The subgroup's calls take one buffer for each of its ranks.
     ///
     /// ```
     /// use ruccl_inprocess::{InProcessCollective, ReduceOp};
@@ -102,7 +108,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Ok(Self { devices, runner: Arc::new(self.runner.subgroup(ranks)) })
     }
 
-    /// For each rank, its rank in the group that this one descends from. Errors and records use these.
+    /// Maps each rank of this group to its rank in the original group. Errors and records use the
+    /// original ranks.
     pub fn members(&self) -> &[usize] {
         &self.runner.members
     }
@@ -117,7 +124,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         &self.devices
     }
 
-    /// Copies one list of values to each rank's device. Their lengths may differ.
+    /// Copies one list of values to each rank's device. The lists may differ in length.
     pub fn upload<T: Element>(
         &self,
         values: &[impl AsRef<[T]>],

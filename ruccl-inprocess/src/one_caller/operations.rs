@@ -8,7 +8,7 @@ use ruccl_core::{
 use super::{InProcessCollective, RootedBuffer};
 
 impl<D: InProcessDevice> InProcessCollective<D> {
-    /// Copies the root's buffer to every other.
+    /// Copies the root's buffer to every other rank's buffer.
     #[track_caller]
     pub fn broadcast(
         &self,
@@ -18,7 +18,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.in_place(Form::new("broadcast", Collective::Broadcast { root }), buffers)
     }
 
-    /// Replaces the root's buffer with the reduction of all.
+    /// Replaces the root's buffer with the reduction of all buffers. The others are unchanged.
     #[track_caller]
     pub fn reduce_in_place(
         &self,
@@ -29,7 +29,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.in_place(Form::new("reduce_in_place", Collective::Reduce { root }).op(op), buffers)
     }
 
-    /// Replaces every buffer with the reduction of all.
+    /// Replaces every buffer with the reduction of all buffers.
     #[track_caller]
     pub fn all_reduce(
         &self,
@@ -39,7 +39,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.in_place(Form::new("all_reduce", Collective::AllReduce).op(op), buffers)
     }
 
-    /// Replaces buffer `r` with the reduction of buffers 0 to `r`.
+    /// Replaces buffer `r` with the reduction of buffers 0 to `r`, inclusive.
     #[track_caller]
     pub fn scan(&self, buffers: &mut [impl BufferMut<D>], op: ReduceOp) -> Result<CollectiveStats> {
         self.in_place(Form::new("scan", Collective::Scan).op(op), buffers)
@@ -160,7 +160,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.out_of_place(form, inputs, outputs)
     }
 
-    /// [`gather_into`](Self::gather_into) where input `r` has `counts[r]` elements.
+    /// Like [`gather_into`](Self::gather_into), where input `r` has `counts[r]` elements.
     #[track_caller]
     pub fn gather_v_into<I: Buffer<D>>(
         &self,
@@ -172,7 +172,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.towards_root(form, inputs, output)
     }
 
-    /// [`scatter_into`](Self::scatter_into) where output `r` has `counts[r]` elements.
+    /// Like [`scatter_into`](Self::scatter_into), where output `r` has `counts[r]` elements.
     #[track_caller]
     pub fn scatter_v_into<I: Buffer<D>>(
         &self,
@@ -184,7 +184,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.away_from_root(form, input, outputs)
     }
 
-    /// [`all_gather_into`](Self::all_gather_into) where input `r` has `counts[r]` elements.
+    /// Like [`all_gather_into`](Self::all_gather_into), where input `r` has `counts[r]` elements.
     #[track_caller]
     pub fn all_gather_v_into<I: Buffer<D>>(
         &self,
@@ -196,7 +196,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.out_of_place(form, inputs, outputs)
     }
 
-    /// [`reduce_scatter_into`](Self::reduce_scatter_into) where output `r` has `counts[r]` elements.
+    /// Like [`reduce_scatter_into`](Self::reduce_scatter_into), where output `r` has `counts[r]`
+    /// elements.
     #[track_caller]
     pub fn reduce_scatter_v_into<I: Buffer<D>>(
         &self,
@@ -209,8 +210,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.out_of_place(form, inputs, outputs)
     }
 
-    /// [`all_to_all_into`](Self::all_to_all_into) where rank `q` sends `counts[q][r]` elements to
-    /// rank `r`.
+    /// Like [`all_to_all_into`](Self::all_to_all_into), where rank `q` sends `counts[q][r]`
+    /// elements to rank `r`.
     #[track_caller]
     pub fn all_to_all_v_into<I: Buffer<D>>(
         &self,
@@ -222,8 +223,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.pairwise(form, inputs, outputs, counts)
     }
 
-    /// Runs the plan called `plan`, from [`with_plan`](Self::with_plan) or the registry, such as one
-    /// for a custom collective. `op` matters only if the plan reduces.
+    /// Runs the plan named `plan`, such as one for a custom collective. The plan comes from
+    /// [`with_plan`](Self::with_plan) or the registry. `op` matters only if the plan reduces.
     #[track_caller]
     pub fn custom<I: Buffer<D>>(
         &self,

@@ -1,4 +1,4 @@
-//! The reductions that the caller's own thread folds.
+//! The reductions that run on the caller's own thread.
 
 use ruccl_core::backend::{Call, Form, Loans, Operator, Participant, PhasedReduction};
 use ruccl_core::{
@@ -21,8 +21,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.fold_in_place(form, buffers, Operator::exclusive())
     }
 
-    /// [`all_reduce`](Self::all_reduce) with an operator of your own, which this thread applies in
-    /// rank order.
+    /// Like [`all_reduce`](Self::all_reduce), with a closure as the operator. The calling thread
+    /// applies it in rank order.
     ///
     /// ```
     /// let mut digits = [1, 2, 3];
@@ -40,7 +40,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Operator::with(op, None, |op| self.fold_in_place(form, buffers, op))
     }
 
-    /// [`reduce_into`](Self::reduce_into) with an operator of your own.
+    /// Like [`reduce_into`](Self::reduce_into), with a closure as the operator.
     #[track_caller]
     pub fn reduce_with<I: Buffer<D>>(
         &self,
@@ -53,7 +53,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Operator::with(op, None, |op| self.fold(form, op, lend_towards_root(inputs, output)))
     }
 
-    /// [`reduce_scatter_into`](Self::reduce_scatter_into) with an operator of your own.
+    /// Like [`reduce_scatter_into`](Self::reduce_scatter_into), with a closure as the operator.
     #[track_caller]
     pub fn reduce_scatter_with<I: Buffer<D>>(
         &self,
@@ -67,7 +67,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Operator::with(op, None, |op| self.fold(form, op, lend_each(inputs, outputs)))
     }
 
-    /// [`scan`](Self::scan) with an operator of your own.
+    /// Like [`scan`](Self::scan), with a closure as the operator.
     #[track_caller]
     pub fn scan_with<B: BufferMut<D>>(
         &self,
@@ -78,8 +78,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         Operator::with(op, None, |op| self.fold_in_place(form, buffers, op))
     }
 
-    /// [`exclusive_scan`](Self::exclusive_scan) with an operator of your own. Buffer 0 gets
-    /// `identity`, which `op` never sees.
+    /// Like [`exclusive_scan`](Self::exclusive_scan), with a closure as the operator. Buffer 0 gets
+    /// `identity`, which is never passed to `op`.
     #[track_caller]
     pub fn exclusive_scan_with<B: BufferMut<D>>(
         &self,
@@ -101,7 +101,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.fold(form, operator, lend_in_place(buffers))
     }
 
-    /// Runs the reduction `form`, each of whose calls `lend` fills in with the loans that it is given.
+    /// Runs the reduction `form`. `lend` fills in each rank's call, using the loans that it is
+    /// given.
     pub(crate) fn fold<'a>(
         &'a self,
         form: Form<'static>,

@@ -7,7 +7,7 @@ use ruccl_core::{Buffer, BufferMut, CollectiveStats, DeviceBuffer, InProcessDevi
 
 use super::InProcessCollective;
 
-/// Which elements [`InProcessCollective::send_recv`] copies, and where to.
+/// The source and destination of a copy by [`InProcessCollective::send_recv`].
 ///
 /// ```
 /// use ruccl_inprocess::{CpuDevice, InProcessCollective, PointToPointTransfer};
@@ -23,18 +23,19 @@ use super::InProcessCollective;
 pub struct PointToPointTransfer {
     /// The rank that sends.
     pub source_rank: usize,
-    /// The elements of its buffer that it sends.
+    /// The range of the source rank's buffer to send.
     pub source_range: Range<usize>,
     /// The rank that receives.
     pub destination_rank: usize,
-    /// Where in its buffer the first element goes.
+    /// The index in the destination rank's buffer at which the first element is written.
     pub destination_offset: usize,
-    /// A label, which errors show. One caller makes both halves, so they always match.
+    /// A tag to show in errors. It plays no part in matching, since one caller both sends and
+    /// receives.
     pub tag: u32,
 }
 
 impl PointToPointTransfer {
-    /// A transfer with tag 0.
+    /// Creates a transfer with tag 0.
     pub fn new(
         source_rank: usize,
         source_range: Range<usize>,
@@ -56,7 +57,8 @@ impl PointToPointTransfer {
 }
 
 impl<D: InProcessDevice> InProcessCollective<D> {
-    /// Copies a range of one rank's input into another rank's output. The rest is unchanged.
+    /// Copies a range of one rank's input into another rank's output. The rest of the output is
+    /// unchanged.
     #[track_caller]
     pub fn send_recv<I: Buffer<D>>(
         &self,
@@ -69,8 +71,8 @@ impl<D: InProcessDevice> InProcessCollective<D> {
         self.copy(&inputs[from], &mut outputs[to], transfer)
     }
 
-    /// Like [`send_recv`](Self::send_recv), within one buffer a rank. A rank may send to itself,
-    /// and the two ranges may then overlap.
+    /// Like [`send_recv`](Self::send_recv), but each rank has one buffer that is both input and
+    /// output. A rank may send to itself, and the two ranges may then overlap.
     #[track_caller]
     pub fn send_recv_within<B: BufferMut<D>>(
         &self,

@@ -1,4 +1,4 @@
-//! Writing down one caller's calls as if each rank had made its own.
+//! Recording one caller's calls as if each rank had made its own.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub(super) struct Recording {
 
 struct Counts {
     groups: usize,
-    /// For each rank of the world.
+    /// The number of calls that each rank of the world has made.
     calls: Vec<usize>,
 }
 

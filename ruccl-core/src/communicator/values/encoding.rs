@@ -22,7 +22,7 @@ fn cannot<T>(action: &str, cause: impl Display) -> Error {
     invalid(format!("cannot {action} a value of type {}: {cause}", type_name::<T>()))
 }
 
-/// The bytes of `value`, unless reading them would give another value.
+/// Serializes `value`, or fails if deserializing the bytes would give another value.
 pub(super) fn serialize<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<u8>> {
     // This comes first because it limits the depth, which ciborium does only when it reads.
     let sent = digest(value)?;
@@ -40,7 +40,7 @@ pub(super) fn serialize<T: Serialize + DeserializeOwned>(value: &T) -> Result<Ve
     Ok(bytes)
 }
 
-/// The value that [`serialize`] was given.
+/// Reads back the value that [`serialize`] was given.
 pub(super) fn deserialize<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let differs = || cannot::<T>("deserialize", "what this rank reads is not what was sent");
     let (cbor, sent) = bytes.split_last_chunk().ok_or_else(differs)?;

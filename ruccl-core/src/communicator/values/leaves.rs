@@ -1,4 +1,4 @@
-//! Walking over all that a value shows to serde, without a format's losses.
+//! Visiting everything that a value's `Serialize` writes, without the losses of a data format.
 //!
 //! A *leaf* is a number, a string, a unit or an empty container, with the path that leads to it.
 
@@ -22,9 +22,9 @@ pub(super) fn walk(
     value.serialize(&mut Walker { path: Vec::new(), hasher: DefaultHasher::new(), visit })
 }
 
-/// It prints as the part of the value that holds it, such as `Config { limit: Some(None) }`.
+/// One leaf of a value. It prints with its path, as in `Config { limit: Some(None) }`.
 pub(super) struct Leaf<'a> {
-    /// Covers the path, the type and the bits.
+    /// A hash of the leaf's path, type and bits.
     pub(super) hash: u64,
     path: &'a [Step],
     shown: fmt::Arguments<'a>,
@@ -54,7 +54,8 @@ impl Display for Leaf<'_> {
     }
 }
 
-/// From a container to one thing in it. Sequences and maps give no index, since they may be unordered.
+/// One step of a path, from a container to an item in it. Steps into sequences and maps have no
+/// index, since those may be unordered.
 #[derive(Clone, Copy, Hash)]
 enum Step {
     Position(Name, usize),
@@ -77,7 +78,7 @@ impl Display for Name {
     }
 }
 
-/// What a value's `Serialize` reported, or that it is too deep.
+/// An error from a value's `Serialize`, or from a value that is too deep.
 #[derive(Debug)]
 pub(super) struct WalkError(String);
 
@@ -99,7 +100,7 @@ type Walked<T = ()> = Result<T, WalkError>;
 
 struct Walker<'v> {
     path: Vec<Step>,
-    /// Has hashed the path.
+    /// A hasher that has been fed the path so far.
     hasher: DefaultHasher,
     visit: &'v mut dyn FnMut(Leaf<'_>),
 }
@@ -112,7 +113,7 @@ impl<'v> Walker<'v> {
         Ok(())
     }
 
-    /// A leaf that is nothing but its name.
+    /// Visits a leaf that has a name and no data.
     fn unit(&mut self, name: Name) -> Walked {
         self.leaf(name, format_args!("{name}"))
     }
@@ -259,7 +260,7 @@ impl<'w, 'v> Serializer for &'w mut Walker<'v> {
         self.open(Name(name, Some(variant)))
     }
 
-    /// As for ciborium, so that a type shows both the same form.
+    /// Answers as ciborium does, so that a type serializes in the same way for both.
     fn is_human_readable(&self) -> bool {
         false
     }
@@ -268,7 +269,7 @@ impl<'w, 'v> Serializer for &'w mut Walker<'v> {
 /// A sequence, tuple, map or struct that is being walked.
 struct Container<'w, 'v> {
     walker: &'w mut Walker<'v>,
-    /// Also what it prints as if it is empty.
+    /// The container's name, which is printed as a leaf if the container is empty.
     name: Name,
     len: usize,
 }
