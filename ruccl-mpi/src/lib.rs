@@ -142,3 +142,7 @@ pub use world::MpiWorld;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/mpi.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tutorial.md")]
+struct Tutorial;

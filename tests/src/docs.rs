@@ -1,4 +1,4 @@
-//! Compiles and runs every example in the README and under `docs/`.
+//! Compiles and runs the examples in the README and under `docs/`. Those that need candle, MPI or CUDA run with those crates' tests.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

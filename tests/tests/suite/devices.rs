@@ -292,19 +292,3 @@ fn the_check_of_fences_does_not_pass_where_it_cannot_queue_work() {
     let check = Suite::new().check_fences(|ranks| Ok(vec![Unified::default(); ranks]));
     assert_eq!(check, Ok(FenceCheck::NotRun));
 }
-
-#[test]
-fn the_manual_quotes_the_example_as_it_is() {
-    let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let example = words(concat!(
-        include_str!("../../examples/custom_engine/device.rs"),
-        include_str!("../../examples/custom_engine/engine.rs"),
-        include_str!("../../examples/custom_engine/operand.rs"),
-    ));
-    let manual = include_str!("../../../docs/devices.md");
-    let quotes = Vec::from_iter(manual.split("```rust,ignore").skip(1));
-    assert!(!quotes.is_empty());
-    for quote in quotes.iter().flat_map(|rest| rest.split("```").next()) {
-        assert!(example.contains(&words(quote)), "the example lacks:{quote}");
-    }
-}

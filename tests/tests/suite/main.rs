@@ -9,6 +9,7 @@ mod elements;
 mod every_schedule;
 mod faults;
 mod layers;
+mod manual;
 mod meeting_paths;
 mod numbers;
 mod one_caller_groups;
