@@ -36,5 +36,8 @@ pub use observation::Placement;
 pub use reduce_op::ReduceOp;
 pub use stats::{CollectiveAlgorithm, CollectiveStats};
 
-/// The largest number of ranks in a world or a plan.
+/// The largest number of ranks in a plan, or in a world of threads or processes.
 pub const MAX_RANKS: usize = 2048;
+
+/// The largest number of ranks in a world of coroutines.
+pub const MAX_COROUTINE_RANKS: usize = 16_384;

@@ -52,9 +52,9 @@ pub use one_caller::{DistributedBuffer, InProcessCollective, PointToPointTransfe
 pub use ruccl_core::{
     Batch, Buffer, BufferMut, Collective, CollectiveAlgorithm, CollectiveStats, Comm, Communicator,
     CpuDevice, DeviceBuffer, DeviceChunk, DeviceView, DeviceViewMut, Element, ElementType, Error,
-    ErrorKind, Failed, Grid, HostMemory, InProcessDevice, JoinHandle, Loan, LoanMut, MAX_RANKS,
-    Mesh, Nonblocking, Placement, Plain, ReduceOp, Request, RequestFuture, Result, Status, bf16,
-    engine, f16,
+    ErrorKind, Failed, Grid, HostMemory, InProcessDevice, JoinHandle, Loan, LoanMut,
+    MAX_COROUTINE_RANKS, MAX_RANKS, Mesh, Nonblocking, Placement, Plain, ReduceOp, Request,
+    RequestFuture, Result, Status, bf16, engine, f16,
 };
 pub use ruccl_plan::{Plan, Registry, Strategy};
 pub use world::World;

@@ -1,6 +1,6 @@
 //! What both interfaces can be told.
 
-use ruccl_core::{Error, ErrorKind, MAX_RANKS, Result};
+use ruccl_core::{Error, ErrorKind, Result};
 use ruccl_plan::selection::Preferences;
 
 use crate::machine::Machine;
@@ -23,9 +23,9 @@ impl Settings {
         }
     }
 
-    /// Checks the settings against a world of `ranks`.
-    pub(crate) fn check(&self, ranks: usize) -> Result<()> {
-        check_size(ranks)?;
+    /// Checks the settings against a world of `ranks`, which may have up to `limit`.
+    pub(crate) fn check(&self, ranks: usize, limit: usize) -> Result<()> {
+        check_size(ranks, limit)?;
         if let Some(size) = self.ranks_per_node.filter(|&size| !ranks.is_multiple_of(size)) {
             return Err(invalid(format!("{ranks} ranks do not divide into nodes of {size}")));
         }
@@ -60,13 +60,13 @@ impl Settings {
     }
 }
 
-pub(crate) fn check_size(ranks: usize) -> Result<()> {
+pub(crate) fn check_size(ranks: usize, limit: usize) -> Result<()> {
     match ranks {
         0 => Err(invalid("a world needs at least one rank, and this has 0".to_owned())),
-        1..=MAX_RANKS => Ok(()),
+        _ if ranks <= limit => Ok(()),
         _ => Err(Error::new(
             ErrorKind::TooLarge,
-            format!("a world has at most {MAX_RANKS} ranks, and this has {ranks}"),
+            format!("a world has at most {limit} ranks, and this has {ranks}"),
         )),
     }
 }

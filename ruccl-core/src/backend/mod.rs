@@ -50,7 +50,7 @@ pub use message::{Claim, Direction, Message};
 pub use names::Names;
 pub use operation::{Operation, Shares};
 pub use original::{Conflict, Mistake, Original};
-pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadEnding, poll_any};
+pub use pending::{Dropped, Outcome, Pending, SpawnedThread, ThreadBody, ThreadEnding, poll_any};
 pub use phased::{Operator, PhasedReduction};
 pub use ranks::RankList;
 pub use returned::Returned;

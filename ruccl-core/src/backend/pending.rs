@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::task::Waker;
 use std::time::Duration;
+use std::{io, thread};
 
 use super::{Claim, Header, Site};
 use crate::{CollectiveStats, Error, Result};
@@ -109,8 +110,21 @@ pub struct Dropped {
     pub loses_result: bool,
 }
 
+/// All that a spawned thread runs, from [`SpawnedThread::enter`] to [`SpawnedThread::exit`].
+pub type ThreadBody = Box<dyn FnOnce() + Send>;
+
 /// Hooks through which a back end tracks a thread from [`spawn`](crate::Communicator::spawn).
 pub trait SpawnedThread: Send + Sync {
+    /// Starts the thread, by default with `builder`. A back end that runs `body` by other means, such as a
+    /// coroutine, returns `None`.
+    fn start(
+        &self,
+        builder: thread::Builder,
+        body: ThreadBody,
+    ) -> io::Result<Option<thread::JoinHandle<()>>> {
+        builder.spawn(body).map(Some)
+    }
+
     /// Called on the thread, before its closure.
     fn enter(&self);
 

@@ -1,30 +1,40 @@
 //! Spawning a thread that the back end tracks as part of a rank.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, io, thread};
 
-use crate::backend::{Backend, SpawnedThread, ThreadEnding, panic_message};
+use crate::backend::{Backend, SpawnedThread, ThreadEnding, catch_panic, panic_message};
 use crate::{Error, ErrorKind, Result};
 
 /// A handle on a thread from [`Communicator::spawn`](crate::Communicator::spawn). The thread keeps
 /// running if the handle is dropped.
 pub struct JoinHandle<T> {
-    thread: Result<thread::JoinHandle<Ended<T>>>,
+    /// None if the back end runs it without a thread of the system.
+    thread: Result<Option<thread::JoinHandle<()>>>,
+    ended: Arc<Ended<T>>,
     watched: Option<Arc<dyn SpawnedThread>>,
 }
 
 /// The result of a thread's closure.
 struct Ended<T> {
-    result: Option<thread::Result<Result<T>>>,
+    result: Mutex<Option<thread::Result<Result<T>>>>,
     /// Whether the back end will report an error that nobody takes.
     is_watched: bool,
 }
 
+impl<T> Ended<T> {
+    fn replace(
+        &self,
+        result: Option<thread::Result<Result<T>>>,
+    ) -> Option<thread::Result<Result<T>>> {
+        std::mem::replace(&mut self.result.lock().unwrap_or_else(PoisonError::into_inner), result)
+    }
+}
+
 impl<T> Drop for Ended<T> {
     fn drop(&mut self) {
-        if let (Some(Ok(Err(error))), false) = (&self.result, self.is_watched) {
+        if let (Some(Ok(Err(error))), false) = (self.replace(None), self.is_watched) {
             eprintln!("ruccl: a thread that nobody joined failed: {error}");
         }
     }
@@ -38,31 +48,44 @@ pub(super) fn spawn<T: Send + 'static>(
 ) -> JoinHandle<T> {
     let (site, rank) = (Location::caller(), backend.members()[backend.rank()]);
     let (backend, watched) = backend.begin_thread(site);
-    let inside = watched.clone();
-    let run = move || {
+    let ended = Arc::new(Ended { result: Mutex::new(None), is_watched: watched.is_some() });
+    let (inside, place) = (watched.clone(), Arc::clone(&ended));
+    let run = Box::new(move || {
         inside.iter().for_each(|thread| thread.enter());
         // A back end that watches the thread must be able to tell whether its handles outlive it.
         let unwatched = inside.is_none().then(|| Arc::clone(&backend));
         let result = catch_unwind(AssertUnwindSafe(|| body(backend)));
-        let ending = match &result {
-            Ok(Ok(_)) => ThreadEnding::Returned,
-            Ok(Err(error)) => ThreadEnding::Failed(error),
-            Err(panic) => ThreadEnding::Panicked(panic_message(&**panic)),
+        let error = result.as_ref().ok().and_then(|it| it.as_ref().err().cloned());
+        let panic = result.as_ref().err().map(|panic| panic_message(&**panic).to_owned());
+        place.replace(Some(result));
+        // A value that nobody will take is dropped before the thread exits, since its destructor may wait.
+        let panic = panic.or(catch_panic(|| drop(place)).err());
+        let ending = match (&panic, &error) {
+            (Some(message), _) => ThreadEnding::Panicked(message),
+            (_, Some(error)) => ThreadEnding::Failed(error),
+            _ => ThreadEnding::Returned,
         };
         inside.iter().for_each(|thread| thread.exit(ending));
         if let (Some(backend), ThreadEnding::Panicked(message)) = (unwatched, ending) {
             backend.abort(&format!("its thread panicked: {message}"), site);
         }
-        Ended { result: Some(result), is_watched: inside.is_some() }
+        // The error's source is the user's, and a coroutine must not unwind out of its body.
+        let _ = catch_panic(|| drop(error));
+    });
+    let builder = thread::Builder::new().name(format!("rank {rank}, spawned"));
+    let thread = match &watched {
+        Some(thread) => thread.start(builder, run),
+        None => builder.spawn(run).map(Some),
     };
-    let thread =
-        thread::Builder::new().name(format!("rank {rank}, spawned")).spawn(run).map_err(|cause| {
-            let problem = format!("rank {rank} cannot start a thread: {cause}");
-            let error = Error::new(ErrorKind::OutOfMemory, problem).with_ranks([rank]);
-            watched.iter().for_each(|thread| thread.exit(ThreadEnding::Failed(&error)));
-            error
-        });
-    JoinHandle { thread, watched }
+    let thread = thread.map_err(|cause| {
+        let is_unsupported = cause.kind() == io::ErrorKind::Unsupported;
+        let kind = if is_unsupported { ErrorKind::Unsupported } else { ErrorKind::OutOfMemory };
+        let problem = format!("rank {rank} cannot start a thread: {cause}");
+        let error = Error::new(kind, problem).with_ranks([rank]);
+        watched.iter().for_each(|thread| thread.exit(ThreadEnding::Failed(&error)));
+        error
+    });
+    JoinHandle { thread, ended, watched }
 }
 
 impl<T> JoinHandle<T> {
@@ -79,8 +102,9 @@ impl<T> JoinHandle<T> {
     pub fn join(self) -> Result<T> {
         let site = Location::caller();
         self.watched.map_or(Ok(()), |thread| thread.join(site))?;
-        let result =
-            self.thread?.join().and_then(|mut it| it.result.take().expect("it is taken once"));
+        let joined = self.thread?.map_or(Ok(()), thread::JoinHandle::join);
+        let early = || Ok(Err(Error::other("the back end joined a thread that had not ended")));
+        let result = joined.and_then(|()| self.ended.replace(None).unwrap_or_else(early));
         result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }

@@ -58,7 +58,7 @@ impl Runner {
 
     fn of(settings: Arc<Settings>, members: Arc<[usize]>, world_size: usize) -> Self {
         Self {
-            checked: settings.check(world_size),
+            checked: settings.check(world_size, crate::MAX_RANKS),
             planner: Planner::new(settings, &members, world_size),
             members,
             world_size,

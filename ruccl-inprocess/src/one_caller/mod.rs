@@ -50,7 +50,7 @@ pub struct InProcessCollective<D = CpuDevice> {
 impl InProcessCollective {
     /// Creates a group of 1 to [`MAX_RANKS`](crate::MAX_RANKS) ranks on host memory.
     pub fn cpu(ranks: usize) -> Result<Self> {
-        check_size(ranks)?;
+        check_size(ranks, crate::MAX_RANKS)?;
         Self::new(vec![CpuDevice::default(); ranks])
     }
 }
@@ -60,7 +60,7 @@ impl<D: InProcessDevice> InProcessCollective<D> {
     /// [`MAX_RANKS`](crate::MAX_RANKS) of them, and a device may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Result<Self> {
         let devices: Vec<D> = devices.into_iter().collect();
-        check_size(devices.len())?;
+        check_size(devices.len(), crate::MAX_RANKS)?;
         Ok(Self { runner: Arc::new(Runner::new(devices.len())), devices })
     }
 

@@ -7,6 +7,8 @@
 mod diagnosis;
 mod hooks;
 mod matching;
+#[cfg(feature = "coroutines")]
+mod pool;
 mod rendezvous;
 mod run;
 mod supervision;
@@ -19,7 +21,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ruccl_core::{
-    Comm, Communicator, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_RANKS, Result,
+    Comm, Communicator, CpuDevice, Error, ErrorKind, InProcessDevice, MAX_COROUTINE_RANKS,
+    MAX_RANKS, Result,
 };
 
 use self::hooks::{Hooks, Tools};
@@ -84,7 +87,14 @@ pub struct World<D = CpuDevice> {
     patience: Duration,
     /// Makes the device that one rank uses in one run, if faults can strike devices.
     fallible: Option<WithInjector<D>>,
+    /// Present if the ranks are coroutines.
+    pool: Option<Arc<Pool>>,
 }
+
+#[cfg(feature = "coroutines")]
+type Pool = pool::Pool;
+#[cfg(not(feature = "coroutines"))]
+type Pool = std::convert::Infallible;
 
 /// How long no call may end before a world says so. It is also the time limit of strict checks.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -112,15 +122,15 @@ impl<T, E> Finished<T, E> {
 type WithInjector<D> = fn(&D, &Arc<Injector>, usize) -> D;
 
 impl World {
-    /// A world of 1 to [`MAX_RANKS`] ranks on host memory.
+    /// A world of 1 to [`MAX_RANKS`] ranks on host memory, or up to [`MAX_COROUTINE_RANKS`] on coroutines.
     pub fn cpu(ranks: usize) -> Self {
-        Self { ranks, ..Self::new(vec![CpuDevice::default(); ranks.min(MAX_RANKS)]) }
+        Self { ranks, ..Self::new(vec![CpuDevice::default(); ranks.min(MAX_COROUTINE_RANKS)]) }
     }
 }
 
 impl<D: InProcessDevice> World<D> {
-    /// A world with one rank on each of `devices`, of which there are 1 to [`MAX_RANKS`]. A device
-    /// may be given several times.
+    /// A world with one rank on each of `devices`, of which there are 1 to [`MAX_RANKS`], or up to
+    /// [`MAX_COROUTINE_RANKS`] on coroutines. A device may be given several times.
     pub fn new(devices: impl IntoIterator<Item = D>) -> Self {
         let devices: Vec<D> = devices.into_iter().collect();
         Self {
@@ -132,6 +142,7 @@ impl<D: InProcessDevice> World<D> {
             time_limit: None,
             patience: PATIENCE,
             fallible: None,
+            pool: None,
         }
     }
 
@@ -161,8 +172,8 @@ impl<D: InProcessDevice> World<D> {
     }
 
     /// Gives every rank's handle this [time limit](crate::Communicator::with_time_limit), which catches
-    /// waits outside ruccl. In a seeded world it also limits, in real time, how long a rank may keep
-    /// its turn.
+    /// waits outside ruccl. With a seed or coroutines it also limits, in real time, how long a rank may
+    /// keep its turn.
     #[must_use]
     pub fn with_time_limit(self, limit: Duration) -> Self {
         Self { time_limit: Some(limit), ..self }
@@ -193,6 +204,7 @@ impl<D: InProcessDevice> World<D> {
             time_limit: self.time_limit,
             patience: self.patience,
             fallible: Some(FallibleDevice::with_injector),
+            pool: self.pool,
         }
     }
 
@@ -208,6 +220,42 @@ impl<D: InProcessDevice> World<D> {
     #[must_use]
     pub fn with_seed(mut self, seed: u64) -> Self {
         (self.tools.seed, self.tools.choices) = (Some(seed), None);
+        self
+    }
+
+    /// Runs the ranks as coroutines, which take turns on the caller's thread. It needs the feature
+    /// `coroutines`.
+    ///
+    /// Seeded runs and searches are then much faster, and a world may have [`MAX_COROUTINE_RANKS`] ranks.
+    /// Every tool works as it does on threads, and a [seed](Self::with_seed) gives the same schedule. Without
+    /// a seed, a rank runs until it has to wait. Delays and time limits use a simulated clock.
+    ///
+    /// ```
+    /// use ruccl_inprocess::{Communicator, ReduceOp, World};
+    ///
+    /// let counts = World::cpu(3000).with_coroutines().run(|comm| {
+    ///     let mut count = 1u32;
+    ///     comm.all_reduce(&mut count, ReduceOp::Sum).map(|_| count)
+    /// })?;
+    /// assert_eq!(counts, [3000; 3000]);
+    /// # Ok::<(), ruccl_inprocess::Error>(())
+    /// ```
+    ///
+    /// - A rank that blocks outside ruccl, as on a mutex that another holds, stops them all. It is named on
+    ///   standard error after 60 seconds, or soon after the [time limit](Self::with_time_limit).
+    /// - [`spawn`](crate::Communicator::spawn) starts another coroutine. [`handles`](Self::handles),
+    ///   [`fork`](crate::Communicator::fork) and calls from other threads fail with
+    ///   [`ErrorKind::Unsupported`].
+    /// - Ranks share thread-locals. So make no call inside a scope that a library keeps in one, such as
+    ///   `tokio`'s `block_on`. While a rank waits in a destructor after a panic, [`std::thread::panicking`] is
+    ///   true for all.
+    /// - A stack has 2 MiB, or `RUST_MIN_STACK` bytes. An overflow hits a guard page, which ends the process.
+    ///
+    /// The world and its clones keep some stacks and a watchdog thread between runs.
+    #[cfg(feature = "coroutines")]
+    #[must_use]
+    pub fn with_coroutines(mut self) -> Self {
+        self.pool.get_or_insert_default();
         self
     }
 
@@ -229,10 +277,11 @@ impl<D: InProcessDevice> World<D> {
         self
     }
 
-    /// A world of its first device, with its checks and none of its plans or tools.
+    /// A world of its first device, with its checks and coroutines, and none of its plans or tools.
     pub(crate) fn with_one_rank(&self) -> Self {
         let Self { checks, time_limit, patience, .. } = *self;
-        Self { checks, time_limit, patience, ..Self::new(self.devices.first().cloned()) }
+        let pool = self.pool.clone();
+        Self { checks, time_limit, patience, pool, ..Self::new(self.devices.first().cloned()) }
     }
 
     /// The schedule so far, if this world is being explored, for a program that ends at its first failure.
@@ -250,7 +299,7 @@ impl<D: InProcessDevice> World<D> {
 
     /// Makes runs count their events in `injector`, which it returns with whether there are faults.
     pub(crate) fn with_counters(mut self) -> (Self, Arc<Injector>, bool) {
-        let (faults, ranks) = (self.tools.faults.clone(), self.ranks.min(MAX_RANKS));
+        let (faults, ranks) = (self.tools.faults.clone(), self.devices.len());
         let has_faults = !faults.is_empty();
         let injector =
             Arc::clone(self.tools.injector.insert(Arc::new(Injector::new(faults, ranks))));
@@ -274,7 +323,7 @@ impl<D: InProcessDevice> World<D> {
     /// - a message that nobody received, or a forgotten request that has a result;
     /// - a [fault](Self::with_fault) that never struck.
     pub fn run<T: Send>(&self, program: impl Fn(Comm<D>) -> Result<T> + Sync) -> Result<Vec<T>> {
-        let run = self.run_threads(program, |error| Some(error))?;
+        let run = self.run_ranks(program, |error| Some(error))?;
         run.oversight().map_or(Ok(()), Err)?;
         verdict::first_cause(run.ranks).map_err(|Cause { error, rank, origin, others, .. }| {
             let is_own = origin != Origin::Echo && error.ranks().is_empty();
@@ -294,7 +343,7 @@ impl<D: InProcessDevice> World<D> {
         T: Send,
         E: From<Error> + Display + Send,
     {
-        let run = self.run_threads(program, |_| None)?;
+        let run = self.run_ranks(program, |_| None)?;
         run.oversight().map_or(Ok(()), Err)?;
         verdict::first_cause(run.ranks).map_err(|Cause { error, rank, origin, text, others }| {
             if matches!(origin, Origin::Own | Origin::Unclear) || !others.is_empty() {
@@ -310,7 +359,7 @@ impl<D: InProcessDevice> World<D> {
         &self,
         program: impl Fn(Comm<D>) -> Result<T> + Sync,
     ) -> Result<Vec<Result<T>>> {
-        let Finished { ranks, shared, .. } = self.run_threads(program, |error| Some(error))?;
+        let Finished { ranks, shared, .. } = self.run_ranks(program, |error| Some(error))?;
         let mut results = verdict::each_result(ranks);
         if let Some((rank, error)) = shared.leftover().filter(|_| results.iter().all(Result::is_ok))
         {
@@ -342,7 +391,7 @@ impl<D: InProcessDevice> World<D> {
         self.time_limit.or((self.checks == Checks::Strict).then_some(self.patience))
     }
 
-    fn run_threads<T: Send, E: From<Error> + Display + Send>(
+    fn run_ranks<T: Send, E: From<Error> + Display + Send>(
         &self,
         program: impl Fn(Comm<D>) -> Result<T, E> + Sync,
         as_error: run::AsError<E>,
@@ -357,22 +406,28 @@ impl<D: InProcessDevice> World<D> {
             Ok(value)
         };
         let watchdog = Watchdog::new(self.time_limit(), self.patience);
-        let ranks = run::threads(&shared, handles, watchdog, program, as_error)?;
+        let ranks = match &self.pool {
+            #[cfg(feature = "coroutines")]
+            Some(pool) => run::coroutines((&shared, pool), handles, watchdog, program, as_error),
+            _ => run::threads(&shared, handles, watchdog, program, as_error),
+        }?;
+        run::note_divergences(&shared, &ranks);
         Ok(Finished { ranks, shared, injector })
     }
 
     /// `is_supervised` promises that the monitor will be told how each rank ends.
     fn start(&self, is_supervised: bool) -> Result<Started<D>> {
         let Self { ranks, settings, tools, .. } = self;
-        settings.check(*ranks)?;
+        let has_coroutines = self.pool.is_some();
+        settings.check(*ranks, if has_coroutines { MAX_COROUTINE_RANKS } else { MAX_RANKS })?;
         let seed = tools.seed.or(tools.choices.as_ref().map(|_| 0));
-        if seed.is_some() && !is_supervised {
-            let problem =
-                "a seeded world cannot schedule the caller's threads; use `run`, not `handles`";
+        let is_scheduled = seed.is_some() || has_coroutines;
+        if is_scheduled && !is_supervised {
+            let problem = "a world with a seed or coroutines cannot schedule the caller's threads; use `run`, not `handles`";
             return Err(Error::new(ErrorKind::Unsupported, problem));
         }
         tools.faults.iter().try_for_each(|fault| fault.check(*ranks, self.fallible.is_some()))?;
-        let scheduler = seed.map(|seed| Scheduler::new(seed, *ranks));
+        let scheduler = is_scheduled.then(|| Scheduler::new(seed, *ranks, has_coroutines));
         let mode =
             Mode { is_supervised, checks: self.checks, holds_receives: tools.choices.is_some() };
         let shared = Arc::new(Shared::new(settings.clone(), *ranks, scheduler, mode));

@@ -1,4 +1,4 @@
-//! Running the ranks' threads, and noting how each ends.
+//! Running the ranks' threads or coroutines, and noting how each ends.
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -26,16 +26,13 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
     as_error: AsError<E>,
 ) -> Result<Vec<Ended<T, E>>> {
     let (ranks, (running, watched)) = (handles.len(), mpsc::channel());
-    let exit = |rank| shared.waiting.scheduler.as_ref().map(|it| it.exit(rank, ThreadId(rank)));
-    let (program, exit) = (&program, &exit);
-    let ended = thread::scope(|scope| {
+    let program = &program;
+    thread::scope(|scope| {
         let mut threads = Vec::new();
         for (rank, comm) in handles.into_iter().enumerate() {
             let running = running.clone();
             let run = move || {
-                enter_rank(shared, rank);
                 let ended = run_rank(shared, rank, || program(comm), as_error);
-                exit(rank);
                 drop(running);
                 ended
             };
@@ -48,7 +45,7 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
                         shared
                             .monitor
                             .end(absent, Fate::crashed(absent, &format!("failed: {problem}")));
-                        exit(absent);
+                        exit(shared, absent);
                     }
                     return Err(Error::new(ErrorKind::OutOfMemory, problem).with_ranks([rank]));
                 }
@@ -60,8 +57,34 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
             thread.join().unwrap_or_else(|it| resume_unwind(it))
         };
         Ok(Vec::from_iter(threads.into_iter().map(join)))
-    })?;
-    // ruccl's own reports say this. A failed assertion, or the program's own error, cannot.
+    })
+}
+
+/// Runs `program` on a coroutine of this thread for each of `handles`.
+#[cfg(feature = "coroutines")]
+pub(super) fn coroutines<C, T, E: From<Error> + Display>(
+    (shared, pool): (&Arc<Shared>, &super::pool::Pool),
+    handles: Vec<C>,
+    watchdog: Watchdog,
+    program: impl Fn(C) -> Result<T, E>,
+    as_error: AsError<E>,
+) -> Result<Vec<Ended<T, E>>> {
+    use std::cell::Cell;
+
+    let ranks =
+        Vec::from_iter(handles.into_iter().map(|it| (Cell::new(Some(it)), Cell::new(None))));
+    let run = |rank: usize| {
+        let (comm, ended) = &ranks[rank];
+        let comm = comm.take().expect("a rank starts once");
+        ended.set(Some(run_rank(shared, rank, || program(comm), as_error)));
+    };
+    pool.run(shared, watchdog, (ranks.len(), &run))?;
+    Ok(ranks.into_iter().map(|(_, ended)| ended.take().expect("every rank has ended")).collect())
+}
+
+/// Prints where ranks came from different lines, if one has failed by itself. ruccl's own reports say this.
+/// A failed assertion, or the program's own error, cannot.
+pub(super) fn note_divergences<T, E>(shared: &Shared, ended: &[Ended<T, E>]) {
     let is_own =
         |rank: &Ended<T, E>| rank.failure.as_ref().is_some_and(|it| it.origin == Origin::Own);
     if let Some(notes) =
@@ -69,7 +92,10 @@ pub(super) fn threads<C: Send, T: Send, E: From<Error> + Display + Send>(
     {
         eprintln!("ruccl: in the run that failed,{notes}");
     }
-    Ok(ended)
+}
+
+fn exit(shared: &Shared, rank: usize) {
+    shared.waiting.scheduler.as_ref().inspect(|scheduler| scheduler.exit(rank, ThreadId(rank)));
 }
 
 /// Runs one rank's program, waits for the threads that it spawned, and tells the monitor how it ended.
@@ -79,6 +105,7 @@ fn run_rank<T, E: From<Error> + Display>(
     program: impl FnOnce() -> Result<T, E>,
     as_error: AsError<E>,
 ) -> Ended<T, E> {
+    enter_rank(shared, rank);
     let monitor = &shared.monitor;
     let fail = |(origin, text, fate)| Failure { origin, text, order: monitor.end(rank, fate) };
     let mut of_error = None;
@@ -116,6 +143,7 @@ fn run_rank<T, E: From<Error> + Display>(
     if failure.is_none() {
         monitor.end(rank, Fate::Returned);
     }
+    exit(shared, rank);
     Ended { result, failure }
 }
 

@@ -10,6 +10,7 @@ use ruccl_core::{Error, ErrorKind, Result};
 
 use super::matching::Shared;
 use super::supervision::activity::Sighting;
+use super::waiting::Scheduler;
 
 /// How often it looks.
 const PERIOD: Duration = Duration::from_millis(250);
@@ -24,8 +25,49 @@ pub(super) struct Watchdog {
     patience: Duration,
     /// The world's last activity, and when that was first seen. The time is gone once it has been reported.
     activity: (Sighting, Option<Instant>),
-    /// In a seeded world, the current turn and its rank, and when they were first seen.
+    /// With a scheduler, the current turn and its rank, and since when no call has ended in that turn.
     turn: Option<((usize, usize), Instant)>,
+}
+
+/// A thread that is the watchdog of one run after another. It ends when this is dropped.
+#[cfg(feature = "coroutines")]
+pub(super) struct Watcher {
+    run: Arc<crate::sync::plain::Mutex<Option<(Watchdog, Arc<Shared>)>>>,
+    _running: mpsc::Sender<()>,
+}
+
+#[cfg(feature = "coroutines")]
+impl Watcher {
+    pub(super) fn new() -> Result<Self> {
+        let (running, watched) = mpsc::channel();
+        let watcher = Self { run: Arc::default(), _running: running };
+        let run = Arc::clone(&watcher.run);
+        start_thread(move || {
+            while watched.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+                run.lock().iter_mut().for_each(|(watchdog, shared)| watchdog.look(shared));
+            }
+        })?;
+        Ok(watcher)
+    }
+
+    /// Has `watchdog` watch `shared` during `run`. That wakes no thread.
+    pub(super) fn watch<R>(
+        &self,
+        watchdog: Watchdog,
+        shared: &Arc<Shared>,
+        run: impl FnOnce() -> R,
+    ) -> R {
+        *self.run.lock() = Some((watchdog, Arc::clone(shared)));
+        let result = run();
+        *self.run.lock() = None;
+        result
+    }
+}
+
+fn start_thread(body: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new().name("ruccl watchdog".into()).spawn(body).map(drop).map_err(|cause| {
+        Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
+    })
 }
 
 impl Watchdog {
@@ -42,11 +84,7 @@ impl Watchdog {
         while running.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout)
             && let Some(shared) = shared.upgrade()
         {
-            match shared.waiting.scheduler {
-                Some(_) => self.limit_turn(&shared),
-                None => shared.monitor.fail_overdue(),
-            }
-            self.report_stall(&shared);
+            self.look(&shared);
         }
     }
 
@@ -58,40 +96,53 @@ impl Watchdog {
         }
         let ((running, watched), weak) = (mpsc::channel(), Arc::downgrade(shared));
         shared.watchdog.get_or_init(|| running);
-        let thread = thread::Builder::new().name("ruccl watchdog".into());
-        thread.spawn(move || self.watch(&weak, &watched)).map(drop).map_err(|cause| {
-            Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
-        })
+        start_thread(move || self.watch(&weak, &watched))
+    }
+
+    fn look(&mut self, shared: &Shared) {
+        let latest = shared.monitor.activity.look(shared.waiting.now());
+        if latest != self.activity.0 {
+            (self.activity, self.turn) = ((latest, Some(Instant::now())), None);
+        }
+        let scheduler = shared.waiting.scheduler.as_ref();
+        if scheduler.is_none() {
+            shared.monitor.fail_overdue();
+        }
+        let holder = scheduler.and_then(|scheduler| self.limit_turn(shared, scheduler));
+        self.report_stall(shared, holder);
     }
 
     /// Gives up on a scheduled thread that blocks outside ruccl. It keeps its turn, and with that stops the
-    /// simulated clock.
-    fn limit_turn(&mut self, shared: &Shared) {
-        let Some((scheduler, limit)) = shared.waiting.scheduler.as_ref().zip(self.limit) else {
-            return;
-        };
-        let (turn, last) = (scheduler.turn(), self.turn);
-        self.turn =
-            last.filter(|(last, _)| Some(*last) == turn).or(turn.map(|it| (it, Instant::now())));
-        if let Some(((_, rank), _)) = self.turn.filter(|(_, since)| since.elapsed() >= limit) {
+    /// simulated clock. Returns the rank of a coroutine that has kept its turn since the last look.
+    fn limit_turn(&mut self, shared: &Shared, scheduler: &Scheduler) -> Option<usize> {
+        let turn = scheduler.turn();
+        let kept = self.turn.filter(|(last, _)| Some(*last) == turn);
+        self.turn = kept.or(turn.map(|it| (it, Instant::now())));
+        let ((_, rank), since) = kept?;
+        if let Some(limit) = self.limit.filter(|&limit| since.elapsed() >= limit) {
+            let world =
+                if scheduler.has_coroutines() { "on coroutines" } else { "in a seeded world" };
             let problem = format!(
-                "gave up on rank {rank} after {limit:?} outside ruccl; in a seeded world, ranks must wait for each other only in ruccl's calls"
+                "gave up on rank {rank} after {limit:?} outside ruccl; {world}, ranks must wait for each other only in ruccl's calls"
             );
             scheduler.give_up();
             shared.abort(&Error::new(ErrorKind::TimedOut, problem).with_ranks([rank]));
         }
+        scheduler.has_coroutines().then_some(rank)
     }
 
-    /// Says who waits for whom, once for each stall.
-    fn report_stall(&mut self, shared: &Shared) {
-        let latest = shared.monitor.activity.look(shared.waiting.now());
-        if latest != self.activity.0 {
-            self.activity = (latest, Some(Instant::now()));
+    /// Says who waits for whom, and which rank is the `holder` of the only thread, once for each stall.
+    fn report_stall(&mut self, shared: &Shared, holder: Option<usize>) {
+        if self.activity.1.is_none_or(|since| since.elapsed() < self.patience) {
+            return;
         }
-        let is_stalled = self.activity.1.is_some_and(|since| since.elapsed() >= self.patience);
-        if let Some(table) = is_stalled.then(|| shared.monitor.describe_stall()).flatten() {
+        let holder = holder.map(|rank| {
+            format!("\n  rank {rank} keeps the thread outside ruccl, so no other coroutine can run")
+        });
+        let lines = String::from_iter(holder.into_iter().chain(shared.monitor.describe_stall()));
+        if !lines.is_empty() {
             let report =
-                format!("ruccl: no rank has ended a call for {:?}{table}\n", self.patience);
+                format!("ruccl: no rank has ended a call for {:?}{lines}\n", self.patience);
             // Not `eprint!`, whose output a test harness holds back until the test ends.
             let _ = std::io::stderr().write_all(report.as_bytes());
             (self.activity.1, self.patience) = (None, self.patience.saturating_mul(2));

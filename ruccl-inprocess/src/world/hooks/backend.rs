@@ -1,13 +1,13 @@
 //! An endpoint whose calls are counted, recorded, scheduled and made to fail.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
+use std::{fmt, io, thread};
 
 use ruccl_core::backend::{
     Backend, Backlog, Brief, Call, Direction, Form, Line, Message, Operation, Outcome, Pending,
-    Site, SpawnedThread, ThreadEnding, poll_any,
+    Site, SpawnedThread, ThreadBody, ThreadEnding, poll_any,
 };
 use ruccl_core::observation::Observer;
 use ruccl_core::{CollectiveStats, Error, ErrorKind, Result};
@@ -124,6 +124,10 @@ impl Backend for Hooked {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<CollectiveStats> {
+        if !self.hooks.hooks.has_tools {
+            // SAFETY: the endpoint has this rank and group, and the call is passed on as it came.
+            return unsafe { self.endpoint.run(call) };
+        }
         let begun = self.begin_collective(call);
         if begun.injected_error.is_some() {
             let call = call.clone().into_owned();
@@ -238,7 +242,7 @@ impl Backend for Hooked {
         if self.hooks.hooks.shared.waiting.scheduler.is_some() {
             let rank = self.hooks.rank;
             let problem = format!(
-                "rank {rank} forked, and a seeded world cannot schedule a fork; use `spawn`"
+                "rank {rank} forked, and a world with a seed or coroutines cannot schedule a fork; use `spawn`"
             );
             self.hooks.crash(&Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]));
         }
@@ -289,6 +293,14 @@ impl fmt::Debug for Hooked {
 struct HookedThread(Spawned, RankHooks);
 
 impl SpawnedThread for HookedThread {
+    fn start(
+        &self,
+        builder: thread::Builder,
+        body: ThreadBody,
+    ) -> io::Result<Option<thread::JoinHandle<()>>> {
+        self.0.start(builder, body)
+    }
+
     fn enter(&self) {
         self.0.enter();
     }

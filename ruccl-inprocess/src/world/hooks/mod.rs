@@ -1,7 +1,8 @@
 //! Where the [test tools](crate::testing) attach to a world.
 //!
 //! With any tool on, each endpoint is wrapped in a back end that counts, records, schedules
-//! and fails its calls. With none there is no wrapper, so the tools cost nothing.
+//! and fails its calls. Coroutines need it too, so that a poll gives up its turn. Otherwise there is no
+//! wrapper, so the tools cost nothing.
 
 mod backend;
 mod explorer;
@@ -38,10 +39,12 @@ pub(super) struct Hooks {
     log: Option<Arc<Log>>,
     observer: Option<Arc<RunObserver>>,
     explorer: Option<Arc<Explorer>>,
+    /// False if it is there only for coroutines.
+    has_tools: bool,
 }
 
 impl Hooks {
-    /// The hooks for a new run, if any tool is on.
+    /// The hooks for a new run, if it has a tool or a scheduler.
     pub(super) fn new(
         tools: &Tools,
         shared: &Arc<Shared>,
@@ -50,8 +53,8 @@ impl Hooks {
     ) -> Result<Option<Arc<Self>>> {
         let Tools { faults, seed, choices, recorder, observer, injector } = tools;
         let is_watched = recorder.is_some() || observer.is_some() || injector.is_some();
-        let is_scheduled = seed.is_some() || choices.is_some();
-        if faults.is_empty() && !is_scheduled && !is_watched {
+        let has_tools = is_watched || !faults.is_empty() || seed.is_some() || choices.is_some();
+        if !has_tools && shared.waiting.scheduler.is_none() {
             return Ok(None);
         }
         Ok(Some(Arc::new(Self {
@@ -66,6 +69,7 @@ impl Hooks {
                 .map(Choices::begin_run)
                 .transpose()?
                 .map(|it| Explorer::new(shared, it)),
+            has_tools,
         })))
     }
 }

@@ -10,7 +10,7 @@ use super::Hooks;
 use super::explorer::{Explorer, RequestId};
 use crate::testing::{Entry, Event, Fault};
 use crate::world::diagnosis::Fate;
-use crate::world::waiting::{Scheduler, ThreadId};
+use crate::world::waiting::{Scheduler, ThreadId, is_unwinding};
 
 #[derive(Clone)]
 pub(super) struct RankHooks {
@@ -34,26 +34,33 @@ impl RankHooks {
         self.hooks.explorer.as_deref()
     }
 
-    /// The scheduler, if a seed makes its choices.
-    pub(super) fn seeded(&self) -> Option<&Scheduler> {
+    /// The scheduler, unless the explorer makes its choices.
+    fn scheduler(&self) -> Option<&Scheduler> {
         self.hooks.shared.waiting.scheduler.as_ref().filter(|_| self.explorer().is_none())
     }
 
+    /// The scheduler, if a seed makes its choices.
+    pub(super) fn seeded(&self) -> Option<&Scheduler> {
+        self.scheduler().filter(|scheduler| scheduler.is_seeded())
+    }
+
+    /// Lets the seed pick another thread. One that is unwinding keeps its turn, because other coroutines
+    /// would see its panic as theirs.
     pub(super) fn yield_now(&self, thread: ThreadId) {
-        self.seeded().inspect(|scheduler| scheduler.yield_now(thread));
+        self.seeded().filter(|_| !is_unwinding()).inspect(|scheduler| scheduler.yield_now(thread));
     }
 
     /// Lets others run before a poll that has failed `failures` times. The pauses grow, so that a loop
     /// reaches a long time limit without taking as long.
     pub(super) fn yield_to_poll(&self, thread: ThreadId, failures: usize) {
-        match Duration::from_micros(failures as u64 / 100) {
-            Duration::ZERO => self.yield_now(thread),
-            pause => _ = self.seeded().inspect(|scheduler| scheduler.pause(thread, pause)),
-        }
+        self.scheduler().inspect(|scheduler| match Duration::from_micros(failures as u64 / 100) {
+            Duration::ZERO => scheduler.yield_now(thread),
+            pause => scheduler.pause(thread, pause),
+        });
     }
 
     fn pause(&self, thread: ThreadId, duration: Duration) {
-        match self.seeded() {
+        match self.scheduler() {
             Some(scheduler) => scheduler.pause(thread, duration),
             // The explorer already tries every order that a delay could cause.
             None if self.explorer().is_some() => {}

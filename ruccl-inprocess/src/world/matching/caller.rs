@@ -80,10 +80,11 @@ impl Caller {
 
     #[cold]
     fn check_unusual(&self, call: &dyn Display) -> Result<()> {
+        let thread = self.thread();
         if self.shared.monitor.is_gone(self.rank) {
             return Err(self.shared.monitor.refusal(self.rank));
         }
-        if self.thread().is_busy.load(Ordering::Relaxed) {
+        if thread.is_busy.load(Ordering::Relaxed) {
             let problem = "another thread is in a call of this rank; start a second thread with `spawn`, or give it a handle from `fork`";
             return Err(self.blame(Error::new(ErrorKind::ConcurrentUse, problem), call));
         }

@@ -1,9 +1,10 @@
 //! A thread from `spawn`: its start, its end, and waiting for that.
 
 use std::sync::{Arc, Weak};
+use std::{io, thread};
 
 use ruccl_core::Result;
-use ruccl_core::backend::{Brief, Site, SpawnedThread, ThreadEnding};
+use ruccl_core::backend::{Brief, Site, SpawnedThread, ThreadBody, ThreadEnding};
 
 use super::caller::Caller;
 use super::order;
@@ -47,6 +48,17 @@ impl Spawned {
 }
 
 impl SpawnedThread for Spawned {
+    fn start(
+        &self,
+        builder: thread::Builder,
+        body: ThreadBody,
+    ) -> io::Result<Option<thread::JoinHandle<()>>> {
+        match self.joiner.shared.waiting.scheduler.as_ref().filter(|it| it.has_coroutines()) {
+            Some(scheduler) => scheduler.spawn(self.thread.id, body).map(|()| None),
+            None => builder.spawn(body).map(Some),
+        }
+    }
+
     fn enter(&self) {
         self.joiner.shared.waiting.scheduler.as_ref().inspect(|it| it.enter(self.thread.id));
         self.thread.adopt();

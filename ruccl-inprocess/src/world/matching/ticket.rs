@@ -14,13 +14,13 @@ use super::caller::Caller;
 use super::messages::Sender;
 use super::shared::{Checks, Presence, Shared};
 use super::{collectives, messages, order};
-use crate::sync::{plain::Mutex, thread};
+use crate::sync::plain::Mutex;
 use crate::world::diagnosis::Occasion;
 use crate::world::rendezvous::posting::{Content, Posting};
 use crate::world::rendezvous::seats::{Turn, shown_number};
 use crate::world::supervision::thread::{Origin, Probing};
 use crate::world::supervision::wait::{Target, Wait};
-use crate::world::waiting::ThreadId;
+use crate::world::waiting::{ThreadId, is_unwinding};
 
 /// How many finished tickets are kept, so that a repeated call allocates nothing.
 const SPARE_TICKETS: usize = 64;
@@ -312,7 +312,7 @@ impl Ticket {
     #[cold]
     fn report_loss(&self, dropped: Dropped, result: &Result<Outcome>) {
         let Caller { shared, rank, .. } = self.caller();
-        if thread::panicking() || shared.unseen.fatal_errors_seen(*rank) != self.fatal_errors_seen {
+        if is_unwinding() || shared.unseen.fatal_errors_seen(*rank) != self.fatal_errors_seen {
             return;
         }
         match result {
@@ -354,7 +354,7 @@ impl Ticket {
         }
         self.open_requests().map(|count| count.fetch_sub(1, Ordering::Relaxed));
         let (caller, is_dropped) = (self.caller(), dropped.is_some_and(|it| it.loses_error));
-        if self.posting.resolution().is_none() && thread::panicking() {
+        if self.posting.resolution().is_none() && is_unwinding() {
             self.report_panic();
         } else if !is_dropped {
             caller.shared.monitor.resume(caller.rank);

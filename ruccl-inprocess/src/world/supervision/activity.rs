@@ -40,8 +40,8 @@ impl Activity {
     #[cold]
     fn raise(&self, waiting: &Waiting) {
         self.is_new.store(true, Ordering::Relaxed);
-        // A simulated clock is cheap to read, and makes time limits exact.
-        if waiting.scheduler.is_some() {
+        // A seeded world can afford to read its clock, which makes time limits exact.
+        if waiting.is_seeded() {
             self.look(waiting.now());
         }
     }
@@ -65,7 +65,7 @@ impl Activity {
     ) -> Option<Duration> {
         let now = waiting.now();
         let left = limit.saturating_sub(now.saturating_sub(since.max(self.look(now).time)));
-        let step = if waiting.scheduler.is_some() { left } else { limit / LOOKS_PER_LIMIT };
+        let step = if waiting.is_seeded() { left } else { limit / LOOKS_PER_LIMIT };
         (!left.is_zero()).then_some(left.min(step))
     }
 }

@@ -269,6 +269,8 @@ impl Monitor {
     /// Which of its rank's threads the caller is, when it uses a handle of `own` that it did not use
     /// last. A spawned thread is itself with any handle, and a handle that has outlived its thread is
     /// whoever uses it. Otherwise the handle decides.
+    ///
+    /// A rank on coroutines is lost if the caller is none of them, since its peers could not run while it waits.
     #[cold]
     pub(crate) fn identify(&self, rank: usize, own: &Arc<RankThread>) -> Arc<RankThread> {
         let is_loose = own.origin == Origin::Spawned || own.has_ended();
@@ -282,7 +284,17 @@ impl Monitor {
         if known.is_none() && !own.has_ended() {
             own.adopt();
         }
-        Arc::clone(known.unwrap_or(own))
+        let thread = Arc::clone(known.unwrap_or(own));
+        drop(roster);
+        let is_foreign = self.waiting.scheduler.as_ref().is_some_and(|it| it.is_foreign(thread.id));
+        if is_foreign && !self.is_gone(rank) {
+            let problem = format!(
+                "a handle or request of rank {rank} was used outside its coroutines; start threads with `spawn`"
+            );
+            let error = Error::new(ErrorKind::Unsupported, problem).with_ranks([rank]);
+            self.end(rank, Fate::Crashed(error));
+        }
+        thread
     }
 
     /// Keeps the first thread of `rank` on the roster until [`release_first`](Self::release_first), and

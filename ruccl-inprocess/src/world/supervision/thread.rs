@@ -9,7 +9,7 @@ use ruccl_core::backend::Brief;
 use crate::sync::plain::Mutex;
 use crate::world::rendezvous::group::CallId;
 use crate::world::rendezvous::thread_order::Clock;
-use crate::world::waiting::ThreadId;
+use crate::world::waiting::{ThreadId, identity};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
@@ -25,7 +25,7 @@ pub(crate) enum Origin {
 pub(crate) struct RankThread {
     pub(crate) id: ThreadId,
     pub(crate) origin: Origin,
-    /// The system's thread that last acted as this one, or 0.
+    /// The [`identity`] of the thread or coroutine that last acted as this one, or 0.
     user: AtomicUsize,
     /// How many times that has changed.
     handovers: AtomicUsize,
@@ -47,13 +47,6 @@ pub(crate) struct Probing {
     pub(crate) latest: Brief,
 }
 
-/// A number that no other live thread of the system has.
-#[inline]
-fn system_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
-}
-
 impl RankThread {
     pub(crate) fn new(id: ThreadId, origin: Origin) -> Arc<Self> {
         let (user, handovers, has_ended, is_busy, probing, clock, last_start) = Default::default();
@@ -73,12 +66,12 @@ impl RankThread {
     /// Whether the calling thread is the one that last acted as this.
     #[inline]
     pub(crate) fn is_current(&self) -> bool {
-        self.user.load(Ordering::Relaxed) == system_thread()
+        self.user.load(Ordering::Relaxed) == identity()
     }
 
     /// Notes that the calling thread acts as this one.
     pub(crate) fn adopt(&self) {
-        self.user.store(system_thread(), Ordering::Relaxed);
+        self.user.store(identity(), Ordering::Relaxed);
         self.handovers.fetch_add(1, Ordering::Relaxed);
     }
 

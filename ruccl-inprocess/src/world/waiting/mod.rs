@@ -4,6 +4,9 @@
 //! rank's flag, issues a fence and tests the condition again; a waker changes the condition, issues
 //! a fence and reads the flag. One of the two must see the other.
 
+#[cfg_attr(not(feature = "coroutines"), path = "no_coroutines.rs")]
+mod coroutines;
+mod per_thread;
 mod scheduler;
 mod spin;
 mod tasks;
@@ -13,6 +16,9 @@ use std::sync::atomic::AtomicBool as PlainBool;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+#[cfg(feature = "coroutines")]
+pub(super) use self::coroutines::Stacks;
+pub(super) use self::coroutines::{identity, is_unwinding};
 pub(super) use self::scheduler::{Arbiter, Scheduler};
 use self::spin::SpinPolicy;
 pub(super) use self::tasks::Event;
@@ -98,6 +104,12 @@ impl Waiting {
         self.scheduler.as_ref().map_or_else(|| self.start.elapsed(), Scheduler::now)
     }
 
+    /// Whether a seed or an arbiter decides the order of the threads.
+    #[inline]
+    pub(super) fn is_seeded(&self) -> bool {
+        self.scheduler.as_ref().is_some_and(Scheduler::is_seeded)
+    }
+
     /// The part of a shared job on which `member` should start.
     #[inline]
     pub(super) fn home(&self, member: usize) -> usize {
@@ -129,7 +141,11 @@ impl Waiting {
         is_awaited: impl Fn(usize) -> bool,
         ready: &impl Fn() -> bool,
     ) -> bool {
-        ready() || self.may_spin() && self.spin.stay_awake(waiter, is_awaited, ready)
+        ready()
+            || match &self.scheduler {
+                Some(scheduler) => scheduler.pass(waiter.thread) && ready(),
+                None => self.may_spin() && self.spin.stay_awake(waiter, is_awaited, ready),
+            }
     }
 
     /// Whether it becomes `ready` within a moment. There is no wait unless a peer is running.

@@ -1,14 +1,22 @@
-//! Running one thread at a time, in an order that a seed decides, or for as long as each can.
+//! Running one thread at a time: in an order that a seed decides, or each for as long as it can.
+//!
+//! The threads are the system's or coroutines. That changes only how one waits for its turn, so a seed
+//! gives the same schedule on both.
 //!
 //! Time is simulated: a turn takes a microsecond, and when no thread can run, the clock jumps to the
 //! first moment at which one can. Delays and time limits therefore keep their order, replay exactly,
 //! and take no real time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, ptr};
 
-use super::ThreadId;
+use ruccl_core::backend::ThreadBody;
+use smallvec::{SmallVec, smallvec};
+
+use super::per_thread::PerThread;
+use super::{ThreadId, coroutines};
 use crate::random::SplitMix64;
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
@@ -40,24 +48,32 @@ pub(crate) trait Arbiter: Send + Sync {
 }
 
 /// A thread that was never added, such as a fork's, takes no turns. No other lock is taken under this one.
-pub(crate) struct Scheduler(Mutex<State>);
+pub(crate) struct Scheduler {
+    state: Mutex<State>,
+    /// Without a seed, threads run in the order in which they became able to.
+    is_seeded: bool,
+    /// If the threads are coroutines, what their host sleeps on while none can run.
+    host: Option<Arc<Condvar>>,
+}
 
 struct State {
     running: Option<ThreadId>,
-    threads: BTreeMap<ThreadId, Thread>,
-    of_rank: Vec<Vec<ThreadId>>,
-    runnable: Vec<ThreadId>,
+    threads: PerThread<Thread>,
+    of_rank: Vec<SmallVec<[ThreadId; 2]>>,
+    runnable: VecDeque<ThreadId>,
     timers: BTreeSet<(Duration, ThreadId)>,
     now: Duration,
     random: SplitMix64,
+    /// Without a seed, how long a turn takes. A round of all the ranks then takes about a microsecond.
+    tick: Option<Duration>,
     /// How many turns have begun.
     turns: usize,
     /// With an arbiter, a thread keeps its turn until it blocks.
     arbiter: Option<Arc<dyn Arbiter>>,
 }
 
-#[derive(Default)]
 struct Thread {
+    /// What its system thread sleeps on.
     turn: Arc<Condvar>,
     is_blocked: bool,
     /// Whether it was woken before it blocked.
@@ -68,87 +84,137 @@ struct Thread {
 
 impl Scheduler {
     /// A scheduler for the first thread of each rank.
-    pub(crate) fn new(seed: u64, ranks: usize) -> Self {
-        let threads = || (0..ranks).map(ThreadId);
+    pub(crate) fn new(seed: Option<u64>, ranks: usize, has_coroutines: bool) -> Self {
+        let (threads, host) = (|| (0..ranks).map(ThreadId), has_coroutines.then(Arc::default));
         let mut state = State {
             running: None,
-            threads: threads().map(|id| (id, Thread::default())).collect(),
-            of_rank: threads().map(|id| vec![id]).collect(),
+            threads: PerThread::new(threads().map(|_| Thread::new(host.as_ref()))),
+            of_rank: threads().map(|id| smallvec![id]).collect(),
             runnable: threads().collect(),
             timers: BTreeSet::new(),
             now: Duration::ZERO,
-            random: SplitMix64::new(seed),
+            random: SplitMix64::new(seed.unwrap_or(0)),
+            tick: seed.is_none().then(|| (TURN / ranks as u32).max(Duration::from_nanos(1))),
             turns: 0,
             arbiter: None,
         };
         // No thread is waiting yet.
         state.choose_next();
-        Self(Mutex::new(state))
+        Self { state: Mutex::new(state), is_seeded: seed.is_some(), host }
+    }
+
+    #[inline]
+    pub(crate) fn is_seeded(&self) -> bool {
+        self.is_seeded
+    }
+
+    pub(crate) fn has_coroutines(&self) -> bool {
+        self.host.is_some()
+    }
+
+    /// Whether the threads are coroutines, and the caller is not the one that is `id`. It then takes no turns.
+    #[inline]
+    pub(crate) fn is_foreign(&self, id: ThreadId) -> bool {
+        self.has_coroutines() && coroutines::current(self.address()) != Some(id)
+    }
+
+    #[inline]
+    fn address(&self) -> usize {
+        ptr::from_ref(self).addr()
+    }
+
+    /// Runs `body` as the first thread of each of `ranks`, on coroutines, until every thread has ended.
+    #[cfg(feature = "coroutines")]
+    pub(crate) fn host(
+        &self,
+        stacks: &mut coroutines::Stacks,
+        (ranks, body): (usize, &dyn Fn(usize)),
+    ) -> io::Result<()> {
+        let host = self.host.as_ref().expect("its threads are coroutines");
+        coroutines::run(self.address(), stacks, (ranks, body), || {
+            let mut state = self.state.lock();
+            loop {
+                match state.running {
+                    Some(id) => break id,
+                    None => state = host.wait(state, None),
+                }
+            }
+        })
+    }
+
+    /// Makes `body` the coroutine of `id`, which has just been [added](Self::add).
+    pub(crate) fn spawn(&self, id: ThreadId, body: ThreadBody) -> io::Result<()> {
+        coroutines::spawn(self.address(), id, body)
     }
 
     pub(crate) fn set_arbiter(&self, arbiter: Arc<dyn Arbiter>) {
-        self.0.lock().arbiter = Some(arbiter);
+        self.state.lock().arbiter = Some(arbiter);
     }
 
     pub(crate) fn has_arbiter(&self) -> bool {
-        self.0.lock().arbiter.is_some()
+        self.state.lock().arbiter.is_some()
     }
 
     pub(crate) fn can_any_run(&self) -> bool {
-        !self.0.lock().runnable.is_empty()
+        !self.state.lock().runnable.is_empty()
     }
 
     /// Lets `duration` pass.
     pub(crate) fn advance(&self, duration: Duration) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.now = state.now.saturating_add(duration);
     }
 
     /// The number of the turn, and the rank that has it, if other threads are waiting for theirs.
     pub(crate) fn turn(&self) -> Option<(usize, usize)> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let running = state.running.filter(|_| state.threads.len() > 1)?;
         Some((state.turns, state.of_rank.iter().position(|threads| threads.contains(&running))?))
     }
 
-    /// Lets every thread run freely from now on.
+    /// Wakes every thread, and drops the arbiter. The system's threads run freely from now on.
     pub(crate) fn give_up(&self) {
-        let mut state = self.0.lock();
-        let (arbiter, threads) = (state.arbiter.take(), std::mem::take(&mut state.threads));
+        let mut state = self.state.lock();
+        let (arbiter, ranks) = (state.arbiter.take(), state.of_rank.len());
+        let freed = (!self.has_coroutines()).then(|| state.threads.drain());
         drop(state);
         arbiter.inspect(|arbiter| arbiter.give_up());
-        threads.into_values().for_each(|thread| thread.turn.notify_all());
+        match freed {
+            Some(threads) => threads.for_each(|thread| thread.turn.notify_all()),
+            None => (0..ranks).for_each(|rank| self.wake(rank)),
+        }
     }
 
     /// Adds a thread that the running one is about to start.
     pub(crate) fn add(&self, rank: usize, id: ThreadId) {
-        let mut state = self.0.lock();
-        state.threads.insert(id, Thread::default());
+        let mut state = self.state.lock();
+        state.threads.insert(id, Thread::new(self.host.as_ref()));
         state.of_rank[rank].push(id);
-        state.runnable.push(id);
+        state.runnable.push_back(id);
     }
 
     pub(super) fn now(&self) -> Duration {
-        self.0.lock().now
+        self.state.lock().now
     }
 
     /// One of `0..choices`, of which there is at least one.
     pub(crate) fn pick(&self, choices: usize) -> usize {
-        self.0.lock().random.below(choices)
+        self.state.lock().random.below(choices)
     }
 
     /// Waits for the first turn of `id`.
     pub(crate) fn enter(&self, id: ThreadId) {
-        await_turn(self.0.lock(), id);
+        await_turn(self.state.lock(), id);
     }
 
     /// Forgets `id`, whose program has ended.
     pub(crate) fn exit(&self, rank: usize, id: ThreadId) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         // A thread that was left behind with a clone of its handle may be waiting for a turn.
-        state.threads.remove(&id).inspect(|thread| thread.turn.notify_all());
-        state.of_rank[rank].retain(|&other| other != id);
-        if state.threads.is_empty()
+        let ended = state.threads.remove(id).filter(|_| !self.has_coroutines());
+        ended.inspect(|thread| thread.turn.notify_all());
+        state.of_rank[rank].retain(|other| *other != id);
+        if state.threads.len() == 0
             && let Some(arbiter) = state.arbiter.take()
         {
             drop(state);
@@ -160,10 +226,13 @@ impl Scheduler {
 
     /// Lets any thread run, and waits for the next turn.
     pub(crate) fn yield_now(&self, id: ThreadId) {
-        let mut state = self.0.lock();
+        if !self.is_seeded || self.is_foreign(id) {
+            return self.pause(id, Duration::ZERO);
+        }
+        let mut state = self.state.lock();
         let stalls = state.random.below(STALL_ODDS) == 0;
         let turns = if stalls { 2 << state.random.below(STALL_SCALE) } else { 0 };
-        let spared = state.threads.get_mut(&id).filter(|thread| thread.spared_yields > 0);
+        let spared = state.threads.get_mut(id).filter(|thread| thread.spared_yields > 0);
         let is_spared = spared.map(|thread| thread.spared_yields -= 1).is_some();
         state.now = state.now.saturating_add(TURN);
         if stalls || !is_spared {
@@ -173,16 +242,38 @@ impl Scheduler {
 
     /// Gives up every turn for `duration`.
     pub(crate) fn pause(&self, id: ThreadId, duration: Duration) {
-        let mut state = self.0.lock();
-        state.now = state.now.saturating_add(TURN);
-        self.suspend(state, id, Some(duration.min(LONGEST_PAUSE)));
+        if !self.is_foreign(id) {
+            let mut state = self.state.lock();
+            state.now = state.now.saturating_add(TURN);
+            self.suspend(state, id, Some(duration.min(LONGEST_PAUSE)));
+        }
+    }
+
+    /// Without a seed, gives each thread that can run one turn, and returns whether there was any. That ends
+    /// most waits, and costs far less than blocking.
+    #[inline]
+    pub(super) fn pass(&self, id: ThreadId) -> bool {
+        if self.is_seeded || self.is_foreign(id) {
+            return false;
+        }
+        let mut state = self.state.lock();
+        if state.runnable.is_empty() || state.running != Some(id) {
+            return false;
+        }
+        state.runnable.push_back(id);
+        let next = state.choose_next();
+        drop(state);
+        coroutines::switch(next);
+        true
     }
 
     /// Gives up every turn until its rank is woken, or for at most `limit`. Returns false, at once,
     /// for a thread that takes no turns.
     pub(super) fn block(&self, id: ThreadId, limit: Option<Duration>) -> bool {
-        let mut state = self.0.lock();
-        let Some(thread) = state.threads.get_mut(&id) else { return false };
+        let mut state = self.state.lock();
+        let Some(thread) = state.threads.get_mut(id).filter(|_| !self.is_foreign(id)) else {
+            return false;
+        };
         if !std::mem::take(&mut thread.is_woken) {
             (thread.is_blocked, thread.spared_yields) = (true, YIELDS_SPARED);
             self.suspend(state, id, limit);
@@ -191,16 +282,17 @@ impl Scheduler {
     }
 
     pub(super) fn wake(&self, rank: usize) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         for index in 0..state.of_rank[rank].len() {
             let id = state.of_rank[rank][index];
-            match state.threads.get_mut(&id) {
+            match state.threads.get_mut(id) {
                 Some(thread) if !thread.is_blocked => thread.is_woken = true,
                 _ => state.make_runnable(id),
             }
         }
         if state.running.is_none() {
-            state.choose_next().inspect(|turn| turn.notify_all());
+            let next = state.choose_next().and_then(|id| state.turn_of(id));
+            next.inspect(|turn| turn.notify_all());
         }
     }
 
@@ -212,69 +304,98 @@ impl Scheduler {
     ) {
         if state.running == Some(id) {
             let timer = limit.and_then(|limit| state.now.checked_add(limit));
-            state.threads.entry(id).and_modify(|thread| thread.timer = timer);
+            if let Some(thread) = state.threads.get_mut(id) {
+                thread.timer = timer;
+            }
             state.timers.extend(timer.map(|time| (time, id)));
-            self.hand_on(state, id);
-            state = self.0.lock();
+            match self.hand_on(state, id) {
+                next if next == Some(id) => return,
+                next if self.has_coroutines() => return coroutines::switch(next),
+                _ => state = self.state.lock(),
+            }
         }
         await_turn(state, id);
     }
 
-    /// Ends the turn of `id`, which is running.
-    fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>, id: ThreadId) {
+    /// Ends the turn of `id`, which is running, and returns the thread that has the next.
+    fn hand_on<'a>(&'a self, mut state: MutexGuard<'a, State>, id: ThreadId) -> Option<ThreadId> {
         while state.runnable.is_empty()
             && let Some(arbiter) = state.arbiter.clone()
         {
             drop(state);
             let has_acted = arbiter.decide();
             drop(arbiter);
-            state = self.0.lock();
+            state = self.state.lock();
             if !has_acted {
                 break;
             }
         }
-        let next = state.choose_next().filter(|_| state.running != Some(id));
+        let next = state.choose_next();
+        let sleeper = next.filter(|&next| next != id && !self.has_coroutines());
+        let turn = sleeper.and_then(|next| state.turn_of(next));
         // A thread that was woken under the lock would go back to sleep on that.
         drop(state);
-        next.inspect(|turn| turn.notify_all());
+        turn.inspect(|turn| turn.notify_all());
+        next
     }
 }
 
 fn await_turn(mut state: MutexGuard<'_, State>, id: ThreadId) {
     while state.running != Some(id)
-        && let Some(turn) = state.threads.get(&id).map(|thread| Arc::clone(&thread.turn))
+        && let Some(turn) = state.turn_of(id)
     {
         state = turn.wait(state, None);
     }
 }
 
+impl Thread {
+    fn new(host: Option<&Arc<Condvar>>) -> Self {
+        let turn = host.cloned().unwrap_or_default();
+        Self { turn, is_blocked: false, is_woken: false, spared_yields: 0, timer: None }
+    }
+}
+
 impl State {
-    fn make_runnable(&mut self, id: ThreadId) {
-        let Some(thread) = self.threads.get_mut(&id) else { return };
-        thread.is_blocked = false;
-        thread.timer.take().map(|time| self.timers.remove(&(time, id)));
-        self.runnable.push(id);
+    fn turn_of(&mut self, id: ThreadId) -> Option<Arc<Condvar>> {
+        self.threads.get_mut(id).map(|thread| Arc::clone(&thread.turn))
     }
 
-    /// Gives a thread the turn, if any can run, and returns what the caller must notify.
-    fn choose_next(&mut self) -> Option<Arc<Condvar>> {
+    fn make_runnable(&mut self, id: ThreadId) {
+        let Some(thread) = self.threads.get_mut(id) else { return };
+        thread.is_blocked = false;
+        thread.timer.take().map(|time| self.timers.remove(&(time, id)));
+        self.runnable.push_back(id);
+    }
+
+    /// Gives a thread the turn, if any can run. The caller must wake it, or switch to it.
+    #[inline]
+    fn choose_next(&mut self) -> Option<ThreadId> {
         (self.running, self.turns) = (None, self.turns + 1);
-        loop {
-            while let Some(&(time, id)) = self.timers.first()
-                && (time <= self.now || self.runnable.is_empty())
-            {
-                self.now = self.now.max(time);
-                self.timers.pop_first();
-                self.make_runnable(id);
+        self.now = self.now.saturating_add(self.tick.unwrap_or_default());
+        while self.running.is_none() {
+            if !self.timers.is_empty() {
+                self.ring_timers();
             }
-            if self.runnable.is_empty() {
-                return None;
+            let id = match self.runnable.len() {
+                count if count == 0 || self.tick.is_some() => self.runnable.pop_front(),
+                count => self.runnable.swap_remove_back(self.random.below(count)),
+            }?;
+            self.running = self.threads.get_mut(id).map(|_| id);
+        }
+        self.running
+    }
+
+    /// Ends the pauses that are over. If no thread can run, the clock first jumps to the earliest.
+    fn ring_timers(&mut self) {
+        while let Some(&(time, id)) = self.timers.first()
+            && (time <= self.now || self.runnable.is_empty())
+        {
+            self.now = self.now.max(time);
+            self.timers.pop_first();
+            if let Some(thread) = self.threads.get_mut(id) {
+                thread.timer = None;
             }
-            let id = self.runnable.swap_remove(self.random.below(self.runnable.len()));
-            if let Some(next) = self.threads.get(&id) {
-                self.running = Some(id);
-                return Some(Arc::clone(&next.turn));
-            }
+            self.make_runnable(id);
         }
     }
 }

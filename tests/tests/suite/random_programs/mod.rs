@@ -32,6 +32,23 @@ fn hundreds_end_well_on_free_threads() {
 }
 
 #[test]
+fn hundreds_end_well_on_coroutines() {
+    check_all(600..900, Schedule::Coroutines);
+}
+
+#[test]
+fn hundreds_end_alike_on_seeded_coroutines_and_threads() {
+    check_all(900..1200, Schedule::SeededCoroutines);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn thousands_end_well_on_coroutines() {
+    check_many(Schedule::SeededCoroutines);
+    check_many(Schedule::Coroutines);
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn thousands_end_well_under_seeded_schedules() {
     check_many(Schedule::Seeded);
@@ -58,7 +75,11 @@ fn check_many(schedule: Schedule) {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Schedule {
     Seeded,
+    /// On coroutines, and then again on threads.
+    SeededCoroutines,
     Free,
+    /// With no seed.
+    Coroutines,
 }
 
 /// What became of one rank.
@@ -138,14 +159,15 @@ fn check(number: u64, schedule: Schedule) -> Vec<Story> {
     if let Some(bytes) = program.window_bytes {
         world = world.with_window_bytes(bytes);
     }
-    if schedule == Schedule::Seeded {
-        world = world.with_seed(number);
-    }
+    world = match schedule {
+        Schedule::Seeded | Schedule::SeededCoroutines => world.with_seed(number),
+        Schedule::Free | Schedule::Coroutines => world,
+    };
     // Half go unrecorded, so that many run with no tool at all.
     let recorder = number.is_multiple_of(2).then(Recorder::new);
     world = recorder.iter().fold(world, World::with_recorder);
 
-    let run = || {
+    let run = |world: &World<_>| {
         let stories = Mutex::new(vec![Story::default(); program.ranks]);
         let ran = catch_unwind(AssertUnwindSafe(|| {
             world.run_each(|comm| live(&program, comm, &stories))
@@ -156,13 +178,18 @@ fn check(number: u64, schedule: Schedule) -> Vec<Story> {
         }
         lock(&stories).clone()
     };
-    let stories = run();
+    let stories = match schedule {
+        Schedule::Seeded | Schedule::Free => run(&world),
+        _ => run(&world.clone().with_coroutines()),
+    };
     judge(&program, &stories);
     if let Some(recorder) = recorder {
         check_totals(&recorder.record().unwrap());
     }
-    if schedule == Schedule::Seeded && number.is_multiple_of(3) {
-        assert_eq!(run(), stories, "the replay differs");
+    if schedule == Schedule::SeededCoroutines
+        || schedule == Schedule::Seeded && number.is_multiple_of(3)
+    {
+        assert_eq!(run(&world), stories, "the replay on threads differs");
     }
     stories
 }

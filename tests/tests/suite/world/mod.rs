@@ -3,6 +3,7 @@
 mod axes;
 mod cancel_safety;
 mod checks;
+mod coroutines;
 mod deadlock;
 mod dropped;
 mod futures;
@@ -73,21 +74,25 @@ fn the_same(errors: impl IntoIterator<Item = Error>) -> Error {
     errors.remove(0)
 }
 
-/// The error of a run of `program`, which must be the same on free threads and under many seeds.
+/// The error of a run of `program`, which must be the same on free threads, on coroutines and under many seeds.
 #[track_caller]
 fn certain_error<T: Debug + Send>(
     world: World,
     program: impl Fn(Comm) -> Result<T> + Sync,
 ) -> Error {
-    let seeded = (0..20).map(|seed| world.clone().with_seed(seed));
-    the_same(seeded.chain([world.clone()]).map(|world| world.run(&program).unwrap_err()))
+    the_same(variants(world).map(|world| world.run(&program).unwrap_err()))
 }
 
-/// Runs `program`, which must succeed, on free threads and under many seeds.
+fn variants(world: World) -> impl Iterator<Item = World> {
+    let seeded = |world: World, seeds| (0..seeds).map(move |seed| world.clone().with_seed(seed));
+    let coroutines = world.clone().with_coroutines();
+    seeded(world.clone(), 20).chain(seeded(coroutines.clone(), 5)).chain([world, coroutines])
+}
+
+/// Runs `program`, which must succeed, on free threads, on coroutines and under many seeds.
 #[track_caller]
 fn always_passes(world: World, program: impl Fn(Comm) -> Result<()> + Sync) {
-    let seeded = (0..20).map(|seed| world.clone().with_seed(seed));
-    seeded.chain([world.clone()]).for_each(|world| drop(world.run(&program).unwrap()));
+    variants(world).for_each(|world| drop(world.run(&program).unwrap()));
 }
 
 /// The ranks of a world of two, whose calls a test makes from lines of their own.

@@ -56,6 +56,18 @@ fn a_failure_is_printed_while_another_rank_waits_outside_ruccl() {
 }
 
 #[test]
+fn a_coroutine_that_blocks_outside_ruccl_is_named() {
+    let barrier = Barrier::new(2);
+    let report =
+        report_of(2, |world| world.with_coroutines().run(|_| Ok(barrier.wait())).map(drop));
+    assert_eq!(
+        report,
+        "ruccl: no rank has ended a call for 500ms
+  rank 0 keeps the thread outside ruccl, so no other coroutine can run"
+    );
+}
+
+#[test]
 fn a_short_time_limit_prints_it_sooner() {
     let limited = |world: World| world.with_patience(1000 * SECOND).with_time_limit(SECOND / 10);
     let report = report_of(2, |world| fails_before_a_barrier_outside_ruccl(limited(world)));
