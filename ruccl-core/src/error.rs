@@ -30,7 +30,7 @@ pub struct Error(Arc<Facts>);
 #[derive(Clone)]
 struct Facts {
     kind: ErrorKind,
-    ranks: Vec<usize>,
+    ranks: Arc<[usize]>,
     message: String,
     /// Lines that follow the message. They may depend on timing, so equality ignores them.
     notes: String,
@@ -125,7 +125,7 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let (message, notes) = (message.into(), String::new());
-        Self(Arc::new(Facts { kind, ranks: Vec::new(), message, notes, source: None }))
+        Self(Arc::new(Facts { kind, ranks: Arc::default(), message, notes, source: None }))
     }
 
     /// Wraps a device's own error, or a string.
@@ -150,11 +150,10 @@ impl Error {
     /// Sets the ranks at fault.
     #[must_use]
     pub fn with_ranks(self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        self.edit(|facts| {
-            facts.ranks = ranks.into_iter().collect();
-            facts.ranks.sort_unstable();
-            facts.ranks.dedup();
-        })
+        let mut ranks = Vec::from_iter(ranks);
+        ranks.sort_unstable();
+        ranks.dedup();
+        self.edit(|facts| facts.ranks = ranks.into())
     }
 
     /// Puts `context` and a colon in front of the message.
@@ -174,7 +173,8 @@ impl Error {
     #[doc(hidden)]
     #[must_use]
     pub fn bare(&self) -> Self {
-        Self::new(self.kind(), &*self.0.message).with_ranks(self.ranks().iter().copied())
+        Self::new(self.kind(), &*self.0.message)
+            .edit(|facts| facts.ranks = Arc::clone(&self.0.ranks))
     }
 
     /// Returns a copy without the source.
@@ -203,8 +203,8 @@ impl Error {
 
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
-        (self.kind(), self.ranks(), &self.0.message)
-            == (other.kind(), other.ranks(), &other.0.message)
+        (self.kind(), &self.0.message) == (other.kind(), &other.0.message)
+            && (Arc::ptr_eq(&self.0.ranks, &other.0.ranks) || self.ranks() == other.ranks())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Data, tensor and pipeline groups.
 
 use super::phases::Phases;
-use crate::{Collective, Comm, Communicator, Error, ErrorKind, Grid, Result};
+use crate::{Collective, Comm, Communicator, Error, ErrorKind, Grid, ReduceOp, Result};
 
 /// A rank's three groups for data, tensor and pipeline parallelism.
 ///
@@ -37,17 +37,24 @@ impl<C: Communicator> Mesh<C> {
         let (phases, ranks) = (Phases::new(comm.as_comm(), "Mesh::new", None), comm.world_size());
         let sizes = [data, tensor, pipeline].map(|size| size as u64);
         // Every rank learns of any rank's mistake, so that none is left waiting in a split.
-        let mut all = vec![0; 3 * ranks];
-        phases.on_host().out_of_place(phases.form(Collective::AllGather), &sizes, &mut all)?;
+        let mut extremes = [sizes, sizes.map(|size| !size)].concat();
+        let form = phases.form(Collective::AllReduce).op(ReduceOp::Max);
+        phases.on_host().in_place(form, &mut extremes)?;
         let describe = |sizes: &[u64]| format!("{} x {} x {}", sizes[0], sizes[1], sizes[2]);
-        if let Some(other) = all.chunks(3).position(|sizes| *sizes != all[..3]) {
-            let [first, odd] = [0, other].map(|rank| comm.members()[rank]);
-            let report = format!(
-                "ranks disagree on the mesh: {} on rank {first}, {} on rank {odd}",
-                describe(&all),
-                describe(&all[3 * other..]),
-            );
-            return Err(Error::new(ErrorKind::Mismatch, report).with_ranks([odd]));
+        if (0..3).any(|axis| extremes[axis] != !extremes[3 + axis]) {
+            let mismatch = phases.judge_on(0, &sizes, |all| {
+                let Some(other) = all.iter().position(|sizes| *sizes != all[0]) else {
+                    return Ok(());
+                };
+                let [first, odd] = [0, other].map(|rank| comm.members()[rank]);
+                let report = format!(
+                    "ranks disagree on the mesh: {} on rank {first}, {} on rank {odd}",
+                    describe(&all[0]),
+                    describe(&all[other]),
+                );
+                Err(Error::new(ErrorKind::Mismatch, report).with_ranks([odd]))
+            })?;
+            mismatch.map_or(Ok(()), Err)?;
         }
         if data.checked_mul(tensor).and_then(|size| size.checked_mul(pipeline)) != Some(ranks) {
             let report = format!("a mesh of {} does not have {ranks} ranks", describe(&sizes));

@@ -13,7 +13,7 @@ use super::supervision::activity::Sighting;
 use super::waiting::Scheduler;
 
 /// How often it looks.
-const PERIOD: Duration = Duration::from_millis(250);
+pub(super) const PERIOD: Duration = Duration::from_millis(250);
 
 /// However short a time limit is, a thread may take this long to be scheduled by the system.
 const SHORTEST_LIMIT: Duration = Duration::from_secs(1);
@@ -29,42 +29,7 @@ pub(super) struct Watchdog {
     turn: Option<((usize, usize), Instant)>,
 }
 
-/// A thread that is the watchdog of one run after another. It ends when this is dropped.
-#[cfg(feature = "coroutines")]
-pub(super) struct Watcher {
-    run: Arc<crate::sync::plain::Mutex<Option<(Watchdog, Arc<Shared>)>>>,
-    _running: mpsc::Sender<()>,
-}
-
-#[cfg(feature = "coroutines")]
-impl Watcher {
-    pub(super) fn new() -> Result<Self> {
-        let (running, watched) = mpsc::channel();
-        let watcher = Self { run: Arc::default(), _running: running };
-        let run = Arc::clone(&watcher.run);
-        start_thread(move || {
-            while watched.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                run.lock().iter_mut().for_each(|(watchdog, shared)| watchdog.look(shared));
-            }
-        })?;
-        Ok(watcher)
-    }
-
-    /// Has `watchdog` watch `shared` during `run`. That wakes no thread.
-    pub(super) fn watch<R>(
-        &self,
-        watchdog: Watchdog,
-        shared: &Arc<Shared>,
-        run: impl FnOnce() -> R,
-    ) -> R {
-        *self.run.lock() = Some((watchdog, Arc::clone(shared)));
-        let result = run();
-        *self.run.lock() = None;
-        result
-    }
-}
-
-fn start_thread(body: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(super) fn start_thread(body: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name("ruccl watchdog".into()).spawn(body).map(drop).map_err(|cause| {
         Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
     })
@@ -99,7 +64,7 @@ impl Watchdog {
         start_thread(move || self.watch(&weak, &watched))
     }
 
-    fn look(&mut self, shared: &Shared) {
+    pub(super) fn look(&mut self, shared: &Shared) {
         let latest = shared.monitor.activity.look(shared.waiting.now());
         if latest != self.activity.0 {
             (self.activity, self.turn) = ((latest, Some(Instant::now())), None);

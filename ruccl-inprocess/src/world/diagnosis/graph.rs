@@ -83,7 +83,8 @@ impl<'a> Graph<'a> {
     /// Follows the lowest awaited rank until the path comes round.
     fn cycle_from(&self, mut rank: usize) -> Option<Vec<usize>> {
         let (Snapshot { ranks, calls, .. }, mut path) = (self.snapshot, Vec::new());
-        while !path.contains(&rank) {
+        let mut is_on_path = vec![false; ranks.len()];
+        while !std::mem::replace(&mut is_on_path[rank], true) {
             path.push(rank);
             let calls = self.forward[rank].iter().map(|node| &calls[node - ranks.len()]);
             let awaited = calls.flat_map(OpenCall::awaited);

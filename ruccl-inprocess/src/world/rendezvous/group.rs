@@ -1,6 +1,7 @@
 //! Ranks that call collectives together, and the places where they meet.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use ruccl_core::Error;
@@ -35,8 +36,18 @@ pub(crate) struct Group {
     pub(crate) listings: Mutex<HashMap<Listing, Arc<Gathering<Arc<Group>>>>>,
     pub(crate) lineage: Arc<Lineage>,
     pub(crate) uses: plain::Mutex<Uses>,
+    pub(crate) hints: Padded<Hints>,
     /// For each digest of members' lines that differed, the number of the first such call.
     divergences: plain::Mutex<HashMap<u64, u64>>,
+}
+
+/// What spares each member that falls asleep a look at all the others. It is used under the roster's lock.
+#[derive(Default)]
+pub(crate) struct Hints {
+    /// The member that was last found absent. It, or one soon after it, most likely still is.
+    pub(crate) absent: AtomicUsize,
+    /// How many crashes the world had seen when none was last found to be a member's.
+    pub(crate) crashes_spared: AtomicUsize,
 }
 
 /// A group remembers this many ways in which lines differed. Calls that differ in others need a leader.
@@ -103,6 +114,7 @@ impl Group {
             splits: Mutex::default(),
             listings: Mutex::default(),
             uses: plain::Mutex::default(),
+            hints: Padded::default(),
             divergences: plain::Mutex::default(),
             lineage,
             members,

@@ -88,7 +88,7 @@ impl Monitor {
         let mut roster = self.roster.lock();
         let serial = roster.next_serial();
         for wait in waits.as_ref() {
-            roster.ranks[wait.rank].sleepers.push(Sleeper { serial, thread, wait: wait.clone() });
+            roster.add_sleeper(Sleeper { serial, thread, wait: wait.clone() });
         }
         Registration { monitor: self, serial, waits, since: self.waiting.now() }
     }
@@ -207,6 +207,7 @@ impl Monitor {
                 Freed { deadlock: deadlock.clone(), waits: Vec::new(), since: self.waiting.now() };
             roster.freed.entry(wait.rank).or_insert(freed).waits.extend(waits.iter().cloned());
         }
+        roster.has_freed_any = true;
         self.has_freed.store(true, Ordering::Relaxed);
         actions.to_wake.extend(waits.iter().map(|wait| wait.rank));
     }
@@ -352,19 +353,21 @@ impl Monitor {
         order
     }
 
-    /// Looks at every sleeper again, after `rank` has lost a thread or met its `fate`.
+    /// Looks again at the waits that depend on `rank`, which has lost a thread or met its `fate`.
     fn depart(&self, mut roster: MutexGuard<'_, Roster>, rank: usize, fate: Option<Fate>) {
         let is_gone = fate.is_some();
         if let Some(fate) = fate {
-            roster.has_crashes |= fate.error().is_some();
+            roster.crashes += usize::from(fate.error().is_some());
             roster.ranks[rank].fate = Some((fate, self.waiting.now()));
             self.gone[rank].store(true, Ordering::Release);
             self.has_departures.store(true, Ordering::Release);
         }
         // A shrink may have lacked only this rank. One of its members is enough to find out.
-        let mut seen = BTreeSet::new();
-        let shrinks = roster.waits().filter(|wait| wait.is_shrink() && seen.insert(wait.key()));
-        let shrinking: Vec<usize> = shrinks.map(|wait| wait.rank).collect();
+        let mut shrinking = Vec::new();
+        if roster.ranks[rank].fate.is_some() {
+            roster.note_departure();
+            shrinking = roster.shrinking();
+        }
         if self.is_deferred || !roster.may_strand_others(rank) {
             drop(roster);
         } else {
@@ -383,7 +386,7 @@ impl Monitor {
 
     /// Whether a rank has ended with an error.
     pub(crate) fn has_crashes(&self) -> bool {
-        self.roster.lock().has_crashes
+        self.roster.lock().crashes > 0
     }
 
     pub(crate) fn has_departures(&self) -> bool {

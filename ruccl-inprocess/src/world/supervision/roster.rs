@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ruccl_core::{Error, ErrorKind};
 
+use super::dependents::Dependents;
 use super::thread::{Origin, RankThread};
 use super::wait::{CallKey, Wait};
 use crate::world::diagnosis::{Fate, Snapshot, Status};
@@ -17,20 +19,19 @@ pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Roster {
     pub(crate) ranks: Vec<Rank>,
-    pub(crate) has_crashes: bool,
+    /// How many times a rank has ended with an error.
+    pub(crate) crashes: usize,
     /// The requests that are being tested or awaited, by serial number.
     pub(crate) polled: BTreeMap<usize, Wait>,
     /// The ranks that were let out of a deadlock, to see how they end.
     pub(crate) freed: BTreeMap<usize, Freed>,
     /// When to look next for waits that lack a rank that has long been gone.
     pub(crate) next_overdue: Duration,
+    /// Whether a rank has ever been freed. It took a call back, so `dependents` no longer has every wait for it.
+    pub(crate) has_freed_any: bool,
+    dependents: Dependents,
     serial: usize,
-    /// The index at which the last search found a running rank, and the next will most likely too.
-    hint: usize,
-    /// Kept between searches, so that falling asleep allocates nothing.
-    unvisited: Vec<usize>,
-    /// For each rank, the serial number of the last search that reached it.
-    reached: Vec<usize>,
+    search: Search,
 }
 
 pub(crate) struct Rank {
@@ -94,13 +95,13 @@ impl Rank {
         }
     }
 
+    pub(crate) fn has_crashed(&self) -> bool {
+        self.fate.as_ref().is_some_and(|(fate, _)| fate.error().is_some())
+    }
+
     fn is_asleep(&self) -> bool {
         let sleeps = |&thread| self.sleepers.iter().any(|sleeper| sleeper.thread == thread);
         self.threads.keys().all(sleeps)
-    }
-
-    pub(crate) fn has_crashed(&self) -> bool {
-        self.fate.as_ref().is_some_and(|(fate, _)| fate.error().is_some())
     }
 }
 
@@ -108,21 +109,26 @@ impl Roster {
     pub(crate) fn new(ranks: usize) -> Self {
         Self {
             ranks: (0..ranks).map(Rank::new).collect(),
-            has_crashes: false,
+            crashes: 0,
             polled: BTreeMap::new(),
             freed: BTreeMap::new(),
             next_overdue: Duration::ZERO,
             // Lower numbers name the ranks' first threads.
             serial: ranks,
-            hint: 0,
-            unvisited: Vec::new(),
-            reached: vec![0; ranks],
+            has_freed_any: false,
+            dependents: Dependents::new(ranks),
+            search: Search { number: 0, unvisited: Vec::new(), reached: vec![0; ranks] },
         }
     }
 
     pub(crate) fn next_serial(&mut self) -> usize {
         self.serial += 1;
         self.serial
+    }
+
+    pub(crate) fn add_sleeper(&mut self, sleeper: Sleeper) {
+        self.dependents.note_sleeper(sleeper.wait.rank);
+        self.ranks[sleeper.wait.rank].sleepers.push(sleeper);
     }
 
     pub(crate) fn waits(&self) -> impl Iterator<Item = &Wait> {
@@ -155,61 +161,43 @@ impl Roster {
         })
     }
 
-    /// Whether a wait may have become hopeless because `rank` has lost a thread, or gone. None has if the
-    /// rank still runs, or has left quietly and is lacked by nobody.
-    pub(crate) fn may_strand_others(&self, rank: usize) -> bool {
-        let state = &self.ranks[rank];
-        if state.fate.is_none() && state.thread_errors.is_empty() && !state.is_asleep() {
-            return false;
+    /// Brings the index of who waits for whom up to date, once a rank has gone.
+    pub(crate) fn note_departure(&mut self) {
+        let Self { ranks, dependents, .. } = self;
+        while let Some(rank) = dependents.pop_recent() {
+            for any in ranks[rank].sleepers.chunk_by(|a, b| a.serial == b.serial) {
+                any.iter().for_each(|sleeper| dependents.enter(&sleeper.wait, any.len() == 1));
+            }
         }
-        let is_quiet = state.fate.is_some() && !self.has_crashes && self.freed.is_empty();
-        let is_lacked = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
-            !is_quiet || peers.iter().position(|&peer| peer == rank).is_some_and(is_absent)
+        dependents.of_any.retain(|&rank| ranks[rank].sleepers.iter().any(|it| it.wait.is_broad()));
+    }
+
+    /// One rank of each shrink that had a sleeper at the last departure.
+    pub(crate) fn shrinking(&self) -> Vec<usize> {
+        let sleepers = self.dependents.of_any.iter().flat_map(|&rank| &self.ranks[rank].sleepers);
+        let mut seen = BTreeSet::new();
+        let shrinks = sleepers.filter(|it| it.wait.is_shrink() && seen.insert(it.wait.key()));
+        shrinks.map(|it| it.wait.rank).collect()
+    }
+
+    /// Whether a wait may have become hopeless because `rank` has lost a thread, or has gone. That is one of
+    /// its own, or one that lacks it. Any other leads to a running rank if those do.
+    pub(crate) fn may_strand_others(&mut self, rank: usize) -> bool {
+        let Self { ranks, crashes, search, dependents, .. } = self;
+        let suspects = match ranks[rank].fate {
+            _ if self.has_freed_any => return true,
+            Some(_) => dependents.of(rank),
+            None if ranks[rank].is_asleep() => [rank].into(),
+            None => return false,
         };
-        self.waits().any(|wait| wait.with_absent(is_lacked) == Some(true))
+        let mut sleepers = suspects.into_iter().flat_map(|rank| &ranks[rank].sleepers);
+        sleepers.any(|it| !search.is_hopeful(ranks, *crashes, &it.wait))
     }
 
     /// Whether `wait` plainly may still end: it lacks no crashed rank, and leads to a running one.
     /// Nearly every wait does, which spares it a snapshot.
     pub(crate) fn is_hopeful(&mut self, wait: &Wait) -> bool {
-        let search = self.next_serial();
-        let Self { ranks, hint, unvisited, reached, .. } = self;
-        let lacks_crashed = |peers: &[usize], is_absent: &dyn Fn(usize) -> bool| {
-            (0..peers.len()).any(|at| ranks[peers[at]].has_crashed() && is_absent(at))
-        };
-        if self.has_crashes
-            && !wait.outlasts_losses()
-            && wait.with_absent(lacks_crashed) == Some(true)
-        {
-            return false;
-        }
-        let mut leads_to_running = |wait: &Wait, unvisited: &mut Vec<usize>| {
-            let visit = wait.with_absent(|peers, is_absent| {
-                let (start, mut lacks_any) = (*hint % peers.len(), false);
-                for at in (start..peers.len()).chain(0..start).filter(|&at| is_absent(at)) {
-                    let (rank, state) = (peers[at], &ranks[peers[at]]);
-                    lacks_any = true;
-                    if state.fate.is_none()
-                        && std::mem::replace(&mut reached[rank], search) != search
-                    {
-                        if !state.is_asleep() {
-                            *hint = at;
-                            return true;
-                        }
-                        unvisited.push(rank);
-                    }
-                }
-                !lacks_any
-            });
-            visit.unwrap_or(true)
-        };
-        unvisited.clear();
-        let mut is_hopeful = leads_to_running(wait, unvisited);
-        while !is_hopeful && let Some(rank) = unvisited.pop() {
-            is_hopeful =
-                ranks[rank].sleepers.iter().any(|it| leads_to_running(&it.wait, unvisited));
-        }
-        is_hopeful
+        self.search.is_hopeful(&self.ranks, self.crashes, wait)
     }
 
     /// The sleepers' waits and the `tested` ones as plain data, with the waits for each call in it.
@@ -275,4 +263,70 @@ impl Roster {
         };
         (snapshot, waits)
     }
+}
+
+/// What is kept between searches for a running rank, so that falling asleep allocates nothing.
+struct Search {
+    number: usize,
+    unvisited: Vec<usize>,
+    /// For each rank, the number of the last search that reached it.
+    reached: Vec<usize>,
+}
+
+impl Search {
+    fn is_hopeful(&mut self, ranks: &[Rank], crashes: usize, wait: &Wait) -> bool {
+        // Following one absent rank of each wait nearly always succeeds, and does not scan large groups.
+        !lacks_crashed(ranks, crashes, wait)
+            && [1, usize::MAX].into_iter().any(|breadth| self.finds_running(ranks, wait, breadth))
+    }
+
+    /// Whether `wait` leads to a running rank, by way of up to `breadth` sleeping ranks from each wait.
+    fn finds_running(&mut self, ranks: &[Rank], wait: &Wait, breadth: usize) -> bool {
+        self.number += 1;
+        let Self { number, unvisited, reached } = self;
+        let mut leads_to_running = |wait: &Wait, unvisited: &mut Vec<usize>| {
+            let hint = &wait.group.hints.absent;
+            let visit = wait.with_absent(|peers, is_absent| {
+                let start = hint.load(Ordering::Relaxed) % peers.len();
+                let mut absent =
+                    (start..peers.len()).chain(0..start).filter(|&at| is_absent(at)).peekable();
+                let lacks_none = absent.peek().is_none();
+                let is_new = |&at: &usize| {
+                    ranks[peers[at]].fate.is_none()
+                        && std::mem::replace(&mut reached[peers[at]], *number) != *number
+                };
+                lacks_none
+                    || absent.filter(is_new).take(breadth).any(|at| {
+                        if at != start {
+                            hint.store(at, Ordering::Relaxed);
+                        }
+                        unvisited.push(peers[at]);
+                        !ranks[peers[at]].is_asleep()
+                    })
+            });
+            visit.unwrap_or(true)
+        };
+        unvisited.clear();
+        let mut is_found = leads_to_running(wait, unvisited);
+        while !is_found && let Some(rank) = unvisited.pop() {
+            is_found = ranks[rank].sleepers.iter().any(|it| leads_to_running(&it.wait, unvisited));
+        }
+        is_found
+    }
+}
+
+/// Whether `wait` needs one of the ranks that have crashed, which has happened so many times.
+fn lacks_crashed(ranks: &[Rank], crashes: usize, wait: &Wait) -> bool {
+    let spared = &wait.group.hints.crashes_spared;
+    if spared.load(Ordering::Relaxed) == crashes || wait.outlasts_losses() {
+        return false;
+    }
+    let lacks = wait.with_absent(|peers, is_absent| {
+        let mut crashed = (0..peers.len()).filter(|&at| ranks[peers[at]].has_crashed()).peekable();
+        if crashed.peek().is_none() && peers.len() == wait.group.members.len() {
+            spared.store(crashes, Ordering::Relaxed);
+        }
+        crashed.any(is_absent)
+    });
+    lacks == Some(true)
 }

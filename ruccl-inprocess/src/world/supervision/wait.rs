@@ -96,6 +96,14 @@ impl Wait {
         matches!(self.target, Target::Shrink(_))
     }
 
+    /// Whether it is a shrink, a listed group or a receive from any, each of which may lack many ranks.
+    pub(crate) fn is_broad(&self) -> bool {
+        match &self.target {
+            Target::Mailbox(posting) => posting.message().peer.is_none(),
+            target => matches!(target, Target::Listing(_) | Target::Shrink(_)),
+        }
+    }
+
     /// Whether a rank that it lacks may be gone without making it fail.
     pub(crate) fn outlasts_losses(&self) -> bool {
         matches!(self.target, Target::Shrink(_) | Target::Join(..))

@@ -32,6 +32,14 @@ const STALL_SCALE: usize = 9;
 /// into the next would only draw again, with nothing done in between, so they are left out unless they stall.
 const YIELDS_SPARED: usize = 2;
 
+/// Without a seed, a waiter lets the others run and stays runnable only if they are this few. In a longer
+/// round, its stack would leave the cache.
+const LONGEST_ROUND: usize = 64;
+
+/// Without a seed, a thread that is woken runs next, since it shares data with its waker. Only this many
+/// do so in a row, so that no thread starves.
+const LONGEST_STREAK: usize = 512;
+
 /// A longer pause is cut to this, so that the clock cannot overflow.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 40);
 
@@ -50,7 +58,7 @@ pub(crate) trait Arbiter: Send + Sync {
 /// A thread that was never added, such as a fork's, takes no turns. No other lock is taken under this one.
 pub(crate) struct Scheduler {
     state: Mutex<State>,
-    /// Without a seed, threads run in the order in which they became able to.
+    /// Without a seed, threads queue for their turns.
     is_seeded: bool,
     /// If the threads are coroutines, what their host sleeps on while none can run.
     host: Option<Arc<Condvar>>,
@@ -66,6 +74,9 @@ struct State {
     random: SplitMix64,
     /// Without a seed, how long a turn takes. A round of all the ranks then takes about a microsecond.
     tick: Option<Duration>,
+    /// How many runnable threads have jumped the queue, and how many have in all since one that had not ran.
+    jumpers: usize,
+    streak: usize,
     /// How many turns have begun.
     turns: usize,
     /// With an arbiter, a thread keeps its turn until it blocks.
@@ -95,6 +106,8 @@ impl Scheduler {
             now: Duration::ZERO,
             random: SplitMix64::new(seed.unwrap_or(0)),
             tick: seed.is_none().then(|| (TURN / ranks as u32).max(Duration::from_nanos(1))),
+            jumpers: 0,
+            streak: 0,
             turns: 0,
             arbiter: None,
         };
@@ -249,7 +262,7 @@ impl Scheduler {
         }
     }
 
-    /// Without a seed, gives each thread that can run one turn, and returns whether there was any. That ends
+    /// Without a seed, gives each thread that can run one turn, and returns whether it did. That ends
     /// most waits, and costs far less than blocking.
     #[inline]
     pub(super) fn pass(&self, id: ThreadId) -> bool {
@@ -257,7 +270,7 @@ impl Scheduler {
             return false;
         }
         let mut state = self.state.lock();
-        if state.runnable.is_empty() || state.running != Some(id) {
+        if !(1..=LONGEST_ROUND).contains(&state.runnable.len()) || state.running != Some(id) {
             return false;
         }
         state.runnable.push_back(id);
@@ -287,7 +300,11 @@ impl Scheduler {
             let id = state.of_rank[rank][index];
             match state.threads.get_mut(id) {
                 Some(thread) if !thread.is_blocked => thread.is_woken = true,
-                _ => state.make_runnable(id),
+                Some(_) => {
+                    state.make_runnable(id);
+                    state.jump_queue();
+                }
+                None => {}
             }
         }
         if state.running.is_none() {
@@ -367,6 +384,14 @@ impl State {
         self.runnable.push_back(id);
     }
 
+    /// Moves the last runnable thread to the front, if it may go there.
+    fn jump_queue(&mut self) {
+        if self.tick.is_some() && self.streak < LONGEST_STREAK {
+            self.runnable.rotate_right(1);
+            (self.jumpers, self.streak) = (self.jumpers + 1, self.streak + 1);
+        }
+    }
+
     /// Gives a thread the turn, if any can run. The caller must wake it, or switch to it.
     #[inline]
     fn choose_next(&mut self) -> Option<ThreadId> {
@@ -380,6 +405,10 @@ impl State {
                 count if count == 0 || self.tick.is_some() => self.runnable.pop_front(),
                 count => self.runnable.swap_remove_back(self.random.below(count)),
             }?;
+            match self.jumpers.checked_sub(1) {
+                Some(rest) => self.jumpers = rest,
+                None => self.streak = 0,
+            }
             self.running = self.threads.get_mut(id).map(|_| id);
         }
         self.running
