@@ -98,10 +98,24 @@ impl Cost {
 
     /// The cost of one message between two ranks of the topology.
     pub fn of_message(topology: &Topology, from: usize, to: usize) -> Result<Self, TopologyError> {
-        check_ranks(topology, &[from, to])?;
+        Self::of_steps(topology, [[(from, to, 1.0)]])
+    }
+
+    /// The cost of `steps` of messages. Each has its sender, its receiver and its share of the message size.
+    #[doc(hidden)]
+    pub fn of_steps(
+        topology: &Topology,
+        steps: impl IntoIterator<Item: IntoIterator<Item = (usize, usize, f64)>>,
+    ) -> Result<Self, TopologyError> {
         let (mut cost, mut router) = (Self::default(), Router::new(topology));
-        let latency = router.send(from, to, 1.0)?;
-        cost.add_step(&mut router, latency, topology.unit_bandwidth());
+        for step in steps {
+            let mut latency = Duration::ZERO;
+            for (from, to, share) in step {
+                check_ranks(topology, &[from, to])?;
+                latency = latency.max(router.send(from, to, share)?);
+            }
+            cost.add_step(&mut router, latency, topology.unit_bandwidth());
+        }
         Ok(cost)
     }
 

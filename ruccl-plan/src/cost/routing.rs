@@ -13,7 +13,7 @@ pub(super) struct Router<'a> {
     /// Found on first use, since many plans never leave the links.
     neighbours: Option<Neighbours>,
     /// For each receiver that has needed it, how far every rank is from it.
-    distances: Vec<Vec<Option<Distance>>>,
+    distances: BTreeMap<usize, Vec<Option<Distance>>>,
     /// The chunks that are on their way, by receiver, hops to go, and present rank. Messages that
     /// meet at a rank go on as one.
     in_transit: BTreeMap<(usize, usize, usize), f64>,
@@ -37,7 +37,7 @@ impl<'a> Router<'a> {
             topology,
             traffic: Traffic::new(topology),
             neighbours: None,
-            distances: vec![Vec::new(); topology.ranks()],
+            distances: BTreeMap::new(),
             in_transit: BTreeMap::new(),
         }
     }
@@ -57,10 +57,7 @@ impl<'a> Router<'a> {
             return Ok(link.latency);
         }
         let neighbours = self.neighbours.get_or_insert_with(|| Neighbours::of(self.topology));
-        let distances = &mut self.distances[to];
-        if distances.is_empty() {
-            *distances = neighbours.distances_to(to);
-        }
+        let distances = self.distances.entry(to).or_insert_with(|| neighbours.distances_to(to));
         let Some(Distance { hops, latency }) = distances[from] else {
             let has_path = |rank: usize| distances[rank].is_some();
             return Err(TopologyError::disconnected(distances.len(), has_path));
@@ -76,8 +73,8 @@ impl<'a> Router<'a> {
                 self.traffic.add(at, to, chunks);
                 continue;
             }
-            let is_nearer =
-                |link: &&Link| self.distances[to][link.to].is_some_and(|next| next.hops < hops);
+            let distances = &self.distances[&to];
+            let is_nearer = |link: &&Link| distances[link.to].is_some_and(|next| next.hops < hops);
             let onward = self.neighbours.iter().flat_map(|all| &all.outgoing[at]).filter(is_nearer);
             let bandwidth: f64 = onward.clone().map(|link| f64::from(link.bandwidth)).sum();
             for link in onward {

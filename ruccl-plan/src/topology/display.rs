@@ -37,7 +37,7 @@ impl Display for Topology {
             writeln!(f, "\nLimits that links share:")?;
         }
         for switch in &self.switches {
-            let (from, to) = (name_ranks(&switch.sources), name_ranks(&switch.destinations));
+            let (from, to) = (name_ranks(switch.sources()), name_ranks(switch.destinations()));
             writeln!(f, "  {from} -> {to}: {}, {}", speed(switch.bandwidth), Quoted(&switch.name))?;
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod display;
 mod error;
 mod shapes;
+mod side;
 mod traffic;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use std::time::Duration;
 pub(crate) use display::name_speed;
 pub use error::TopologyError;
 pub(crate) use error::name_ranks;
+use side::Side;
 pub(crate) use traffic::Traffic;
 #[cfg(feature = "formats")]
 pub(crate) use traffic::{Bottleneck, Resource};
@@ -56,6 +58,8 @@ pub struct Topology {
     unit_bandwidth: f64,
     /// The bandwidth and the nanoseconds of each pair, at `from * ranks + to`.
     pairs: Vec<(u32, u32)>,
+    /// For a cluster that has too many pairs to list, the size of its nodes.
+    cluster: Option<usize>,
     switches: Vec<Switch>,
     /// Each switch is listed under the ranks of its smaller side, which keeps the lists short.
     switches_by_source: Vec<Vec<usize>>,
@@ -93,8 +97,8 @@ impl Link {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Switch {
     name: String,
-    sources: Arc<[usize]>,
-    destinations: Arc<[usize]>,
+    sources: Side,
+    destinations: Side,
     bandwidth: u32,
 }
 
@@ -106,7 +110,8 @@ impl Switch {
         destinations: impl IntoIterator<Item = usize>,
         bandwidth: u32,
     ) -> Self {
-        let (sources, destinations) = (rank_set(sources).into(), rank_set(destinations).into());
+        let (sources, destinations) =
+            (Side::Listed(rank_set(sources).into()), Side::Listed(rank_set(destinations).into()));
         Self { name: name.into(), sources, destinations, bandwidth }
     }
 
@@ -117,12 +122,12 @@ impl Switch {
 
     /// The senders, in order.
     pub fn sources(&self) -> &[usize] {
-        &self.sources
+        self.sources.list()
     }
 
     /// The receivers, in order.
     pub fn destinations(&self) -> &[usize] {
-        &self.destinations
+        self.destinations.list()
     }
 
     /// The number of chunks that the switch carries per round.
@@ -148,16 +153,21 @@ impl Topology {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(invalid(format!("a topology has 1 to {MAX_RANKS} ranks, not {ranks}")));
         }
-        Ok(Self {
-            name: name.into(),
+        Ok(Self { pairs: vec![(0, 0); ranks * ranks], ..Self::without_pairs(name.into(), ranks) })
+    }
+
+    fn without_pairs(name: String, ranks: usize) -> Self {
+        Self {
+            name,
             ranks,
             ranks_per_node: None,
             unit_bandwidth: Self::DEFAULT_UNIT_BANDWIDTH,
-            pairs: vec![(0, 0); ranks * ranks],
+            pairs: Vec::new(),
+            cluster: None,
             switches: Vec::new(),
             switches_by_source: vec![Vec::new(); ranks],
             switches_by_destination: vec![Vec::new(); ranks],
-        })
+        }
     }
 
     /// Adds a one-way link, replacing any link with the same sender and receiver.
@@ -165,6 +175,8 @@ impl Topology {
         let Link { from, to, bandwidth, latency } = link;
         let problem = if from.max(to) >= self.ranks {
             format!("there are {} ranks", self.ranks)
+        } else if self.cluster.is_some() {
+            format!("a cluster of more than {MAX_RANKS} ranks has fixed links")
         } else if from == to {
             "a link joins two different ranks".to_owned()
         } else if bandwidth == 0 {
@@ -182,8 +194,8 @@ impl Topology {
     pub fn add_switch(&mut self, switch: Switch) -> Result<(), TopologyError> {
         let Switch { name, sources, destinations, bandwidth } = &switch;
         let name = Quoted(name);
-        let highest = sources.last().max(destinations.last());
-        if let Some(rank) = highest.filter(|&&rank| rank >= self.ranks) {
+        let highest = sources.highest().max(destinations.highest());
+        if let Some(rank) = highest.filter(|&rank| rank >= self.ranks) {
             let ranks = self.ranks;
             return Err(invalid(format!("switch {name} names rank {rank} of {ranks} ranks")));
         }
@@ -195,7 +207,7 @@ impl Topology {
         } else {
             (destinations, &mut self.switches_by_destination)
         };
-        side.iter().for_each(|&rank| index[rank].push(self.switches.len()));
+        side.list().iter().for_each(|&rank| index[rank].push(self.switches.len()));
         self.switches.push(switch);
         Ok(())
     }
@@ -205,13 +217,13 @@ impl Topology {
         &mut self,
         rank: usize,
         port: &str,
-        peers: &Arc<[usize]>,
+        peers: impl Into<Side>,
         bandwidth: u32,
     ) -> Result<(), TopologyError> {
-        let own: Arc<[usize]> = Arc::new([rank]);
+        let (own, peers) = (Side::Listed(Arc::new([rank])), &peers.into());
         for (direction, sources, destinations) in [("out", &own, peers), ("in", peers, &own)] {
             let name = format!("rank {rank} {port} {direction}");
-            let (sources, destinations) = (Arc::clone(sources), Arc::clone(destinations));
+            let (sources, destinations) = (sources.clone(), destinations.clone());
             self.add_switch(Switch { name, sources, destinations, bandwidth })?;
         }
         Ok(())
@@ -273,6 +285,9 @@ impl Topology {
         if from.max(to) >= self.ranks {
             return None;
         }
+        if let Some(size) = self.cluster {
+            return shapes::cluster_link(from, to, size);
+        }
         let (bandwidth, nanoseconds) = self.pairs[from * self.ranks + to];
         let latency = Duration::from_nanos(nanoseconds.into());
         (bandwidth > 0).then_some(Link { from, to, bandwidth, latency })
@@ -297,7 +312,7 @@ impl Topology {
         let listed = self.switches_by_source[from].iter().chain(&self.switches_by_destination[to]);
         listed.copied().filter(move |&index| {
             let Switch { sources, destinations, .. } = &self.switches[index];
-            sources.binary_search(&from).is_ok() && destinations.binary_search(&to).is_ok()
+            sources.contains(from) && destinations.contains(to)
         })
     }
 }

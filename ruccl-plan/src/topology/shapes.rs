@@ -3,7 +3,10 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::{Link, NETWORK_LATENCY, Topology, TopologyError, invalid};
+use ruccl_core::MAX_COROUTINE_RANKS;
+
+use super::{Link, NETWORK_LATENCY, Side, Topology, TopologyError, invalid};
+use crate::limits::MAX_RANKS;
 
 const SHAPES: &str = "ring:N, line:N, star:N, full:N, torus:AxB, dgx1, cluster:NODESxRANKS";
 
@@ -26,7 +29,9 @@ impl FromStr for Topology {
             ("full", &[n]) => both_ways(text, n, pairs(n).map(|(a, b)| (a, b, 1))),
             ("torus", &[rows, columns]) => torus(text, rows, columns),
             ("dgx1", []) => dgx1(text),
-            ("cluster", &[nodes, size]) => cluster(text, nodes, size),
+            ("cluster", &[nodes, size]) => {
+                cluster(Topology::new(text, nodes.saturating_mul(size))?, size)
+            }
             _ => Err(unknown()),
         }
     }
@@ -68,24 +73,56 @@ fn dgx1(name: &str) -> Result<Topology, TopologyError> {
     both_ways(name, 8, links)
 }
 
-fn cluster(name: &str, nodes: usize, size: usize) -> Result<Topology, TopologyError> {
-    let ranks = nodes.saturating_mul(size);
-    let mut topology = Topology::new(name, ranks)?;
-    topology.set_ranks_per_node(size)?;
-    for (from, to) in pairs(ranks).filter(|(from, to)| from != to) {
-        topology.add_link(if from / size == to / size {
-            Link::new(from, to, NODE_BANDWIDTH)
-        } else {
-            Link::new(from, to, 1).with_latency(NETWORK_LATENCY)
-        })?;
+impl Topology {
+    /// The topology `cluster:NODESxRANKS`, which may here have as many ranks as a world of coroutines.
+    ///
+    /// Beyond [`MAX_RANKS`] it serves the cost model, and its links cannot be changed.
+    ///
+    /// ```
+    /// use ruccl_plan::Topology;
+    ///
+    /// assert_eq!(Topology::cluster(4, 8)?, "cluster:4x8".parse()?);
+    /// assert_eq!(Topology::cluster(2048, 8)?.link(0, 16_383).unwrap().bandwidth, 1);
+    /// # Ok::<(), ruccl_plan::TopologyError>(())
+    /// ```
+    pub fn cluster(nodes: usize, ranks_per_node: usize) -> Result<Self, TopologyError> {
+        let name = format!("cluster:{nodes}x{ranks_per_node}");
+        let empty = match nodes.saturating_mul(ranks_per_node) {
+            ranks @ 1..=MAX_RANKS => Self::new(name, ranks)?,
+            ranks @ 1..=MAX_COROUTINE_RANKS => {
+                Self { cluster: Some(ranks_per_node), ..Self::without_pairs(name, ranks) }
+            }
+            _ => {
+                let problem = format!("{name} does not have 1 to {MAX_COROUTINE_RANKS} ranks");
+                return Err(invalid(problem));
+            }
+        };
+        cluster(empty, ranks_per_node)
     }
-    for node in 0..nodes {
+}
+
+pub(super) fn cluster_link(from: usize, to: usize, size: usize) -> Option<Link> {
+    (from != to).then(|| match from / size == to / size {
+        true => Link::new(from, to, NODE_BANDWIDTH),
+        false => Link::new(from, to, 1).with_latency(NETWORK_LATENCY),
+    })
+}
+
+/// Makes `topology`, which is empty, a cluster with nodes of `size`.
+fn cluster(mut topology: Topology, size: usize) -> Result<Topology, TopologyError> {
+    let ranks = topology.ranks;
+    topology.set_ranks_per_node(size)?;
+    if topology.cluster.is_none() {
+        let mut links = pairs(ranks).filter_map(|(from, to)| cluster_link(from, to, size));
+        links.try_for_each(|link| topology.add_link(link))?;
+    }
+    for node in 0..ranks / size {
         let members = node * size..(node + 1) * size;
         let inside: Arc<[usize]> = members.clone().collect();
-        let outside: Arc<[usize]> = (0..members.start).chain(members.end..ranks).collect();
+        let outside = Side::outside(members.clone(), ranks);
         for rank in members {
             topology.add_port(rank, "node port", &inside, NODE_BANDWIDTH)?;
-            topology.add_port(rank, "network card", &outside, 1)?;
+            topology.add_port(rank, "network card", outside.clone(), 1)?;
         }
     }
     Ok(topology)

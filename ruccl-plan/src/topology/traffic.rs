@@ -1,5 +1,6 @@
 //! The load on each link and switch during one step.
 
+use std::collections::HashMap;
 use std::mem;
 
 use super::Topology;
@@ -36,7 +37,8 @@ impl Bottleneck {
 
 impl<'a> Traffic<'a> {
     pub(crate) fn new(topology: &'a Topology) -> Self {
-        let (links, switches) = (topology.pairs.len(), topology.switches.len());
+        let links = topology.pairs.len();
+        let switches = if topology.cluster.is_some() { 0 } else { topology.switches.len() };
         Self { topology, links: SparseSums::new(links), switches: SparseSums::new(switches) }
     }
 
@@ -47,7 +49,7 @@ impl<'a> Traffic<'a> {
 
     /// Finds the bottleneck, if there was any traffic, and starts the next step.
     pub(crate) fn finish_step(&mut self) -> Option<Bottleneck> {
-        let Topology { ranks, pairs, switches, .. } = self.topology;
+        let Topology { ranks, switches, .. } = self.topology;
         let mut worst: Option<Bottleneck> = None;
         let mut consider = |resource, chunks, bandwidth| {
             let candidate = Bottleneck { resource, chunks, bandwidth };
@@ -57,7 +59,8 @@ impl<'a> Traffic<'a> {
         };
         for (index, chunks) in self.links.drain() {
             let (from, to) = (index / ranks, index % ranks);
-            consider(Resource::Link { from, to }, chunks, pairs[index].0);
+            let bandwidth = self.topology.link(from, to).map_or(0, |link| link.bandwidth);
+            consider(Resource::Link { from, to }, chunks, bandwidth);
             for switch in self.topology.switches_on(from, to) {
                 self.switches.add(switch, chunks);
             }
@@ -72,22 +75,29 @@ impl<'a> Traffic<'a> {
 /// Sums by index, which can be emptied without visiting those that are zero.
 struct SparseSums {
     sums: Vec<f64>,
+    /// The sums beyond the end of that table.
+    others: HashMap<usize, f64>,
     touched: Vec<usize>,
 }
 
 impl SparseSums {
     fn new(len: usize) -> Self {
-        Self { sums: vec![0.0; len], touched: Vec::new() }
+        Self { sums: vec![0.0; len], others: HashMap::new(), touched: Vec::new() }
     }
 
     fn add(&mut self, index: usize, amount: f64) {
-        if self.sums[index] == 0.0 {
+        let sum = self.sums.get_mut(index).unwrap_or_else(|| self.others.entry(index).or_default());
+        if *sum == 0.0 {
             self.touched.push(index);
         }
-        self.sums[index] += amount;
+        *sum += amount;
     }
 
     fn drain(&mut self) -> impl Iterator<Item = (usize, f64)> {
-        self.touched.drain(..).map(|index| (index, mem::take(&mut self.sums[index])))
+        self.touched.drain(..).map(|index| {
+            let sum =
+                self.sums.get_mut(index).map(mem::take).or_else(|| self.others.remove(&index));
+            (index, sum.unwrap_or_default())
+        })
     }
 }
