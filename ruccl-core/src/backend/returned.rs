@@ -1,5 +1,8 @@
 //! A message that goes back to its queue, because the future that received it was dropped.
 
+use std::any::Any;
+use std::ptr::NonNull;
+
 use super::entered::enter;
 use super::{Direction, Message, Outcome, Region, Staging};
 use crate::Result;
@@ -36,6 +39,12 @@ impl Returned {
         };
         if recv.may_be_shorter {
             send.region.len = outcome.len.min(recv.region.len);
+        }
+        if send.region.on_device() && engine.is_some_and(|engine| !engine.moves_data()) {
+            // There is nothing to copy, and the region's own handle ends with its loan.
+            static NO_HANDLE: Option<Box<dyn Any + Send + Sync>> = None;
+            send.region.handle = Some(NonNull::from(&NO_HANDLE));
+            return Ok(Self { send, _data: Vec::new() });
         }
         // SAFETY: the region is lent, and only this function reads the staged copy.
         let _staging = unsafe { Staging::of_message(&mut send) };

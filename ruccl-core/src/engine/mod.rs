@@ -70,6 +70,7 @@ pub type Fence = Arc<dyn Any + Send + Sync>;
 /// - It touches no memory of the callers outside the job's regions, and writes only to outputs.
 /// - It does not unwind.
 /// - It returns an error for a fence that another type of engine made.
+/// - If it ever says that it [moves no data](Self::moves_data), it never touches any region's memory.
 pub unsafe trait Engine: Send + Sync + 'static {
     /// Returns a fence after the work that this rank has queued so far, which fills its inputs.
     fn enter(&self) -> Result<Fence>;
@@ -100,6 +101,11 @@ pub unsafe trait Engine: Send + Sync + 'static {
     /// the host then folds such means.
     fn applies_weightings(&self) -> bool {
         false
+    }
+
+    /// Whether its memory holds data, as it does by default. If not, a job has members and no steps.
+    fn moves_data(&self) -> bool {
+        true
     }
 
     /// Orders the work that this thread has queued before any work that any thread queues later.

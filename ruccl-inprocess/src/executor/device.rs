@@ -7,7 +7,7 @@ use ruccl_core::engine::{self, Area, Fence, Member, Place, Transfer};
 use ruccl_core::{Error, ErrorKind, ReduceOp, Result};
 use ruccl_plan::program::Operand;
 
-use super::Job;
+use super::{Job, Mover};
 
 /// Slots of scratch start at multiples of this many elements, so that they allow wide accesses.
 const SCRATCH_ALIGNMENT: usize = 16;
@@ -25,6 +25,7 @@ impl Job {
     pub(super) unsafe fn launch<'a>(
         &mut self,
         calls: impl Fn(usize) -> &'a Call<'a>,
+        mover: Mover,
         background: bool,
     ) -> Result<Fence> {
         let entered = |rank| {
@@ -35,7 +36,7 @@ impl Job {
             })
         };
         // An engine is given a basic type wherever that gives the same result.
-        let reduces = self.program().reduces();
+        let reduces = mover == Mover::Engine && self.program().reduces();
         let element =
             if reduces { self.op.folded_type(self.element) } else { self.element.basic() };
         let mut job = engine::Job::new(element, self.op, background);
@@ -48,11 +49,13 @@ impl Job {
             job.members.push(Member { entered: fence.clone(), input, output, scratch_len: 0 });
         }
         let engine = &*entered(0)?.engine;
-        self.write_steps(&mut job);
-        has_fold &= applies_weightings || job.weightings.is_empty();
-        if !has_fold && !only_copies_basic_elements(&job) {
-            // SAFETY: the members are those of the calls, which the caller keeps lent.
-            return unsafe { self.run_staged(engine, &job.members, background) };
+        if mover == Mover::Engine {
+            self.write_steps(&mut job);
+            has_fold &= applies_weightings || job.weightings.is_empty();
+            if !has_fold && !only_copies_basic_elements(&job) {
+                // SAFETY: the members are those of the calls, which the caller keeps lent.
+                return unsafe { self.run_staged(engine, &job.members, background) };
+            }
         }
         // SAFETY: each call's regions were lent for the engine that it entered, and the caller
         // keeps them lent. The program stays within the shares, and the scratch is counted here.

@@ -67,6 +67,15 @@ struct Outline {
     share_len: usize,
 }
 
+/// Who moves the data of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mover {
+    Host,
+    Engine,
+    /// The engine's memory holds nothing. The job is laid out only for its statistics, as for the host.
+    Nobody,
+}
+
 /// Copies host memory as a job would.
 ///
 /// # Safety
@@ -192,9 +201,9 @@ impl Job {
         calls: impl Fn(usize) -> &'a Call<'a>,
         background: bool,
     ) -> Result<Bound> {
-        let (in_place, on_device) = self.take_regions(planner.ranks(), &calls);
+        let (in_place, mover) = self.take_regions(planner.ranks(), &calls);
         let first = calls(0);
-        let Some(choice) = planner.choose(first, on_device)? else {
+        let Some(choice) = planner.choose(first, mover != Mover::Host)? else {
             update(&mut self.is_idle, true);
             return Ok(Bound::default());
         };
@@ -202,9 +211,9 @@ impl Job {
             Operation::Custom(_) => custom_share_len(&planner.plan(choice)?, &self.regions)?,
             _ => first.len,
         };
-        self.lay_out(planner, (choice, in_place, on_device), share_len, &calls)?;
+        self.lay_out(planner, (choice, in_place, mover == Mover::Engine), share_len, &calls)?;
         // SAFETY: the calls agree and stay lent, and the job has been laid out for them.
-        unsafe { self.place(calls, on_device, background) }
+        unsafe { self.place(calls, mover, background) }
     }
 
     /// Like [`bind`](Self::bind), for a send and its receive, which members `from` and `to` made.
@@ -220,10 +229,11 @@ impl Job {
         background: bool,
     ) -> Result<Bound> {
         let calls = |side: usize| &calls[side];
-        let (_, on_device) = self.take_regions(2, &calls);
+        let (_, mover) = self.take_regions(2, &calls);
+        let on_device = mover == Mover::Engine;
         self.lay_out(planner, (planner.message(from, to), false, on_device), calls(0).len, &calls)?;
         // SAFETY: the halves agree and stay lent, and the job has been laid out for them.
-        let mut bound = unsafe { self.place(calls, on_device, background) }?;
+        let mut bound = unsafe { self.place(calls, mover, background) }?;
         if from == to {
             bound.stats = CollectiveStats::default();
         }
@@ -253,13 +263,13 @@ impl Job {
         unsafe { self.run_ranges([self.range_of(stripe, stripes)].into_iter()) };
     }
 
-    /// Returns whether any call is in place, and whether any uses device memory.
+    /// Returns whether any call is in place, and who moves the data.
     #[inline]
     fn take_regions<'a>(
         &mut self,
         ranks: usize,
         calls: &impl Fn(usize) -> &'a Call<'a>,
-    ) -> (bool, bool) {
+    ) -> (bool, Mover) {
         if self.regions.len() != ranks {
             self.regions.resize(ranks, [Region::EMPTY; 2]);
         }
@@ -270,7 +280,13 @@ impl Job {
             on_device |= call.input.on_device() | call.output.on_device();
             update(regions, [call.input, call.output]);
         }
-        (in_place, on_device)
+        let moves_data = || calls(0).entered.as_ref().is_none_or(|it| it.engine.moves_data());
+        let mover = match on_device {
+            false => Mover::Host,
+            true if moves_data() => Mover::Engine,
+            true => Mover::Nobody,
+        };
+        (in_place, mover)
     }
 
     /// Works out everything that does not depend on addresses, unless the last call did.
@@ -340,12 +356,14 @@ impl Job {
     unsafe fn place<'a>(
         &mut self,
         calls: impl Fn(usize) -> &'a Call<'a>,
-        on_device: bool,
+        mover: Mover,
         background: bool,
     ) -> Result<Bound> {
+        let on_device = mover != Mover::Host;
         update(&mut self.is_idle, on_device);
         // SAFETY: the regions stay lent until each rank has exited its engine.
-        let launched = on_device.then(|| unsafe { self.launch(calls, background) }).transpose()?;
+        let launched =
+            on_device.then(|| unsafe { self.launch(calls, mover, background) }).transpose()?;
         Ok(Bound { stats: self.stats.clone(), launched })
     }
 

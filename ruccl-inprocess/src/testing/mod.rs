@@ -8,6 +8,7 @@
 //! | fix the order in which ranks run | [`with_seed`](crate::World::with_seed) | [`explore`] |
 //! | try every way in which timing can matter | [`with_schedule`](crate::World::with_schedule) | [`explore_all`] |
 //! | see what a program communicates | [`with_recorder`](crate::World::with_recorder) | |
+//! | check and price a job at its real size | a [`MetaDevice`] for each rank | |
 //!
 //! ```
 //! use ruccl_inprocess::testing::{Fault, Recorder};
@@ -28,6 +29,7 @@ mod comparison;
 mod coverage;
 mod device;
 mod fault;
+mod meta;
 mod model;
 mod record;
 mod recorder;
@@ -35,6 +37,7 @@ mod search;
 mod summary;
 mod trace;
 mod tree;
+mod unplanned;
 
 pub(crate) use choices::Choices;
 pub(crate) use comparison::RunObserver;
@@ -44,6 +47,7 @@ pub(crate) use coverage::{LONG_LOOP, SHORT_LOOP};
 pub use device::FallibleDevice;
 pub use fault::Fault;
 pub(crate) use fault::{Event, Injector};
+pub use meta::{MetaDevice, MetaMemory};
 pub use record::{Record, RecordedCall, Traffic};
 pub use recorder::Recorder;
 pub(crate) use recorder::{Entry, GroupId, Log};

@@ -1,5 +1,6 @@
 //! What a run communicated.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,7 +58,7 @@ pub struct RecordedCall {
     /// If the recorder has a topology and the call moved data, the cost model's time. Uneven shares
     /// are priced as even ones in a buffer as large as any rank's.
     pub predicted: Option<Duration>,
-    text: String,
+    text: Arc<str>,
     /// Whether it is part of a method, and not the first of that method's calls.
     pub(super) is_continuation: bool,
     /// Whether totals count it, which they do for one of the ranks that took part.
@@ -91,10 +92,31 @@ impl RecordedCall {
             start: Duration::ZERO,
             duration: None,
             predicted: None,
-            text,
+            text: text.into(),
             is_continuation: call.is_continuation,
             is_counted: false,
         }
+    }
+
+    /// Whether two calls of one rank, which have yet to begin, differ only in their numbers.
+    pub(super) fn is_repeat_of(&self, other: &Self) -> bool {
+        #[rustfmt::skip]
+        let Self {
+            method, site, label, group_name, group, collective, peer, tag, element, bytes, text, is_continuation,
+            rank: _, number: _, stats: _, error: _, start: _, duration: _, predicted: _, is_counted: _,
+        } = self;
+        (site, text, method, label, group_name)
+            == (&other.site, &other.text, &other.method, &other.label, &other.group_name)
+            && (*collective, *peer, *tag, *element, *bytes, *is_continuation)
+                == (
+                    other.collective,
+                    other.peer,
+                    other.tag,
+                    other.element,
+                    other.bytes,
+                    other.is_continuation,
+                )
+            && Arc::ptr_eq(group, &other.group)
     }
 
     pub(super) fn hold(&mut self, len: usize, element: ElementType) {
@@ -132,12 +154,12 @@ impl Record {
 
     /// The bytes that crossed between ranks.
     pub fn transferred_bytes(&self) -> usize {
-        self.counted().map(|stats| stats.transferred_bytes).sum()
+        self.counted().map(|stats| stats.transferred_bytes).fold(0, usize::saturating_add)
     }
 
     /// The part of those bytes that crossed between [nodes](crate::World::with_ranks_per_node).
     pub fn inter_node_bytes(&self) -> usize {
-        self.counted().map(|stats| stats.inter_node_bytes).sum()
+        self.counted().map(|stats| stats.inter_node_bytes).fold(0, usize::saturating_add)
     }
 
     fn counted(&self) -> impl Iterator<Item = &CollectiveStats> {
@@ -167,24 +189,25 @@ impl Record {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Traffic {
     pub(super) ranks: usize,
-    /// A row for each sender.
-    bytes: Vec<usize>,
+    /// For each sender, the bytes for each rank that it sent any.
+    pub(super) rows: Vec<BTreeMap<usize, usize>>,
 }
 
 impl Traffic {
     pub(super) fn new(ranks: usize) -> Self {
-        Self { ranks, bytes: vec![0; ranks * ranks] }
+        Self { ranks, rows: vec![BTreeMap::new(); ranks] }
     }
 
     /// Notes a transfer, unless it stays within a rank.
     pub(super) fn add(&mut self, from: usize, to: usize, bytes: usize) {
-        if from != to {
-            self.bytes[from * self.ranks + to] += bytes;
+        if from != to && bytes > 0 {
+            let total = self.rows[from].entry(to).or_default();
+            *total = total.saturating_add(bytes);
         }
     }
 
     /// The bytes that went from one rank to another. A rank outside the world has none.
     pub fn bytes(&self, from: usize, to: usize) -> usize {
-        if from.max(to) < self.ranks { self.bytes[from * self.ranks + to] } else { 0 }
+        self.rows.get(from).and_then(|row| row.get(&to)).copied().unwrap_or(0)
     }
 }

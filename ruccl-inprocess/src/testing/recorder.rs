@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ruccl_core::backend::{Call, Direction, Message, Operation, Outcome, Shares};
 use ruccl_core::{Error, ErrorKind, Result};
@@ -51,12 +51,16 @@ impl Recorder {
 
     /// What the latest run has called so far. It fails if there has been no run, or if the topology
     /// has no path between two ranks that communicated.
+    ///
+    /// A group of more than [`MAX_RANKS`](crate::MAX_RANKS) has no plans. Its all-reduce, all-gather and
+    /// reduce-scatter are modelled as recursive doubling, and an all-to-all or a scan fails with `TooLarge`.
     pub fn record(&self) -> Result<Record> {
         let log = self.latest.lock().clone().ok_or_else(|| {
             invalid("nothing has been recorded; run a world made by `with_recorder`".to_owned())
         })?;
-        let entries = log.ranks.iter().map(|entries| entries.lock().clone()).collect();
-        model::analyse(entries, &log.settings, log.topology.as_deref())
+        let calls = log.ranks.iter().map(|rank| rank.lock().calls.len()).sum();
+        let entries = log.ranks.iter().map(|rank| rank.lock().entries());
+        model::analyse((entries, calls), &log.settings, log.topology.as_deref())
     }
 
     /// Forgets the last run, and returns the log of a new one.
@@ -118,7 +122,14 @@ impl Entry {
         let even_len = (!is_named).then_some(call.len);
         let role = choice.map_or(Role::Silent, |choice| {
             let size = call.element.size();
-            Role::Member(model::PricedCall { group, choice, size, even_len, input_len, shares })
+            Role::Member(Arc::new(model::PricedCall {
+                group,
+                choice,
+                size,
+                even_len,
+                input_len,
+                shares,
+            }))
         });
         Self { call: entry, role }
     }
@@ -146,22 +157,67 @@ pub(crate) struct Log {
     settings: Arc<Settings>,
     topology: Option<Arc<Topology>>,
     start: Instant,
-    ranks: Box<[Mutex<Vec<Entry>>]>,
+    ranks: Box<[Mutex<RankLog>]>,
+}
+
+/// A new call is compared with this many of its rank's latest kinds.
+const KINDS_SEARCHED: usize = 16;
+
+/// The calls of one rank. Programs repeat their calls, so repeats share an entry until a record is made.
+#[derive(Default)]
+struct RankLog {
+    kinds: Vec<Entry>,
+    calls: Vec<Occurrence>,
+}
+
+struct Occurrence {
+    kind: usize,
+    number: usize,
+    start: Duration,
+    /// How long it took, and how it ended.
+    end: Option<(Duration, Result<Option<Outcome>>)>,
 }
 
 impl Log {
     /// Notes that a call has begun, and returns its place among its rank's.
-    pub(crate) fn begin(&self, mut entry: Entry) -> usize {
-        let mut entries = self.ranks[entry.call.rank].lock();
-        entry.call.start = self.start.elapsed();
-        entries.push(entry);
-        entries.len() - 1
+    pub(crate) fn begin(&self, entry: Entry) -> usize {
+        let RankLog { kinds, calls } = &mut *self.ranks[entry.call.rank].lock();
+        let is_same = |&kind: &usize| {
+            entry.call.is_repeat_of(&kinds[kind].call) && entry.role == kinds[kind].role
+        };
+        let (known, number) =
+            ((0..kinds.len()).rev().take(KINDS_SEARCHED).find(is_same), entry.call.number);
+        let kind = known.unwrap_or_else(|| {
+            kinds.push(entry);
+            kinds.len() - 1
+        });
+        calls.push(Occurrence { kind, number, start: self.start.elapsed(), end: None });
+        calls.len() - 1
     }
 
     /// Notes how a call ended. A message that was cancelled has no outcome.
     pub(crate) fn end(&self, rank: usize, place: usize, result: Result<Option<Outcome>>) {
-        let Entry { call, role } = &mut self.ranks[rank].lock()[place];
-        call.duration = Some(self.start.elapsed() - call.start);
+        let call = &mut self.ranks[rank].lock().calls[place];
+        call.end = Some((self.start.elapsed() - call.start, result));
+    }
+}
+
+impl RankLog {
+    fn entries(&self) -> Vec<Entry> {
+        let entry = |Occurrence { kind, number, start, end }: &Occurrence| {
+            let mut entry = self.kinds[*kind].clone();
+            (entry.call.number, entry.call.start) = (*number, *start);
+            end.iter().cloned().for_each(|(duration, result)| entry.end(duration, result));
+            entry
+        };
+        self.calls.iter().map(entry).collect()
+    }
+}
+
+impl Entry {
+    fn end(&mut self, duration: Duration, result: Result<Option<Outcome>>) {
+        let Self { call, role } = self;
+        call.duration = Some(duration);
         match result {
             Ok(None) => {
                 call.error = Some(Error::new(ErrorKind::Cancelled, "the message was cancelled"))

@@ -28,8 +28,8 @@ impl Row {
         self.largest = self.largest.max(call.bytes);
         if let Some(stats) = call.counted_stats() {
             self.algorithms.insert(stats.algorithm.to_string());
-            self.transferred += stats.transferred_bytes;
-            self.inter_node += stats.inter_node_bytes;
+            self.transferred = self.transferred.saturating_add(stats.transferred_bytes);
+            self.inter_node = self.inter_node.saturating_add(stats.inter_node_bytes);
         }
     }
 
@@ -86,8 +86,9 @@ impl fmt::Display for Traffic {
             _ => run[0].to_string(),
         };
         let between = |senders: &[usize], receivers: &[usize]| {
-            let sent = |&from: &usize| receivers.iter().map(move |&to| self.bytes(from, to));
-            size(senders.iter().flat_map(sent).sum())
+            let sent =
+                |&from: &usize| self.rows[from].range(receivers[0]..receivers[0] + receivers.len());
+            size(senders.iter().flat_map(sent).fold(0, |all, (_, &it)| it.saturating_add(all)))
         };
         let mut rows = vec![["from\\to".to_owned()].into_iter().chain(runs().map(name)).collect()];
         rows.extend(runs().map(|from| {
@@ -99,7 +100,7 @@ impl fmt::Display for Traffic {
 
 /// Bytes in decimal units, as links are rated.
 fn size(bytes: usize) -> String {
-    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    let units = [(1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
     match units.into_iter().find(|&(unit, _)| bytes as f64 >= unit) {
         Some((unit, name)) => format!("{:.1} {name}", bytes as f64 / unit),
         None => format!("{bytes} B"),

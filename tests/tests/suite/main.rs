@@ -8,6 +8,7 @@ mod devices;
 mod elements;
 mod every_schedule;
 mod faults;
+mod large_jobs;
 mod layers;
 mod manual;
 mod meeting_paths;
