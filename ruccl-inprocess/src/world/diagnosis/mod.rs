@@ -35,9 +35,7 @@ pub(super) enum Verdict {
 /// What must become of the calls of `snapshot`, which the verdict names by their index.
 pub(super) fn diagnose(snapshot: &Snapshot) -> Verdict {
     let Snapshot { ranks, calls, .. } = snapshot;
-    // Nobody waits for slow peers to hear of a crash, unless another peer could serve instead.
-    let needs_all = (0..calls.len()).filter(|&call| !calls[call].needs_any());
-    if let Some(verdict) = crashes(snapshot, needs_all) {
+    if let Some(verdict) = certain_crashes(snapshot) {
         return verdict;
     }
     let graph = Graph::new(snapshot);
@@ -56,6 +54,12 @@ pub(super) fn diagnose(snapshot: &Snapshot) -> Verdict {
         .or_else(|| deadlock(snapshot, &graph, &stuck))
         .or_else(|| overdue(snapshot))
         .unwrap_or(Verdict::Healthy)
+}
+
+/// The first part of [`diagnose`], which judges each call by the fates of the ranks that it lacks. Nobody waits
+/// for slow peers to hear of a crash, unless another peer could serve instead.
+pub(super) fn certain_crashes(snapshot: &Snapshot) -> Option<Verdict> {
+    crashes(snapshot, (0..snapshot.calls.len()).filter(|&call| !snapshot.calls[call].needs_any()))
 }
 
 fn fail(failures: impl Iterator<Item = (usize, Error)>) -> Option<Verdict> {

@@ -97,13 +97,13 @@ impl Monitor {
     pub(crate) fn examine_tested(&self, wait: &Wait) {
         let mut roster = self.roster.lock();
         if !self.is_deferred && !roster.is_hopeful(wait) {
-            self.diagnose(roster, std::slice::from_ref(wait), Prompt::Change);
+            self.diagnose(roster, std::slice::from_ref(wait), Prompt::Change, Actions::default());
         }
     }
 
     /// Fails every sleeper's wait that can never end, and those of the `tested` ones.
     pub(crate) fn review(&self, tested: &[Wait]) {
-        self.diagnose(self.roster.lock(), tested, Prompt::Change);
+        self.diagnose(self.roster.lock(), tested, Prompt::Change, Actions::default());
     }
 
     /// Fails the waits that lack a rank that has long been gone. A report usually waits for the other
@@ -127,7 +127,7 @@ impl Monitor {
         let tested = roster.polled.values().filter(|wait| wait.is_collective()).filter(is_overdue);
         let tested = Vec::from_iter(tested.cloned());
         if !tested.is_empty() || roster.waits().any(|wait| is_overdue(&wait)) {
-            self.diagnose(roster, &tested, Prompt::Overdue);
+            self.diagnose(roster, &tested, Prompt::Overdue, Actions::default());
         }
     }
 
@@ -144,6 +144,41 @@ impl Monitor {
         diagnosis::stall(&snapshot, &Vec::from_iter(probes))
     }
 
+    /// Like [`diagnose`](Self::diagnose), when only the waits of `suspects` can have become hopeless. It looks at
+    /// the whole world only if it must, since a crash that spreads comes here once for each rank.
+    fn examine(
+        &self,
+        mut roster: MutexGuard<'_, Roster>,
+        suspects: &[usize],
+        prompt: Prompt,
+    ) -> bool {
+        let mut actions = Actions::default();
+        if let Some((snapshot, waits)) = roster.snapshot_of_crashes(suspects)
+            && let Some(Verdict::Fail(failures)) = diagnosis::certain_crashes(&snapshot)
+        {
+            self.fail((&snapshot, &waits), &failures, &mut actions);
+        }
+        if roster.are_hopeful(suspects) {
+            self.act(roster, actions);
+            return false;
+        }
+        self.diagnose(roster, &[], prompt, actions)
+    }
+
+    /// Fails calls of `snapshot`, each of which has its `waits`.
+    fn fail(
+        &self,
+        (snapshot, waits): (&Snapshot, &[Vec<&Wait>]),
+        failures: &[(usize, Error)],
+        actions: &mut Actions,
+    ) {
+        for alike in failures.chunk_by(|a, b| a.1 == b.1) {
+            let calls = Vec::from_iter(alike.iter().map(|(call, _)| *call));
+            let error = self.with_history(snapshot, &calls, &alike[0].1);
+            actions.fail(calls.iter().map(|&call| waits[call][0]), &error);
+        }
+    }
+
     /// Acts on the verdict until there is nothing more to fail. Returns whether a sleeper should look
     /// again after the grace period.
     fn diagnose(
@@ -151,15 +186,14 @@ impl Monitor {
         mut roster: MutexGuard<'_, Roster>,
         tested: &[Wait],
         prompt: Prompt,
+        mut actions: Actions,
     ) -> bool {
-        let (mut actions, is_sleeper) = (Actions::default(), prompt == Prompt::Sleep);
+        let is_sleeper = prompt == Prompt::Sleep;
         let is_too_early = loop {
             let (mut snapshot, waits) = roster.snapshot(self.waiting.now(), tested.iter());
             if prompt == Prompt::Overdue {
                 snapshot.long_gone = roster.long_gone(self.waiting.now());
             }
-            let waits =
-                Vec::from_iter(waits.into_iter().map(|it| Vec::from_iter(it.into_iter().cloned())));
             match diagnosis::diagnose(&snapshot) {
                 Verdict::Healthy => break false,
                 // Were a sleeper to wake the others, they would wake it in turn.
@@ -170,16 +204,11 @@ impl Monitor {
                         .extend(calls.iter().flat_map(|&call| &snapshot.calls[call].waiters));
                     break true;
                 }
-                Verdict::Fail(failures) => {
-                    for alike in failures.chunk_by(|a, b| a.1 == b.1) {
-                        let calls = Vec::from_iter(alike.iter().map(|(call, _)| *call));
-                        let error = self.with_history(&snapshot, &calls, &alike[0].1);
-                        actions.fail(calls.iter().map(|&call| &waits[call][0]), &error);
-                    }
-                }
+                Verdict::Fail(failures) => self.fail((&snapshot, &waits), &failures, &mut actions),
                 Verdict::Free { ranks, calls, deadlock } => {
                     let deadlock = self.with_history(&snapshot, &calls, &deadlock);
-                    let waits = calls.iter().flat_map(|&call| &waits[call]).cloned().collect();
+                    let waits =
+                        calls.iter().flat_map(|&call| &waits[call]).map(|&it| it.clone()).collect();
                     self.free(&mut roster, &ranks, (waits, deadlock), &mut actions);
                 }
             }
@@ -368,11 +397,8 @@ impl Monitor {
             roster.note_departure();
             shrinking = roster.shrinking();
         }
-        if self.is_deferred || !roster.may_strand_others(rank) {
-            drop(roster);
-        } else {
-            self.diagnose(roster, &[], Prompt::Change);
-        }
+        let suspects = if self.is_deferred { Vec::new() } else { roster.suspects(rank) };
+        self.examine(roster, &suspects, Prompt::Change);
         self.waiting.wake(&shrinking);
         if is_gone {
             self.waiting.wake_every_task_of(0..self.gone.len());
@@ -476,7 +502,7 @@ impl<W: AsRef<[Wait]>> Registration<'_, W> {
             drop(roster);
             false
         } else {
-            monitor.diagnose(roster, &[], Prompt::Sleep)
+            monitor.examine(roster, &[waits[0].rank], Prompt::Sleep)
         };
         if has_freed {
             monitor.uphold(|_, freed| now.saturating_sub(freed.since) >= GRACE);

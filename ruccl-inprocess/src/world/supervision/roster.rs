@@ -9,8 +9,8 @@ use ruccl_core::{Error, ErrorKind};
 
 use super::dependents::Dependents;
 use super::thread::{Origin, RankThread};
-use super::wait::{CallKey, Wait};
-use crate::world::diagnosis::{Fate, Snapshot, Status};
+use super::wait::{CallKey, Target, Wait};
+use crate::world::diagnosis::{Fate, OpenCall, Snapshot, Status};
 use crate::world::waiting::ThreadId;
 
 /// How long peers wait to hear how a rank ends that seems to be on its way out, because it has
@@ -180,18 +180,50 @@ impl Roster {
         shrinks.map(|it| it.wait.rank).collect()
     }
 
-    /// Whether a wait may have become hopeless because `rank` has lost a thread, or has gone. That is one of
-    /// its own, or one that lacks it. Any other leads to a running rank if those do.
-    pub(crate) fn may_strand_others(&mut self, rank: usize) -> bool {
-        let Self { ranks, crashes, search, dependents, .. } = self;
-        let suspects = match ranks[rank].fate {
-            _ if self.has_freed_any => return true,
-            Some(_) => dependents.of(rank),
-            None if ranks[rank].is_asleep() => [rank].into(),
-            None => return false,
-        };
-        let mut sleepers = suspects.into_iter().flat_map(|rank| &ranks[rank].sleepers);
-        sleepers.any(|it| !search.is_hopeful(ranks, *crashes, &it.wait))
+    /// The ranks whose waits may have become hopeless because `rank` has lost a thread, or has gone. Any other
+    /// wait leads to a running rank if theirs do.
+    pub(crate) fn suspects(&self, rank: usize) -> Vec<usize> {
+        match self.ranks[rank].fate {
+            _ if self.has_freed_any => (0..self.ranks.len()).collect(),
+            Some(_) => self.dependents.of(rank).into_iter().collect(),
+            None => Vec::from_iter(self.ranks[rank].is_asleep().then_some(rank)),
+        }
+    }
+
+    /// Whether every wait of `suspects` [is hopeful](Self::is_hopeful).
+    pub(crate) fn are_hopeful(&mut self, suspects: &[usize]) -> bool {
+        let Self { ranks, crashes, search, .. } = self;
+        let mut sleepers = suspects.iter().flat_map(|&rank| &ranks[rank].sleepers);
+        sleepers.all(|it| search.is_hopeful(ranks, *crashes, &it.wait))
+    }
+
+    /// Like [`snapshot`](Self::snapshot), with only the calls in which `suspects` lack a rank that has crashed,
+    /// and the fates of only the ranks that those lack. There is none if there are no such calls.
+    pub(crate) fn snapshot_of_crashes(
+        &self,
+        suspects: &[usize],
+    ) -> Option<(Snapshot, Vec<Vec<&Wait>>)> {
+        let waits_of = |rank: usize| self.ranks[rank].sleepers.iter().map(|it| &it.wait);
+        let (mut keys, mut waiters) = (BTreeSet::new(), BTreeSet::new());
+        for wait in suspects.iter().flat_map(|&rank| waits_of(rank)) {
+            if !keys.contains(&wait.key()) && lacks_crashed(&self.ranks, self.crashes, wait) {
+                keys.insert(wait.key());
+                match wait.target {
+                    Target::Mailbox(_) => _ = waiters.insert(wait.rank),
+                    _ => waiters.extend(wait.group.members.iter().copied()),
+                }
+            }
+        }
+        keys.first()?;
+        let waits = waiters.into_iter().flat_map(waits_of).filter(|it| keys.contains(&it.key()));
+        let (calls, waits) = self.open_calls(waits);
+        let mut ranks = vec![Status::Running; self.ranks.len()];
+        for &rank in calls.iter().flat_map(|call| &call.absent) {
+            if let Some((fate, _)) = &self.ranks[rank].fate {
+                ranks[rank] = Status::Gone(fate.clone());
+            }
+        }
+        Some((Snapshot { ranks, calls, ..Snapshot::default() }, waits))
     }
 
     /// Whether `wait` plainly may still end: it lacks no crashed rank, and leads to a running one.
@@ -200,15 +232,14 @@ impl Roster {
         self.search.is_hopeful(&self.ranks, self.crashes, wait)
     }
 
-    /// The sleepers' waits and the `tested` ones as plain data, with the waits for each call in it.
-    pub(crate) fn snapshot<'a>(
-        &'a self,
-        now: Duration,
-        tested: impl Iterator<Item = &'a Wait>,
-    ) -> (Snapshot, Vec<Vec<&'a Wait>>) {
+    /// The calls that `waits` are for, unless they are over, and the waits for each.
+    fn open_calls<'a>(
+        &self,
+        waits: impl Iterator<Item = &'a Wait>,
+    ) -> (Vec<OpenCall>, Vec<Vec<&'a Wait>>) {
         // Some keys are addresses, so their order must play no part.
         let (mut places, mut by_call) = (BTreeMap::new(), Vec::<Vec<&Wait>>::new());
-        for wait in self.waits().chain(tested) {
+        for wait in waits {
             let place = *places.entry(wait.key()).or_insert(by_call.len());
             by_call.resize_with(places.len(), Vec::new);
             by_call[place].push(wait);
@@ -218,8 +249,16 @@ impl Roster {
         let mut open = Vec::from_iter(open);
         // Which of a rank's threads fell asleep first is a matter of timing.
         open.sort_by_key(|(call, _)| (call.present[0].0, call.present[0].1.site.line()));
-        let (mut calls, waits): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+        open.into_iter().unzip()
+    }
 
+    /// The sleepers' waits and the `tested` ones as plain data, with the waits for each call in it.
+    pub(crate) fn snapshot<'a>(
+        &'a self,
+        now: Duration,
+        tested: impl Iterator<Item = &'a Wait>,
+    ) -> (Snapshot, Vec<Vec<&'a Wait>>) {
+        let (mut calls, waits) = self.open_calls(self.waits().chain(tested));
         let index: BTreeMap<CallKey, usize> = waits.iter().map(|it| it[0].key()).zip(0..).collect();
         let call_of = |sleeper: &Sleeper| {
             index.get(&sleeper.wait.key()).copied().filter(|_| !sleeper.wait.is_over())
