@@ -71,6 +71,8 @@ pub(super) fn coroutines<C, T, E: From<Error> + Display>(
 ) -> Result<Vec<Ended<T, E>>> {
     use std::cell::Cell;
 
+    use ruccl_core::backend::RankList;
+
     let ranks =
         Vec::from_iter(handles.into_iter().map(|it| (Cell::new(Some(it)), Cell::new(None))));
     let run = |rank: usize| {
@@ -79,7 +81,18 @@ pub(super) fn coroutines<C, T, E: From<Error> + Display>(
         ended.set(Some(run_rank(shared, rank, || program(comm), as_error)));
     };
     pool.run(shared, watchdog, (ranks.len(), &run))?;
-    Ok(ranks.into_iter().map(|(_, ended)| ended.take().expect("every rank has ended")).collect())
+    let ended = ranks.into_iter().map(|(_, ended)| ended.take().expect("every rank has ended"));
+    let ended = Vec::from_iter(ended);
+    // The panic hook names the thread, which is the caller's.
+    let has_panicked = |&rank: &usize| {
+        let Ended { result, failure } = &ended[rank];
+        result.is_err() && failure.as_ref().is_some_and(|it| it.origin < Origin::Wrapped)
+    };
+    let panicked = Vec::from_iter((0..ended.len()).filter(has_panicked));
+    if !panicked.is_empty() {
+        eprintln!("ruccl: {} panicked", RankList(&panicked));
+    }
+    Ok(ended)
 }
 
 /// Prints where ranks came from different lines, if one has failed by itself. ruccl's own reports say this.

@@ -1,7 +1,7 @@
 //! Ranks as coroutines behave as threads do, on the caller's thread.
 
-use std::hint::black_box;
 use std::panic::resume_unwind;
+use std::process::Command;
 use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
@@ -250,7 +250,30 @@ fn a_time_limit_fails_a_rank_that_keeps_the_thread() {
     assert!(error.to_string().contains("outside ruccl; on coroutines"), "{error}");
 }
 
+#[test]
+fn the_rank_that_panicked_is_named() {
+    const IS_CHILD: &str = "RUCCL_TEST_PANIC";
+    if std::env::var_os(IS_CHILD).is_some() {
+        let _ = on_coroutines(3).run(|comm| {
+            assert_ne!(comm.rank(), 1);
+            Ok(comm.barrier().unwrap())
+        });
+    }
+    let output = this_test().arg("--nocapture").env(IS_CHILD, "1").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("ruccl: rank 1 panicked\n"));
+}
+
+/// A command that runs the calling test in a new process.
+fn this_test() -> Command {
+    let mut test = Command::new(std::env::current_exe().unwrap());
+    test.args(["--exact", thread::current().name().unwrap()]).env_remove("RUST_MIN_STACK");
+    test
+}
+
+#[cfg(unix)]
 fn recurse(depth: usize) -> usize {
+    use std::hint::black_box;
+
     let frame = black_box([depth; 128]);
     if depth == 0 { 0 } else { recurse(depth - 1) + black_box(frame)[1] }
 }
@@ -259,25 +282,20 @@ fn recurse(depth: usize) -> usize {
 #[test]
 fn a_stack_overflow_ends_the_process_at_a_guard_page() {
     use std::os::unix::process::ExitStatusExt;
-    use std::process::Command;
 
     const DEPTH: &str = "RUCCL_TEST_DEPTH";
     if let Ok(depth) = std::env::var(DEPTH) {
         let no_core = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: it is given a valid limit.
         unsafe { libc::setrlimit(libc::RLIMIT_CORE, &no_core) };
-        // Without a guard page, rank 0 would run on into the stacks of the ranks that have ended.
+        // Without a guard page, rank 0 would run on into the stacks of the other ranks.
         let program = |comm: Comm| match comm.rank() {
             0 => comm.barrier().map(|_| recurse(depth.parse().unwrap())),
             _ => comm.barrier().map(|_| 0),
         };
         return drop(on_coroutines(16).run(program).unwrap());
     }
-    let status = |depth: &str| {
-        let mut test = Command::new(std::env::current_exe().unwrap());
-        test.args(["--exact", thread::current().name().unwrap()]).env_remove("RUST_MIN_STACK");
-        test.env(DEPTH, depth).output().unwrap().status
-    };
+    let status = |depth: &str| this_test().env(DEPTH, depth).output().unwrap().status;
     assert!(status("200").success());
     assert!(matches!(status("4000").signal(), Some(libc::SIGSEGV | libc::SIGBUS)));
 }
