@@ -21,7 +21,9 @@ pub(super) struct Dependents {
 
 impl Dependents {
     pub(super) fn new(ranks: usize) -> Self {
-        let (recent, collectives, of_any) = Default::default();
+        // Falling asleep must not allocate.
+        let recent = Vec::with_capacity(ranks);
+        let (collectives, of_any) = Default::default();
         let (is_recent, of_rank) = (vec![false; ranks], vec![Vec::new(); ranks]);
         Self { recent, is_recent, of_rank, collectives, of_any }
     }
