@@ -35,11 +35,14 @@ pub fn backward<const D: usize>(loss: &Tensor<D>) -> Result<Gradients> {
 /// Runs a step of a backward pass. It gives nothing if that fails or an earlier one has, and the
 /// pass's gradients are then thrown away.
 pub(crate) fn fallible_step<T>(step: impl FnOnce() -> Result<T>) -> Option<T> {
-    let outcome = OUTCOME.with_borrow(Clone::clone);
-    if let Some(Err(_)) = outcome {
+    if let Some(Err(_)) = OUTCOME.with_borrow(Clone::clone) {
         return None;
     }
-    let error = match step() {
+    // Ranks that are coroutines share the thread, and take turns inside the step.
+    let outcome = OUTCOME.take();
+    let result = step();
+    OUTCOME.set(outcome.clone());
+    let error = match result {
         Ok(value) => return Some(value),
         Err(error) if error.kind() == ErrorKind::TimedOut => error.context(
             "in burn's backward pass, which locks out any rank that shares a tracked tensor with it",

@@ -157,6 +157,7 @@ impl<D: InProcessDevice> World<D> {
     ///
     /// - A barrier without a [label](crate::Communicator::with_label) must come from one line too.
     /// - Ranks must start the collectives of different groups in one order, as NCCL requires.
+    /// - Calls on tensors verify that their replicated inputs have the same bits on every rank.
     /// - There is a [time limit](Self::with_time_limit) of 60 seconds, unless another is given.
     #[must_use]
     pub fn with_strict_checks(self) -> Self {

@@ -240,9 +240,8 @@ fn memory_is_that_of_one_rank_and_has_a_limit() {
 #[test]
 fn a_huge_element_hides_no_error_in_the_others() {
     let compare = |values: fn(f32) -> [f32; 4]| {
-        let program = |comm: Comm| {
-            comm.observe("scores", &values(comm.world_size() as f32), Placement::Replicated)
-        };
+        let program =
+            |comm: Comm| comm.observe("scores", &values(comm.world_size() as f32), Replicated);
         same_as_one_rank([World::cpu(2)], program).map_err(|error| error.to_string())
     };
     let report = compare(|ranks| [-1e9, -1e9, -1e9, 0.25 * ranks]).unwrap_err();
@@ -251,8 +250,7 @@ fn a_huge_element_hides_no_error_in_the_others() {
     // Where large elements are rounded differently, one that cancels is all rounding.
     compare(|ranks| [1e6 + ranks, 2e6 + ranks, 3e6 + ranks, 0.25 * ranks]).unwrap();
 
-    let replicas =
-        |comm: Comm| comm.observe("scores", &[-1e9, comm.rank() as f32], Placement::Replicated);
+    let replicas = |comm: Comm| comm.observe("scores", &[-1e9, comm.rank() as f32], Replicated);
     let report = same_as_one_rank([World::cpu(2)], replicas).unwrap_err().to_string();
     assert!(report.contains("replicas disagree"), "{report}");
 }
