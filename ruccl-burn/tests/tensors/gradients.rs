@@ -150,6 +150,17 @@ fn burns_own_backward_panics_with_the_report() {
 }
 
 #[test]
+#[should_panic(expected = "has no gradient; detach its input")]
+fn passes_on_coroutines_leave_nothing_that_hides_a_later_failure() {
+    let _ = World::cpu(RANKS).with_coroutines().run(|comm| {
+        backward(&total(&comm, &leaf(SHAPE, 0))?).expect("every rank makes this pass");
+        comm.barrier()?;
+        broadcast(&comm, &leaf(SHAPE, 0), 0)?.backward();
+        Ok(())
+    });
+}
+
+#[test]
 fn ranks_that_share_a_leaf_are_told_so_by_a_time_limit() {
     let shared = leaf(SHAPE, 0);
     let world = World::cpu(RANKS).with_time_limit(Duration::from_secs(1));
