@@ -8,6 +8,8 @@ use super::store::Store;
 pub(super) trait Operator<A>: Sized {
     /// Whether [`finish`](Self::finish) does anything.
     const FINISHES: bool = false;
+    /// Whether it changes only NaNs.
+    const FINISHES_ONLY_NANS: bool = false;
     /// Whether [`weigh`](Self::weigh) does anything.
     const WEIGHS: bool = false;
 
@@ -122,7 +124,7 @@ fn finish<F: Format, O: Operator<F::Wide>, const N: usize>(
     mut totals: [F::Wide; N],
     divisor: usize,
 ) -> [F::Stored; N] {
-    if O::FINISHES {
+    if O::FINISHES && (!O::FINISHES_ONLY_NANS || F::may_hold_nan(&totals)) {
         for_total!(totals; i => totals[i] = O::finish(totals[i], divisor));
     }
     F::narrow(totals)

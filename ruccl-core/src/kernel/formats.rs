@@ -15,6 +15,12 @@ pub(super) trait Format {
 
     fn widen<const N: usize>(block: [Self::Stored; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(block: [Self::Wide; N]) -> [Self::Stored; N];
+
+    /// False only if no total is a NaN.
+    #[inline(always)]
+    fn may_hold_nan<const N: usize>(_block: &[Self::Wide; N]) -> bool {
+        true
+    }
 }
 
 /// A type that is its own accumulator.
@@ -110,25 +116,41 @@ impl Format for Brain {
         wide
     }
 
+    /// Rounds to nearest, with ties to even. The only NaN here is the canonical one, which cannot carry.
     #[inline(always)]
     fn narrow<const N: usize>(block: [f32; N]) -> [u16; N] {
-        let mut stored = [(round(block[N - 1]) >> 16) as u16; N];
-        let pairs: &mut [Pair] = bytemuck::cast_slice_mut(&mut stored[..N / 2 * 2]);
+        let last = add_half(block[N - 1]);
+        let (mut upper, mut lower) = ([(last >> 16) as u16; N], [last as u16; N]);
+        let uppers: &mut [Pair] = bytemuck::cast_slice_mut(&mut upper[..N / 2 * 2]);
+        let lowers: &mut [Pair] = bytemuck::cast_slice_mut(&mut lower[..N / 2 * 2]);
         for_index!(pair < N / 2 => {
-            let word = round(block[pair]) >> 16 | round(block[N / 2 + pair]) & 0xffff_0000;
-            pairs[pair] = word.to_ne_bytes();
+            let (first, second) = (add_half(block[pair]), add_half(block[N / 2 + pair]));
+            uppers[pair] = (first >> 16 | second & 0xffff_0000).to_ne_bytes();
+            lowers[pair] = (first & 0xffff | second << 16).to_ne_bytes();
         });
-        stored
+        // Only a tie leaves a lower half of zero. It has been rounded up, and clearing the last bit makes
+        // it even. This works on 16 bits, so it takes half as many vectors as the totals do.
+        for_index!(i < N => upper[i] &= lower[i].saturating_add(0xfffe));
+        upper
+    }
+
+    /// Arithmetic is what limits this format, and adding up a full block costs less than a choice for each
+    /// total. A NaN survives any sum.
+    #[inline(always)]
+    fn may_hold_nan<const N: usize>(block: &[f32; N]) -> bool {
+        let ([a, b, c, d], []) = block.as_chunks::<16>() else { return true };
+        let (mut sums, mut found) = ([0.0; 16], false);
+        for_index!(i < 16 => sums[i] = (a[i] + b[i]) + (c[i] + d[i]));
+        for_index!(i < 8 => found |= sums[i].is_nan() | sums[i + 8].is_nan());
+        found
     }
 }
 
 /// The bytes of two elements.
 type Pair = [u8; 4];
 
-/// Rounds to the upper half, to nearest with ties to even. The only NaN here is the canonical one, which
-/// cannot carry.
+/// The bits of `value`, with half of the last place of a `bf16` added to its magnitude.
 #[inline(always)]
-fn round(value: f32) -> u32 {
-    let bits = value.to_bits();
-    bits.wrapping_add(0x7fff + (bits >> 16 & 1))
+fn add_half(value: f32) -> u32 {
+    value.to_bits().wrapping_add(0x8000)
 }

@@ -12,7 +12,7 @@ pub(super) struct Or;
 pub(super) struct Xor;
 
 macro_rules! operator {
-    ($operator:ident for $($type:ident),+: |$a:ident, $b:ident| $apply:expr $(, |$total:ident, $divisor:pat_param| $finish:expr)?) => {
+    ($operator:ident for $($type:ident),+: |$a:ident, $b:ident| $apply:expr $(, |$total:ident, $divisor:ident| $finish:expr)?) => {
         operator!(@each $operator [$($type)+] {
             #[inline(always)]
             fn apply($a: Number, $b: Number) -> Number {
@@ -26,6 +26,22 @@ macro_rules! operator {
                     $finish
                 }
             )?
+        });
+    };
+    ($operator:ident for floats |$a:ident, $b:ident| $apply:expr) => {
+        operator!(@each $operator [f32 f64] {
+            const FINISHES: bool = true;
+            const FINISHES_ONLY_NANS: bool = true;
+
+            #[inline(always)]
+            fn apply($a: Number, $b: Number) -> Number {
+                $apply
+            }
+
+            #[inline(always)]
+            fn finish(total: Number, _: usize) -> Number {
+                canonical!(total)
+            }
         });
     };
     (@each $operator:ident [$($type:ident)+] $body:tt) => {$(
@@ -57,10 +73,10 @@ macro_rules! minimum {
     }};
 }
 
-operator!(Sum for f32, f64: |a, b| a + b, |total, _| canonical!(total));
-operator!(Product for f32, f64: |a, b| a * b, |total, _| canonical!(total));
-operator!(Min for f32, f64: |a, b| minimum!(a, b), |total, _| canonical!(total));
-operator!(Max for f32, f64: |a, b| -minimum!(-a, -b), |total, _| canonical!(total));
+operator!(Sum for floats |a, b| a + b);
+operator!(Product for floats |a, b| a * b);
+operator!(Min for floats |a, b| minimum!(a, b));
+operator!(Max for floats |a, b| -minimum!(-a, -b));
 operator!(Mean for f32, f64: |a, b| a + b, |total, divisor| canonical!(total / divisor as Number));
 
 /// The product of complex numbers, each a real and an imaginary part.

@@ -92,6 +92,26 @@ fn half_types_round_once_like_the_half_crate() {
     }
 }
 
+#[test]
+fn a_lone_nan_anywhere_in_a_block_of_bf16_becomes_the_canonical_one() {
+    // Its payload and sign differ from the canonical NaN's.
+    const NAN: u16 = 0xffff;
+    const LEN: usize = 64 + 8 + 1;
+    let ones = [bf16::ONE.to_bits(); LEN];
+    for op in [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max, ReduceOp::Mean] {
+        for kernel in [Kernel::portable, Kernel::new].map(|it| it(ElementType::Bf16, op)) {
+            let plain = fold(kernel, &[bytemuck::cast_slice(&ones); 2]);
+            for index in 0..LEN {
+                let (mut input, mut expected) = (ones, plain.clone());
+                input[index] = NAN;
+                expected[2 * index..][..2].copy_from_slice(&0x7fc0u16.to_ne_bytes());
+                let inputs = [&ones, &input].map(|it| bytemuck::cast_slice(it));
+                assert_eq!(fold(kernel, &inputs), expected, "{op} at {index}");
+            }
+        }
+    }
+}
+
 #[cfg(feature = "float8")]
 #[test]
 fn eight_bit_floats_round_once_like_the_float8_crate() {
