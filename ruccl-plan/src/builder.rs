@@ -354,8 +354,34 @@ impl PlanBuilder {
 
     /// Marks the lanes added so far as complete. Lanes must be added in numerical order.
     pub(crate) fn end_lanes(&mut self) {
+        self.hand_over(Lanewise::add);
+    }
+
+    /// Writes all of a plan whose lanes are the same for each of `owners`, but for a rotation of the nodes
+    /// and of the ranks inside them. The owners come in the order of their lanes.
+    ///
+    /// `write` adds the lanes of one owner. For a whole plan it is called with each. Otherwise it is called
+    /// only with the first, whose lanes are proved and then rotated.
+    pub(crate) fn rotate_lanes(
+        &mut self,
+        mut owners: impl Iterator<Item = usize>,
+        write: impl Fn(&mut Self, usize),
+    ) {
+        if !self.is_lanewise() {
+            owners.for_each(|owner| write(self, owner));
+        } else if let Some(first) = owners.next() {
+            write(self, first);
+            self.hand_over(|to, lanes, layout| to.add_rotations(lanes, layout, first, owners));
+        }
+    }
+
+    /// Gives the steps so far to `add`, and forgets them.
+    fn hand_over(
+        &mut self,
+        add: impl FnOnce(&mut Lanewise, &Schedule, &Layout) -> Result<(), PlanError>,
+    ) {
         let (Ok(layout), Some(lanewise)) = (&self.layout, &mut self.lanewise) else { return };
-        let added = lanewise.add(&self.schedule, layout).and_then(|()| {
+        let added = add(lanewise, &self.schedule, layout).and_then(|()| {
             self.schedule.steps.iter_mut().flat_map(|step| step.drain(..)).try_for_each(|it| {
                 self.spare.try_push(it.sources)?;
                 self.spare.try_push(it.destinations)

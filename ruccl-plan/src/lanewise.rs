@@ -7,7 +7,7 @@ use ruccl_core::CollectiveAlgorithm;
 
 use crate::layout::Layout;
 use crate::part::{self, PartBuilder};
-use crate::program::Program;
+use crate::program::{Program, Rotation};
 use crate::section::Section;
 use crate::{Area, Goal, Part, PlanError, Schedule, memory, verify};
 
@@ -48,6 +48,33 @@ impl Lanewise {
         let section = Section::of_lanes(lanes, layout)?;
         self.results_proved += verify::verify_section(&section)?;
         self.program.add(&section, self.in_place, &self.nodes)?;
+        self.pass_to_part()
+    }
+
+    /// Like [`add`](Self::add), where `lanes` are those of rank `first`. It proves them once, and adds them
+    /// and then their rotation to each of the `others`.
+    pub(crate) fn add_rotations(
+        &mut self,
+        lanes: &Schedule,
+        layout: &Layout,
+        first: usize,
+        others: impl Iterator<Item = usize>,
+    ) -> Result<(), PlanError> {
+        let section = Section::of_lanes(lanes, layout)?;
+        let results = verify::verify_section(&section)?;
+        let mut proved = Program::empty(layout);
+        proved.add(&section, self.in_place, &self.nodes)?;
+        let size = lanes.spec.ranks_per_node.unwrap_or(1);
+        for owner in [first].into_iter().chain(others) {
+            let rotation = Rotation::new(layout, size, [first, owner])?;
+            self.program.add_rotated(&proved, &rotation, &self.nodes)?;
+            self.results_proved += results;
+            self.pass_to_part()?;
+        }
+        Ok(())
+    }
+
+    fn pass_to_part(&mut self) -> Result<(), PlanError> {
         if let Some(part) = &mut self.part {
             part.add(&self.program)?;
             self.program.forget_lanes();

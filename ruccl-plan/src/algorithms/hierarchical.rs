@@ -1,11 +1,13 @@
 //! Algorithms that keep traffic inside nodes apart from traffic between them.
 
+use std::ops::Range;
+
 use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
 use super::{accesses, start, two_step, unsupported};
 use crate::lanewise::Target;
-use crate::{Plan, PlanBuilder, PlanError, memory};
+use crate::{Plan, PlanBuilder, PlanError};
 
 /// Communicates within nodes and across nodes in separate phases. Across nodes, a rank communicates
 /// only with ranks that have the same local index.
@@ -43,10 +45,10 @@ pub(crate) fn write_hierarchical(
     let mut plan =
         start("hierarchical", collective, (ranks, Some(ranks_per_node)), chunks, count, target)?;
     match collective {
-        Collective::Broadcast { root } => cluster.spread(&mut plan, &[(root, 0)]),
-        Collective::AllGather => cluster.spread(&mut plan, &cluster.own_shares()?),
-        Collective::Reduce { root } => cluster.collect(&mut plan, &[(root, 0)]),
-        Collective::ReduceScatter => cluster.collect(&mut plan, &cluster.own_shares()?),
+        Collective::Broadcast { root } => cluster.spread(&mut plan, root..root + 1),
+        Collective::AllGather => cluster.spread(&mut plan, 0..ranks),
+        Collective::Reduce { root } => cluster.collect(&mut plan, root..root + 1),
+        Collective::ReduceScatter => cluster.collect(&mut plan, 0..ranks),
         Collective::AllReduce => cluster.all_reduce(&mut plan, channels),
         Collective::Gather { root } => cluster.gather(&mut plan, root),
         Collective::Scatter { root } => cluster.scatter(&mut plan, root),
@@ -98,14 +100,11 @@ impl Cluster {
         (rank / self.size, rank % self.size)
     }
 
-    fn own_shares(self) -> Result<Vec<(usize, usize)>, PlanError> {
-        memory::collect((0..self.nodes * self.size).map(|rank| (rank, rank)))
-    }
-
-    /// For each `(owner, share)`, takes the input of `owner` to that share of every output.
-    fn spread(self, plan: &mut PlanBuilder, shares: &[(usize, usize)]) {
+    /// Takes the input of each of `owners` to a share of every output.
+    fn spread(self, plan: &mut PlanBuilder, owners: Range<usize>) {
         let (input, output) = (plan.input(), plan.output());
-        for &(owner, share) in shares {
+        plan.rotate_lanes(owners.clone(), |plan, owner| {
+            let share = owner - owners.start;
             let (home, local) = self.node_and_local(owner);
             let peers = after(home, self.nodes).map(|node| self.rank(node, local));
             plan.start_at(0);
@@ -116,15 +115,15 @@ impl Cluster {
                 let at = |local| output.chunk(self.rank(node, local), share);
                 forward(plan, at(local), after(local, self.size).map(at));
             }
-            plan.end_lanes();
-        }
+        });
     }
 
-    /// For each `(owner, share)`, folds that share of every input into the output of `owner`.
-    fn collect(self, plan: &mut PlanBuilder, shares: &[(usize, usize)]) {
+    /// Folds a share of every input into the output of each of `owners`.
+    fn collect(self, plan: &mut PlanBuilder, owners: Range<usize>) {
         let (input, output) = (plan.input(), plan.output());
-        let scratch = plan.scratch("partial", shares.len());
-        for &(owner, share) in shares {
+        let scratch = plan.scratch("partial", owners.len());
+        plan.rotate_lanes(owners.clone(), |plan, owner| {
+            let share = owner - owners.start;
             let (home, local) = self.node_and_local(owner);
             let partial = |rank| scratch.chunk(rank, share);
             for node in 0..self.nodes {
@@ -134,8 +133,7 @@ impl Cluster {
             let peers = ending_at(home, self.nodes).map(|node| self.rank(node, local));
             let total = |rank| if rank == owner { output.chunk(rank, 0) } else { partial(rank) };
             accumulate(plan, peers, partial, total);
-            plan.end_lanes();
-        }
+        });
     }
 
     fn all_reduce(self, plan: &mut PlanBuilder, channels: Channels) {
@@ -143,8 +141,12 @@ impl Cluster {
         let (input, output) = (plan.input(), plan.output());
         // The ranks with one local index look after one shard, a chunk for each node.
         let width = if plan.is_lanewise() { 1 } else { self.nodes };
-        for first in (0..self.nodes * self.size).step_by(width) {
-            let (local, shard) = (first / self.nodes, first..first + width);
+        let firsts = (0..self.nodes * self.size).step_by(width);
+        let owners = firsts.map(|first| self.rank(first % self.nodes, first / self.nodes));
+        plan.rotate_lanes(owners, |plan, owner| {
+            let (home, local) = self.node_and_local(owner);
+            let first = local * self.nodes + home;
+            let shard = first..first + width;
             plan.start_at(0);
             let own = |rank| input.chunks(rank, shard.clone());
             let total = |rank| output.chunks(rank, shard.clone());
@@ -166,8 +168,7 @@ impl Cluster {
                 let at = |local| total(self.rank(node, local));
                 forward(plan, at(local), after(local, self.size).map(at));
             }
-            plan.end_lanes();
-        }
+        });
     }
 
     fn gather(self, plan: &mut PlanBuilder, root: usize) {
@@ -193,7 +194,7 @@ impl Cluster {
     }
 
     /// For each node, the rank that talks to `root`, and all of its ranks.
-    fn leaders(self, root: usize) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
+    fn leaders(self, root: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         (0..self.nodes).map(move |node| {
             (self.rank(node, root % self.size), self.rank(node, 0)..self.rank(node + 1, 0))
         })

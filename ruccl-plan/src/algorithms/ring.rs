@@ -1,5 +1,7 @@
 //! Algorithms in which each rank sends only to the next.
 
+use std::ops::Range;
+
 use ruccl_core::Collective;
 
 use super::chain::{accumulate, after, ending_at, forward};
@@ -30,10 +32,10 @@ pub(crate) fn write_ring(
     let count = || accesses::ring(collective, ranks);
     let mut plan = start("ring", collective, (ranks, None), chunks, count, target)?;
     match collective {
-        Collective::Broadcast { root } => spread(&mut plan, ranks, root, 0),
-        Collective::AllGather => (0..ranks).for_each(|rank| spread(&mut plan, ranks, rank, rank)),
-        Collective::Reduce { root } => collect(&mut plan, ranks, [(root, 0)].into_iter()),
-        Collective::ReduceScatter => collect(&mut plan, ranks, (0..ranks).map(|rank| (rank, rank))),
+        Collective::Broadcast { root } => spread(&mut plan, ranks, root..root + 1),
+        Collective::AllGather => spread(&mut plan, ranks, 0..ranks),
+        Collective::Reduce { root } => collect(&mut plan, ranks, root..root + 1),
+        Collective::ReduceScatter => collect(&mut plan, ranks, 0..ranks),
         Collective::AllReduce => all_reduce(&mut plan, ranks),
         Collective::Gather { root } => relay(&mut plan, ranks, |rank| [(rank, 0), (root, rank)]),
         Collective::Scatter { root } => relay(&mut plan, ranks, |rank| [(root, rank), (rank, 0)]),
@@ -44,41 +46,38 @@ pub(crate) fn write_ring(
     Ok(plan)
 }
 
-/// Takes the input of `owner` to `share` of every output.
-fn spread(plan: &mut PlanBuilder, ranks: usize, owner: usize, share: usize) {
-    let (data, output) = (plan.input().chunk(owner, 0), plan.output());
-    plan.copy(data, output.chunk(owner, share));
-    forward(plan, data, after(owner, ranks).map(|rank| output.chunk(rank, share)));
-    plan.end_lanes();
+/// Takes the input of each of `owners` to a share of every output.
+fn spread(plan: &mut PlanBuilder, ranks: usize, owners: Range<usize>) {
+    let (input, output) = (plan.input(), plan.output());
+    plan.rotate_lanes(owners.clone(), |plan, owner| {
+        let (data, share) = (input.chunk(owner, 0), owner - owners.start);
+        plan.copy(data, output.chunk(owner, share));
+        forward(plan, data, after(owner, ranks).map(|rank| output.chunk(rank, share)));
+    });
 }
 
-/// For each `(owner, share)`, folds that share of every input into the output of `owner`.
-fn collect(
-    plan: &mut PlanBuilder,
-    ranks: usize,
-    shares: impl ExactSizeIterator<Item = (usize, usize)>,
-) {
+/// Folds a share of every input into the output of each of `owners`.
+fn collect(plan: &mut PlanBuilder, ranks: usize, owners: Range<usize>) {
     let (input, output) = (plan.input(), plan.output());
-    let partial = plan.scratch("partial", shares.len());
-    for (owner, share) in shares {
+    let partial = plan.scratch("partial", owners.len());
+    plan.rotate_lanes(owners.clone(), |plan, owner| {
+        let share = owner - owners.start;
         accumulate(
             plan,
             ending_at(owner, ranks),
             |rank| input.chunk(rank, share),
             |rank| if rank == owner { output.chunk(rank, 0) } else { partial.chunk(rank, share) },
         );
-        plan.end_lanes();
-    }
+    });
 }
 
 fn all_reduce(plan: &mut PlanBuilder, ranks: usize) {
     let (input, output) = (plan.input(), plan.output());
-    for owner in 0..ranks {
+    plan.rotate_lanes(0..ranks, |plan, owner| {
         let total = |rank| output.chunk(rank, owner);
         accumulate(plan, ending_at(owner, ranks), |rank| input.chunk(rank, owner), total);
         forward(plan, total(owner), after(owner, ranks).map(total));
-        plan.end_lanes();
-    }
+    });
 }
 
 /// Carries one share for each rank, whose `route` is `[(rank, input share), (rank, output share)]`.
@@ -127,12 +126,11 @@ fn all_to_all(plan: &mut PlanBuilder, ranks: usize) {
 fn all_to_all_by_lanes(plan: &mut PlanBuilder, ranks: usize) {
     let (input, output) = (plan.input(), plan.output());
     let bundle = plan.scratch("bundle", ranks);
-    for to in 0..ranks {
+    plan.rotate_lanes(0..ranks, |plan, to| {
         for from in 0..ranks {
             let carriers = (from..ranks).chain(0..from).take_while(|&rank| rank != to);
             let stops = carriers.map(|rank| bundle.chunk(rank, from));
             forward(plan, input.chunk(from, to), stops.chain([output.chunk(to, from)]));
-            plan.end_lanes();
         }
-    }
+    });
 }

@@ -28,16 +28,16 @@ pub(super) fn allocate(
     let mut allocator = Allocator::new(flow, section, in_place, program.first_lane)?;
     let same_lane = |&a: &u32, &b: &u32| flow.folds[a as usize].lane == flow.folds[b as usize].lane;
     for ids in order.chunk_by(same_lane) {
-        let first_move = program.moves.len() as u32;
+        let (first_move, first_operand) = (program.moves.len() as u32, program.operands.len());
         allocator.scratch.clear();
         for &id in ids {
             allocator.lower(id, program)?;
         }
+        program.longest_lane = program.longest_lane.max(program.operands.len() - first_operand);
         program.scratch_slots = program.scratch_slots.max(allocator.scratch.len());
         program.lanes[flow.folds[ids[0] as usize].lane as usize].moves =
             first_move..program.moves.len() as u32;
     }
-    program.accesses_per_lane = program.operands.len().div_ceil(program.lanes.len().max(1));
     Ok(())
 }
 

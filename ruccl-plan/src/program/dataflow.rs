@@ -9,7 +9,7 @@ use crate::layout::Layout;
 use crate::memory::{self, TryGrow};
 use crate::section::Section;
 use crate::table::Table;
-use crate::{Area, Chunk, Goal, PlanError, Transfer};
+use crate::{Area, Chunk, Goal, PlanError};
 
 /// Stands for no value, no fold or no lane. The tables are too large for `Option`.
 pub(super) const NONE: u32 = u32::MAX;
@@ -97,22 +97,16 @@ pub(super) fn trace(
     for (step, transfers) in schedule.steps.iter().enumerate() {
         store_new_values(&flow, &mut cells)?;
         for transfer in transfers {
-            let (crossings, inter_node) = count_crossings(transfer, nodes, &mut receivers)?;
+            let operands = [&transfer.sources, &transfer.destinations];
+            let [from, to] = operands.map(|chunks| chunks.iter().map(|chunk| chunk.rank));
+            let crossings = count_crossings(transfer.rank, from, to, nodes, &mut receivers)?;
             for part in 0..transfer.count {
                 let sources =
                     transfer.sources.iter().map(|at| cells.get(layout.cell(at.offset(part))));
                 let destinations = transfer.destinations.iter().map(|at| at.offset(part));
                 let lane = flow.push_fold(step, transfer.rank, sources, destinations);
-                if crossings > 0 && lane != NONE {
-                    program.lanes[lane as usize].crossings += crossings;
-                    program.lanes[lane as usize].inter_node_crossings += inter_node;
-                    program.crossing_steps.try_grow_to(step + 1)?;
-                    let runs = &mut program.crossing_steps[step];
-                    match runs.last_mut() {
-                        Some(run) if run.contains(&lane) => {}
-                        Some(run) if run.end == lane => run.end += 1,
-                        _ => runs.try_push(lane..lane + 1)?,
-                    }
+                if lane != NONE {
+                    program.add_crossings(lane, step, crossings)?;
                 }
             }
         }
@@ -133,21 +127,30 @@ pub(super) fn trace(
     Ok(flow)
 }
 
-/// The number of [`Transfer::crossings`], and of those that leave a node. `receivers` is a buffer to
-/// reuse, where that method would allocate.
-fn count_crossings(
-    transfer: &Transfer,
+/// The number of [`Transfer::crossings`](crate::Transfer::crossings) of a fold on `rank` whose operands are
+/// on these ranks, and of those that leave a node. `receivers` is a buffer to reuse.
+#[inline]
+pub(super) fn count_crossings(
+    rank: usize,
+    sources: impl Iterator<Item = usize>,
+    destinations: impl Iterator<Item = usize>,
     nodes: &[usize],
     receivers: &mut Vec<usize>,
 ) -> Result<(u32, u32), PlanError> {
+    let (mut all, mut inter_node) = (0, 0);
+    let mut count = |peer: usize| {
+        all += u32::from(peer != rank);
+        inter_node += u32::from(nodes[peer] != nodes[rank]);
+    };
+    sources.for_each(&mut count);
     receivers.clear();
-    transfer.destinations.iter().try_for_each(|chunk| receivers.try_push(chunk.rank))?;
+    for peer in destinations.filter(|&peer| peer != rank) {
+        receivers.try_push(peer)?;
+    }
     receivers.sort_unstable();
     receivers.dedup();
-    let peers = transfer.sources.iter().map(|chunk| chunk.rank).chain(receivers.iter().copied());
-    Ok(peers.filter(|&peer| peer != transfer.rank).fold((0, 0), |(all, inter_node), peer| {
-        (all + 1, inter_node + u32::from(nodes[peer] != nodes[transfer.rank]))
-    }))
+    receivers.iter().copied().for_each(count);
+    Ok((all, inter_node))
 }
 
 impl Dataflow {

@@ -11,10 +11,12 @@
 
 mod allocate;
 mod dataflow;
+mod rotation;
 mod scale;
 
 use std::ops::Range;
 
+pub(crate) use rotation::Rotation;
 use ruccl_core::CollectiveStats;
 use ruccl_core::kernel::Weighting;
 pub use scale::Scale;
@@ -22,6 +24,7 @@ pub(crate) use scale::weighting;
 
 use crate::layout::Layout;
 use crate::limits::{MAX_RANKS, MAX_STEPS};
+use crate::memory::TryGrow;
 use crate::section::Section;
 use crate::{Area, Plan, PlanError};
 
@@ -36,7 +39,7 @@ pub struct Program {
     operands: Vec<Operand>,
     scratch_slots: usize,
     widest_move: usize,
-    accesses_per_lane: usize,
+    longest_lane: usize,
     input_shares: usize,
     /// For each step, the runs of lanes whose chunks cross ranks in it.
     crossing_steps: Vec<Vec<Range<u32>>>,
@@ -172,7 +175,7 @@ impl Program {
             operands: Vec::new(),
             scratch_slots: 0,
             widest_move: 0,
-            accesses_per_lane: 0,
+            longest_lane: 0,
             input_shares: layout.len(Area::Input) / layout.chunks_per_share,
             crossing_steps: Vec::new(),
             reduces: false,
@@ -189,6 +192,29 @@ impl Program {
     ) -> Result<(), PlanError> {
         let flow = dataflow::trace(section, nodes, self)?;
         allocate::allocate(&flow, section, in_place, self)
+    }
+
+    /// Records how often the chunk of `lane` crosses between ranks in one move, and between nodes.
+    #[inline(always)]
+    fn add_crossings(
+        &mut self,
+        lane: u32,
+        step: usize,
+        (crossings, inter_node): (u32, u32),
+    ) -> Result<(), PlanError> {
+        if crossings == 0 {
+            return Ok(());
+        }
+        self.lanes[lane as usize].crossings += crossings;
+        self.lanes[lane as usize].inter_node_crossings += inter_node;
+        self.crossing_steps.try_grow_to(step + 1)?;
+        let runs = &mut self.crossing_steps[step];
+        match runs.last_mut() {
+            Some(run) if run.contains(&lane) => {}
+            Some(run) if run.end == lane => run.end += 1,
+            _ => runs.try_push(lane..lane + 1)?,
+        }
+        Ok(())
     }
 
     /// Makes room for the next lanes, for a caller that has taken what it needs from these.
@@ -241,6 +267,16 @@ impl Program {
             .split_at(of.sources as usize)
     }
 
+    /// The operands of all the moves of `lane`, in order, with each move's sources before its destinations.
+    #[inline]
+    pub fn lane_operands(&self, lane: &Lane) -> &[Operand] {
+        let moves = self.moves(lane);
+        let ends = moves.first().zip(moves.last());
+        ends.map_or(&[], |(first, last)| {
+            &self.operands[first.operands.start as usize..last.operands.end as usize]
+        })
+    }
+
     /// For a mean, the weighting of a move that reads or writes a partial sum.
     pub fn weighting(&self, of: &Move) -> Option<Weighting> {
         let (sources, destinations) = self.operands(of);
@@ -259,10 +295,16 @@ impl Program {
         self.widest_move
     }
 
+    /// The most operands that a lane has.
+    #[inline]
+    pub fn longest_lane(&self) -> usize {
+        self.longest_lane
+    }
+
     /// The mean number of operands in a lane, rounded up.
     #[inline]
     pub fn accesses_per_lane(&self) -> usize {
-        self.accesses_per_lane
+        self.operands.len().div_ceil(self.lanes.len().max(1))
     }
 
     /// Whether an input has more than one share.

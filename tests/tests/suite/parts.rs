@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use ruccl_plan::program::Program;
+use ruccl_plan::program::{Move, Operand, Program};
 use ruccl_plan::selection::{Choice, Preferences, Selector};
 use ruccl_plan::{Area, Collective, Lengths, Part, Piece, Plan, PlanError};
 
@@ -138,15 +138,75 @@ fn check(plan: &Plan, collective: Collective, parts: &[Part], nodes: &[usize]) {
     }
 }
 
-/// Every move of every lane, but for the number of the last step, which only copies results.
-fn moves(program: &Program, steps: usize) -> Vec<String> {
-    let moves = program.lanes().iter().flat_map(|lane| program.moves(lane));
-    let describe = |it: &ruccl_plan::program::Move| {
-        let is_last_copy = program.operands(it).0.iter().all(|it| it.area() == Area::Scratch);
-        let step = if is_last_copy { steps } else { it.step() };
-        format!("{:?}", (step, it.rank(), it.divisor(), program.operands(it)))
+/// Every move of every lane, in a form that ignores the order within a step, the numbers of scratch slots, and
+/// the number of the last step, which only copies results.
+fn moves(program: &Program, steps: usize) -> Vec<Vec<String>> {
+    let of_lane = |lane| {
+        assert!(program.moves(lane).is_sorted_by_key(Move::step));
+        // A slot of scratch is named by the step and the rank that last wrote it.
+        let mut writers = HashMap::new();
+        let mut moves = Vec::from_iter(program.moves(lane).iter().map(|it| {
+            let (sources, destinations) = program.operands(it);
+            let is_last_copy = sources.iter().all(|it| it.area() == Area::Scratch);
+            let step = if is_last_copy { steps } else { it.step() };
+            let name = |of: &Operand, writer: Option<&(usize, usize)>| {
+                let slot =
+                    if of.area() == Area::Scratch { Err(*writer.unwrap()) } else { Ok(of.slot()) };
+                (of.rank(), of.area(), slot, of.scale())
+            };
+            let reads = Vec::from_iter(sources.iter().map(|of| name(of, writers.get(&of.slot()))));
+            let writer = (step, it.rank());
+            let writes = Vec::from_iter(destinations.iter().map(|of| name(of, Some(&writer))));
+            let slots = destinations.iter().filter(|of| of.area() == Area::Scratch);
+            writers.extend(slots.map(|of| (of.slot(), writer)));
+            format!("{:?}", (writer, it.divisor(), reads, writes))
+        }));
+        moves.sort();
+        moves
     };
-    moves.map(describe).collect()
+    program.lanes().iter().map(of_lane).collect()
+}
+
+/// Checks that a program that was lowered lane by lane, or rotated, is that of the plan that was proved whole.
+fn assert_same(found: &Program, plan: &Plan, in_place: bool, nodes: &[usize]) {
+    let whole = &Program::new(plan, in_place, nodes).unwrap();
+    let (steps, case) = (plan.schedule().steps.len(), (plan.spec(), in_place, nodes));
+    assert_eq!(moves(found, steps), moves(whole, steps), "{case:?}");
+    let [found, whole] = [found, whole].map(|it| {
+        let lanes = it.lanes().iter().enumerate().map(|(index, lane)| {
+            // Any rank can stand for the inputs of a reduction.
+            let (rank, share) = lane.source();
+            let source = ((!it.reduces()).then_some(rank), share, it.part(lane, 1000));
+            (source, it.stats(|lane| usize::from(lane == index)))
+        });
+        let sizes =
+            (it.scratch_slots(), it.widest_move(), it.longest_lane(), it.accesses_per_lane());
+        (Vec::from_iter(lanes), sizes, it.folding())
+    });
+    assert_eq!(found, whole, "{case:?}");
+}
+
+#[test]
+fn rotated_programs_are_those_of_plans_that_were_proved_whole() -> Result<(), PlanError> {
+    use Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
+    let preferences = &Preferences::default();
+    for (count, size) in (1..=5).flat_map(|count| (1..=4).map(move |size| (count, size))) {
+        let ranks = count * size;
+        // No rotation keeps these nodes, so each lane crosses between them in its own way.
+        let nodes = Vec::from_iter((0..ranks).map(usize::isqrt));
+        let selector =
+            Selector { preferences, ranks, ranks_per_node: Some(size), is_subgroup: false };
+        for collective in [AllReduce, AllGather, ReduceScatter, AllToAll] {
+            for choice in [Choice::Ring(collective), Choice::Hierarchical(collective)] {
+                let plan = selector.plan(choice)?;
+                for in_place in [false, collective != AllToAll] {
+                    let (rotated, _) = selector.lower(choice, in_place, &nodes)?.unwrap();
+                    assert_same(&rotated, &plan, in_place, &nodes);
+                }
+            }
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -171,13 +231,10 @@ fn built_in_plans_are_the_same_whole_lane_by_lane_and_rank_by_rank() -> Result<(
                 let parts = (0..ranks).map(|rank| selector.part(choice, rank, &nodes));
                 check(&plan, collective, &parts.collect::<Result<Vec<_>, _>>()?, &nodes);
                 for in_place in [false, collective != Collective::AllToAll] {
-                    let whole = Program::new(&plan, in_place, &nodes)?;
                     let lower = |choice| selector.lower(choice, in_place, &nodes).transpose();
                     let (lanewise, _) =
                         lower(choice).or_else(|| lower(choice.fallback(false)?)).unwrap()?;
-                    let steps = plan.schedule().steps.len();
-                    assert_eq!(moves(&lanewise, steps), moves(&whole, steps), "{choice:?}");
-                    assert_eq!(lanewise.stats(|lane| lane % 3), whole.stats(|lane| lane % 3));
+                    assert_same(&lanewise, &plan, in_place, &nodes);
                 }
             }
         }
