@@ -42,6 +42,21 @@ fn cache_sizes() -> [Option<usize>; 3] {
     [None; 3]
 }
 
+/// Whether [`prefetch`] does anything.
+pub(crate) const CAN_PREFETCH: bool = cfg!(target_arch = "x86_64");
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 processor has this hint, which cannot fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn prefetch(_: *const u8) {}
+
 /// The processor that this thread is on at the moment, where the system says so cheaply.
 #[cfg(all(target_os = "linux", not(ruccl_loom)))]
 #[inline]

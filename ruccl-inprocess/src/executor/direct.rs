@@ -166,7 +166,7 @@ impl Job {
         let [read, written] = [read, written].map(|it| start(0, Area::Input, it) + range.start);
         let (sources, destinations) = space.split_at_mut(readers.len());
         let inputs = regions[readers].iter().map(|[input, _]| input.address().wrapping_add(read));
-        let sources = super::host::fill(sources, inputs.map(<*mut u8>::cast_const));
+        let sources = &*super::host::fill(sources, inputs.map(<*mut u8>::cast_const));
         // The root of a broadcast may have no output, and in place a copy may name its own source.
         let copied = if let &[only] = sources { only } else { std::ptr::null() };
         let outputs = regions[writers].iter().filter(|[_, output]| !output.is_empty());

@@ -224,3 +224,43 @@ impl<D> fmt::Debug for InProcessCollective<D> {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::InProcessCollective;
+    use crate::machine::Machine;
+    use crate::{CpuDevice, ReduceOp::Sum, Result, Strategy};
+
+    /// With these caches an item has many windows, which are prefetched if the last cache is the small one.
+    #[test]
+    fn plans_run_every_window_of_buffers_that_start_anywhere_in_a_cache_line() -> Result<()> {
+        const SHARE: usize = 25_001;
+        let input =
+            |rank: u32| Vec::from_iter((0..4 * SHARE as u32 + 16).map(|it| it * (rank + 1)));
+        for strategy in [Strategy::Ring, Strategy::Hierarchical] {
+            for (l3, start) in [(1 << 20, 0), (1 << 20, 5), (1 << 30, 10), (1 << 30, 15)] {
+                let machine = Machine { cores: 1, l1: 32 << 10, l2: 512 << 10, l3 };
+                let group = InProcessCollective::new(vec![CpuDevice::default(); 4])?
+                    .with_strategy(strategy)
+                    .with_ranks_per_node(2)
+                    .configure(|settings| settings.machine = machine);
+                let range = start..start + 4 * SHARE;
+                let sums = Vec::from_iter(range.clone().map(|index| 10 * index as u32));
+
+                let mut buffers = [0, 1, 2, 3].map(input);
+                let mut shares = [(); 4].map(|()| vec![0; SHARE]);
+                let inputs = buffers.each_ref().map(|it| &it[range.clone()]);
+                group.reduce_scatter_into(&inputs, &mut shares, Sum)?;
+                assert!(shares.concat() == sums, "{strategy:?} from {start}");
+
+                group.all_reduce(&mut buffers.each_mut().map(|it| &mut it[range.clone()]), Sum)?;
+                for (rank, found) in (0..).zip(buffers) {
+                    let mut expected = input(rank);
+                    expected[range.clone()].copy_from_slice(&sums);
+                    assert!(found == expected, "{strategy:?} from {start}");
+                }
+            }
+        }
+        Ok(())
+    }
+}
