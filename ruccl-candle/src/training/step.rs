@@ -62,8 +62,8 @@ impl<D: InProcessDevice> Parameters<D> {
     /// returns its own output, which on the last stage is the loss. Weights are as in [`backward`](Self::backward),
     /// and every stage gives the same.
     ///
-    /// Stages alternate forward and backward passes (1F1B). Any number of micro-batches will do. With no
-    /// `pipeline` axis this accumulates them.
+    /// Stages alternate forward and backward passes (1F1B). Any number of micro-batches will do, but the ranks of a
+    /// `shard` axis need the same number. With no `pipeline` axis this accumulates them.
     #[track_caller]
     pub fn pipeline(
         &self,

@@ -495,3 +495,13 @@ fn stages_must_give_the_same_weights() {
     let error = World::cpu(2).run(|comm| step(&comm).map_err(to_ruccl_error)).unwrap_err();
     assert!(error.to_string().contains("labelled \"activation 1 of 1, weight 0\""), "{error}");
 }
+
+#[test]
+fn shards_must_have_as_many_micro_batches() {
+    let step = |comm: &Comm| {
+        let weights = vec![1; 1 + comm.rank()];
+        parameters(comm, &[("shard", 2)])?.pipeline(&weights, |_, _| Ok(random((), 0)))
+    };
+    let error = World::cpu(2).run(|comm| step(&comm).map_err(to_ruccl_error)).unwrap_err();
+    assert!(error.to_string().contains("have [1, 2] micro-batches"), "{error}");
+}

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ruccl_core::{Communicator, InProcessDevice, Request, Result};
+use ruccl_core::{Communicator, Error, ErrorKind, InProcessDevice, Request, Result};
 
 use super::Groups;
 use crate::{Framework, TensorCall};
@@ -27,6 +27,7 @@ pub fn run_pipeline<F: Framework, D: InProcessDevice, S>(
     let (stage, stages) = (groups.pipeline.rank(), groups.pipeline.world_size());
     let (previous, next) = (stage.checked_sub(1), Some(stage + 1).filter(|&next| next < stages));
     let count = weights.len();
+    check_count(&call.on(groups.shard.with_label("micro-batches")), count)?;
     let named = |what: &str, index: usize| {
         call.on(groups.pipeline.with_label(format_args!(
             "{what} {} of {count}, weight {}",
@@ -74,4 +75,24 @@ impl<T> Drop for Sends<T> {
             .flat_map(|sends| sends.drain(..))
             .for_each(|send| drop(send.into_future()));
     }
+}
+
+/// Fails unless all ranks of the shard axis have `count` micro-batches, since they run each pass together.
+fn check_count<F: Framework, D: InProcessDevice>(
+    call: &TensorCall<F, D>,
+    count: usize,
+) -> Result<()> {
+    let shard = call.attributed();
+    let mut counts = vec![count; shard.world_size()];
+    if counts.len() > 1 {
+        shard.all_gather_in_place(&mut counts)?;
+    }
+    if counts.iter().all(|&other| other == count) {
+        return Ok(());
+    }
+    let problem = format!(
+        "the ranks of the `shard` axis have {counts:?} micro-batches, but must run the same number; \
+         add micro-batches of weight 0"
+    );
+    Err(Error::new(ErrorKind::Mismatch, problem))
 }
