@@ -41,7 +41,7 @@ pub trait InProcessDevice: Clone + Send + Sync + 'static {
     /// One allocation on the device.
     type Memory: Send + Sync + 'static;
 
-    /// Allocates `bytes` bytes, which should be zeroed. `bytes` may be 0.
+    /// Allocates `bytes` bytes. They must be initialised, but need not be zero. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
 
     /// Copies `from` into the allocation `to`, at byte `offset`. The range is always within the

@@ -56,12 +56,15 @@ fn contender<T: Element>(
     })
 }
 
+/// The name of a call, and that call on each type.
+type Row = (&'static str, Call<u64>, Call<usize>, Call<Point>);
+
 /// Prints the time of each call on `u64`, and that of each variant over it.
 pub(crate) fn print_table(options: &Options) -> Result<()> {
     println!(
         "| Call | Plain, us | Strict checks | A label | `usize` | A struct |\n|---|--:|--:|--:|--:|--:|"
     );
-    let rows: [(&str, Call<u64>, Call<usize>, Call<Point>); 3] = [
+    let rows: [Row; 3] = [
         ("all-reduce", all_reduce, all_reduce, all_reduce_points),
         ("all-gather", all_gather, all_gather, all_gather),
         ("ping-pong", ping_pong, ping_pong, ping_pong),

@@ -41,6 +41,7 @@ mod methods;
 mod programs;
 mod reference;
 mod values;
+mod views;
 
 use ruccl_core::{
     CollectiveAlgorithm, Communicator, ElementType, ErrorKind, InProcessDevice, Result,
@@ -173,6 +174,7 @@ impl Suite {
                         })?;
                 }
             }
+            program_count += views::check(&devices)?;
             let programs = World::new(devices).run(|comm| programs::run(&comm, true));
             program_count += programs.map_err(|error| error.context(format!("{ranks} ranks")))?[0];
         }

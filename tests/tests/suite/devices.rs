@@ -75,6 +75,8 @@ fn quirky(quirks: &Arc<Quirks>) -> Accelerator {
 struct Unified {
     is_staged: bool,
     skew: usize,
+    /// Whether its copies to the device, and those from it, start at 0 whatever their offset.
+    ignores_offsets: [bool; 2],
     copies: Arc<AtomicUsize>,
 }
 
@@ -100,12 +102,14 @@ impl InProcessDevice for Unified {
 
     fn copy_to_device(&self, to: &mut Mapping, offset: usize, from: &[u8]) -> Result<()> {
         self.copies.fetch_add(1, Relaxed);
+        let offset = if self.ignores_offsets[0] { 0 } else { offset };
         to.bytes_mut()[offset..][..from.len()].copy_from_slice(from);
         Ok(())
     }
 
     fn copy_from_device(&self, from: &Mapping, offset: usize, to: &mut [u8]) -> Result<()> {
         self.copies.fetch_add(1, Relaxed);
+        let offset = if self.ignores_offsets[1] { 0 } else { offset };
         to.copy_from_slice(&from.bytes()[offset..][..to.len()]);
         Ok(())
     }
@@ -291,4 +295,17 @@ fn the_suite_catches_an_engine_that_ignores_a_fence() {
 fn the_check_of_fences_does_not_pass_where_it_cannot_queue_work() {
     let check = Suite::new().check_fences(|ranks| Ok(vec![Unified::default(); ranks]));
     assert_eq!(check, Ok(FenceCheck::NotRun));
+}
+
+#[test]
+fn the_suite_fails_a_device_that_ignores_offsets() {
+    for (ignores_offsets, copy) in [([true, false], "to"), ([false, true], "from")] {
+        let device = Unified { is_staged: true, ignores_offsets, ..Unified::default() };
+        let suite = Suite::new().with_ranks([2]).with_sample(1000);
+        let error = suite.check_device(|ranks| Ok(vec![device.clone(); ranks])).unwrap_err();
+        assert!(
+            error.to_string().contains(&format!("a copy {copy} the device at an offset")),
+            "{error}"
+        );
+    }
 }

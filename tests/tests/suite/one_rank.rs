@@ -254,3 +254,20 @@ fn a_huge_element_hides_no_error_in_the_others() {
     let report = same_as_one_rank([World::cpu(2)], replicas).unwrap_err().to_string();
     assert!(report.contains("replicas disagree"), "{report}");
 }
+
+#[test]
+fn a_report_shows_the_calls_of_the_rank_that_differs_and_why_the_run_stopped() {
+    let program = |comm: Comm| {
+        comm.barrier()?;
+        let own = Vec::from_iter(share(&comm, 16).map(|it| it + usize::from(comm.rank() == 2)));
+        for _ in 0..comm.world_size() {
+            comm.observe("x", &own, Shard(0))?;
+            comm.barrier()?;
+        }
+        Ok(())
+    };
+    assert_reports(
+        program,
+        &["last calls of rank 2", "it observed \"x\" more often than one rank"],
+    );
+}

@@ -63,6 +63,8 @@ struct State {
     failure: Option<((usize, Vec<usize>), Error)>,
     /// The first of a library's observations that one rank did not make.
     surplus: Option<Error>,
+    /// Why the comparison stopped the run, if it did.
+    stop: Option<String>,
     /// A limit that was passed. It fails the comparison even if the program goes on.
     refusal: Option<Error>,
     agreement: Agreement,
@@ -84,8 +86,8 @@ struct Incomplete {
     place: String,
     name: String,
     origin: Origin,
-    /// The last calls of the group's first member, as lines of the report.
-    calls: String,
+    /// Each rank's last calls before it observed the value.
+    calls: BTreeMap<usize, VecDeque<RecordedCall>>,
     /// The largest of the members' `roundings` when they observed it.
     rounding: f64,
 }
@@ -168,7 +170,8 @@ impl RunObserver {
             (Some((_, failure)), Some(error))
                 if !error.to_string().contains(&failure.to_string()) =>
             {
-                let later = error.to_string().lines().next().unwrap_or_default().to_owned();
+                let first_line = || error.to_string().lines().next().unwrap_or_default().to_owned();
+                let later = state.stop.unwrap_or_else(first_line);
                 Err(failure.with_notes(&format!("\n  the run then failed: {later}")))
             }
             (Some((_, failure)), _) => Err(failure),
@@ -296,11 +299,14 @@ impl RunObserver {
                 return Ok(());
             }
             // This error ends a loop that would never converge.
+            state
+                .stop
+                .get_or_insert_with(|| format!("it observed {name:?} more often than one rank"));
             return Err(self.fail(state, (usize::MAX, vec![rank]), value, misfit));
         };
         let key = (due.order, members.to_vec());
         let mut entry = state.incomplete.remove(&key).unwrap_or_else(|| {
-            let (pieces, calls) = (Pieces::new(members, &axes), String::new());
+            let (pieces, calls) = (Pieces::new(members, &axes), BTreeMap::new());
             Incomplete {
                 pieces,
                 misfit: None,
@@ -313,9 +319,8 @@ impl RunObserver {
         });
         entry.rounding =
             state.roundings.get(&rank).map_or(entry.rounding, |it| it.max(entry.rounding));
+        entry.calls.extend(state.last_calls.get(&rank).map(|calls| (rank, calls.clone())));
         if member == 0 {
-            let calls = state.last_calls.get(&rank).into_iter().flatten();
-            entry.calls = calls.map(|call| format!("\n    {call}")).collect();
             entry.place = place;
         }
         state.incomplete_bytes -= entry.pieces.bytes;
@@ -361,8 +366,10 @@ impl RunObserver {
             }
             Err(misfit) => misfit,
         };
-        if !calls.is_empty() {
-            let _ = write!(problem, "\n  the last calls of rank {} before it:{calls}", key.1[0]);
+        let suspect = ranks.iter().min().unwrap_or(&key.1[0]);
+        if let Some(calls) = calls.get(suspect) {
+            let _ = write!(problem, "\n  the last calls of rank {suspect} before it:");
+            calls.iter().for_each(|call| _ = write!(problem, "\n    {call}"));
         }
         let rounding = |it: &ElementType| epsilon.is_some() && self::epsilon(*it) > epsilon;
         if let Some(coarsest) = state.coarsest.filter(rounding) {

@@ -30,7 +30,7 @@ pub(super) fn hint(snapshot: &Snapshot, ranks: &[usize], calls: &[usize]) -> Opt
     } else if calls.iter().any(|call| !call.droppers.is_empty()) {
         "dropping a request waits for it; keep it until its peers can have made their calls, or `cancel` it"
     } else if sends.len() == calls.len() {
-        let own = "a send waits for its receive, however small it is; use `send_recv` or a `batch`";
+        let own = "a send waits for its receive, however small it is; use `send_recv` or a `batch`, with tags that match";
         calls[0].present[0].1.names.advice(Mistake::AllSend, own)?
     } else if recvs.len() == calls.len() {
         let own = "every rank here receives, and only a thread from `spawn` or `fork` could send meanwhile";

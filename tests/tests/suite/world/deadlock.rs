@@ -38,7 +38,7 @@ fn two_ranks_that_send_first_deadlock_at_every_size() {
     deadlock in the cycle 0 -> 1 -> 0
       rank 0: waiting for rank 1 in send(1 x u8, to 1, tag 0) at SITE
       rank 1: waiting for rank 0 in send(1 x u8, to 0, tag 0) at SITE
-      hint: a send waits for its receive, however small it is; use `send_recv` or a `batch`
+      hint: a send waits for its receive, however small it is; use `send_recv` or a `batch`, with tags that match
     ");
     let large = deadlock(2, |comm| send_then_receive(comm, 1 << 20));
     assert_eq!(large, small.replace("1 x u8", "1048576 x u8"));
