@@ -67,8 +67,10 @@ fn a_started_call_that_one_rank_refuses_gives_every_rank_its_input_back() {
         assert_same(&failed.buffers, &x);
         Ok(())
     });
-    let dropped = World::cpu(2)
-        .run(|comm| Ok(drop(nonblocking::all_reduce(&comm, &random(2, 0), SUM, LOSS))));
+    let dropped = World::cpu(2).run(|comm| {
+        drop(nonblocking::all_reduce(&comm, &random(2, 0), SUM, LOSS));
+        Ok(())
+    });
     assert!(dropped.unwrap_err().to_string().contains("all_reduce([2] x f32, sum, PerRank)"));
 }
 

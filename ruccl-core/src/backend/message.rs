@@ -1,12 +1,13 @@
 //! One rank's half of a point-to-point transfer, with its types erased.
 
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 
 use super::entered::enter;
 use super::lending::{outside, outside_group};
-use super::{Call, Counts, Entered, Form, Key, Loans, Names, Operation, Participant, Region, Site};
+use super::{
+    Call, Claim, Counts, Entered, Form, Key, Loans, Names, Operation, Participant, Region, Site,
+};
 use crate::buffer::{Lender, Shape};
 use crate::{Buffer, BufferMut, Element, ElementType, Error, ErrorKind, InProcessDevice, Result};
 
@@ -20,10 +21,6 @@ pub enum Direction {
     /// A probe, which waits for a send and reports its sender and length without receiving it.
     Probe,
 }
-
-/// A back end's identifier for a send that a probe has [claimed](Message::claims).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Claim(pub NonZeroU64);
 
 /// A send, a receive or a probe.
 ///

@@ -118,21 +118,21 @@ fn one_caller_can_lend_a_view_for_each_rank() {
 #[test]
 fn shapes_that_differ_are_a_mismatch_and_change_nothing() {
     on_two_ranks(|comm| {
-        let (rank, shape) = (comm.rank(), [(2, 3), (3, 2)][comm.rank()]);
+        let (rank, shape) = (comm.rank(), [(2, 4), (4, 2)][comm.rank()]);
         let mut own = Array2::<f32>::ones(shape.set_f(rank == 0));
         let results = [
             comm.all_reduce(&mut own, ReduceOp::Sum),
             comm.broadcast(&mut own, 0),
-            comm.all_gather(&own, &mut [0.0; 12]),
-            comm.reduce_scatter(&own, &mut [0.0; 3], ReduceOp::Sum),
-            comm.all_to_all(&own, &mut [0.0; 6]),
+            comm.all_gather(&own, &mut [0.0; 16]),
+            comm.reduce_scatter(&own, &mut [0.0; 4], ReduceOp::Sum),
+            comm.all_to_all(&own, &mut [0.0; 8]),
             if rank == 0 { comm.send(&own, 1, 0) } else { comm.recv(&mut own, 0, 0) },
         ];
         for error in results.map(Result::unwrap_err) {
             let report = error.to_string();
             assert_eq!(error.kind(), ErrorKind::Mismatch);
             assert!(
-                report.contains("([2, 3] x f32") && report.contains("([3, 2] x f32"),
+                report.contains("([2, 4] x f32") && report.contains("([4, 2] x f32"),
                 "{report}"
             );
         }
