@@ -12,8 +12,8 @@ use crate::settings::invalid;
 /// [`World::with_fault`](crate::World::with_fault). The errors that it causes include its text.
 ///
 /// Each rank numbers its calls from 1, across all of its groups, as a [`Record`](super::Record)
-/// shows. `split` and `shrink` are calls, so is each message of a batch, and a form that sends
-/// sizes first, such as `recv_vec`, is two. Allocations and copies are numbered from 1 too.
+/// shows. `split`, `shrink` and each message of a batch count as calls. A method that sends
+/// sizes first, such as `recv_vec`, counts as two. Allocations and copies are numbered from 1 too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {
@@ -60,7 +60,7 @@ pub enum Fault {
     },
 }
 
-/// What faults are timed by.
+/// The kinds of event that a fault's number counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     Call,
@@ -69,7 +69,7 @@ pub(crate) enum Event {
 }
 
 impl Fault {
-    /// The rank that it strikes.
+    /// The rank on which the fault occurs.
     pub fn rank(self) -> usize {
         self.moment().0
     }

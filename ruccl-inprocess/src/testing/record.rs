@@ -25,9 +25,9 @@ pub struct Record {
 pub struct RecordedCall {
     /// The caller's rank in the world.
     pub rank: usize,
-    /// Its place among that rank's calls, from 1, as a [`Fault`](super::Fault) counts.
+    /// The call's number on that rank, from 1, as a [`Fault`](super::Fault) uses it.
     pub number: usize,
-    /// The name of the method. A message is `send` or `recv`, or `probe` where it only asks a size.
+    /// The name of the method. A message is `send` or `recv`, or `probe` if it only asks for a size.
     pub method: &'static str,
     /// Where it was made.
     pub site: Site,
@@ -53,7 +53,7 @@ pub struct RecordedCall {
     pub error: Option<Error>,
     /// When it began, from the start of the run.
     pub start: Duration,
-    /// How long it took to return, or to be waited for, if it has.
+    /// The time until it returned or was waited for. `None` if it has not ended.
     pub duration: Option<Duration>,
     /// If the recorder has a topology and the call moved data, the cost model's time. Uneven shares
     /// are priced as even ones in a buffer as large as any rank's.
@@ -61,7 +61,7 @@ pub struct RecordedCall {
     text: Arc<str>,
     /// Whether it is part of a method, and not the first of that method's calls.
     pub(super) is_continuation: bool,
-    /// Whether totals count it, which they do for one of the ranks that took part.
+    /// Whether totals count this call. They count one rank's call for each collective or message.
     pub(super) is_counted: bool,
 }
 
@@ -123,7 +123,7 @@ impl RecordedCall {
         (self.element, self.bytes) = (Some(element), len * element.size());
     }
 
-    /// Its traffic, if it stands for all the ranks that took part.
+    /// Its traffic, if totals count it.
     pub(super) fn counted_stats(&self) -> Option<&CollectiveStats> {
         self.stats.as_ref().filter(|_| self.is_counted)
     }

@@ -8,8 +8,8 @@ use ruccl_core::{Comm, Error, InProcessDevice, Result};
 use super::{Choices, Coverage, Fault, Incomplete};
 use crate::World;
 
-/// A run that failed, and what to give the world to see it again, or else a search that is
-/// [`incomplete`](Self::incomplete). `?` turns it into an [`Error`].
+/// A run that failed, with the seed, schedule or fault that repeats it. It can also be a search that
+/// is [`incomplete`](Self::incomplete). `?` turns it into an [`Error`].
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counterexample {
@@ -59,10 +59,10 @@ pub fn explore<D: InProcessDevice, T>(
 /// Runs `test` on `world` once for each way in which timing can change what it sees. `Ok` means that it
 /// tried them all, provided that ranks and threads share nothing outside ruccl.
 ///
-/// It varies which sender a receive or probe from any gets, how `test`, `try_probe`, `wait_any`, `cancel`
+/// It varies which sender a wildcard receive or probe gets, how `test`, `try_probe`, `wait_any`, `cancel`
 /// and futures come out, and the order of calls from one rank's threads. A program with none of these takes
 /// one run. A loop that polls 100 times or more is [bounded](Coverage::has_bounded_polls). A time limit
-/// passes only when nothing else can happen.
+/// expires only when nothing else can happen.
 ///
 /// # Errors
 ///

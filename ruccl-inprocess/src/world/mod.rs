@@ -164,9 +164,10 @@ impl<D: InProcessDevice> World<D> {
         Self { checks: Checks::Strict, ..self }
     }
 
-    /// Allows what only the [default checks](World) fail: collectives from different lines, results that
-    /// nobody takes, and threads in no fixed order. Mismatches, deadlocks, lost ranks, lost messages and
-    /// errors that nobody saw still fail.
+    /// Turns off three of the [default checks](World). It allows collectives from different lines, dropped
+    /// results, and threads that use a group in no fixed order.
+    ///
+    /// Mismatches, deadlocks, lost ranks, lost messages and errors that nobody saw still fail.
     #[must_use]
     pub fn with_relaxed_checks(self) -> Self {
         Self { checks: Checks::Relaxed, ..self }
@@ -187,7 +188,7 @@ impl<D: InProcessDevice> World<D> {
         Self { patience, ..self }
     }
 
-    /// Adds a fault to every run. [`run`](Self::run) fails if the rank never reaches its number.
+    /// Adds a fault to every run. [`run`](Self::run) fails if the fault never occurs.
     #[must_use]
     pub fn with_fault(mut self, fault: Fault) -> Self {
         self.tools.faults.push(fault);
@@ -210,7 +211,7 @@ impl<D: InProcessDevice> World<D> {
     }
 
     /// Runs one rank at a time, and lets `seed` decide every choice: who runs next, which sender a
-    /// receive from any gets, and when `test` first succeeds. The same seed, program and version of
+    /// wildcard receive gets, and when `test` first succeeds. The same seed, program and version of
     /// ruccl give the same run. Delays and time limits use a simulated clock.
     ///
     /// Ranks take turns only inside ruccl's calls, so a rank must not wait for another in any other
@@ -314,12 +315,12 @@ impl<D: InProcessDevice> World<D> {
 
     /// Runs `program` on a thread for each rank, and returns their values in rank order.
     ///
-    /// If ranks fail, the error is the first cause, and not what the others were told about it. The
-    /// program's own error gets its rank, and the report lists other ranks' own errors too. A rank's
+    /// If ranks fail, this returns the original error, and not the errors that it caused on other ranks.
+    /// The program's own error gets its rank, and the report lists other ranks' own errors too. A rank's
     /// panic resumes here, with its own message, once all ranks have ended.
     ///
-    /// A run in which every rank returns `Ok` fails all the same after
-    /// - an error that nobody looked at, as of a request that was dropped;
+    /// Even if every rank returns `Ok`, the run fails after:
+    /// - an error that the program never saw, such as that of a dropped request;
     /// - a fatal error or an `abort`, with no `shrink` after it;
     /// - a message that nobody received, or a forgotten request that has a result;
     /// - a [fault](Self::with_fault) that never struck.
@@ -334,8 +335,8 @@ impl<D: InProcessDevice> World<D> {
         })
     }
 
-    /// Like [`run`](Self::run), with the caller's own error type. That cannot be added to, so its rank and
-    /// the other ranks' own errors go to standard error.
+    /// Like [`run`](Self::run), with the caller's own error type. ruccl cannot add text to such an error,
+    /// so it prints the error's rank, and the other ranks' own errors, to standard error.
     pub fn run_with<T, E>(
         &self,
         program: impl Fn(Comm<D>) -> Result<T, E> + Sync,
