@@ -221,7 +221,7 @@ fn cases() -> Vec<Case> {
         matching("reversed", |index| MANY - 1 - index, false),
         matching("scattered", |index| index * 7919 % MANY, false),
         matching("scattered, from any", |index| index * 7919 % MANY, true),
-        case("100,000 forks held", "forks", on(World::cpu(1), forks)),
+        case("100,000 forks held", "forks", on(World::cpu(1).with_relaxed_checks(), forks)),
         case("100,000 requests in one scope", "scope", on(World::cpu(1), scope)),
         seeded("a seeded run of 20 all-reduces on 4 ranks", "seeded-4", 4, 500),
         seeded("the same on 64 ranks", "seeded-64", 64, 25),
