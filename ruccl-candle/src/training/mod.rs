@@ -1,4 +1,8 @@
 //! Training on a grid, with candle-nn's modules and optimisers.
+//!
+//! candle has no hooks in its backward pass, and its modules hold their weights. So a `Layer` builds its module anew for each use, from
+//! copies of the current weights. Each copy is a node of the graph, whose backward step hands its gradient to the `Parameters`. That is
+//! what lets a bucket leave during the pass, and lets a sharded weight exist only while its layer runs.
 
 mod checkpoint;
 mod layer;

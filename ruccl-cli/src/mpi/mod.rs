@@ -1,4 +1,20 @@
 //! `ruccl mpi`: building a project with `ruccl-mpi-sys` in place of `mpi-sys`, and checking its ranks.
+//!
+//! ```text
+//! rank 0: program + mpi + ruccl-mpi-sys --socket--+
+//! rank 1: the same, in its own process  --socket--+-- ruccl: a World, with a proxy thread for each rank
+//! ```
+//!
+//! An MPI program assumes that statics, threads and `exit` are its rank's own, so each rank is a process. The stand-in
+//! depends on `std` alone, so it cannot conflict with a lock file. It checks arguments, packs buffers, runs callbacks, and
+//! sends each call with its return addresses. A rank inherits its socket, so nobody else can connect.
+//!
+//! The *checker*, in this module, does all matching and diagnosis. Every collective becomes one non-blocking call:
+//! the standard collective if its parts are even, and otherwise an uneven all-to-all. The call carries its *original*, with
+//! MPI's names, datatypes and the caller's stack. The world compares originals where it compares calls, and reports print them.
+//!
+//! The first failure ends the checker and kills the ranks. Unwinding is no option: the `mpi` crate aborts if that drops a
+//! request. A shell leads the ranks' process group, and kills it when a pipe from the checker closes.
 
 mod checker;
 mod commands;

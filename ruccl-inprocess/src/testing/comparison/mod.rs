@@ -1,4 +1,9 @@
 //! Comparing what a program observes on several ranks with what it observes on one.
+//!
+//! `observe` asks the back end for an `Observer`, and returns if there is none. During a comparison the `hooks` layer supplies one, and
+//! `observe` copies the buffer to the host. The observer stores every value of the run on one rank. In the other runs it judges a value
+//! as soon as the whole group has observed it, and then drops it. A difference does not stop the run, because a slower rank may still
+//! reveal an earlier one.
 
 mod difference;
 mod observer;
