@@ -9,6 +9,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use ruccl_core::{CpuDevice, InProcessDevice};
 use ruccl_tensor::TensorCall;
+use ruccl_tensor::training::Arithmetic;
 
 use super::parameters::{Parameters, State};
 use crate::framework::Candle;
@@ -39,6 +40,8 @@ struct Shared<M, D> {
 enum Purpose {
     /// For a forward pass that the backward pass goes through.
     Tracked,
+    /// Like `Tracked`, for a module that the caller keeps, and so may keep across the optimiser's step.
+    Kept,
     /// For a forward pass that will be repeated.
     Untracked,
     /// For that repetition, which must not update running statistics again.
@@ -85,7 +88,7 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
             state.reduction.hold_whole(&self.0.trained);
         }
         drop(state);
-        self.build(Purpose::Tracked)
+        self.build(Purpose::Kept)
     }
 
     /// Returns `forward(module, input)`.
@@ -151,7 +154,10 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
         for (name, (index, shape)) in variables {
             let tensor = match gathered.remove(index) {
                 Some(weight) if purpose == Purpose::Untracked => weight,
-                Some(weight) => self.tracked(*index, &weight, state.generation)?,
+                Some(weight) => {
+                    let kept = (purpose == Purpose::Kept).then(|| checksum(&state.vars[*index]));
+                    self.tracked(*index, &weight, state.generation, kept.transpose()?)?
+                }
                 None if purpose == Purpose::Repeated => state.vars[*index].detach(),
                 None => state.vars[*index].as_tensor().clone(),
             };
@@ -164,20 +170,40 @@ impl<M: 'static, D: InProcessDevice> Layer<M, D> {
     }
 
     /// A copy of the `weight` with this `index`, whose gradient goes to the parameters as soon as it is known.
-    fn tracked(&self, index: usize, weight: &Tensor, generation: u64) -> Result<Tensor> {
+    /// The backward pass fails if the step has ended, or if the variable's [`checksum`] differs from `kept`.
+    fn tracked(
+        &self,
+        index: usize,
+        weight: &Tensor,
+        generation: u64,
+        kept: Option<u64>,
+    ) -> Result<Tensor> {
         let (parameters, call) = (self.0.parameters.clone(), Arc::clone(&self.0.call));
         let anchor = self.0.parameters.0.anchor.as_tensor();
         node([anchor, anchor], copy_of(weight)?, move |_, _, gradient| {
-            let State { model, reduction, generation: current, .. } = &mut *parameters.state();
+            let State { model, vars, reduction, generation: current, .. } =
+                &mut *parameters.state();
             if *current != generation {
                 bail!(
                     "the module of {call} has the weights of an earlier step; get it again in each step"
+                );
+            }
+            if let Some(kept) = kept
+                && kept != checksum(&vars[index])?
+            {
+                bail!(
+                    "the weights have changed since the module of {call} was made; get it after the optimiser's step"
                 );
             }
             reduction.receive((model, &call), index, gradient.detach()).map_err(to_candle_error)?;
             Ok(None)
         })
     }
+}
+
+/// A number that shows whether an optimiser has changed `var`, since candle does not count a variable's updates.
+fn checksum(var: &Var) -> Result<u64> {
+    Candle::sum_of_squares(var).map(f64::to_bits).map_err(to_candle_error)
 }
 
 /// Whether any two elements differ, other than NaNs.

@@ -505,3 +505,26 @@ fn shards_must_have_as_many_micro_batches() {
     let error = World::cpu(2).run(|comm| step(&comm).map_err(to_ruccl_error)).unwrap_err();
     assert!(error.to_string().contains("have [1, 2] micro-batches"), "{error}");
 }
+
+#[test]
+fn a_module_must_be_made_after_the_optimizers_step() {
+    let train = |comm: &Comm, axis, is_early: bool| {
+        let parameters = parameters(comm, &[(axis, 2)])?;
+        let layer = parameters.layer("linear", |vb| candle_nn::linear(4, 4, vb))?;
+        let mut optimizer = SGD::new(parameters.all_vars()?, 1e-4)?;
+        let backward =
+            |module| parameters.backward(&random((2, 4), 0).apply(&module)?.sum_all()?, 1);
+        let gradients = backward(layer.module()?)?;
+        let early = is_early.then(|| layer.module());
+        optimizer.step(&gradients)?;
+        backward(early.unwrap_or_else(|| layer.module())?).map(drop)
+    };
+    for axis in ["data", "shard"] {
+        let run = |is_early| {
+            World::cpu(2).run(|comm| train(&comm, axis, is_early).map_err(to_ruccl_error))
+        };
+        run(false).unwrap();
+        let error = run(true).unwrap_err();
+        assert!(error.to_string().contains("get it after the optimiser's step"), "{error}");
+    }
+}
