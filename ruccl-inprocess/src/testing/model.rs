@@ -147,7 +147,7 @@ impl Model<'_> {
         Ok(())
     }
 
-    /// Adds the traffic of so many `times` the plan for `parts`, and returns its cost.
+    /// Adds the traffic of `times` runs of the plan for `parts`, and returns the cost of one run.
     fn follow_plan(
         &mut self,
         members: &Arc<[usize]>,
@@ -172,7 +172,8 @@ impl Model<'_> {
         Ok(cost)
     }
 
-    /// The same for a `call` whose group is too large for a plan, and whose `largest` buffer has so many bytes.
+    /// Like `follow_plan`, for a `call` whose group is too large for a plan. `largest` is the size of its largest
+    /// buffer, in bytes.
     fn follow_rule(
         &mut self,
         call: &RecordedCall,

@@ -13,7 +13,7 @@ pub(super) struct Dependents {
     is_recent: Vec<bool>,
     /// For each rank, ranks whose waits have lacked it. One stands for all that wait in a collective.
     of_rank: Vec<Vec<usize>>,
-    /// The collectives that have been entered, and whether by their seats.
+    /// The collectives that are in the index, each with whether its wait is on the group's seats.
     collectives: BTreeSet<(CallKey, bool)>,
     /// The ranks with a [broad](Wait::is_broad) wait, which are not entered for each rank that it lacks.
     pub(super) of_any: BTreeSet<usize>,
@@ -53,7 +53,7 @@ impl Dependents {
         }
     }
 
-    /// Ranks among whose waits is one for each call that lacks `rank`.
+    /// Ranks that may be waiting for `rank`. Every call that needs `rank` has a waiter among them.
     pub(super) fn of(&self, rank: usize) -> BTreeSet<usize> {
         self.of_rank[rank].iter().chain(&self.of_any).copied().collect()
     }

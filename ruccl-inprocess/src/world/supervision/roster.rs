@@ -27,7 +27,8 @@ pub(crate) struct Roster {
     pub(crate) freed: BTreeMap<usize, Freed>,
     /// When to look next for waits that lack a rank that has long been gone.
     pub(crate) next_overdue: Duration,
-    /// Whether a rank has ever been freed. It took a call back, so `dependents` no longer has every wait for it.
+    /// Whether any rank has been let out of a deadlock. Such a rank withdraws its call, so `dependents` may
+    /// then miss waits that need it.
     pub(crate) has_freed_any: bool,
     dependents: Dependents,
     serial: usize,
@@ -354,7 +355,7 @@ impl Search {
     }
 }
 
-/// Whether `wait` needs one of the ranks that have crashed, which has happened so many times.
+/// Whether `wait` needs a rank that has crashed. `crashes` is the number of crashes so far.
 fn lacks_crashed(ranks: &[Rank], crashes: usize, wait: &Wait) -> bool {
     let spared = &wait.group.hints.crashes_spared;
     if spared.load(Ordering::Relaxed) == crashes || wait.outlasts_losses() {
