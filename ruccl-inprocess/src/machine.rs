@@ -1,6 +1,7 @@
-//! The facts about the processor from which thresholds are derived.
+//! What the system says about the processor: its caches and cores, and how this process uses them.
 
 use std::num::NonZero;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
@@ -100,3 +101,34 @@ pub(crate) fn move_to_core(index: usize) {
 
 #[cfg(not(all(target_os = "linux", not(ruccl_loom))))]
 pub(crate) fn move_to_core(_: usize) {}
+
+/// The processor time that all threads of this process have used.
+#[cfg(unix)]
+pub(crate) fn processor_time() -> Option<Duration> {
+    let mut time = std::mem::MaybeUninit::uninit();
+    // SAFETY: the call may write one `timespec` there, and has done so if it succeeds.
+    let time = unsafe {
+        let status = libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, time.as_mut_ptr());
+        (status == 0).then(|| time.assume_init())?
+    };
+    Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+#[cfg(windows)]
+pub(crate) fn processor_time() -> Option<Duration> {
+    use windows_sys::Win32::Foundation::FILETIME;
+    use windows_sys::Win32::System::Threading::{GetCurrentProcess, GetProcessTimes};
+
+    let [mut start, mut end, mut kernel, mut user] = [FILETIME::default(); 4];
+    // SAFETY: the current process's handle is always valid, and each pointer is to a `FILETIME`.
+    let has_times = unsafe {
+        GetProcessTimes(GetCurrentProcess(), &mut start, &mut end, &mut kernel, &mut user) != 0
+    };
+    let ticks = |it: FILETIME| u64::from(it.dwHighDateTime) << 32 | u64::from(it.dwLowDateTime);
+    has_times.then(|| Duration::from_nanos(100 * (ticks(kernel) + ticks(user))))
+}
+
+#[cfg(not(any(unix, windows)))]
+pub(crate) fn processor_time() -> Option<Duration> {
+    None
+}

@@ -217,6 +217,15 @@ pub trait Backend: Debug + Send + Sync + 'static {
         false
     }
 
+    /// Says that this rank holds a lock during its next calls, or with `None` that it no longer does.
+    ///
+    /// A rank that blocks on the lock never arrives, and no call can see why. `lock` is a noun phrase for
+    /// reports, which says which ranks it blocks. By default this does nothing, since ranks that are
+    /// processes share no locks.
+    fn note_lock(&self, lock: Option<&'static str>) {
+        let _ = lock;
+    }
+
     /// Returns an identifier for the last collective that this rank started on the group.
     ///
     /// The identifier is the same on all members, and differs between calls. By default there is

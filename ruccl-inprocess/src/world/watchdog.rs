@@ -6,17 +6,22 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ruccl_core::backend::RankList;
 use ruccl_core::{Error, ErrorKind, Result};
 
 use super::matching::Shared;
 use super::supervision::activity::Sighting;
 use super::waiting::Scheduler;
+use crate::machine::processor_time;
 
 /// How often it looks.
 pub(super) const PERIOD: Duration = Duration::from_millis(250);
 
 /// However short a time limit is, a thread may take this long to be scheduled by the system.
 const SHORTEST_LIMIT: Duration = Duration::from_secs(1);
+
+/// A process is idle while it uses less than one part in this many of a core.
+const IDLE_SHARE: u32 = 100;
 
 pub(super) struct Watchdog {
     limit: Option<Duration>,
@@ -27,6 +32,18 @@ pub(super) struct Watchdog {
     activity: (Sighting, Option<Instant>),
     /// With a scheduler, the current turn and its rank, and since when no call has ended in that turn.
     turn: Option<((usize, usize), Instant)>,
+    /// How long the process may be idle while a rank holds a lock. A time limit takes its place.
+    idle_limit: Option<Duration>,
+    idle: Option<Idle>,
+}
+
+/// A time in which the process has hardly used the processor.
+#[derive(Clone, Copy)]
+struct Idle {
+    /// The process's processor time at the start.
+    used_before: Duration,
+    /// It is counted in looks, so a process that a debugger has stopped is not idle meanwhile.
+    length: Duration,
 }
 
 pub(super) fn start_thread(body: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -39,9 +56,15 @@ impl Watchdog {
     /// For a world with this time `limit`, which reports a stall after `patience` at the latest.
     pub(super) fn new(limit: Option<Duration>, patience: Duration) -> Self {
         let limit = limit.map(|limit| limit.max(SHORTEST_LIMIT));
-        // Waiters that are about to reach their limit give the better report.
-        let patience = limit.map_or(patience, |limit| limit.min(patience) + SHORTEST_LIMIT);
-        Self { limit, patience, activity: (Sighting::default(), Some(Instant::now())), turn: None }
+        Self {
+            limit,
+            // Waiters that are about to reach their limit give the better report.
+            patience: limit.map_or(patience, |limit| limit.min(patience) + SHORTEST_LIMIT),
+            activity: (Sighting::default(), Some(Instant::now())),
+            turn: None,
+            idle_limit: limit.is_none().then_some(patience),
+            idle: None,
+        }
     }
 
     /// Watches `shared` until every sender of `running` has been dropped.
@@ -67,7 +90,7 @@ impl Watchdog {
     pub(super) fn look(&mut self, shared: &Shared) {
         let latest = shared.monitor.activity.look(shared.waiting.now());
         if latest != self.activity.0 {
-            (self.activity, self.turn) = ((latest, Some(Instant::now())), None);
+            (self.activity, self.turn, self.idle) = ((latest, Some(Instant::now())), None, None);
         }
         let scheduler = shared.waiting.scheduler.as_ref();
         if scheduler.is_none() {
@@ -75,6 +98,31 @@ impl Watchdog {
         }
         let holder = scheduler.and_then(|scheduler| self.limit_turn(shared, scheduler));
         self.report_stall(shared, holder);
+        self.limit_lock(shared);
+    }
+
+    /// Gives up on ranks that seem to be blocked on a lock which another holds during a call.
+    ///
+    /// ruccl cannot see who waits for that lock. A rank that is only slow uses the processor, on its own
+    /// thread or on a pool's. So the whole process must have been idle.
+    fn limit_lock(&mut self, shared: &Shared) {
+        let Some(limit) = self.idle_limit else { return };
+        let (last, ranks) = (self.idle.take(), shared.monitor.roster().locked_out());
+        let Some(used) = (!ranks.is_empty()).then(processor_time).flatten() else { return };
+        let idle = match last {
+            Some(idle) if used.saturating_sub(idle.used_before) <= limit / IDLE_SHARE => {
+                Idle { length: idle.length + PERIOD, ..idle }
+            }
+            _ => Idle { used_before: used, length: Duration::ZERO },
+        };
+        if idle.length < limit {
+            self.idle = Some(idle);
+            return;
+        }
+        let (blocked, lines) = (RankList(&ranks), shared.monitor.describe_stall());
+        let problem =
+            format!("gave up on {blocked} after {limit:?} in which the process was idle{lines}");
+        give_up(shared, &Error::new(ErrorKind::TimedOut, problem).with_ranks(ranks));
     }
 
     /// Gives up on a scheduled thread that blocks outside ruccl. It keeps its turn, and with that stops the
@@ -90,8 +138,8 @@ impl Watchdog {
             let problem = format!(
                 "gave up on rank {rank} after {limit:?} outside ruccl; {world}, ranks must wait for each other only in ruccl's calls"
             );
-            scheduler.give_up();
-            shared.abort(&Error::new(ErrorKind::TimedOut, problem).with_ranks([rank]));
+            let problem = problem + &shared.monitor.roster().locks.hints();
+            give_up(shared, &Error::new(ErrorKind::TimedOut, problem).with_ranks([rank]));
         }
         scheduler.has_coroutines().then_some(rank)
     }
@@ -104,7 +152,7 @@ impl Watchdog {
         let holder = holder.map(|rank| {
             format!("\n  rank {rank} keeps the thread outside ruccl, so no other coroutine can run")
         });
-        let lines = String::from_iter(holder.into_iter().chain(shared.monitor.describe_stall()));
+        let lines = holder.unwrap_or_default() + &shared.monitor.describe_stall();
         if !lines.is_empty() {
             let report =
                 format!("ruccl: no rank has ended a call for {:?}{lines}\n", self.patience);
@@ -113,4 +161,12 @@ impl Watchdog {
             (self.activity.1, self.patience) = (None, self.patience.saturating_mul(2));
         }
     }
+}
+
+/// Ends every wait with `error`. Threads that took turns then run freely.
+fn give_up(shared: &Shared, error: &Error) {
+    if let Some(scheduler) = &shared.waiting.scheduler {
+        scheduler.give_up();
+    }
+    shared.abort(error);
 }

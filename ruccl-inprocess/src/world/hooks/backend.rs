@@ -180,6 +180,10 @@ impl Backend for Hooked {
         self.observer().is_some() || self.endpoint.verifies_replicas()
     }
 
+    fn note_lock(&self, lock: Option<&'static str>) {
+        self.endpoint.note_lock(lock);
+    }
+
     fn last_collective(&self) -> Option<u64> {
         self.endpoint.last_collective()
     }

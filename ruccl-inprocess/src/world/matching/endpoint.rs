@@ -226,6 +226,11 @@ impl Backend for Endpoint {
         self.caller().shared.checks == super::Checks::Strict
     }
 
+    fn note_lock(&self, lock: Option<&'static str>) {
+        let Caller { shared, rank, owner, .. } = self.caller();
+        shared.monitor.roster().locks.note(*rank, owner.id, lock);
+    }
+
     fn last_collective(&self) -> Option<u64> {
         let Caller { group, member, .. } = self.caller();
         group.seats.with_turn(*member, |turn| Ok(turn.number), |error| error).ok()

@@ -131,8 +131,8 @@ impl Monitor {
         }
     }
 
-    /// A table of who waits for whom, unless no rank waits and none has failed.
-    pub(crate) fn describe_stall(&self) -> Option<String> {
+    /// Lines that say who waits for whom, and who holds a lock. There are none if no rank waits or has failed.
+    pub(crate) fn describe_stall(&self) -> String {
         let roster = self.roster.lock();
         let (snapshot, _) = roster.snapshot(self.waiting.now(), roster.polled.values());
         let threads = roster.ranks.iter().enumerate().filter(|(_, state)| state.fate.is_none());
@@ -141,7 +141,8 @@ impl Monitor {
             let probing = thread.probing.lock().clone()?;
             (probing.calls == self.history.count(rank)).then_some((rank, probing.latest))
         });
-        diagnosis::stall(&snapshot, &Vec::from_iter(probes))
+        diagnosis::stall(&snapshot, &Vec::from_iter(probes)).unwrap_or_default()
+            + &roster.locks.hints()
     }
 
     /// Like [`diagnose`](Self::diagnose), when only the waits of `suspects` can have become hopeless. It looks at
@@ -282,7 +283,8 @@ impl Monitor {
         let (snapshot, waits) =
             roster.snapshot(self.waiting.now(), roster.polled.values().chain(tested));
         if let Some(call) = waits.iter().position(|waits| waits[0].key() == wait.key()) {
-            let error = diagnosis::time_out(&snapshot, call, limit);
+            let error =
+                diagnosis::time_out(&snapshot, call, limit).with_notes(&roster.locks.hints());
             actions.fail([wait].into_iter(), &self.with_history(&snapshot, &[call], &error));
         }
         self.act(roster, actions);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ruccl_core::{Error, ErrorKind};
 
 use super::dependents::Dependents;
+use super::locks::Locks;
 use super::thread::{Origin, RankThread};
 use super::wait::{CallKey, Target, Wait};
 use crate::world::diagnosis::{Fate, OpenCall, Snapshot, Status};
@@ -25,6 +26,7 @@ pub(crate) struct Roster {
     pub(crate) polled: BTreeMap<usize, Wait>,
     /// The ranks that were let out of a deadlock, to see how they end.
     pub(crate) freed: BTreeMap<usize, Freed>,
+    pub(crate) locks: Locks,
     /// When to look next for waits that lack a rank that has long been gone.
     pub(crate) next_overdue: Duration,
     /// Whether any rank has been let out of a deadlock. Such a rank withdraws its call, so `dependents` may
@@ -113,6 +115,7 @@ impl Roster {
             crashes: 0,
             polled: BTreeMap::new(),
             freed: BTreeMap::new(),
+            locks: Locks::default(),
             next_overdue: Duration::ZERO,
             // Lower numbers name the ranks' first threads.
             serial: ranks,
@@ -143,6 +146,18 @@ impl Roster {
             since(&self.ranks[rank]).is_some_and(|it| now.saturating_sub(it) >= GRACE)
         };
         (0..self.ranks.len()).filter(is_long_gone).collect()
+    }
+
+    /// The ranks that may be blocked on a lock that another rank holds: those that are outside ruccl.
+    pub(crate) fn locked_out(&self) -> Vec<usize> {
+        if self.locks.is_empty() {
+            return Vec::new();
+        }
+        let is_outside = |&rank: &usize| {
+            let state = &self.ranks[rank];
+            state.fate.is_none() && !state.is_asleep() && !self.locks.has_holder(rank)
+        };
+        (0..self.ranks.len()).filter(is_outside).collect()
     }
 
     /// A fatal error or an abort from which the world has not recovered, with its rank.

@@ -1,10 +1,10 @@
 //! Waits that no call can see to be stuck: they end or are reported, and healthy programs are left alone.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
-use std::sync::Barrier;
+use std::sync::{Barrier, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ruccl_inprocess::ReduceOp::Sum;
 use ruccl_inprocess::testing::Fault;
@@ -152,6 +152,59 @@ fn a_slow_rank_is_reported_and_the_run_goes_on() {
         comm.all_reduce(&mut sum, Sum).map(|_| sum)
     });
     assert_eq!(sums, Ok(vec![2, 2]));
+}
+
+/// Rank 0 holds a lock while it waits for rank 1, which is `delayed`. It prints how the run ends.
+fn waits_with_a_lock(world: World, delayed: impl Fn(&Mutex<()>) + Sync) -> Result<()> {
+    let lock = Mutex::new(());
+    let result = world.run(|comm| {
+        let guard = (comm.rank() == 0).then(|| lock.lock().unwrap());
+        comm.backend().note_lock(guard.as_ref().map(|_| "the log's lock"));
+        comm.barrier()?;
+        if guard.is_none() {
+            delayed(&lock);
+        }
+        comm.barrier()
+    });
+    let ending = result.map_or_else(|it| format!("{:?}: {it}", it.kind()), |_| "passed".into());
+    writeln!(std::io::stderr(), "{ending}").map_err(Error::other)
+}
+
+const WAITS_WITH_A_LOCK: &str = "
+  rank 0: waiting for rank 1 in barrier() at SITE, call 2 of the world
+  rank 1: running, or waiting outside ruccl
+  hint: rank 0 holds the log's lock";
+
+#[test]
+fn a_rank_that_is_locked_out_fails_the_run_once_the_process_is_idle() {
+    assert_eq!(
+        report_of(8, |world| waits_with_a_lock(world, |lock| drop(lock.lock()))),
+        format!(
+            "ruccl: no rank has ended a call for 500ms{WAITS_WITH_A_LOCK}
+TimedOut: gave up on rank 1 after 500ms in which the process was idle{WAITS_WITH_A_LOCK}"
+        )
+    );
+}
+
+#[test]
+fn a_rank_that_holds_a_lock_waits_for_one_that_computes_on_any_thread() {
+    let computes = |_: &Mutex<()>| {
+        let start = Instant::now();
+        thread::spawn(move || while start.elapsed() < 2 * SECOND {}).join().unwrap();
+    };
+    assert_eq!(
+        report_of(5, |world| waits_with_a_lock(world, computes)),
+        format!("ruccl: no rank has ended a call for 500ms{WAITS_WITH_A_LOCK}\npassed")
+    );
+}
+
+#[test]
+fn a_time_limit_takes_the_place_of_the_limit_on_idle_time() {
+    let sleeps = |_: &Mutex<()>| thread::sleep(3 * SECOND);
+    assert_eq!(
+        report_of(5, |world| waits_with_a_lock(world.with_time_limit(100 * SECOND), sleeps)),
+        format!("ruccl: no rank has ended a call for 1.5s{WAITS_WITH_A_LOCK}\npassed")
+    );
 }
 
 #[test]
