@@ -1,6 +1,7 @@
 //! Getting an error out of burn's backward pass, whose steps cannot return one.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use burn_core::tensor::{Gradients, Tensor};
 use ruccl_core::{Error, ErrorKind, Result};
@@ -19,6 +20,12 @@ impl Drop for Restore {
     }
 }
 
+/// Unwinds from a step that has timed out to [`backward`].
+///
+/// burn ends a pass by taking its global lock, while it still holds the graph's. A rank that shares the graph
+/// may hold the first and wait for the second. Unwinding skips that end, and so lets both go on.
+struct Escape(Error);
+
 /// `loss.backward()`, but a collective that fails gives its error. burn's own method panics with it.
 ///
 /// The graph is used up either way.
@@ -28,8 +35,10 @@ pub fn backward<const D: usize>(loss: &Tensor<D>) -> Result<Gradients> {
         return Err(Error::new(ErrorKind::InvalidArgument, problem));
     }
     let _restore = Restore(OUTCOME.replace(Some(Ok(()))));
-    let gradients = loss.backward();
-    OUTCOME.take().unwrap_or(Ok(())).map(|()| gradients)
+    match catch_unwind(AssertUnwindSafe(|| loss.backward())) {
+        Ok(gradients) => OUTCOME.take().unwrap_or(Ok(())).map(|()| gradients),
+        Err(panic) => Err(panic.downcast::<Escape>().unwrap_or_else(|it| resume_unwind(it)).0),
+    }
 }
 
 /// Runs a step of a backward pass. It gives nothing if that fails or an earlier one has, and the
@@ -44,12 +53,12 @@ pub(crate) fn fallible_step<T>(step: impl FnOnce() -> Result<T>) -> Option<T> {
     OUTCOME.set(outcome.clone());
     let error = match result {
         Ok(value) => return Some(value),
-        Err(error) if error.kind() == ErrorKind::TimedOut => error.context(
-            "in burn's backward pass, which locks out any rank that shares a tracked tensor with it",
-        ),
         Err(error) => error,
     };
     assert!(outcome.is_some(), "{error}");
+    if error.kind() == ErrorKind::TimedOut && cfg!(panic = "unwind") {
+        resume_unwind(Box::new(Escape(error)));
+    }
     OUTCOME.set(Some(Err(error)));
     None
 }

@@ -91,6 +91,11 @@ impl Framework for Burn {
     type Device = ();
     type Storage = FlexTensor;
 
+    const BACKWARD_LOCK: Option<&'static str> = Some(
+        "burn's lock on a graph, which blocks any rank that shares a tracked tensor with it; \
+         give each rank its own with `broadcast_module` or `detach().require_grad()`",
+    );
+
     fn tensor_type(tensor: &HostTensor) -> TensorType {
         match tensor {
             HostTensor::Refused(tensor_type) => tensor_type.clone(),

@@ -6,17 +6,17 @@ use burn_core::module::{Module, ModuleVisitor, Param, ParamId};
 use burn_core::tensor::{Device, Tensor};
 use burn_optim::GradientsParams;
 use ruccl_core::{Communicator, Result};
-use ruccl_tensor::{Averaging, Parameter};
+use ruccl_tensor::{Averaging, Parameter, identify};
 
 use crate::framework::call;
-use crate::host::HostTensor;
+use crate::host::{HostTensor, node_id};
 
 /// Replaces the gradient of each of `module`'s parameters with its mean over the ranks.
 ///
 /// Ranks match their parameters by path, since their ids are random. `averaging` is the size of the
 /// buckets in which small gradients travel together, or an [`Averaging`] that also gives this rank a weight.
 /// A gradient that some ranks lack counts as zero there, and one that all lack stays absent. A failure changes
-/// no gradient.
+/// no gradient. Ranks that share a tracked parameter get an error, since burn's graph can then deadlock them.
 ///
 /// In a comparison with one rank it observes each mean as `PATH.gradient`, if `comm` is the whole world. There,
 /// and under strict checks, it verifies that the parameters are the same on every rank.
@@ -106,7 +106,8 @@ impl ModuleVisitor for Finder<'_> {
         let own = gradient.as_ref().map(|gradient| HostTensor::of(gradient).detach());
         let values = own.clone().filter(|_| !self.reads_values);
         let values = values.unwrap_or_else(|| HostTensor::of::<D, _>(param).detach());
-        self.found
-            .push((slot, (Parameter { name: self.path.join("."), values, identity: None }, own)));
+        // Ranks may differ in what they have frozen, so an untracked parameter gets a new id.
+        let identity = Some(identify(node_id::<D>(param).unwrap_or_default()));
+        self.found.push((slot, (Parameter { name: self.path.join("."), values, identity }, own)));
     }
 }

@@ -1,5 +1,6 @@
 //! Taking a tensor of any back end apart into its values on the host, and putting one together.
 
+use burn_core::backend::autodiff::NodeId;
 use burn_core::backend::flex::FlexTensor;
 use burn_core::backend::tensor::FloatTensor;
 use burn_core::backend::{
@@ -88,6 +89,14 @@ impl HostTensor {
             .gradient_checkpointing_strategy()
             .map_or(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::Enabled);
         moved(Tensor::from_dispatch(DispatchTensor { kind, autodiff }), device)
+    }
+}
+
+/// The node of `tensor` in burn's graph, if it is tracked and on Flex. Other back ends do not show theirs.
+pub(crate) fn node_id<const D: usize>(tensor: &Tensor<D>) -> Option<NodeId> {
+    match (tensor.device() == Device::flex()).then(|| HostTensor::of(tensor))? {
+        HostTensor::Tracked(tensor) => Some(tensor.id()),
+        _ => None,
     }
 }
 

@@ -25,9 +25,10 @@
 //! call it, on graphs that hold the same collectives in the same order. Each is tied to its forward
 //! call, so ranks that differ get an error that names those calls' lines.
 //!
-//! **Ranks must not share a tracked tensor.** burn joins their graphs and locks the whole for a
-//! backward pass, so a collective in it waits for ever, unless there is a time limit. Give each rank
-//! its own leaves, with [`broadcast_module`] or `detach().require_grad()`.
+//! **Ranks must not share a tracked tensor.** burn joins their graphs, and locks the joint graph during a
+//! backward pass. A collective in that pass fails once the process has been idle for 60 seconds, or at the time
+//! limit. burn can also deadlock such ranks by itself, outside any call. Give each rank its own leaves, with
+//! [`broadcast_module`] or `detach().require_grad()`.
 //!
 //! With the feature `train`, `DataParallel` is a strategy for burn's own `Learner`.
 //!

@@ -20,6 +20,11 @@ pub trait Framework: Sized + 'static {
     /// Flat elements of one type.
     type Storage: Send + 'static;
 
+    /// A lock that the framework holds during a backward pass, if that can block another rank.
+    ///
+    /// Reports show this text after "rank 0 holds". See [`note_lock`](ruccl_core::backend::Backend::note_lock).
+    const BACKWARD_LOCK: Option<&'static str> = None;
+
     /// The type and shape of `tensor`.
     fn tensor_type(tensor: &Self::Tensor) -> TensorType;
 

@@ -3,7 +3,7 @@
 //! A framework's order in a backward pass depends on how each rank wrote its loss. So a backward call
 //! has the number of its forward call among its terms, and matches only the gradient of that very call.
 
-use ruccl_core::backend::Description;
+use ruccl_core::backend::{Backend, Description};
 use ruccl_core::{Communicator, Error, ErrorKind, InProcessDevice, ReduceOp, Result};
 
 use crate::call::verifies_replicas;
@@ -24,6 +24,7 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         let (mut call, operation) = (self.on(self.comm.clone()), operand.0.clone());
         call.method = operation.names()[1];
         Box::new(move |of_output| {
+            let _held = F::BACKWARD_LOCK.map(|lock| HeldLock::new(&**call.comm.backend(), lock));
             let total = call.adjoint(&operation, of_output, description.clone())?;
             match operation.op() {
                 Some(ReduceOp::Mean) => F::scale(&total, 1.0 / call.comm.world_size() as f64),
@@ -103,6 +104,22 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         let by = operation.op().map(|op| format!(" by {op}")).unwrap_or_default();
         let problem = format!("{name}{by} at {file}:{line} has no gradient; detach its input");
         Error::new(ErrorKind::Unsupported, problem)
+    }
+}
+
+/// Tells a back end that the rank holds a lock, until this is dropped.
+struct HeldLock<'a>(&'a dyn Backend);
+
+impl<'a> HeldLock<'a> {
+    fn new(backend: &'a dyn Backend, lock: &'static str) -> Self {
+        backend.note_lock(Some(lock));
+        Self(backend)
+    }
+}
+
+impl Drop for HeldLock<'_> {
+    fn drop(&mut self) {
+        self.0.note_lock(None);
     }
 }
 

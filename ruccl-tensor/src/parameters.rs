@@ -17,7 +17,7 @@ pub struct Parameter<T> {
     pub name: String,
     /// Its values, outside any graph.
     pub values: T,
-    /// If the rank will change it in place, what [`identify`] gives for it.
+    /// If ranks must not share it, what [`identify`] gives for it.
     pub identity: Option<u64>,
 }
 
@@ -76,7 +76,7 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
         Ok(order)
     }
 
-    /// Fails on all ranks if two hold the very same variable. Each would then apply every step to it.
+    /// Fails on all ranks if two hold the very same variable. They would change it at once, or join their graphs.
     fn refuse_shared(&self, parameters: &[&Parameter<F::Tensor>]) -> Result<()> {
         let own = Vec::from_iter(parameters.iter().filter_map(|it| it.identity));
         if own.is_empty() {
@@ -90,7 +90,7 @@ impl<F: Framework, D: InProcessDevice> TensorCall<F, D> {
                 let first = *owners.entry(identity).or_insert(rank);
                 if first != rank {
                     let problem = format!(
-                        "{self}: ranks {first} and {rank} share the variable {name:?}, and each would change it\n  \
+                        "{self}: ranks {first} and {rank} share the variable {name:?}, and each needs its own\n  \
                          hint: make the model inside each rank's program, and then broadcast its variables"
                     );
                     let error = Error::new(ErrorKind::InvalidArgument, problem);

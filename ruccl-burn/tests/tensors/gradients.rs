@@ -1,7 +1,5 @@
 //! A backward pass gives the right gradients, or names the forward calls that ranks disagree on.
 
-use std::time::Duration;
-
 use burn_core::tensor::{Device, Tensor};
 use ruccl_burn::*;
 use ruccl_inprocess::{Comm, Communicator, ErrorKind, ReduceOp, Result, World};
@@ -158,12 +156,4 @@ fn passes_on_coroutines_leave_nothing_that_hides_a_later_failure() {
         broadcast(&comm, &leaf(SHAPE, 0), 0)?.backward();
         Ok(())
     });
-}
-
-#[test]
-fn ranks_that_share_a_leaf_are_told_so_by_a_time_limit() {
-    let shared = leaf(SHAPE, 0);
-    let world = World::cpu(RANKS).with_time_limit(Duration::from_secs(1));
-    let error = world.run(|comm| backward(&total(&comm, &shared)?).map(drop));
-    assert_reports(&error.unwrap_err(), ErrorKind::TimedOut, &["shares a tracked tensor"]);
 }

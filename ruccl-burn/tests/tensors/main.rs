@@ -7,6 +7,7 @@ mod learner;
 mod modules;
 mod nonblocking;
 mod refusals;
+mod sharing;
 mod values;
 
 use burn_core::tensor::{Device, Tensor, TensorData};
