@@ -1,22 +1,28 @@
 //! Averaging the gradients of a replicated module.
 
 use std::collections::HashSet;
+use std::panic::Location;
 
 use burn_core::module::{Module, ModuleVisitor, Param, ParamId};
 use burn_core::tensor::{Device, Tensor};
 use burn_optim::GradientsParams;
 use ruccl_core::{Communicator, Result};
-use ruccl_tensor::{Averaging, Parameter, identify};
+use ruccl_tensor::{Averaging, Parameter};
 
 use crate::framework::call;
-use crate::host::{HostTensor, node_id};
+use crate::host::HostTensor;
+use crate::identity::Identities;
 
 /// Replaces the gradient of each of `module`'s parameters with its mean over the ranks.
 ///
 /// Ranks match their parameters by path, since their ids are random. `averaging` is the size of the
 /// buckets in which small gradients travel together, or an [`Averaging`] that also gives this rank a weight.
 /// A gradient that some ranks lack counts as zero there, and one that all lack stays absent. A failure changes
-/// no gradient. Ranks that share a tracked parameter get an error, since burn's graph can then deadlock them.
+/// no gradient.
+///
+/// On Flex, it is an error if ranks share a tracked parameter, or the running state of a layer that is not frozen.
+/// Clones of a module share both, and burn's `fork` keeps the second. [`broadcast_module`](crate::broadcast_module)
+/// gives each rank its own.
 ///
 /// In a comparison with one rank it observes each mean as `PATH.gradient`, if `comm` is the whole world. There,
 /// and under strict checks, it verifies that the parameters are the same on every rank.
@@ -43,9 +49,12 @@ pub fn average_gradients(
     gradients: &mut GradientsParams,
     averaging: impl Into<Averaging>,
 ) -> Result<()> {
+    let identities = Identities::renew(module);
+    comm.in_method("average_gradients", Location::caller()).barrier()?;
     let reads_values = comm.backend().verifies_replicas();
     let mut finder = Finder {
         gradients,
+        identities,
         reads_values,
         path: Vec::new(),
         seen: HashSet::new(),
@@ -72,6 +81,7 @@ type Found = (Parameter<HostTensor>, Option<HostTensor>);
 
 struct Finder<'a> {
     gradients: &'a GradientsParams,
+    identities: Identities,
     /// Whether the parameters will be verified. Otherwise only their types and shapes matter.
     reads_values: bool,
     path: Vec<String>,
@@ -106,8 +116,7 @@ impl ModuleVisitor for Finder<'_> {
         let own = gradient.as_ref().map(|gradient| HostTensor::of(gradient).detach());
         let values = own.clone().filter(|_| !self.reads_values);
         let values = values.unwrap_or_else(|| HostTensor::of::<D, _>(param).detach());
-        // Ranks may differ in what they have frozen, so an untracked parameter gets a new id.
-        let identity = Some(identify(node_id::<D>(param).unwrap_or_default()));
+        let identity = Some(self.identities.of(param));
         self.found.push((slot, (Parameter { name: self.path.join("."), values, identity }, own)));
     }
 }

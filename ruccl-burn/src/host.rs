@@ -1,6 +1,5 @@
 //! Taking a tensor of any back end apart into its values on the host, and putting one together.
 
-use burn_core::backend::autodiff::NodeId;
 use burn_core::backend::flex::FlexTensor;
 use burn_core::backend::tensor::FloatTensor;
 use burn_core::backend::{
@@ -32,18 +31,10 @@ impl HostTensor {
         if tensor_type.element.is_err() {
             return Self::Refused(tensor_type);
         }
-        let mut kind = moved(tensor.clone(), &Device::flex()).into_dispatch().kind;
-        if let DispatchTensorKind::Autodiff(inner) = kind {
-            kind = *inner;
-        }
-        match kind {
-            DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) if tensor.is_tracked() => {
-                Self::Tracked(tensor)
-            }
-            DispatchTensorKind::Flex(BackendTensor::Autodiff(tensor)) => {
-                Self::Constant(tensor.into_primitive())
-            }
-            DispatchTensorKind::Flex(
+        match on_flex(moved(tensor.clone(), &Device::flex())) {
+            Some(BackendTensor::Autodiff(tensor)) if tensor.is_tracked() => Self::Tracked(tensor),
+            Some(BackendTensor::Autodiff(tensor)) => Self::Constant(tensor.into_primitive()),
+            Some(
                 BackendTensor::Float(values)
                 | BackendTensor::Int(values)
                 | BackendTensor::Bool(values),
@@ -92,12 +83,15 @@ impl HostTensor {
     }
 }
 
-/// The node of `tensor` in burn's graph, if it is tracked and on Flex. Other back ends do not show theirs.
-pub(crate) fn node_id<const D: usize>(tensor: &Tensor<D>) -> Option<NodeId> {
-    match (tensor.device() == Device::flex()).then(|| HostTensor::of(tensor))? {
-        HostTensor::Tracked(tensor) => Some(tensor.id()),
-        _ => None,
+/// What is inside `tensor`, unless it belongs to another back end.
+pub(crate) fn on_flex<const D: usize, K: Basic>(
+    tensor: Tensor<D, K>,
+) -> Option<BackendTensor<Flex>> {
+    let mut kind = tensor.into_dispatch().kind;
+    if let DispatchTensorKind::Autodiff(inner) = kind {
+        kind = *inner;
     }
+    if let DispatchTensorKind::Flex(tensor) = kind { Some(tensor) } else { None }
 }
 
 /// burn carries gradients through a move between back ends, and records one that goes nowhere too.

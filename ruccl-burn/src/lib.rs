@@ -42,6 +42,7 @@ mod framework;
 mod gradients;
 mod graph;
 mod host;
+mod identity;
 #[cfg(feature = "train")]
 mod learner;
 mod messages;

@@ -77,22 +77,6 @@ fn clones_of_one_module_share_no_graph_after_a_broadcast() {
 }
 
 #[test]
-fn gradients_are_not_averaged_for_ranks_that_share_a_tracked_parameter() {
-    let (shared, frozen) = (model(0), model(0).frozen);
-    on_ranks(3, |comm| {
-        let mut own = Model { frozen: frozen.clone(), ..model(0) };
-        average_gradients(comm, &own, &mut GradientsParams::new(), 64)?;
-        if comm.rank() != 1 {
-            own.layers[2] = shared.layers[2].clone();
-        }
-        let error = average_gradients(comm, &own, &mut GradientsParams::new(), 64).unwrap_err();
-        let parts = ["ranks 0 and 2 share the variable \"layers.2\"", file!()];
-        assert_reports(&error, ErrorKind::InvalidArgument, &parts);
-        Ok(())
-    });
-}
-
-#[test]
 fn the_mean_does_not_depend_on_the_buckets_and_a_missing_gradient_is_zero() {
     let wide = |rank| random([40], rank).cast(DType::F64);
     for bucket_bytes in [0, 50, usize::MAX] {

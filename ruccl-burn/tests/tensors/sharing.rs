@@ -1,14 +1,17 @@
-//! Ranks that share a tracked tensor block on burn's locks, and get an error that says so.
+//! Ranks that share a tracked tensor or running state get an error that says so.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
-use burn_core::tensor::Tensor;
-use ruccl_burn::{Loss, all_reduce, backward};
+use burn_core::module::Module;
+use burn_core::tensor::{Device, Tensor};
+use burn_nn::{BatchNorm, BatchNormConfig};
+use burn_optim::GradientsParams;
+use ruccl_burn::{Loss, all_reduce, average_gradients, backward, broadcast_module};
 use ruccl_inprocess::{Comm, Communicator, ErrorKind, ReduceOp, Result, World};
 
-use crate::{assert_reports, leaf};
+use crate::{assert_reports, assert_same, leaf, on_ranks, random};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -55,4 +58,57 @@ fn ranks_that_are_locked_out_of_a_backward_pass_are_told_why() {
     let panic = catch_unwind(AssertUnwindSafe(|| world.run(burns_own).map(drop))).unwrap_err();
     let message: &String = panic.downcast_ref().unwrap();
     assert!(message.contains(causes[0]), "{message}");
+}
+
+fn norm() -> BatchNorm {
+    BatchNormConfig::new(2).init(&Device::flex().autodiff())
+}
+
+fn average(comm: &Comm, module: &impl Module) -> Result<()> {
+    average_gradients(comm, module, &mut GradientsParams::new(), 64)
+}
+
+#[test]
+fn averaging_refuses_a_tracked_parameter_that_two_ranks_share() {
+    let shared = norm();
+    shared.beta.val();
+    on_ranks(3, |comm| {
+        let beta = if comm.rank() == 1 { norm().beta } else { shared.beta.clone() };
+        let error = average(comm, &BatchNorm { beta, ..norm() }).unwrap_err();
+        let parts = ["ranks 0 and 2 share the variable \"beta\"", file!()];
+        assert_reports(&error, ErrorKind::InvalidArgument, &parts);
+        Ok(())
+    });
+}
+
+#[test]
+fn averaging_refuses_the_running_state_that_a_fork_leaves_shared() {
+    for seed in 0..20 {
+        let shared = vec![norm().freeze(), norm()];
+        let result = World::cpu(2).with_seed(seed).run(|comm| {
+            let own = shared.clone().fork(&Device::flex().autodiff());
+            own[1].forward(random([3, 2], comm.rank()).autodiff());
+            average(&comm, &own)
+        });
+        let parts = ["share the variable \"1.running_mean\""];
+        assert_reports(&result.unwrap_err(), ErrorKind::InvalidArgument, &parts);
+    }
+}
+
+#[test]
+fn ranks_may_share_frozen_layers_and_averaging_leaves_running_state_as_it_was() {
+    let (backbone, head) = (norm().freeze(), norm());
+    backbone.gamma.val();
+    on_ranks(2, |comm| {
+        let (own, alone) =
+            (vec![backbone.clone(), broadcast_module(comm, head.clone(), 0)?], norm());
+        for step in 0..3 {
+            let batch = random([3, 2], 2 * step + comm.rank()).autodiff();
+            own[1].forward(batch.clone());
+            alone.forward(batch);
+            average(comm, &own)?;
+        }
+        assert_same(&own[1].running_var.value_sync(), &alone.running_var.value_sync());
+        Ok(())
+    });
 }
