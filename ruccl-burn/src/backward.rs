@@ -20,7 +20,7 @@ impl Drop for Restore {
     }
 }
 
-/// Unwinds from a step that has timed out to [`backward`].
+/// Unwinds from a step with a fatal error to [`backward`].
 ///
 /// burn ends a pass by taking its global lock, while it still holds the graph's. A rank that shares the graph
 /// may hold the first and wait for the second. Unwinding skips that end, and so lets both go on.
@@ -56,7 +56,7 @@ pub(crate) fn fallible_step<T>(step: impl FnOnce() -> Result<T>) -> Option<T> {
         Err(error) => error,
     };
     assert!(outcome.is_some(), "{error}");
-    if error.kind() == ErrorKind::TimedOut && cfg!(panic = "unwind") {
+    if error.kind().is_fatal() && cfg!(panic = "unwind") {
         resume_unwind(Box::new(Escape(error)));
     }
     OUTCOME.set(Some(Err(error)));

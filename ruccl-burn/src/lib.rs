@@ -27,8 +27,8 @@
 //!
 //! **Ranks must not share a tracked tensor.** burn joins their graphs, and locks the joint graph during a
 //! backward pass. A collective in that pass fails once the process has been idle for 60 seconds, or at the time
-//! limit. burn can also deadlock such ranks by itself, outside any call. Give each rank its own leaves, with
-//! [`broadcast_module`] or `detach().require_grad()`.
+//! limit. On coroutines the run hangs, and the cause is printed. burn can also deadlock such ranks by itself,
+//! outside any call. Give each rank its own leaves, with [`broadcast_module`] or `detach().require_grad()`.
 //!
 //! With the feature `train`, `DataParallel` is a strategy for burn's own `Learner`.
 //!

@@ -9,7 +9,7 @@ use burn_core::tensor::{Device, Tensor};
 use burn_nn::{BatchNorm, BatchNormConfig};
 use burn_optim::GradientsParams;
 use ruccl_burn::{Loss, all_reduce, average_gradients, backward, broadcast_module};
-use ruccl_inprocess::{Comm, Communicator, ErrorKind, ReduceOp, Result, World};
+use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, ReduceOp, Result, World};
 
 use crate::{assert_reports, assert_same, leaf, on_ranks, random};
 
@@ -53,7 +53,29 @@ fn ranks_that_are_locked_out_of_a_backward_pass_are_told_why() {
         assert_reports(&result.unwrap_err(), ErrorKind::TimedOut, &causes);
     }
 
+    // Another rank's failure ends the pass too, while rank 1 holds the global lock.
     let (world, shared) = (free.with_patience(SECOND), leaf([4], 0));
+    let result = world.run(|comm| match comm.rank() {
+        2 => total(&comm, leaf([4], 1)).and_then(|_| {
+            thread::sleep(SECOND / 2);
+            Err(Error::other("no disk"))
+        }),
+        _ => backward(&shares_after_the_call(&comm, shared.clone())?).map(drop),
+    });
+    assert_reports(&result.unwrap_err(), ErrorKind::Other, &["no disk"]);
+
+    // Once its pass has ended, a rank may wait for one that is idle.
+    let result = world.run(|comm| {
+        let loss = all_reduce(&comm, &leaf([4], 0), ReduceOp::Sum, Loss::Replicated)?;
+        match comm.rank() {
+            0 => drop(backward(&loss)?),
+            _ => thread::sleep(2 * SECOND),
+        }
+        comm.barrier()
+    });
+    result.unwrap();
+
+    let shared = leaf([4], 0);
     let burns_own = |comm| Ok(shares_after_the_call(&comm, shared.clone())?.backward());
     let panic = catch_unwind(AssertUnwindSafe(|| world.run(burns_own).map(drop))).unwrap_err();
     let message: &String = panic.downcast_ref().unwrap();

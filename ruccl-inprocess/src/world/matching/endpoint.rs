@@ -18,6 +18,7 @@ use super::ticket::{Issuer, Ticket};
 use super::{collectives, exchange, order, regroup};
 use crate::planner::Planner;
 use crate::sync::Mutex;
+use crate::world::supervision::locks::Lock;
 use crate::world::supervision::thread::Origin;
 use crate::world::waiting::ThreadId;
 
@@ -227,8 +228,11 @@ impl Backend for Endpoint {
     }
 
     fn note_lock(&self, lock: Option<&'static str>) {
-        let Caller { shared, rank, owner, .. } = self.caller();
-        shared.monitor.roster().locks.note(*rank, owner.id, lock);
+        let (Caller { shared, rank, time_limit, .. }, thread) = (self.caller(), self.thread());
+        // A thread that blocks during its turn stops the simulated clock.
+        let has_time_limit = time_limit.is_some() && shared.waiting.scheduler.is_none();
+        let lock = lock.map(|description| Lock { description, has_time_limit });
+        shared.monitor.roster().locks.note(*rank, thread, lock);
     }
 
     fn last_collective(&self) -> Option<u64> {

@@ -6,31 +6,38 @@ use ruccl_core::backend::RankList;
 
 use crate::world::waiting::ThreadId;
 
-/// The description of each lock, by the rank and thread that hold it.
+/// Each lock, by the rank and thread that hold it.
 #[derive(Default)]
-pub(crate) struct Locks(BTreeMap<(usize, ThreadId), &'static str>);
+pub(crate) struct Locks(BTreeMap<(usize, ThreadId), Lock>);
+
+pub(crate) struct Lock {
+    pub(crate) description: &'static str,
+    /// Whether the holder's calls have a time limit that passes even while another rank is blocked.
+    pub(crate) has_time_limit: bool,
+}
 
 impl Locks {
-    pub(crate) fn note(&mut self, rank: usize, thread: ThreadId, lock: Option<&'static str>) {
+    pub(crate) fn note(&mut self, rank: usize, thread: ThreadId, lock: Option<Lock>) {
         match lock {
             Some(lock) => self.0.insert((rank, thread), lock),
             None => self.0.remove(&(rank, thread)),
         };
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// Whether every holder will give up by itself. That is so if there is none.
+    pub(crate) fn have_time_limits(&self) -> bool {
+        self.0.values().all(|lock| lock.has_time_limit)
     }
 
-    pub(crate) fn has_holder(&self, rank: usize) -> bool {
-        self.0.range((rank, ThreadId(0))..).next().is_some_and(|((holder, _), _)| *holder == rank)
+    pub(crate) fn is_holder(&self, rank: usize, thread: ThreadId) -> bool {
+        self.0.contains_key(&(rank, thread))
     }
 
     /// A line of a report for each kind of lock, with the ranks that hold one.
     pub(crate) fn hints(&self) -> String {
         let mut holders = BTreeMap::<_, BTreeSet<_>>::new();
-        for (&(rank, _), &lock) in &self.0 {
-            holders.entry(lock).or_default().insert(rank);
+        for (&(rank, _), lock) in &self.0 {
+            holders.entry(lock.description).or_default().insert(rank);
         }
         let hint = |(lock, ranks): (&str, BTreeSet<usize>)| {
             let verb = if ranks.len() == 1 { "holds" } else { "hold" };

@@ -3,7 +3,7 @@
 pub(super) mod activity;
 mod dependents;
 pub(super) mod history;
-mod locks;
+pub(super) mod locks;
 pub(super) mod monitor;
 mod roster;
 pub(super) mod thread;

@@ -102,9 +102,12 @@ impl Rank {
         self.fate.as_ref().is_some_and(|(fate, _)| fate.error().is_some())
     }
 
+    fn sleeps(&self, thread: ThreadId) -> bool {
+        self.sleepers.iter().any(|sleeper| sleeper.thread == thread)
+    }
+
     fn is_asleep(&self) -> bool {
-        let sleeps = |&thread| self.sleepers.iter().any(|sleeper| sleeper.thread == thread);
-        self.threads.keys().all(sleeps)
+        self.threads.keys().all(|&thread| self.sleeps(thread))
     }
 }
 
@@ -148,14 +151,16 @@ impl Roster {
         (0..self.ranks.len()).filter(is_long_gone).collect()
     }
 
-    /// The ranks that may be blocked on a lock that another rank holds: those that are outside ruccl.
+    /// The ranks that may be blocked for ever on another's lock: those with a thread that neither sleeps in
+    /// ruccl nor holds one.
     pub(crate) fn locked_out(&self) -> Vec<usize> {
-        if self.locks.is_empty() {
+        if self.locks.have_time_limits() {
             return Vec::new();
         }
         let is_outside = |&rank: &usize| {
             let state = &self.ranks[rank];
-            state.fate.is_none() && !state.is_asleep() && !self.locks.has_holder(rank)
+            let is_free = |&thread| !state.sleeps(thread) && !self.locks.is_holder(rank, thread);
+            state.fate.is_none() && state.threads.keys().any(is_free)
         };
         (0..self.ranks.len()).filter(is_outside).collect()
     }

@@ -155,9 +155,14 @@ fn a_slow_rank_is_reported_and_the_run_goes_on() {
 }
 
 /// Rank 0 holds a lock while it waits for rank 1, which is `delayed`. It prints how the run ends.
-fn waits_with_a_lock(world: World, delayed: impl Fn(&Mutex<()>) + Sync) -> Result<()> {
+fn waits_with_a_lock(
+    world: World,
+    limit: Option<Duration>,
+    delayed: impl Fn(&Mutex<()>) + Sync,
+) -> Result<()> {
     let lock = Mutex::new(());
     let result = world.run(|comm| {
+        let comm = limit.map_or_else(|| comm.clone(), |limit| comm.with_time_limit(limit));
         let guard = (comm.rank() == 0).then(|| lock.lock().unwrap());
         comm.backend().note_lock(guard.as_ref().map(|_| "the log's lock"));
         comm.barrier()?;
@@ -178,7 +183,7 @@ const WAITS_WITH_A_LOCK: &str = "
 #[test]
 fn a_rank_that_is_locked_out_fails_the_run_once_the_process_is_idle() {
     assert_eq!(
-        report_of(8, |world| waits_with_a_lock(world, |lock| drop(lock.lock()))),
+        report_of(8, |world| waits_with_a_lock(world, None, |lock| drop(lock.lock()))),
         format!(
             "ruccl: no rank has ended a call for 500ms{WAITS_WITH_A_LOCK}
 TimedOut: gave up on rank 1 after 500ms in which the process was idle{WAITS_WITH_A_LOCK}"
@@ -193,17 +198,17 @@ fn a_rank_that_holds_a_lock_waits_for_one_that_computes_on_any_thread() {
         thread::spawn(move || while start.elapsed() < 2 * SECOND {}).join().unwrap();
     };
     assert_eq!(
-        report_of(5, |world| waits_with_a_lock(world, computes)),
+        report_of(5, |world| waits_with_a_lock(world, None, computes)),
         format!("ruccl: no rank has ended a call for 500ms{WAITS_WITH_A_LOCK}\npassed")
     );
 }
 
 #[test]
 fn a_time_limit_takes_the_place_of_the_limit_on_idle_time() {
-    let sleeps = |_: &Mutex<()>| thread::sleep(3 * SECOND);
+    let sleeps = |_: &Mutex<()>| thread::sleep(2 * SECOND);
     assert_eq!(
-        report_of(5, |world| waits_with_a_lock(world.with_time_limit(100 * SECOND), sleeps)),
-        format!("ruccl: no rank has ended a call for 1.5s{WAITS_WITH_A_LOCK}\npassed")
+        report_of(5, |world| waits_with_a_lock(world, Some(100 * SECOND), sleeps)),
+        format!("ruccl: no rank has ended a call for 500ms{WAITS_WITH_A_LOCK}\npassed")
     );
 }
 
