@@ -32,18 +32,36 @@ pub(super) struct Watchdog {
     activity: (Sighting, Option<Instant>),
     /// With a scheduler, the current turn and its rank, and since when no call has ended in that turn.
     turn: Option<((usize, usize), Instant)>,
-    /// How long the process may be idle while a rank holds a lock. A time limit takes its place.
-    idle_limit: Option<Duration>,
-    idle: Option<Idle>,
+    /// How long the process must be idle before ranks outside ruccl count as blocked.
+    idle_limit: Duration,
+    /// The idle time since a call last ended. It is gone once it has been reported.
+    idle: Option<IdleTime>,
+    /// The idle time since a rank may have been locked out.
+    idle_with_lock: IdleTime,
 }
 
-/// A time in which the process has hardly used the processor.
-#[derive(Clone, Copy)]
-struct Idle {
-    /// The process's processor time at the start.
-    used_before: Duration,
-    /// It is counted in looks, so a process that a debugger has stopped is not idle meanwhile.
+/// How long the process has hardly used the processor.
+///
+/// The time is counted in the watchdog's looks, so a pause in a debugger adds nothing.
+#[derive(Default)]
+struct IdleTime {
+    /// The process's processor time when it became idle.
+    used_before: Option<Duration>,
     length: Duration,
+}
+
+impl IdleTime {
+    /// Counts one more look, or starts again if the process has been busy. Returns whether `limit` is reached.
+    fn reaches(&mut self, limit: Duration) -> bool {
+        let Some(used) = processor_time() else { return false };
+        match self.used_before {
+            Some(before) if used.saturating_sub(before) <= limit / IDLE_SHARE => {
+                self.length += PERIOD;
+            }
+            _ => *self = Self { used_before: Some(used), length: Duration::ZERO },
+        }
+        self.length >= limit
+    }
 }
 
 pub(super) fn start_thread(body: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -62,8 +80,9 @@ impl Watchdog {
             patience: limit.map_or(patience, |limit| limit.min(patience) + SHORTEST_LIMIT),
             activity: (Sighting::default(), Some(Instant::now())),
             turn: None,
-            idle_limit: limit.is_none().then_some(patience),
-            idle: None,
+            idle_limit: patience,
+            idle: Some(IdleTime::default()),
+            idle_with_lock: IdleTime::default(),
         }
     }
 
@@ -90,7 +109,8 @@ impl Watchdog {
     pub(super) fn look(&mut self, shared: &Shared) {
         let latest = shared.monitor.activity.look(shared.waiting.now());
         if latest != self.activity.0 {
-            (self.activity, self.turn, self.idle) = ((latest, Some(Instant::now())), None, None);
+            (self.activity, self.turn) = ((latest, Some(Instant::now())), None);
+            (self.idle, self.idle_with_lock) = (Some(IdleTime::default()), IdleTime::default());
         }
         let scheduler = shared.waiting.scheduler.as_ref();
         if scheduler.is_none() {
@@ -98,27 +118,24 @@ impl Watchdog {
         }
         let holder = scheduler.and_then(|scheduler| self.limit_turn(shared, scheduler));
         self.report_stall(shared, holder);
+        self.report_idle(shared);
         self.limit_lock(shared);
     }
 
     /// Gives up on ranks that seem to be blocked on a lock which another holds during a call.
     ///
     /// ruccl cannot see who waits for that lock. A rank that is only slow uses the processor, on its own
-    /// thread or on a pool's. So the whole process must have been idle.
+    /// thread or on a pool's. So the whole process must have been idle. A time limit replaces this rule.
     fn limit_lock(&mut self, shared: &Shared) {
-        let Some(limit) = self.idle_limit else { return };
-        let (last, ranks) = (self.idle.take(), shared.monitor.roster().locked_out());
-        let Some(used) = (!ranks.is_empty()).then(processor_time).flatten() else { return };
-        let idle = match last {
-            Some(idle) if used.saturating_sub(idle.used_before) <= limit / IDLE_SHARE => {
-                Idle { length: idle.length + PERIOD, ..idle }
-            }
-            _ => Idle { used_before: used, length: Duration::ZERO },
-        };
-        if idle.length < limit {
-            self.idle = Some(idle);
+        let (limit, ranks) = (self.idle_limit, shared.monitor.roster().locked_out());
+        if self.limit.is_some() || ranks.is_empty() {
+            self.idle_with_lock = IdleTime::default();
             return;
         }
+        if !self.idle_with_lock.reaches(limit) {
+            return;
+        }
+        self.idle_with_lock = IdleTime::default();
         let (blocked, lines) = (RankList(&ranks), shared.monitor.describe_stall());
         let problem =
             format!("gave up on {blocked} after {limit:?} in which the process was idle{lines}");
@@ -154,13 +171,32 @@ impl Watchdog {
         });
         let lines = holder.unwrap_or_default() + &shared.monitor.describe_stall();
         if !lines.is_empty() {
-            let report =
-                format!("ruccl: no rank has ended a call for {:?}{lines}\n", self.patience);
-            // Not `eprint!`, whose output a test harness holds back until the test ends.
-            let _ = std::io::stderr().write_all(report.as_bytes());
+            print_notice(self.patience, &lines);
             (self.activity.1, self.patience) = (None, self.patience.saturating_mul(2));
         }
     }
+
+    /// Reports a stall in which every rank is outside ruccl, and the process is idle.
+    fn report_idle(&mut self, shared: &Shared) {
+        // Outside `run`, a program may leave its handles unused for as long as it likes.
+        let is_unreported = shared.monitor.is_supervised && self.activity.1.is_some();
+        if is_unreported
+            && self.idle.as_mut().is_some_and(|idle| idle.reaches(self.idle_limit))
+            && shared.monitor.describe_stall().is_empty()
+        {
+            let lines = "\n  no rank is in a call, and the process is idle\n  \
+                hint: ranks may block each other on something that they share, such as a lock or a tracked tensor";
+            print_notice(self.idle_limit, lines);
+            self.idle = None;
+        }
+    }
+}
+
+/// Prints the notice of a stall of this `length`, with the `lines` that describe it.
+fn print_notice(length: Duration, lines: &str) {
+    let notice = format!("ruccl: no rank has ended a call for {length:?}{lines}\n");
+    // Not `eprint!`, whose output a test harness holds back until the test ends.
+    let _ = std::io::stderr().write_all(notice.as_bytes());
 }
 
 /// Ends every wait with `error`. Threads that took turns then run freely.

@@ -56,6 +56,17 @@ fn a_failure_is_printed_while_another_rank_waits_outside_ruccl() {
 }
 
 #[test]
+fn ranks_that_all_block_outside_ruccl_are_reported() {
+    let barrier = Barrier::new(3);
+    assert_eq!(
+        report_of(3, |world| world.run(|_| Ok(barrier.wait())).map(drop)),
+        "ruccl: no rank has ended a call for 500ms
+  no rank is in a call, and the process is idle
+  hint: ranks may block each other on something that they share, such as a lock or a tracked tensor"
+    );
+}
+
+#[test]
 fn a_coroutine_that_blocks_outside_ruccl_is_named() {
     let barrier = Barrier::new(2);
     let report =
