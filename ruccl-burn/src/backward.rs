@@ -20,10 +20,10 @@ impl Drop for Restore {
     }
 }
 
-/// Unwinds from a step with a fatal error to [`backward`].
+/// The panic payload with which a step's fatal error unwinds to [`backward`].
 ///
-/// burn ends a pass by taking its global lock, while it still holds the graph's. A rank that shares the graph
-/// may hold the first and wait for the second. Unwinding skips that end, and so lets both go on.
+/// burn's cleanup after a pass takes its global lock while it still holds the graph's lock. A rank that shares
+/// the graph may hold the global lock and wait for the graph's. Unwinding skips the cleanup, and so that deadlock.
 struct Escape(Error);
 
 /// `loss.backward()`, but a collective that fails gives its error. burn's own method panics with it.

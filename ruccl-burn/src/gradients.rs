@@ -21,8 +21,8 @@ use crate::identity::Identities;
 /// no gradient.
 ///
 /// On Flex, it is an error if ranks share a tracked parameter, or the running state of a layer that is not frozen.
-/// Clones of a module share both, and burn's `fork` keeps the second. [`broadcast_module`](crate::broadcast_module)
-/// gives each rank its own.
+/// Clones of a module share both, and burn's `fork` leaves the running state shared.
+/// [`broadcast_module`](crate::broadcast_module) gives each rank its own.
 ///
 /// In a comparison with one rank it observes each mean as `PATH.gradient`, if `comm` is the whole world. There,
 /// and under strict checks, it verifies that the parameters are the same on every rank.
@@ -50,6 +50,7 @@ pub fn average_gradients(
     averaging: impl Into<Averaging>,
 ) -> Result<()> {
     let identities = Identities::renew(module);
+    // Ranks that share running state read the same node only after all have renewed it.
     comm.in_method("average_gradients", Location::caller()).barrier()?;
     let reads_values = comm.backend().verifies_replicas();
     let mut finder = Finder {

@@ -30,12 +30,13 @@ impl Identities {
         identities
     }
 
-    /// A number that two ranks both get only if they must not share `param`, and do. Every rank must have
-    /// called [`renew`](Self::renew) by now.
+    /// The identity of `param`. A frozen parameter gets a new one each time, so that ranks may share it.
+    ///
+    /// Every rank must have called [`renew`](Self::renew) by now.
     pub(crate) fn of<const D: usize>(&self, param: &Param<Tensor<D>>) -> u64 {
         let is_renewed = |node: &NodeId| self.old_nodes.get(&param.id).is_some_and(|it| it != node);
         let node = node_of(param).filter(|node| param.is_require_grad() || is_renewed(node));
-        // The default is a new number.
+        // A default `NodeId` is one that has never been used.
         identify(node.unwrap_or_default())
     }
 }

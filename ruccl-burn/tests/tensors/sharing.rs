@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use burn_core::module::Module;
 use burn_core::tensor::{Device, Tensor};
-use burn_nn::{BatchNorm, BatchNormConfig};
+use burn_nn::{BatchNorm, BatchNormConfig, LinearConfig};
 use burn_optim::GradientsParams;
 use ruccl_burn::{Loss, all_reduce, average_gradients, backward, broadcast_module};
 use ruccl_inprocess::{Comm, Communicator, Error, ErrorKind, ReduceOp, Result, World};
@@ -115,6 +115,13 @@ fn averaging_refuses_the_running_state_that_a_fork_leaves_shared() {
         let parts = ["share the variable \"1.running_mean\""];
         assert_reports(&result.unwrap_err(), ErrorKind::InvalidArgument, &parts);
     }
+}
+
+#[test]
+fn ranks_may_share_the_frozen_parameters_of_a_layer_that_has_no_mode() {
+    let shared = LinearConfig::new(2, 2).init(&Device::flex().autodiff()).no_grad();
+    shared.forward(random([3, 2], 0).autodiff());
+    on_ranks(2, |comm| (0..2).try_for_each(|_| average(comm, &shared)));
 }
 
 #[test]

@@ -40,20 +40,20 @@ pub(crate) fn time_out(snapshot: &Snapshot, index: usize, limit: Duration) -> Er
     Error::new(ErrorKind::TimedOut, report).with_ranks(at_fault)
 }
 
-/// A table of every rank of a world in which nothing moves, unless no rank waits and none has failed.
+/// A table of every rank of a world in which nothing moves. It is empty if no rank waits and none has failed.
 /// `probes` are those that ranks are trying in a loop.
-pub(crate) fn stall(snapshot: &Snapshot, probes: &[(usize, Brief)]) -> Option<String> {
+pub(crate) fn stall(snapshot: &Snapshot, probes: &[(usize, Brief)]) -> String {
     let ranks = 0..snapshot.ranks.len();
     let mut lines = waits(snapshot, &Vec::from_iter(0..snapshot.calls.len()));
     lines.extend(probes.iter().map(|(rank, probe)| (*rank, format!("polling with {probe}"))));
     let has_failed = |rank| snapshot.fate(rank).and_then(Fate::error).is_some();
     if lines.is_empty() && !ranks.clone().any(has_failed) {
-        return None;
+        return String::new();
     }
     let waiting = BTreeSet::from_iter(lines.iter().map(|(rank, _)| *rank));
     let others = ranks.filter(|rank| !waiting.contains(rank));
     lines.extend(others.map(|rank| (rank, snapshot.fate(rank).map_or(OUTSIDE.to_owned(), ending))));
-    Some(table(lines))
+    table(lines)
 }
 
 /// Whether `text` passes on `error`. `unwrap` and the program's own error types keep only its text.

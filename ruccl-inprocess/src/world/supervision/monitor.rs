@@ -131,7 +131,8 @@ impl Monitor {
         }
     }
 
-    /// Lines that say who waits for whom, and who holds a lock. There are none if no rank waits or has failed.
+    /// Lines that say who waits for whom, and who holds a lock. There are none if no rank waits, has failed
+    /// or holds a lock.
     pub(crate) fn describe_stall(&self) -> String {
         let roster = self.roster.lock();
         let (snapshot, _) = roster.snapshot(self.waiting.now(), roster.polled.values());
@@ -141,8 +142,7 @@ impl Monitor {
             let probing = thread.probing.lock().clone()?;
             (probing.calls == self.history.count(rank)).then_some((rank, probing.latest))
         });
-        diagnosis::stall(&snapshot, &Vec::from_iter(probes)).unwrap_or_default()
-            + &roster.locks.hints()
+        diagnosis::stall(&snapshot, &Vec::from_iter(probes)) + &roster.locks.hints()
     }
 
     /// Like [`diagnose`](Self::diagnose), when only the waits of `suspects` can have become hopeless. It looks at

@@ -151,8 +151,8 @@ impl Roster {
         (0..self.ranks.len()).filter(is_long_gone).collect()
     }
 
-    /// The ranks that may be blocked for ever on another's lock: those with a thread that neither sleeps in
-    /// ruccl nor holds one.
+    /// The ranks that may be blocked for ever on another's lock: those with a thread that is outside ruccl
+    /// and holds no lock itself.
     pub(crate) fn locked_out(&self) -> Vec<usize> {
         if self.locks.have_time_limits() {
             return Vec::new();
